@@ -1,0 +1,60 @@
+# Every target installs what it needs. See CONTRIBUTING.md.
+
+PYTHON ?= python3
+# Tools and compiled wheels live outside the checkout, so that a second clone reuses them.
+DEV_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/arriero-dev
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+UV_VERSION := 0.13.15
+TOOLS := $(DEV_CACHE)/uv-$(UV_VERSION)
+UV := $(TOOLS)/bin/uv
+BIN := .venv/bin
+LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels
+# llama-cpp-python is compiled by our own script: its default build takes three times as long.
+SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-package llama-cpp-python
+
+export ARRIERO_DEV_CACHE := $(DEV_CACHE)
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: help run setup test lint format protos bench
+
+help: ## List the targets
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+run: .venv/.runtime ## Serve a small model with no cluster, stream one answer and stay up
+	@$(BIN)/python scripts/first_answer.py $(MODEL)
+
+setup: .venv/.everything ## Install all commands, backends and development tools into .venv
+
+test: setup ## Run the tests that need no cluster
+	$(BIN)/pytest $(ARGS)
+
+lint: setup ## Run ruff, mypy and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: setup ## Format the code and sort its imports
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+protos: setup ## Regenerate the Python modules of the shard API's .proto files
+	$(BIN)/python scripts/generate_protos.py runtime
+
+bench: setup ## Compare with llama-server, which is compiled on first use
+	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
+
+$(UV):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Arriero needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet uv==$(UV_VERSION)
+
+.venv/.runtime: pyproject.toml uv.lock scripts/build_llama_wheel.py | $(UV)
+	$(SYNC) --no-dev --extra llamacpp
+	wheel=$$($(LLAMA_WHEEL)) && $(UV) pip install --python .venv --no-deps --reinstall "$$wheel"
+	@touch $@
+
+.venv/.everything: .venv/.runtime
+	$(SYNC) --extra llamacpp --extra operator
+	@touch $@

@@ -1,0 +1,103 @@
+"""Compile llama-cpp-python into a wheel, once, and print the wheel's path.
+
+Runs before any dependency is installed, so it uses the standard library and pip alone.
+"""
+
+import argparse
+import hashlib
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+# One CPU library per instruction set; the runtime loads the best that its host can run.
+PORTABLE = [
+    "-DGGML_NATIVE=OFF",
+    "-DGGML_BACKEND_DL=ON",
+    "-DGGML_CPU_ALL_VARIANTS=ON",
+    "-DCMAKE_INSTALL_BINDIR=llama_cpp/lib",
+]
+
+
+def locked_version() -> str:
+    lock = tomllib.loads((ROOT / "uv.lock").read_text())
+    return next(str(p["version"]) for p in lock["package"] if p["name"] == "llama-cpp-python")
+
+
+def cpu_features() -> str:
+    """A native build runs only on CPUs with these features, so they are part of its cache key."""
+    cpuinfo = Path("/proc/cpuinfo")
+    found = cpuinfo.exists() and re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.M)
+    return found[0] if found else platform.processor()
+
+
+def compile_wheel(version: str, flags: list[str], folder: Path) -> None:
+    print(f"Compiling llama.cpp (llama-cpp-python {version}). This happens once.", file=sys.stderr)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        # The package forces llama.cpp's `common` library on. We never load it, and it is two
+        # thirds of the build. Only a variable set from inside the project overrides that.
+        override = Path(scratch, "override.cmake")
+        override.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
+        cmake_args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_INCLUDE={override}", *flags]
+        command = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-cache-dir"]
+        command += ["--no-binary", "llama-cpp-python", "-w", f"{scratch}/wheel"]
+        run_with_progress(
+            [*command, f"llama-cpp-python=={version}"],
+            {
+                "CMAKE_BUILD_PARALLEL_LEVEL": str(os.cpu_count() or 1),
+                **os.environ,
+                "SKBUILD_CMAKE_ARGS": ";".join(cmake_args),
+            },
+        )
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(scratch, "wheel").rename(folder)
+
+
+def run_with_progress(command: list[str], env: dict[str, str]) -> None:
+    started, shown = time.monotonic(), -1
+    output = []
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        for line in process.stdout or ():
+            output.append(line)
+            # Ninja prints [done/total]; make prints [ 42%].
+            if step := re.match(r"\s*\[\s*(\d+)(?:/(\d+)|%)\] Building", line):
+                percent = 100 * int(step[1]) // int(step[2] or 100)
+                if percent // 5 > shown:
+                    shown = percent // 5
+                    print(f"  {percent:3}%  {time.monotonic() - started:4.0f} s", file=sys.stderr)
+    if process.returncode:
+        sys.stderr.writelines(output[-40:])
+        sys.exit("llama.cpp did not compile. It needs a C and C++17 compiler; see the lines above.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cache", type=Path, help="folder that keeps built wheels")
+    parser.add_argument("--portable", action="store_true", help="for any CPU, not just this one")
+    args = parser.parse_args()
+
+    version = locked_version()
+    flags = PORTABLE if args.portable else ["-DGGML_NATIVE=ON"]
+    key = [*flags, os.environ.get("CMAKE_ARGS", ""), platform.machine()]
+    if not args.portable:
+        key.append(cpu_features())
+    digest = hashlib.sha256(repr(key).encode()).hexdigest()[:12]
+    folder = args.cache.resolve() / f"llama-cpp-python-{version}-{digest}"
+    if not any(folder.glob("*.whl")):
+        compile_wheel(version, flags, folder)
+    print(next(folder.glob("*.whl")))
+
+
+if __name__ == "__main__":
+    main()
