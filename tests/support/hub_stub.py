@@ -1,0 +1,127 @@
+"""A stand-in for the Hugging Face Hub that serves local folders, and can be told to misbehave."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from dataclasses import dataclass
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "0123456789abcdef0123456789abcdef01234567"
+
+
+@dataclass
+class Transfer:
+    name: str
+    start: int
+    sent: int = 0
+
+
+class HubStub:
+    """Serves `repos`, a map of repository id to folder, at `url` while used as a context."""
+
+    def __init__(self, repos, host="127.0.0.1", port=0):
+        self.repos = {repo: Path(folder) for repo, folder in repos.items()}
+        self.commit = COMMIT
+        self.token = None  # When set, files need it, as in a gated repository.
+        self.status = None  # When set, every request gets it.
+        self.cut_after = {}  # File name -> offset at which every transfer of it breaks off.
+        self.corrupt = set()  # Names of files that are sent with wrong bytes.
+        self.flowing = threading.Event()  # Clear it to stall file transfers.
+        self.flowing.set()
+        self.transfers = []
+        self._server = ThreadingHTTPServer((host, port), _Handler)
+        self._server.stub = self
+        self.url = f"http://{host}:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.flowing.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    def bytes_sent(self, name):
+        return sum(transfer.sent for transfer in self.transfers if transfer.name == name)
+
+
+@cache
+def _sha256(path, _mtime):
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sibling(folder, path):
+    stat = path.stat()
+    entry = {"rfilename": path.relative_to(folder).as_posix(), "size": stat.st_size}
+    # Sparse stand-ins for huge models are listed without a checksum, to spare reading them.
+    if path.suffix in (".safetensors", ".gguf") and stat.st_size < 4 << 30:
+        entry["lfs"] = {"sha256": _sha256(path, stat.st_mtime_ns), "size": stat.st_size}
+    return entry
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        stub = self.server.stub
+        path = urlsplit(self.path).path
+        listing = re.fullmatch(r"/api/models/(.+)/revision/([^/]+)", path)
+        match = listing or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
+        given = self.headers.get("Authorization")
+        if stub.status:
+            self._reply(stub.status)
+        elif not match or match[1] not in stub.repos:
+            self._reply(404, code="RepoNotFound")
+        elif unquote(match[2]) not in ("main", stub.commit):
+            self._reply(404, code="RevisionNotFound")
+        elif listing:
+            folder = stub.repos[match[1]]
+            files = [_sibling(folder, file) for file in sorted(folder.rglob("*")) if file.is_file()]
+            self._reply(200, json.dumps({"id": match[1], "sha": stub.commit, "siblings": files}))
+        elif stub.token and given != f"Bearer {stub.token}":
+            self._reply(403 if given else 401, code="GatedRepo")
+        elif (file := stub.repos[match[1]] / unquote(match[3])).is_file():
+            with contextlib.suppress(ConnectionError):
+                self._send_file(stub, file, unquote(match[3]))
+        else:
+            self._reply(404, code="EntryNotFound")
+
+    def _reply(self, status, body="{}", code=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        if code:
+            self.send_header("X-Error-Code", code)
+        self.end_headers()
+        self.wfile.write(body.encode())
+
+    def _send_file(self, stub, path, name):
+        stat = path.stat()
+        size = stat.st_size
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        start = int(wanted[1]) if wanted else 0
+        end = min(size, int(wanted[2]) + 1) if wanted and wanted[2] else size
+        transfer = Transfer(name, start)
+        stub.transfers.append(transfer)
+        self.send_response(206 if wanted else 200)
+        self.send_header("Content-Length", str(end - start))
+        self.send_header("ETag", f'"{size}-{stat.st_mtime_ns}"')
+        if wanted:
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
+        self.end_headers()
+        stub.flowing.wait()
+        remaining = min(end, stub.cut_after.get(name, end)) - start
+        with path.open("rb") as file:
+            file.seek(start)
+            while remaining > 0:
+                block = file.read(min(remaining, 1 << 20))
+                self.wfile.write(bytes(len(block)) if name in stub.corrupt else block)
+                transfer.sent += len(block)
+                remaining -= len(block)
