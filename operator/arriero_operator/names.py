@@ -1,0 +1,44 @@
+"""The names that tie an InferenceService to its objects."""
+
+import hashlib
+import re
+from typing import Any
+
+# A Kubernetes object, or a part of one, as the API server sends it.
+Json = dict[str, Any]
+
+GROUP = "arriero.dev"
+VERSION = "v1alpha1"
+API_VERSION = f"{GROUP}/{VERSION}"
+KIND = "InferenceService"
+PLURAL = "inferenceservices"
+OPERATOR = "arriero-operator"
+
+# On every child and pod. The label holds `child_name`; the annotation holds the owner's own name,
+# which may be too long for a label.
+OWNER_KEY = f"{GROUP}/inference-service"
+# A digest of what the operator rendered, on children and on the pod template.
+DIGEST_KEY = f"{GROUP}/digest"
+
+CONTAINER = "runtime"
+HTTP_PORT = 8080
+GRPC_PORT = 50051
+
+
+def child_name(name: str) -> str:
+    """The resource's own name if a Service may have it, or else a unique one that is close."""
+    if re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
+        return name
+    stem = name.replace(".", "-")
+    if not stem[0].isalpha():
+        stem = f"m-{stem}"
+    return f"{stem[:54].rstrip('-')}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def pod_labels(name: str) -> dict[str, str]:
+    """Selects the pods that serve. A Deployment's selector is immutable, so never change these."""
+    return {OWNER_KEY: child_name(name), "app.kubernetes.io/component": "server"}
+
+
+def pod_selector(name: str) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(pod_labels(name).items()))

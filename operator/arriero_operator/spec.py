@@ -1,0 +1,210 @@
+"""The InferenceService's spec: the one source of the CRD's schema and of its validation."""
+
+import re
+from typing import Annotated, Literal
+
+import pydantic
+from pydantic import Field
+
+from arriero_operator.schema import Model, Rule, cel_matches, matching, not_matching
+
+QUANTIZATIONS = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
+    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+)
+
+_OBJECT_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_REPO_PART = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
+_PRINTABLE = r"[^\x00-\x1f\x7f]"
+_GGUF = r"\.(?i:gguf)"
+_HUB_SOURCE = rf"hf://{_REPO_PART}(/{_REPO_PART})?(:[-A-Za-z0-9_]+|/{_PRINTABLE}+{_GGUF})?"
+_CLAIM_SOURCE = rf"pvc://{_OBJECT_NAME}(/{_PRINTABLE}*)?"
+_URL_SOURCE = rf"https://[-A-Za-z0-9.:\[\]]+/[!-~]*{_GGUF}(\?[!-~]*)?"
+_GGUF_SOURCE = rf"https://.*|hf://[^:]*:.*|.*{_GGUF}"
+_QUANTITY = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?"
+_MAX_INT32 = 2**31 - 1
+
+ObjectName = Annotated[
+    str,
+    Field(max_length=253),
+    matching(_OBJECT_NAME, "must name an object: use lower-case letters, digits, '-' and '.'"),
+]
+Text = Annotated[
+    str, Field(max_length=256), matching(f"{_PRINTABLE}+", "must be one line, and not empty")
+]
+Count = Annotated[int, Field(ge=1, le=_MAX_INT32)]
+Source = Annotated[
+    str,
+    Field(max_length=2048),
+    matching(
+        f"{_HUB_SOURCE}|{_CLAIM_SOURCE}|{_URL_SOURCE}",
+        "use hf://owner/repo, hf://owner/repo:Q4_K_M, hf://owner/repo/file.gguf, "
+        "pvc://claim/path, or https://host/file.gguf with no password in it",
+    ),
+    not_matching(r".*/\.\.(/.*)?", "must not contain '..': give the path from the top"),
+]
+Quantization = Annotated[
+    str,
+    Field(max_length=64),
+    matching(f"(?i:{'|'.join(QUANTIZATIONS)})", f"use one of {', '.join(QUANTIZATIONS)}"),
+]
+Quantity = Annotated[
+    int | str,
+    pydantic.WithJsonSchema({"x-kubernetes-int-or-string": True}),
+    Rule(
+        cel_matches("string(self)", _QUANTITY),
+        lambda quantity: re.fullmatch(_QUANTITY, str(quantity)),
+        "use a Kubernetes quantity, such as 2, 500m or 8Gi",
+    ),
+]
+Argument = Annotated[
+    str,
+    Field(max_length=4096),
+    not_matching(
+        "--((host|port|grpc-port)(=.*)?)?",
+        "remove this argument: the operator sets the model, the address and the ports",
+    ),
+    not_matching("--api-key(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"),
+]
+
+
+class SecretKey(Model):
+    name: ObjectName
+    """The Secret, in this namespace."""
+    key: Annotated[
+        str,
+        Field(max_length=253),
+        matching("[-._a-zA-Z0-9]+", "must be a Secret's key: use letters, digits, '-', '_', '.'"),
+    ] = "token"
+    """The entry of the Secret that holds the value."""
+
+
+class ModelSpec(Model):
+    source: Source
+    """hf://repo, hf://repo:Q4_K_M, hf://repo/file.gguf, pvc://claim/path or an https:// GGUF."""
+    revision: Text | None = None
+    """The branch, tag or commit of an hf:// source. A commit keeps all replicas alike."""
+    token_secret_ref: SecretKey | None = None
+    """The Hugging Face token, for a gated or private hf:// source."""
+    served_name: Text | None = None
+    """The model's name in the APIs. Defaults to this resource's name."""
+    quantization: Quantization | None = None
+    """The weight type that safetensors are converted to, such as Q4_K_M. Defaults to Q8_0."""
+
+    rules = (
+        Rule(
+            f"!has(self.quantization) || !{cel_matches('self.source', _GGUF_SOURCE)}",
+            lambda self: not self.quantization or not re.fullmatch(_GGUF_SOURCE, self.source),
+            "remove quantization: a GGUF source is served with the weights that it has",
+        ),
+        Rule(
+            "!has(self.revision) || self.source.startsWith('hf://')",
+            lambda self: not self.revision or self.source.startswith("hf://"),
+            "remove revision: only an hf:// source has one",
+        ),
+        Rule(
+            "!has(self.tokenSecretRef) || self.source.startsWith('hf://')",
+            lambda self: not self.token_secret_ref or self.source.startswith("hf://"),
+            "remove tokenSecretRef: the token is only used for an hf:// source",
+        ),
+    )
+
+    @property
+    def claim_and_path(self) -> tuple[str, str] | None:
+        """The parts of a pvc:// source."""
+        if not self.source.startswith("pvc://"):
+            return None
+        claim, _, path = self.source.removeprefix("pvc://").partition("/")
+        return claim, path.strip("/")
+
+
+class Limits(Model):
+    max_input_tokens: Count | None = None
+    """The longest prompt."""
+    max_total_tokens: Count | None = None
+    """The longest prompt and answer together. At most the model's own context length."""
+    max_new_tokens: Count | None = None
+    """The longest answer."""
+    max_batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many sequences a replica generates at once."""
+    max_concurrent_requests: Count | None = None
+    """How many requests a replica holds, running or waiting, before it refuses more."""
+
+    rules = (
+        Rule(
+            "!has(self.maxInputTokens) || !has(self.maxTotalTokens)"
+            " || self.maxInputTokens < self.maxTotalTokens",
+            lambda self: (
+                None in (self.max_input_tokens, self.max_total_tokens)
+                or self.max_input_tokens < self.max_total_tokens
+            ),
+            "make maxInputTokens less than maxTotalTokens, to leave room for an answer",
+        ),
+    )
+
+
+class Cache(Model):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in this namespace."""
+
+
+class Amounts(Model):
+    cpu: Quantity | None = None
+    """Cores."""
+    memory: Quantity | None = None
+    """Bytes of memory."""
+    ephemeral_storage: Quantity | None = Field(None, alias="ephemeral-storage")
+    """Bytes of the node's disk, which holds the model unless there is a cache claim."""
+
+
+class Resources(Model):
+    requests: Amounts = Amounts()
+    """What the scheduler reserves for each replica."""
+    limits: Amounts = Amounts()
+    """The most that a replica may use. The runtime fits its threads and its KV cache to these."""
+
+
+class Spec(Model):
+    model: ModelSpec
+    """What to serve."""
+    backend: Literal["auto", "llamacpp"] = "auto"
+    """What runs the model. With auto, the runtime chooses."""
+    limits: Limits = Limits()
+    """Bounds on requests. The runtime chooses those that are not given."""
+    replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1
+    """How many pods serve the model. Also set through the scale subresource."""
+    api_key_secret_ref: SecretKey | None = None
+    """A key that HTTP and gRPC clients must send as a bearer token."""
+    cache: Cache | None = None
+    """A volume that keeps downloads and conversions from one pod to the next."""
+    resources: Resources = Resources()
+    """The runtime container's requests and limits."""
+    args: list[Argument] = Field([], max_length=64)
+    """More flags for `arriero serve`. They override those that the other fields set."""
+
+    @property
+    def claims(self) -> set[str]:
+        """The PersistentVolumeClaims that the pods mount."""
+        claims = {self.cache.claim_name} if self.cache else set()
+        if parts := self.model.claim_and_path:
+            claims.add(parts[0])
+        return claims
+
+
+class InvalidSpecError(Exception):
+    """The message names the field and the remedy."""
+
+
+def parse_spec(raw: object, *, allow_args: bool) -> Spec:
+    try:
+        spec = Spec.model_validate(raw)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(str(part) for part in ("spec", *first["loc"]))
+        message = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            message = "remove this field, or upgrade the operator to a version that has it"
+        raise InvalidSpecError(f"{field}: {message}.") from None
+    if spec.args and not allow_args:
+        raise InvalidSpecError("spec.args: remove it, as this cluster's operator has args off.")
+    return spec

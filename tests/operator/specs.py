@@ -1,0 +1,79 @@
+"""Specs that the operator and the API server must judge alike. tests/e2e tries the server."""
+
+
+def model(source="hf://org/repo", **fields):
+    return {"model": {"source": source, **fields}}
+
+
+GOOD = {
+    "hub": model(),
+    "hub without owner": model("hf://gpt2"),
+    "hub quantization": model("hf://org/repo-GGUF:Q4_K_M"),
+    "hub file": model("hf://org/repo/sub folder/weights.Q4.GGUF", revision="refs/pr/1"),
+    "claim": model("pvc://models"),
+    "claim with dots": model("pvc://my.models/llama..3/.hidden", quantization="q4_k_m"),
+    "url": model("https://example.com:8443/a/b.gguf?download=true"),
+    "free text": model(servedName="Org/Llama 3.1 $(HOME) 🦙"),
+    "everything": {
+        **model(tokenSecretRef={"name": "hf", "key": "HF_TOKEN"}, quantization="F16"),
+        "backend": "llamacpp",
+        "limits": {"maxInputTokens": 7, "maxTotalTokens": 8, "maxBatchSize": 256},
+        "apiKeySecretRef": {"name": "key"},
+        "cache": {"claimName": "cache"},
+        "resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2, "ephemeral-storage": "1G"}},
+        "args": ["--n-threads", "2", "--port-like=1"],
+    },
+}
+
+# The spec, the field that is blamed, and a part of the remedy.
+BAD = {
+    "no scheme": (model("org/repo"), "spec.model.source", "use hf://owner/repo"),
+    "other scheme": (model("s3://bucket/key"), "spec.model.source", "use hf://"),
+    "plain http": (model("http://example.com/a.gguf"), "spec.model.source", "https://host/"),
+    "url of no gguf": (model("https://example.com/a.bin"), "spec.model.source", "file.gguf"),
+    "password": (model("https://me:pw@example.com/a.gguf"), "spec.model.source", "no password"),
+    "hub folder": (model("hf://org/repo/tree/main"), "spec.model.source", "use hf://"),
+    "newline": (model("hf://org/repo\n"), "spec.model.source", "use hf://"),
+    "claim in capitals": (model("pvc://Models/a"), "spec.model.source", "pvc://claim/path"),
+    "parent": (model("pvc://models/a/../../etc"), "spec.model.source", "must not contain '..'"),
+    "last parent": (model("pvc://models/.."), "spec.model.source", "must not contain '..'"),
+    "unknown type": (model(quantization="int4"), "spec.model.quantization", "Q4_K_M"),
+    "requantized tag": (
+        model("hf://org/repo:Q8_0", quantization="Q4_0"),
+        "spec.model",
+        "remove quantization",
+    ),
+    "requantized file": (
+        model("pvc://models/a.gguf", quantization="Q4_0"),
+        "spec.model",
+        "remove quantization",
+    ),
+    "claim revision": (model("pvc://models", revision="main"), "spec.model", "remove revision"),
+    "url token": (
+        model("https://example.com/a.gguf", tokenSecretRef={"name": "hf"}),
+        "spec.model",
+        "remove tokenSecretRef",
+    ),
+    "empty name": (model(servedName=""), "spec.model.servedName", "not empty"),
+    "secret name": (
+        {**model(), "apiKeySecretRef": {"name": "My_Key"}},
+        "spec.apiKeySecretRef.name",
+        "lower-case",
+    ),
+    "backend": ({**model(), "backend": "vllm"}, "spec.backend", "llamacpp"),
+    "replicas": ({**model(), "replicas": -1}, "spec.replicas", "greater than or equal to 0"),
+    "batch": ({**model(), "limits": {"maxBatchSize": 257}}, "spec.limits.maxBatchSize", "256"),
+    "no room to answer": (
+        {**model(), "limits": {"maxInputTokens": 8, "maxTotalTokens": 8}},
+        "spec.limits",
+        "less than maxTotalTokens",
+    ),
+    "quantity": (
+        {**model(), "resources": {"limits": {"memory": "4GB"}}},
+        "spec.resources.limits.memory",
+        "8Gi",
+    ),
+    "port": ({**model(), "args": ["--port=9000"]}, "spec.args", "the operator sets"),
+    "second model": ({**model(), "args": ["--", "other"]}, "spec.args", "the operator sets"),
+    "key in the clear": ({**model(), "args": ["--api-key", "k"]}, "spec.args", "apiKeySecretRef"),
+}

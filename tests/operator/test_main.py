@@ -1,0 +1,17 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_without_a_cluster_the_operator_says_so_in_one_line(tmp_path):
+    env = {name: value for name, value in os.environ.items() if "KUBERNETES" not in name}
+    done = subprocess.run(
+        [Path(sys.executable).with_name("arriero-operator"), "--runtime-image=runtime:1"],
+        env={**env, "KUBECONFIG": str(tmp_path / "missing")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1
+    assert done.stderr.startswith("No cluster was found: set KUBECONFIG")
+    assert done.stderr.count("\n") == 1

@@ -1,0 +1,130 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from arriero_operator import names
+from arriero_operator.diagnosis import Phase, Verdict, diagnose
+from arriero_operator.status import build_event, build_status
+
+NOW = datetime(2026, 1, 1, tzinfo=UTC)
+LATER = NOW + timedelta(hours=1)
+RESOURCE = {"metadata": {"name": "llm", "namespace": "team", "uid": "u1", "generation": 4}}
+SERVING = {"replicas": 1, "updatedReplicas": 1, "availableReplicas": 1}
+EXPIRED = {"type": "Progressing", "status": "False", "reason": "ProgressDeadlineExceeded"}
+UNSCHEDULABLE = {"type": "PodScheduled", "reason": "Unschedulable", "message": "Insufficient cpu"}
+
+
+def deployment(wanted=1, **status):
+    template = {"metadata": {"annotations": {names.DIGEST_KEY: "new"}}}
+    return {
+        "metadata": {"generation": 2},
+        "spec": {"replicas": wanted, "template": template},
+        "status": {"observedGeneration": 2, **status},
+    }
+
+
+def pod(digest="new", **status):
+    return {"metadata": {"name": "p", "annotations": {names.DIGEST_KEY: digest}}, "status": status}
+
+
+def with_container(digest="new", **container):
+    return pod(digest, containerStatuses=[{"name": "runtime", "image": "img:1", **container}])
+
+
+def waiting(reason, message=""):
+    return with_container(state={"waiting": {"reason": reason, "message": message}})
+
+
+def exited(restarts=2, digest="new", ready=False, **ended):
+    last = {"terminated": {"exitCode": 1, **ended}}
+    state = {"running": {}}
+    return with_container(digest, restartCount=restarts, ready=ready, state=state, lastState=last)
+
+
+@pytest.mark.parametrize(
+    ("live", "phase", "reason"),
+    [
+        (deployment(**SERVING), Phase.READY, "Serving"),
+        (deployment(wanted=0), Phase.READY, "ScaledToZero"),
+        (deployment(), Phase.PROGRESSING, "Progressing"),
+        (deployment(**SERVING, observedGeneration=1), Phase.PROGRESSING, "Progressing"),
+        # The one pod that is available belongs to the earlier spec.
+        (deployment(**SERVING | {"replicas": 2}), Phase.PROGRESSING, "Progressing"),
+        (deployment(conditions=[EXPIRED]), Phase.STALLED, "ProgressDeadlineExceeded"),
+        (deployment(conditions=[EXPIRED], observedGeneration=1), Phase.PROGRESSING, "Progressing"),
+    ],
+)
+def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reason):
+    verdict = diagnose(live, [])
+    assert (verdict.phase, verdict.reason) == (phase, reason)
+
+
+@pytest.mark.parametrize(
+    ("troubled", "phase", "reason", "words"),
+    [
+        (pod(conditions=[UNSCHEDULABLE]), Phase.TROUBLED, "Unschedulable", "Insufficient cpu"),
+        (pod(reason="Evicted", message="low on disk"), Phase.TROUBLED, "Evicted", "low on disk"),
+        (waiting("ErrImagePull", "denied"), Phase.STALLED, "ImagePullFailed", "img:1"),
+        (waiting("ImagePullBackOff"), Phase.STALLED, "ImagePullFailed", "pull secret"),
+        (
+            waiting("CreateContainerConfigError", 'secret "hf" not found'),
+            Phase.STALLED,
+            "ContainerConfigError",
+            'secret "hf"',
+        ),
+        (exited(reason="OOMKilled", exitCode=137), Phase.STALLED, "OutOfMemory", "limits.memory"),
+        (exited(message="log\nNo such model.\n"), Phase.STALLED, "RuntimeFailed", "No such model."),
+        (exited(exitCode=132), Phase.STALLED, "RuntimeFailed", "code 132"),
+        (exited(restarts=1, message="Once."), Phase.TROUBLED, "RuntimeFailed", "Once."),
+    ],
+)
+def test_the_cause_comes_from_the_pods(troubled, phase, reason, words):
+    verdict = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), troubled])
+    assert (verdict.phase, verdict.reason) == (phase, reason)
+    assert words in verdict.message
+
+
+@pytest.mark.parametrize("innocent", [exited(digest="old"), exited(ready=True)])
+def test_failures_of_an_earlier_spec_or_of_a_recovered_pod_are_not_reported(innocent):
+    assert diagnose(deployment(wanted=2), [innocent]).reason == "Progressing"
+
+
+def test_a_cause_that_outlasts_the_deadline_stalls_and_keeps_its_reason():
+    verdict = diagnose(deployment(conditions=[EXPIRED]), [pod(conditions=[UNSCHEDULABLE])])
+    assert (verdict.phase, verdict.reason) == (Phase.STALLED, "Unschedulable")
+
+
+@pytest.mark.parametrize(
+    ("phase", "true"),
+    [
+        (Phase.READY, "Ready"),
+        (Phase.PROGRESSING, "Reconciling"),
+        (Phase.TROUBLED, "Reconciling"),
+        (Phase.STALLED, "Stalled"),
+    ],
+)
+def test_exactly_one_condition_is_true(phase, true):
+    status = build_status(RESOURCE, Verdict(phase, "Why", "x" * 5000), None, None, NOW)
+    assert [item["type"] for item in status["conditions"] if item["status"] == "True"] == [true]
+    assert status["observedGeneration"] == 4
+    assert max(len(item["message"]) for item in status["conditions"]) == 1024
+
+
+def test_time_passing_changes_neither_the_status_nor_the_events():
+    verdict = Verdict(Phase.READY, "Serving", "")
+    first = build_status(RESOURCE, verdict, deployment(**SERVING), {"kind": "Service"}, NOW)
+    settled = {**RESOURCE, "status": first}
+    assert first["url"] == "http://llm.team.svc:8080"
+    assert (
+        build_status(settled, verdict, deployment(**SERVING), {"kind": "Service"}, LATER) == first
+    )
+    assert build_event(settled, verdict, LATER) is None
+
+
+def test_only_conditions_that_flip_get_a_new_time():
+    before = build_status(RESOURCE, Verdict(Phase.PROGRESSING, "Progressing", ""), None, None, NOW)
+    resource, stalled = {**RESOURCE, "status": before}, Verdict(Phase.STALLED, "OutOfMemory", "")
+    after = build_status(resource, stalled, None, None, LATER)
+    hours = {item["type"]: item["lastTransitionTime"][11:13] for item in after["conditions"]}
+    assert hours == {"Ready": "00", "Reconciling": "01", "Stalled": "01"}
+    assert build_event(resource, stalled, LATER)["type"] == "Warning"
