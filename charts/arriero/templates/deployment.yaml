@@ -1,0 +1,74 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "arriero.operator" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "arriero.labels" . | nindent 4 }}
+spec:
+  # There is no leader election, so never two at once. Models keep serving while it is down.
+  replicas: 1
+  strategy:
+    type: Recreate
+  selector:
+    matchLabels: {{- include "arriero.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "arriero.labels" . | nindent 8 }}
+      {{- with .Values.operator.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ include "arriero.operator" . }}
+      {{- with .Values.image.pullSecrets }}
+      imagePullSecrets:
+        {{- range . }}
+        - name: {{ quote . }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.operator.nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- with .Values.operator.tolerations }}
+      tolerations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      securityContext:
+        runAsNonRoot: true
+        seccompProfile:
+          type: RuntimeDefault
+      containers:
+        - name: operator
+          image: {{ include "arriero.image" (list . "operator") | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args:
+            - --health-address=0.0.0.0:8080
+            - {{ .Values.runtime.image | default (include "arriero.image" (list . "runtime")) | print "--runtime-image=" | quote }}
+            - --image-pull-policy={{ .Values.image.pullPolicy }}
+            - --startup-seconds={{ int .Values.runtime.startupSeconds }}
+            {{- range .Values.image.pullSecrets }}
+            - {{ print "--image-pull-secret=" . | quote }}
+            {{- end }}
+            {{- with .Values.runtime.hubEndpoint }}
+            - {{ print "--hub-endpoint=" . | quote }}
+            {{- end }}
+            {{- if not .Values.allowArgs }}
+            - --no-args
+            {{- end }}
+          ports:
+            - name: health
+              containerPort: 8080
+          startupProbe:
+            httpGet: {path: /health, port: health}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            failureThreshold: 90
+          livenessProbe:
+            httpGet: {path: /health, port: health}
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
