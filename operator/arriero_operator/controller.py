@@ -6,6 +6,7 @@ on users' objects, and never hear of changes to children.
 
 import asyncio
 import logging
+import os
 import time
 from typing import Any
 
@@ -34,6 +35,8 @@ class Controller:
 
     async def run(self, health_url: str) -> None:
         """Returns on SIGTERM. If any part dies, so does the process, and it is restarted."""
+        # Without this, kopf names itself after the user, and a container's user has no name.
+        os.environ.setdefault("POD_ID", names.OPERATOR)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(self._queue.run_worker()) for _ in range(WORKERS)]
             tasks.append(group.create_task(self._resync_forever()))
