@@ -45,6 +45,32 @@ protos: setup ## Regenerate the Python modules of the shard API's .proto files
 bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
 
+.PHONY: crds images demo e2e cluster
+
+crds: setup ## Regenerate the CRD from the operator's typed spec
+	$(BIN)/python -m arriero_operator.crd > crds/inferenceservices.yaml
+	cp crds/inferenceservices.yaml charts/arriero/files/
+
+images: ## Build both images: REGISTRY=... [TAG=...] [PUSH=1]
+	@scripts/build_images.sh
+
+# The private cluster needs root and cgroup v1. See docs/kubernetes.md.
+CLUSTER ?= $(shell [ "$$(id -u)" = 0 ] && [ -d /sys/fs/cgroup/memory ] && echo private || echo kind)
+
+ifeq ($(CLUSTER),private)
+demo: .venv/.runtime ## Serve a model from a throwaway cluster: [CLUSTER=private|kind|current]
+	@$(BIN)/python -m devcluster $(BIN)/python -m devcluster.demo
+else
+demo:
+	@PYTHON=$(PYTHON) scripts/demo.sh $(CLUSTER)
+endif
+
+e2e: setup ## Run the cluster tests, as root: [ONLY=name]
+	$(BIN)/python -m devcluster $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
+
+cluster: .venv/.runtime ## Open a shell in a throwaway cluster that has the images, as root
+	@$(BIN)/python -m devcluster
+
 $(UV):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Arriero needs Python 3.11 or later: run make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(TOOLS)

@@ -1,0 +1,58 @@
+"""Prepares what needs the network, then runs a command in a private cluster."""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import filelock
+import huggingface_hub
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from devcluster import common, images, isolation, tools
+
+LOGS = common.ROOT / "build/cluster-logs"
+
+
+def download_model() -> str:
+    common.say(f"Fetching {common.MODEL} (270 MB the first time)")
+    disable_progress_bars()
+    try:
+        return huggingface_hub.snapshot_download(
+            common.MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
+        )
+    except OSError as error:
+        raise common.SetupError(f"Could not download {common.MODEL}: {error}") from None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m devcluster", description=__doc__)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="a shell, unless given")
+    command = parser.parse_args().command or [os.environ.get("SHELL", "sh")]
+
+    tools.check_host()
+    LOGS.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="devcluster-") as state:
+        archives = Path(state, "archives")
+        archives.mkdir()
+        with filelock.FileLock(common.CACHE / "devcluster.lock"):
+            programs = tools.install_kubernetes()
+            tools.install_apt_packages()
+            os.environ[common.MODEL_VARIABLE] = download_model()
+            images.build(archives)
+        os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
+        # A proxy is out of reach in there, and every address is local.
+        os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
+        common.say(f"Starting a private cluster (logs in {LOGS})")
+        inside = [sys.executable, "-m", "devcluster.inside", state, str(LOGS)]
+        return isolation.run_isolated([*inside, *command])
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except common.SetupError as error:
+        sys.exit(str(error))
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,102 @@
+"""Drives the cluster as a user would, with kubectl and Helm."""
+
+import json
+import os
+import time
+
+from devcluster.common import MODEL, ROOT, VALUES_VARIABLE, SetupError, run
+from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
+
+CHART = ROOT / "charts/arriero"
+SOURCE = f"hf://{MODEL}"
+PATIENCE_SECONDS = 420
+
+
+def eventually(probe, explain=lambda: ""):
+    """Returns the probe's first true result."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := probe()):
+        assert time.monotonic() < deadline, f"Gave up waiting. {explain()}"
+        time.sleep(0.5)
+    return result
+
+
+def install_chart(*flags):
+    where = [f"--namespace={OPERATOR_NAMESPACE}", "--create-namespace"]
+    values = f"--values={os.environ[VALUES_VARIABLE]}"
+    run("helm", "upgrade", "--install", RELEASE, CHART, *where, values, "--wait", *flags)
+
+
+def uninstall_chart():
+    where = f"--namespace={OPERATOR_NAMESPACE}"
+    run("helm", "uninstall", RELEASE, where, "--ignore-not-found")
+    eventually(lambda: not Namespace(OPERATOR_NAMESPACE).find("deployments,pods"))
+
+
+def operator_log():
+    return Namespace(OPERATOR_NAMESPACE).kubectl("logs", f"deployment/{RELEASE}-operator")
+
+
+def manifest(name, spec, **metadata):
+    return {
+        "apiVersion": "arriero.dev/v1alpha1",
+        "kind": "InferenceService",
+        "metadata": {"name": name, **metadata},
+        "spec": spec,
+    }
+
+
+class Namespace:
+    def __init__(self, name):
+        self.name = name
+
+    def create(self):
+        run("kubectl", "create", "namespace", self.name)
+        level = "pod-security.kubernetes.io/enforce=restricted"
+        run("kubectl", "label", "namespace", self.name, level)
+        eventually(lambda: self.get("serviceaccount", "default"))
+
+    def kubectl(self, *arguments, stdin=""):
+        return run("kubectl", f"--namespace={self.name}", *arguments, stdin=stdin)
+
+    def apply(self, body, *flags):
+        text = json.dumps(body, ensure_ascii=False)
+        return json.loads(self.kubectl("apply", "--filename=-", "-ojson", *flags, stdin=text))
+
+    def refusal(self, body):
+        """What the API server says of an object that it must not accept."""
+        try:
+            self.apply(body, "--dry-run=server")
+        except SetupError as error:
+            return str(error).partition("\n")[2]
+        raise AssertionError(f"Accepted: {body}")
+
+    def get(self, kind, name):
+        return json.loads(self.kubectl("get", kind, name, "-ojson", "--ignore-not-found") or "null")
+
+    def find(self, kinds):
+        return json.loads(self.kubectl("get", kinds, "-ojson"))["items"]
+
+    def edit(self, name, spec):
+        self.kubectl("patch", "aisvc", name, "--type=merge", "--patch", json.dumps({"spec": spec}))
+
+    def wait_for(self, name, condition, reason):
+        """Waits until the condition is true of the current spec, and returns its message."""
+
+        def probe():
+            resource = self.get("aisvc", name)
+            if resource["status"]["observedGeneration"] != resource["metadata"]["generation"]:
+                return None
+            conditions = resource["status"]["conditions"]
+            (true,) = (item for item in conditions if item["status"] == "True")
+            return (true["type"], true["reason"]) == (condition, reason) and true
+
+        return eventually(probe, lambda: self.kubectl("get", "aisvc,pods", "-owide"))["message"]
+
+    def address(self, service):
+        return self.get("service", service)["spec"]["clusterIP"]
+
+    def events(self, name):
+        selector = f"involvedObject.kind=InferenceService,involvedObject.name={name}"
+        found = json.loads(self.kubectl("get", "events", "--field-selector", selector, "-ojson"))
+        return {(event["type"], event["reason"]) for event in found["items"]}

@@ -1,0 +1,90 @@
+"""The operator's conduct towards objects. No model is loaded."""
+
+import json
+
+from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
+from tests.e2e.cluster import SOURCE, Namespace, eventually, manifest, operator_log
+
+IDLE = {"model": {"source": SOURCE}, "replicas": 0}
+
+
+def test_the_users_object_is_left_as_it_was_applied(ns):
+    applied = ns.apply(manifest("llm", IDLE, labels={"app.kubernetes.io/instance": "argo-app"}))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    settled = ns.get("aisvc", "llm")
+    for key in ("generation", "labels", "annotations"):
+        assert settled["metadata"][key] == applied["metadata"][key]
+    assert "finalizers" not in settled["metadata"]
+    children = ns.find("deployments,services")
+    assert len(children) == 2
+    assert "argo-app" not in json.dumps(children)
+
+
+def test_a_restarted_operator_writes_nothing_for_a_settled_resource(ns):
+    resources = {"requests": {"cpu": "0.5", "memory": "1024Mi"}, "limits": {"cpu": 1}}
+    ns.apply(manifest("llm", {**IDLE, "resources": resources}))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+
+    def versions():
+        objects = [ns.get(kind, "llm") for kind in ("aisvc", "deployment", "service")]
+        return [item["metadata"]["resourceVersion"] for item in objects]
+
+    before = versions()
+    system = Namespace(OPERATOR_NAMESPACE)
+    system.kubectl("rollout", "restart", f"deployment/{RELEASE}-operator")
+    system.kubectl("rollout", "status", f"deployment/{RELEASE}-operator")
+    # Created after the restart, so it is queued behind the settled one.
+    ns.apply(manifest("marker", IDLE))
+    ns.wait_for("marker", "Ready", "ScaledToZero")
+    assert versions() == before
+    assert f"{ns.name}/llm" not in operator_log()
+
+
+def test_edited_and_deleted_children_are_put_back_and_additions_stay(ns):
+    ns.apply(manifest("llm", IDLE))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    ns.kubectl("annotate", "deployment/llm", "team=search")
+    ns.kubectl("set", "image", "deployment/llm", "runtime=localhost/other")
+    ns.kubectl("delete", "service/llm")
+
+    eventually(lambda: ns.get("service", "llm"))
+    eventually(lambda: "localhost/other" not in json.dumps(ns.get("deployment", "llm")["spec"]))
+    assert ns.get("deployment", "llm")["metadata"]["annotations"]["team"] == "search"
+
+
+def test_a_field_removed_from_the_spec_leaves_the_pod(ns):
+    ns.apply(manifest("llm", {**IDLE, "apiKeySecretRef": {"name": "key"}}))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    assert "ARRIERO_API_KEY" in json.dumps(ns.get("deployment", "llm"))
+    ns.edit("llm", {"apiKeySecretRef": None})
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    assert "ARRIERO_API_KEY" not in json.dumps(ns.get("deployment", "llm"))
+
+
+def test_somebody_elses_object_is_never_taken_over(ns):
+    ns.kubectl("create", "service", "clusterip", "llm", "--tcp=80")
+    theirs = ns.get("service", "llm")
+    ns.apply(manifest("llm", IDLE))
+    assert 'Service "llm" belongs to' in ns.wait_for("llm", "Stalled", "NameConflict")
+    assert ns.get("service", "llm") == theirs
+    assert ns.get("deployment", "llm") is None
+
+    ns.kubectl("delete", "service/llm")
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+
+
+def test_a_name_that_no_service_could_have_still_works(ns):
+    name = "3.1-llama." + "long" * 40
+    ns.apply(manifest(name, IDLE))
+    ns.wait_for(name, "Ready", "ScaledToZero")
+    (service,) = ns.find("services")
+    host = f"{service['metadata']['name']}.{ns.name}.svc"
+    assert ns.get("aisvc", name)["status"]["url"] == f"http://{host}:8080"
+    eventually(lambda: ("Normal", "ScaledToZero") in ns.events(name))
+
+
+def test_what_only_the_deployment_can_refuse_is_reported(ns):
+    ns.apply(manifest("llm", {**IDLE, "resources": {"requests": {"cpu": 2}, "limits": {"cpu": 1}}}))
+    assert "less than or equal to cpu limit" in ns.wait_for("llm", "Stalled", "ApplyFailed")
+    ns.edit("llm", {"resources": None})
+    ns.wait_for("llm", "Ready", "ScaledToZero")
