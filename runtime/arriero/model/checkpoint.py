@@ -1,0 +1,24 @@
+"""From the MODEL argument to a checkpoint in one of the two formats."""
+
+from arriero.model.cache import Cache
+from arriero.model.files.source import open_source
+from arriero.model.gguf_checkpoint import GgufCheckpoint
+from arriero.model.gguf_names import choose_gguf
+from arriero.model.rope import RopeOverride
+from arriero.model.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+
+Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
+
+
+def open_checkpoint(
+    model: str, cache: Cache, revision: str | None = None, rope: RopeOverride | None = None
+) -> Checkpoint:
+    """Fetches no weights."""
+    rope = rope or RopeOverride()
+    source = open_source(model, revision, cache)
+    files = source.files
+    wants_gguf = source.gguf_file or source.gguf_type
+    if not wants_gguf and (SINGLE_FILE in files.names or INDEX in files.names):
+        return SafetensorsCheckpoint(files, source.name, rope)
+    file = source.gguf_file or choose_gguf(files.names, source.gguf_type, files.label)
+    return GgufCheckpoint(files, file, source.name, rope)

@@ -1,0 +1,1 @@
+"""safetensors to unquantized GGUF, without torch."""

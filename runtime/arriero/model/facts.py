@@ -1,0 +1,28 @@
+"""What is known about a model before any weight is read. The operator imports this too."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    format: Literal["safetensors", "gguf"]
+    architecture: str
+    revision: str | None
+    parameters: int
+    weight_type: str
+    weight_bytes: int
+    layers: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    vocab_size: int
+    context_length: int
+    rope_scaling: str
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        """Keys and values of all layers, at 16 bits."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * 2

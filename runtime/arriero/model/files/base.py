@@ -1,0 +1,58 @@
+"""One view of a model's files, wherever they are."""
+
+import json
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Protocol
+
+from arriero.errors import ModelError
+
+
+class ModelFiles(Protocol):
+    @property
+    def label(self) -> str:
+        """The place, as messages name it. Holds no secret."""
+
+    @property
+    def revision(self) -> str | None:
+        """The commit, for a Hub repository."""
+
+    @property
+    def names(self) -> Collection[str]:
+        """Relative paths, with forward slashes."""
+
+    def size(self, name: str) -> int: ...
+
+    def read(self, name: str, start: int, length: int) -> bytes:
+        """Up to `length` bytes, without downloading the rest of the file."""
+
+    def fetch(self, name: str) -> Path:
+        """The whole file on the local disk."""
+
+    def identity(self, name: str) -> str:
+        """Text that changes whenever the file's content does."""
+
+
+def read_text(files: ModelFiles, name: str) -> str:
+    try:
+        # Editors on Windows add a BOM. Reading as text also turns CRLF into LF.
+        return files.fetch(name).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise ModelError(
+            f"Cannot read {name} in {files.label} ({error}); it must be a readable UTF-8 file."
+        ) from error
+
+
+def read_json(files: ModelFiles, name: str) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if name not in files.names:
+        return {}
+    try:
+        content = json.loads(read_text(files, name))
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"{name} in {files.label} is not valid JSON ({error}); mend or replace it."
+        ) from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{name} in {files.label} must hold a JSON object; mend or replace it.")
+    return content

@@ -1,0 +1,126 @@
+"""A model in one GGUF file, or split over several."""
+
+import math
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from gguf.constants import LlamaFileType
+
+from arriero.errors import ModelError, OptionError
+from arriero.model.facts import ModelFacts
+from arriero.model.files.base import ModelFiles
+from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
+from arriero.model.gguf_header import GgufHeader, read_gguf_header
+from arriero.model.gguf_names import part_names
+from arriero.model.rope import Rope, RopeOverride, RopeType
+
+
+class GgufCheckpoint:
+    def __init__(self, files: ModelFiles, file: str, name: str, rope: RopeOverride) -> None:
+        self.files = files
+        self.name = name
+        self.parts = part_names(file)
+        self.rope_override = rope
+        for part in self.parts:
+            if part not in files.names:
+                remedy = "add that part" if len(self.parts) > 1 else "check the file's name"
+                raise ModelError(f"{files.label} has no file {part}; {remedy}.")
+        self._label = f"{files.label}/{self.parts[0]}"
+
+    @cached_property
+    def _header(self) -> GgufHeader:
+        headers = [read_gguf_header(self.files, part) for part in self.parts]
+        count = headers[0].metadata.get("split.count") or 1
+        if count != len(headers):
+            raise ModelError(
+                f"{self._label} is one of {count} parts; "
+                f"give them all their original names, such as NAME-00001-of-{count:05}.gguf."
+            )
+        tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+        if not tensors:
+            raise ModelError(f"{self._label} holds no weights; use a whole model.")
+        return GgufHeader(headers[0].metadata, tensors)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._header.metadata
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def _number(self, key: str, default: float | None = None) -> Any:
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        if isinstance(value, list):  # One value a layer. The largest gives a safe size.
+            value = max(value, default=None)
+        if isinstance(value, int | float) and value > 0:
+            return value
+        if default is None:
+            raise ModelError(
+                f"{self._label} has no {self.architecture}.{key}, so its architecture "
+                f"{self.architecture!r} is not supported; use a transformer language model."
+            )
+        return default
+
+    @cached_property
+    def rope(self) -> tuple[Rope, int]:
+        """The settings in force, and the context length under them."""
+        kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
+        factor = self._number("rope.scaling.factor", 1.0)
+        if "rope_freqs.weight" in self._header.tensors:
+            kind = "llama3"
+        elif factor == 1 and kind != "longrope":
+            kind = "none"
+        if self.rope_override and (
+            kind in ("llama3", "longrope") or self.rope_override.type == "llama3"
+        ):
+            raise OptionError(
+                "llama3 and longrope scaling are part of a GGUF file's weights, so --rope-scaling "
+                "and --rope-factor cannot add or change them; serve the safetensors checkpoint."
+            )
+        own = Rope(
+            theta=self._number("rope.freq_base", 10000.0),
+            type=cast(RopeType, kind),
+            factor=factor,
+            original_context=self._number("rope.scaling.original_context_length", 0),
+        )
+        return self.rope_override.apply(own, own.context_length(self._number("context_length")))
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        tensors = self._header.tensors.values()
+        hidden, heads = self._number("embedding_length"), self._number("attention.head_count")
+        rope, context = self.rope
+        return ModelFacts(
+            format="gguf",
+            architecture=self.architecture,
+            revision=self.files.revision,
+            parameters=sum(math.prod(tensor.shape) for tensor in tensors),
+            weight_type=self._weight_type(),
+            weight_bytes=sum(tensor.nbytes for tensor in tensors),
+            layers=self._number("block_count"),
+            hidden_size=hidden,
+            intermediate_size=self._number("feed_forward_length", 4 * hidden),
+            heads=heads,
+            kv_heads=self._number("attention.head_count_kv", heads),
+            head_dim=self._number("attention.key_length", hidden // heads),
+            vocab_size=len(self.metadata.get("tokenizer.ggml.tokens", ()))
+            or self._number("vocab_size"),
+            context_length=context,
+            rope_scaling=rope.type,
+        )
+
+    def _weight_type(self) -> str:
+        try:
+            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2]
+        except (KeyError, ValueError):
+            matrices = (t.type for t in self._header.tensors.values() if len(t.shape) > 1)
+            return next(iter(Counter(matrices).most_common(1)), ("F32", 0))[0]
+
+    def generation_config(self) -> GenerationConfig:
+        return generation_config_from_gguf(self.metadata)
+
+    def fetch(self) -> list[Path]:
+        return [self.files.fetch(part) for part in self.parts]

@@ -1,0 +1,132 @@
+"""Reads a GGUF file's metadata and tensor list, and checks them against the file's size.
+
+The gguf package's reader needs the whole file on disk, and seconds for a large vocabulary.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+from arriero.errors import ModelError
+from arriero.model.files.base import ModelFiles
+from arriero.units import MIB, format_bytes
+
+MAX_HEADER_BYTES = 256 * MIB
+
+_STRING, _ARRAY = 8, 9
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    shape: tuple[int, ...]
+    """Slowest dimension first, as in numpy and the reverse of the file."""
+    type: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class GgufHeader:
+    metadata: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+class _Reader:
+    def __init__(self, files: ModelFiles, name: str) -> None:
+        self._files = files
+        self._name = name
+        self._data = b""
+        self.label = f"{files.label}/{name}"
+        self.size = files.size(name)
+        self.offset = 0
+
+    def damaged(self, detail: str) -> ModelError:
+        return ModelError(f"{self.label} is damaged ({detail}); download or convert it again.")
+
+    def truncated(self, detail: str) -> ModelError:
+        return ModelError(f"{self.label} is truncated ({detail}); download or copy it again.")
+
+    def _load(self, end: int) -> None:
+        if end > MAX_HEADER_BYTES:
+            raise self.damaged(f"its header is over {format_bytes(MAX_HEADER_BYTES)}")
+        held = len(self._data)
+        if end <= self.size:
+            self._data += self._files.read(self._name, held, max(end - held, held // 2, MIB))
+        if end > len(self._data):
+            raise self.truncated(f"it ends inside its header, after {self.size} bytes")
+
+    def take(self, count: int) -> bytes:
+        start, self.offset = self.offset, self.offset + count
+        if self.offset > len(self._data):
+            self._load(self.offset)
+        return self._data[start : self.offset]
+
+    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
+        data = self.take(count * struct.calcsize(code))
+        return struct.unpack(f"<{count}{code}", data)
+
+    def number(self, code: str) -> int:
+        return int(self.numbers(code, 1)[0])
+
+    def string(self) -> str:
+        return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="replace")
+
+    def values(self, kind: int, count: int) -> list[Any]:
+        if kind == _STRING:
+            return [self.string() for _ in range(count)]
+        if kind not in _SCALARS:
+            raise self.damaged(f"it has a value of unknown type {kind}")
+        return list(self.numbers(_SCALARS[kind], count))
+
+    def value(self) -> Any:
+        kind = self.number("I")
+        if kind == _ARRAY:
+            return self.values(self.number("I"), self.number("Q"))
+        return self.values(kind, 1)[0]
+
+
+def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
+    reader = _Reader(files, name)
+    magic = reader.take(4)
+    if magic == b"vers":
+        raise ModelError(
+            f"{reader.label} is a Git LFS pointer; run `git lfs pull` to get the file."
+        )
+    if magic != b"GGUF":
+        raise ModelError(f"{reader.label} is not a GGUF file; name one, or a model's folder.")
+    if (version := reader.number("I")) not in (2, 3):
+        raise ModelError(
+            f"{reader.label} is GGUF version {version}; convert it to little-endian version 3."
+        )
+    tensor_count, key_count = reader.numbers("Q", 2)
+    if max(tensor_count, key_count) > 1 << 20:
+        raise reader.damaged("it declares over a million entries")
+    metadata = {reader.string(): reader.value() for _ in range(key_count)}
+
+    tensors, data_bytes = {}, 0
+    for _ in range(tensor_count):
+        tensor_name = reader.string()
+        shape = reader.numbers("Q", reader.number("I"))[::-1]
+        type_id, offset = reader.number("I"), reader.number("Q")
+        if type_id not in GGML_QUANT_SIZES:
+            raise ModelError(
+                f"{reader.label} has weights of ggml type {type_id}, which is not supported; "
+                "use another quantization of the model."
+            )
+        ggml_type = GGMLQuantizationType(type_id)
+        block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
+        nbytes = math.prod(shape) // block_weights * block_bytes
+        tensors[tensor_name] = GgufTensor(shape, ggml_type.name, nbytes)
+        data_bytes = max(data_bytes, offset + nbytes)
+
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise reader.damaged("general.alignment is not a positive number")
+    expected = reader.offset + -reader.offset % alignment + data_bytes
+    if tensors and reader.size < expected:
+        raise reader.truncated(f"it has {reader.size} of {expected} bytes")
+    return GgufHeader(metadata, tensors)

@@ -1,0 +1,62 @@
+"""What the names of GGUF files say: which parts belong together, and their weight type."""
+
+import re
+from collections.abc import Collection
+
+from arriero.errors import ModelError
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
+_TYPE = re.compile(r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?(?:16|32)))\b", re.I)
+_PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def part_names(name: str) -> list[str]:
+    """All parts of the model that `name` is a part of, in order."""
+    match = _PART.fullmatch(name)
+    if not match or not 1 <= int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> str:
+    """The first part of the model that has this weight type, or of the obvious one."""
+    # An mmproj file is a vision encoder, and an imatrix file holds calibration data.
+    models = sorted(
+        {
+            part_names(name)[0]
+            for name in names
+            if is_gguf(name) and not re.search(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$", name, re.I)
+        }
+    )
+    if not models:
+        raise ModelError(
+            f"{where} has no GGUF file; leave out :{weight_type} and use --quantize instead."
+            if weight_type
+            else f"{where} has no safetensors or GGUF weights; name a model that has either."
+        )
+    if weight_type is None and len(models) == 1:
+        return models[0]
+    for wanted in (weight_type,) if weight_type else _PREFERRED_TYPES:
+        matching = [name for name in models if _weight_type(name) == wanted.upper()]
+        if len(matching) == 1:
+            return matching[0]
+        if matching:
+            raise ModelError(f"{where} has several {wanted} files; name one: {_some(matching)}.")
+    if weight_type:
+        offered = sorted({_weight_type(name) or name for name in models})
+        raise ModelError(f"{where} has no {weight_type} file; choose from {_some(offered)}.")
+    raise ModelError(f"{where} has several GGUF files; name one: {_some(models)}.")
+
+
+def _weight_type(name: str) -> str | None:
+    found = _TYPE.findall(name)
+    return str(found[-1]).upper() if found else None
+
+
+def _some(names: list[str], most: int = 30) -> str:
+    return ", ".join(names[:most]) + (" and more" if len(names) > most else "")

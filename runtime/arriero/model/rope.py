@@ -1,0 +1,139 @@
+"""Rotary position embedding: its settings in every config spelling, and their arithmetic."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal, cast, get_args
+
+import pydantic
+
+from arriero.errors import ModelError, OptionError
+
+RopeType = Literal["none", "linear", "yarn", "llama3"]
+ROPE_TYPES: tuple[str, ...] = get_args(RopeType)
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    type: RopeType = "none"
+    factor: float = 1.0
+    original_context: int = 0
+    """Positions that the model was trained on before scaling; 0 if it does not say."""
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    """yarn's scale on queries and keys, when it is not the paper's."""
+
+    def llama3_divisors(self, head_dim: int) -> list[float]:
+        """What `llama3` scaling divides each of the head_dim / 2 frequencies by."""
+        low, high = self.low_freq_factor, self.high_freq_factor
+        divisors = []
+        for index in range(0, head_dim, 2):
+            turns = self.original_context * self.theta ** (-index / head_dim) / math.tau
+            kept = min(1.0, max(0.0, (turns - low) / (high - low)))
+            divisors.append(1 / (kept + (1 - kept) / self.factor))
+        return divisors
+
+    def context_length(self, declared: int) -> int:
+        """The positions that the model can use, given what its config declares."""
+        if self.type == "yarn":
+            # Qwen's instructions add yarn and leave max_position_embeddings as it was.
+            return max(declared, int(self.original_context * self.factor))
+        return declared
+
+
+@dataclass(frozen=True)
+class RopeOverride:
+    """--rope-scaling and --rope-factor."""
+
+    type: str | None = None
+    factor: float | None = None
+
+    @classmethod
+    def of(cls, scaling: str | None, factor: float | None) -> "RopeOverride":
+        return cls(scaling.strip().lower() if scaling else None, factor)
+
+    def __post_init__(self) -> None:
+        if self.type is not None and self.type not in ROPE_TYPES:
+            raise OptionError(
+                f"RoPE scaling {self.type!r} is not supported; use one of {', '.join(ROPE_TYPES)}."
+            )
+        if self.factor is not None and not 1 <= self.factor <= 1024:
+            raise OptionError(f"--rope-factor is {self.factor}; give a number from 1 to 1024.")
+        if self.type == "none" and self.factor not in (None, 1):
+            raise OptionError("--rope-factor has no effect with --rope-scaling none; drop one.")
+
+    def __bool__(self) -> bool:
+        return self.type is not None or self.factor is not None
+
+    def apply(self, rope: Rope, context: int) -> tuple[Rope, int]:
+        """The settings and the context length that replace the model's own."""
+        if not self:
+            return rope, context
+        kind = cast(RopeType, self.type or (rope.type if rope.type != "none" else "linear"))
+        if self.factor is None and kind not in ("none", rope.type):
+            raise OptionError(f"--rope-scaling {kind} needs a factor; add --rope-factor.")
+        factor = 1.0 if kind == "none" else self.factor or rope.factor
+        original = rope.original_context or int(context / rope.factor)
+        base = rope if kind == rope.type else Rope(rope.theta)
+        changed = replace(base, type=kind, factor=factor, original_context=original)
+        # Llama 3.1's context is not its original length times its factor, so it never shrinks.
+        return changed, max(int(original * factor), context if kind == rope.type else 0)
+
+
+class _Scaling(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
+
+    rope_theta: pydantic.PositiveFloat | None = None
+    factor: pydantic.PositiveFloat | None = None
+    original_max_position_embeddings: pydantic.PositiveInt | None = None
+    low_freq_factor: pydantic.PositiveFloat = 1.0
+    high_freq_factor: pydantic.PositiveFloat = 4.0
+    attention_factor: pydantic.PositiveFloat | None = None
+
+
+# Keys that change the result, with the only values that every backend computes.
+_FIXED = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "mscale": None,
+    "mscale_all_dim": None,
+    "partial_rotary_factor": 1,
+}
+
+
+def rope_from_config(
+    settings: dict[str, Any], context: int, override: RopeOverride
+) -> tuple[Rope, int]:
+    """`settings` is config.json's rope_scaling, or else its rope_parameters."""
+    if any(isinstance(value, dict) for value in settings.values()):
+        raise ModelError("RoPE settings that differ by layer are not supported; use a GGUF file.")
+    scaling = _Scaling.model_validate(settings)
+    theta = scaling.rope_theta or 10000.0
+    kind = str(settings.get("rope_type") or settings.get("type") or "none").lower()
+    if kind in ("default", "none") or (kind not in ROPE_TYPES and override.type):
+        return override.apply(Rope(theta), context)
+    if kind not in ROPE_TYPES:
+        raise ModelError(
+            f"RoPE scaling {kind!r} in config.json is not supported; "
+            f"replace it with --rope-scaling ({', '.join(ROPE_TYPES)})."
+        )
+    for key, value in _FIXED.items():
+        if settings.get(key) not in (None, value):
+            raise ModelError(f"The RoPE setting {key}={settings[key]} is not supported; remove it.")
+    original = scaling.original_max_position_embeddings
+    if scaling.factor is None:
+        raise ModelError(f"RoPE scaling {kind!r} in config.json has no factor; add one.")
+    if scaling.high_freq_factor <= scaling.low_freq_factor:
+        raise ModelError("high_freq_factor must exceed low_freq_factor; mend config.json.")
+    rope = Rope(
+        theta,
+        cast(RopeType, kind),
+        scaling.factor,
+        original or (0 if kind == "linear" else context),
+        scaling.low_freq_factor,
+        scaling.high_freq_factor,
+        scaling.attention_factor,
+    )
+    return override.apply(rope, rope.context_length(context))

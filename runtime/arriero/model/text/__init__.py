@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizers, their GGUF form, and chat templates."""

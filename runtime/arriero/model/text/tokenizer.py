@@ -1,0 +1,60 @@
+"""One tokenizer interface, whichever file or library stands behind it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+# Some models flag these as special. They are part of the answer, so they must stay in its text.
+_VISIBLE_MARKERS = (b"<tool_call>", b"</tool_call>", b"<think>", b"</think>")
+
+
+class Vocabulary(Protocol):
+    @property
+    def special_ids(self) -> Iterable[int]: ...
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no tokens. Special tokens that are spelt out in the text are recognised."""
+
+    def piece(self, token: int) -> bytes:
+        """What the token adds to a text; not always whole characters. Empty for an unused id."""
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """For each token of `encode(text)`, the span of UTF-8 bytes that it stands for."""
+
+
+class Tokenizer:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        size: int,
+        bos_id: int | None,
+        adds_bos: bool,
+        eos_id: int | None,
+        end_ids: Iterable[int],
+    ) -> None:
+        self.vocabulary = vocabulary
+        self.piece = vocabulary.piece
+        self.size = size
+        """The width of the model's logits, which may exceed the tokens that are defined."""
+        self.bos_id = bos_id
+        self.adds_bos = adds_bos and bos_id is not None
+        self.eos_id = eos_id
+        self.end_ids = frozenset(t for t in (*end_ids, eos_id) if t is not None and 0 <= t < size)
+        """Every token that ends a reply."""
+        self.special_ids = self.end_ids | {
+            token for token in vocabulary.special_ids if self.piece(token) not in _VISIBLE_MARKERS
+        }
+
+    def encode(self, text: str, *, add_bos: bool = True, keep_last: int | None = None) -> list[int]:
+        """Token ids, with one BOS if the model wants it, whether or not the text spells it out."""
+        tokens = self.vocabulary.encode(text)
+        if add_bos and self.adds_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
+            tokens.insert(0, self.bos_id)
+        if keep_last and len(tokens) > keep_last:
+            head = tokens[:1] if self.adds_bos and tokens[0] == self.bos_id else []
+            tokens = head + tokens[len(tokens) - keep_last + len(head) :]
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """The text, with special tokens spelt out."""
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
