@@ -1,0 +1,1 @@
+"""The backend contract, hardware detection, and the backends themselves."""

@@ -1,0 +1,144 @@
+"""The backend contract on one llama.cpp context: every sequence of a step in one llama_decode."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+from gguf.constants import GGMLQuantizationType
+
+from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
+from arriero.backends.llamacpp.library import first_error, llama
+from arriero.backends.llamacpp.model import Model
+from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.sampler import Logits, finish_chunk
+from arriero.errors import ModelError, OptionError
+from arriero.model.rope import Rope
+
+_ROPE_TYPES = {
+    "none": llama.LLAMA_ROPE_SCALING_TYPE_NONE,
+    "linear": llama.LLAMA_ROPE_SCALING_TYPE_LINEAR,
+    "yarn": llama.LLAMA_ROPE_SCALING_TYPE_YARN,
+}
+
+
+def context_params(
+    capacity: Capacity, settings: LlamaCppSettings, rope: Rope | None = None
+) -> llama.llama_context_params:
+    params: llama.llama_context_params = llama.llama_context_default_params()
+    # One pool for all sequences: any may use the whole context, and a prefix is shared, not copied.
+    params.kv_unified = True
+    params.swa_full = True  # Otherwise sliding-window layers forget the prefixes that we reuse.
+    params.n_ctx = capacity.total_tokens
+    params.n_seq_max = capacity.slots
+    params.n_batch = max(capacity.step_tokens, capacity.slots)
+    params.n_ubatch = min(settings.physical_batch_tokens, params.n_batch)
+    params.n_outputs_max = capacity.step_outputs
+    params.n_threads = settings.n_threads
+    params.n_threads_batch = settings.n_threads_batch
+    params.offload_kqv = settings.offload_kqv
+    params.flash_attn_type = (
+        llama.LLAMA_FLASH_ATTN_TYPE_AUTO
+        if settings.flash_attention
+        else llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    )
+    params.type_k = GGMLQuantizationType[settings.type_k]
+    params.type_v = GGMLQuantizationType[settings.type_v]
+    params.no_perf = True
+    if rope:
+        params.rope_scaling_type = _ROPE_TYPES[rope.type]
+        params.rope_freq_scale = 1 / rope.factor
+        params.yarn_orig_ctx = rope.original_context
+    return params
+
+
+class LlamaCppBackend:
+    def __init__(
+        self,
+        model: Model,
+        capacity: Capacity,
+        settings: LlamaCppSettings,
+        weight_type: str,
+        rope: Rope | None = None,
+    ) -> None:
+        """Takes over `model`. `rope` replaces the file's own scaling."""
+        self.capacity = capacity
+        self.description = Description(
+            "llamacpp", "gpu" if settings.use_gpu else "cpu", weight_type
+        )
+        self._model = model
+        context = llama.llama_init_from_model(
+            model.handle, context_params(capacity, settings, rope)
+        )
+        if not context:
+            raise OptionError(
+                f"llama.cpp cannot set up a KV cache of {capacity.total_tokens} tokens "
+                f"({first_error()}); lower --max-batch-total-tokens, or change the KV types."
+            )
+        self._context = context
+        memory = llama.llama_get_memory(context)
+        if not memory:
+            raise ModelError(
+                "This is an embedding model, which is not supported; use a causal one."
+            )
+        self._memory = memory
+
+        # The batch points into these arrays, so that a chunk is written with a few slice writes.
+        size = capacity.step_tokens
+        self._tokens, self._positions, self._slots = np.zeros((3, size), np.int32)
+        self._wanted = np.zeros(size, np.int8)
+        self._ones = np.ones(size, np.int32)
+        self._slot_pointers = self._slots.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
+        int32s = ctypes.POINTER(ctypes.c_int32)
+        self._batch = llama.llama_batch(
+            token=self._tokens.ctypes.data_as(int32s),
+            pos=self._positions.ctypes.data_as(int32s),
+            n_seq_id=self._ones.ctypes.data_as(int32s),
+            seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(int32s)),
+            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+        )
+        self._row_type = ctypes.c_float * model.vocab_size
+
+    def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        self._wanted[:] = 0
+        shifts, used = [], 0  # A chunk's position plus its shift is an index into the batch.
+        for chunk in chunks:
+            tokens = chunk.tokens
+            span = slice(used, used + len(tokens))
+            self._tokens[span] = tokens
+            self._positions[span] = range(chunk.start, chunk.start + len(tokens))
+            self._slots[span] = chunk.slot
+            shifts.append(used - chunk.start)
+            for position in chunk.outputs:
+                self._wanted[position + shifts[-1]] = 1
+            used = span.stop
+        self._batch.n_tokens = used
+        if status := llama.llama_decode(self._context, self._batch):
+            raise RuntimeError(f"llama_decode returned {status}: {first_error()}")
+        return [
+            finish_chunk(chunk, partial(self._logits, shift))
+            for chunk, shift in zip(chunks, shifts, strict=True)
+        ]
+
+    def _logits(self, shift: int, position: int) -> Logits:
+        """A view of llama.cpp's buffer, valid until the next step."""
+        pointer = llama.llama_get_logits_ith(self._context, position + shift)
+        row = self._row_type.from_address(ctypes.addressof(pointer.contents))
+        return np.frombuffer(row, np.float32)
+
+    def share(self, source: int, target: int, length: int) -> int:
+        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        return length
+
+    def truncate(self, slot: int, length: int) -> int:
+        if llama.llama_memory_seq_rm(self._memory, slot, length, -1):
+            return length
+        self.release(slot)
+        return 0
+
+    def release(self, slot: int) -> None:
+        llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
+
+    def close(self) -> None:
+        llama.llama_free(self._context)
+        self._model.close()

@@ -1,0 +1,158 @@
+"""From a checkpoint to a running llama.cpp backend: convert if need be, size, load, warm up."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+
+from arriero.backends import host
+from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
+from arriero.backends.llamacpp import conversion, library
+from arriero.backends.llamacpp.backend import LlamaCppBackend
+from arriero.backends.llamacpp.model import Model
+from arriero.backends.llamacpp.settings import (
+    DEFAULT_WEIGHT_TYPE,
+    LlamaCppSettings,
+    bits_per_weight,
+    refuse_weight_type,
+)
+from arriero.errors import ModelError
+from arriero.model import memory
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.convert.writer import converted_context_length
+from arriero.model.facts import ModelFacts
+from arriero.model.files.folder import FolderFiles
+from arriero.model.gguf_checkpoint import GgufCheckpoint
+from arriero.model.rope import RopeOverride
+from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.text.chat_template import ChatTemplate
+from arriero.model.text.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
+from arriero.model.text.tokenizer import Tokenizer
+from arriero.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+_MIN_STEP_OUTPUTS = 64  # Scoring a prompt takes one for each token, however few slots there are.
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What was asked for. None leaves the choice to the memory that there is."""
+
+    context_tokens: int | None = None
+    min_context_tokens: int = 0
+    pool_tokens: int | None = None
+    slots: int = memory.DEFAULT_SLOTS
+    step_tokens: int = memory.DEFAULT_STEP_TOKENS
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backend: Backend
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+
+
+def load(
+    checkpoint: Checkpoint,
+    cache: Cache,
+    settings: LlamaCppSettings,
+    sizes: Sizes,
+    weight_type: str | None = None,
+) -> Loaded:
+    if isinstance(checkpoint, SafetensorsCheckpoint):
+        gguf = _converted(checkpoint, cache, settings, sizes, weight_type or DEFAULT_WEIGHT_TYPE)
+    else:
+        refuse_weight_type(weight_type)
+        gguf = checkpoint
+
+    facts = gguf.facts
+    capacity = _capacity(facts, settings, sizes)  # From the header, before any long download.
+    model = Model(gguf.fetch(), settings)
+    if isinstance(checkpoint, SafetensorsCheckpoint):
+        files = checkpoint.tokenizer_files()
+        tokenizer, templates = files.tokenizer(), files.chat_templates()
+    else:
+        tokenizer = tokenizer_from_gguf(gguf.metadata, fallback=model.tokenizer)
+        templates = chat_templates_from_gguf(gguf.metadata)
+    rope = gguf.rope[0] if gguf.rope_override else None
+    backend = LlamaCppBackend(model, capacity, settings, facts.weight_type, rope)
+
+    # Touches every weight, so that the first request is not the one to find a fault or wait.
+    [result] = backend.step([Chunk(0, [tokenizer.bos_id or 0], 0, 1, 1, Sampling(), draw=True)])
+    backend.release(0)
+    if result.error:
+        raise ModelError(result.error)
+    log.info(
+        "Loaded %s: %s, %s of %s weights, %d threads, vector instructions: %s",
+        checkpoint.name,
+        facts.architecture,
+        format_bytes(facts.weight_bytes),
+        facts.weight_type,
+        settings.n_threads,
+        " ".join(library.vector_instructions()) or "none, so it will be slow",
+    )
+    log.info(
+        "The context is %d tokens (the model's is %d), and the KV cache holds %d for %d sequences",
+        capacity.sequence_tokens,
+        facts.context_length,
+        capacity.total_tokens,
+        capacity.slots,
+    )
+    return Loaded(backend, tokenizer, ChatTemplate(templates, tokenizer))
+
+
+def _converted(
+    checkpoint: SafetensorsCheckpoint,
+    cache: Cache,
+    settings: LlamaCppSettings,
+    sizes: Sizes,
+    weight_type: str,
+) -> GgufCheckpoint:
+    path = conversion.cached_path(checkpoint, weight_type, cache)
+    if not path.exists():
+        # If it cannot fit even at the least that this type can weigh, say so before downloading.
+        facts = checkpoint.facts
+        smallest = dataclasses.replace(
+            facts,
+            weight_bytes=int(facts.parameters * bits_per_weight(weight_type) / 8),
+            context_length=converted_context_length(checkpoint.config),
+        )
+        _capacity(smallest, settings, sizes)
+        conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
+    return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
+
+
+def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes) -> Capacity:
+    outputs = max(sizes.slots, min(_MIN_STEP_OUTPUTS, sizes.step_tokens))
+    needs = memory.memory_needs(
+        facts,
+        slots=outputs,
+        step_tokens=min(sizes.step_tokens, settings.physical_batch_tokens),
+        kv_bits=(bits_per_weight(settings.type_k) + bits_per_weight(settings.type_v)) / 2,
+        flash_attention=settings.flash_attention,
+    )
+    plan = memory.plan_kv(
+        needs,
+        _available_memory(facts, settings),
+        facts.context_length,
+        sizes.context_tokens,
+        sizes.pool_tokens,
+        sizes.min_context_tokens,
+    )
+    return Capacity(sizes.slots, plan.context_tokens, plan.pool_tokens, sizes.step_tokens, outputs)
+
+
+def _available_memory(facts: ModelFacts, settings: LlamaCppSettings) -> int:
+    """Weights and KV cache are spread as the layers are, so the tighter side decides."""
+    if not settings.use_gpu:
+        return host.available_memory()
+    gpus = library.free_gpu_memory()
+    if settings.split_mode.isdecimal():
+        gpus = gpus[int(settings.split_mode) :][:1]
+    layers = facts.layers if settings.n_gpu_layers is None else settings.n_gpu_layers
+    share = min(1.0, layers / facts.layers)
+    if not settings.offload_kqv:
+        return host.available_memory() + int(share * facts.weight_bytes)
+    sides = ((sum(gpus), share), (host.available_memory(), 1 - share))
+    return int(min(free / part for free, part in sides if part))

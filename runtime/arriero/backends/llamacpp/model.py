@@ -1,0 +1,117 @@
+"""A GGUF model's weights in libllama, and the tokenizer that comes with them."""
+
+import ctypes
+import itertools
+import os
+from pathlib import Path
+
+from arriero.backends.llamacpp.library import first_error, initialize, llama
+from arriero.backends.llamacpp.settings import NUMA_MODES, LlamaCppSettings
+from arriero.errors import ModelError
+from arriero.model.text.tokenizer import Tokenizer
+
+_LOAD_MODES = {  # By (mmap, mlock).
+    (False, False): llama.LLAMA_LOAD_MODE_NONE,
+    (True, False): llama.LLAMA_LOAD_MODE_MMAP,
+    (False, True): llama.LLAMA_LOAD_MODE_MLOCK,
+    (True, True): llama.LLAMA_LOAD_MODE_MMAP_MLOCK,
+}
+
+
+def model_params(settings: LlamaCppSettings) -> llama.llama_model_params:
+    params: llama.llama_model_params = llama.llama_model_default_params()
+    params.load_mode = _LOAD_MODES[settings.mmap, settings.mlock]
+    params.n_gpu_layers = 0
+    if settings.use_gpu:
+        params.n_gpu_layers = -1 if settings.n_gpu_layers is None else settings.n_gpu_layers
+    if settings.split_mode == "row":
+        params.split_mode = llama.LLAMA_SPLIT_MODE_ROW
+    elif settings.split_mode != "layer" or not settings.use_gpu:
+        params.split_mode = llama.LLAMA_SPLIT_MODE_NONE
+        # A negative number leaves the model with no GPU at all, even for single operations.
+        params.main_gpu = int(settings.split_mode) if settings.use_gpu else -1
+    return params
+
+
+class Model:
+    def __init__(self, parts: list[Path], settings: LlamaCppSettings) -> None:
+        initialize()
+        llama.llama_numa_init(NUMA_MODES.index(settings.numa))
+        paths = (ctypes.c_char_p * len(parts))(*map(os.fsencode, parts))
+        handle = llama.llama_model_load_from_splits(paths, len(parts), model_params(settings))
+        if not handle:
+            raise ModelError(
+                f"llama.cpp cannot load {parts[0]} ({first_error()}); "
+                "use an undamaged GGUF file of an architecture that it supports."
+            )
+        self.handle = handle
+        # These keep a state that cannot be cut back to a prefix, or do not predict a next token.
+        for kind, unsupported in (
+            ("recurrent", llama.llama_model_is_recurrent),
+            ("hybrid", llama.llama_model_is_hybrid),
+            ("diffusion", llama.llama_model_is_diffusion),
+            ("encoder", llama.llama_model_has_encoder),
+        ):
+            if unsupported(handle):
+                self.close()
+                raise ModelError(
+                    f"{parts[0]} has a {kind} architecture, which is not supported; "
+                    "use a decoder-only transformer."
+                )
+        vocab = llama.llama_model_get_vocab(handle)
+        assert vocab is not None
+        self._vocab = vocab
+        self.vocab_size = llama.llama_vocab_n_tokens(vocab)
+
+    def tokenizer(self) -> Tokenizer:
+        """Valid until the model is closed."""
+        vocab = self._vocab
+        if llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
+            raise ModelError("The GGUF file holds no tokenizer; use one that does.")
+        bos, eos = llama.llama_vocab_bos(vocab), llama.llama_vocab_eos(vocab)
+        return Tokenizer(
+            _Vocabulary(vocab, self.vocab_size),
+            size=self.vocab_size,
+            bos_id=bos if bos >= 0 else None,
+            adds_bos=llama.llama_vocab_get_add_bos(vocab),
+            eos_id=eos if eos >= 0 else None,
+            end_ids=[t for t in range(self.vocab_size) if llama.llama_vocab_is_eog(vocab, t)],
+        )
+
+    def close(self) -> None:
+        llama.llama_model_free(self.handle)
+
+
+class _Vocabulary:
+    def __init__(self, vocab: llama.llama_vocab_p, size: int) -> None:
+        self._vocab = vocab
+        self._size = size
+        self.special_ids = [t for t in range(size) if llama.llama_vocab_is_control(vocab, t)]
+
+    def encode(self, text: str) -> list[int]:
+        data = text.encode()
+        room = len(data) + 1
+        while True:
+            tokens = (llama.llama_token * room)()
+            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, room, False, True)
+            if count >= 0:
+                return list(tokens[:count])
+            room = -count
+
+    def piece(self, token: int) -> bytes:
+        room = 64
+        while 0 <= token < self._size:
+            buffer = ctypes.create_string_buffer(room)
+            count = llama.llama_token_to_piece(self._vocab, token, buffer, room, 0, True)
+            if count >= 0:
+                return buffer.raw[:count]
+            room = -count
+        return b""
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        data, ends = text.encode(), [0]
+        for piece in map(self.piece, self.encode(text)):
+            if not data.startswith(piece, ends[-1]):
+                piece = piece.removeprefix(b" ")  # SentencePiece puts a space before a text.
+            ends.append(min(len(data), ends[-1] + len(piece)))
+        return list(itertools.pairwise(ends))

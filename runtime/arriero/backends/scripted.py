@@ -1,0 +1,80 @@
+"""A backend with no model, for tests: its logits are a function of the tokens that a slot holds.
+
+It is as strict as a paged, fixed-shape backend would be, and raises on any breach of the contract.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
+from arriero.backends.sampler import Logits, finish_chunk
+
+Script = Callable[[list[int]], int | Logits]
+"""From the tokens so far to the next token, or to all the logits."""
+
+
+class ContractError(Exception):
+    pass
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise ContractError(message)
+
+
+class ScriptedBackend:
+    description = Description("scripted", "cpu", "float32")
+
+    def __init__(self, script: Script, vocab_size: int, capacity: Capacity) -> None:
+        self.script = script
+        self.capacity = capacity
+        self.steps: list[list[int]] = []
+        """For each step so far, the sizes of its chunks."""
+        self._vocab_size = vocab_size
+        self._held: list[list[int]] = [[] for _ in range(capacity.slots)]
+
+    def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        capacity = self.capacity
+        sizes = [len(chunk.tokens) for chunk in chunks]
+        _require(bool(sizes) and min(sizes) > 0, "an empty step or chunk")
+        _require(sum(sizes) <= capacity.step_tokens, "too many tokens in a step")
+        _require(sum(len(c.outputs) for c in chunks) <= capacity.step_outputs, "too many outputs")
+        _require(len({chunk.slot for chunk in chunks}) == len(chunks), "a slot appears twice")
+        for chunk in chunks:
+            held = self._held[chunk.slot]
+            _require(held == chunk.history[: chunk.start], "the slot holds other tokens")
+            held += chunk.tokens
+            _require(len(held) <= capacity.sequence_tokens, "a sequence is too long")
+        pages = sum(-(-len(held) // capacity.page_tokens) for held in self._held)
+        _require(pages * capacity.page_tokens <= capacity.total_tokens, "the KV cache overflowed")
+        self.steps.append(sizes)
+        return [self._finish(chunk) for chunk in chunks]
+
+    def _finish(self, chunk: Chunk) -> ChunkResult:
+        def logits_at(position: int) -> Logits:
+            answer = self.script(self._held[chunk.slot][: position + 1])
+            if not isinstance(answer, int):
+                return answer
+            logits = np.zeros(self._vocab_size, np.float32)
+            logits[answer] = 50
+            return logits
+
+        return finish_chunk(chunk, logits_at)
+
+    def share(self, source: int, target: int, length: int) -> int:
+        _require(not self._held[target], "the target of a share is not empty")
+        _require(length <= len(self._held[source]), "the source of a share is too short")
+        self._held[target] = self._held[source][: length - length % self.capacity.page_tokens]
+        return len(self._held[target])
+
+    def truncate(self, slot: int, length: int) -> int:
+        _require(length <= len(self._held[slot]), "truncating cannot lengthen a slot")
+        del self._held[slot][length:]
+        return length
+
+    def release(self, slot: int) -> None:
+        self._held[slot] = []
+
+    def close(self) -> None:
+        pass

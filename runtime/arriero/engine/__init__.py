@@ -1,0 +1,1 @@
+"""One engine for every protocol and backend: requests in, tokens out."""

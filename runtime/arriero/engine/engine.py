@@ -1,0 +1,130 @@
+"""The engine as the event loop sees it. No method here waits for the model."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+
+from arriero.backends.contract import Backend
+from arriero.engine.generation import Generation
+from arriero.engine.request import Request, Update
+from arriero.engine.worker import Delivery, Load, StepReport, Worker
+from arriero.errors import RequestError, UnavailableError
+from arriero.model.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(
+        self,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        max_drafts: int = 0,
+        step_timeout: float = 600.0,
+    ) -> None:
+        self.capacity = backend.capacity
+        self.description = backend.description
+        self.failure: str | None = None
+        """Why the engine has stopped for good, once it has."""
+        self.on_step: Callable[[StepReport], None] = lambda _: None
+        """Called on the engine's thread."""
+        self._tokenizer = tokenizer
+        self._step_timeout = step_timeout
+        self._live: set[Generation] = set()
+        self._loop: asyncio.AbstractEventLoop
+        self._worker = Worker(
+            backend,
+            max_drafts,
+            on_updates=lambda delivery: self._from_worker(lambda: self._deliver(delivery)),
+            on_step=lambda report: self.on_step(report),
+            on_failure=lambda reason: self._from_worker(lambda: self._fail(reason)),
+        )
+
+    @property
+    def load(self) -> Load:
+        return self._worker.load
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._live)
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._loop = asyncio.get_running_loop()
+        self._worker.thread.start()
+        watchdog = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            watchdog.cancel()
+            self.stop()
+            await asyncio.to_thread(self._worker.thread.join, 5)
+
+    def stop(self) -> None:
+        """Ends whatever is still in flight, with an error."""
+        self._fail("The server is shutting down.")
+
+    def submit(
+        self, requests: Sequence[Request], deliver: Callable[[Update], None]
+    ) -> list[Generation]:
+        """Starts all of them or none. Each one's last update has a finish or an error."""
+        if self.failure:
+            raise UnavailableError(self.failure)
+        for request in requests:
+            self._check(request)
+        generations = [
+            Generation(request, index, deliver, self._tokenizer)
+            for index, request in enumerate(requests)
+        ]
+        self._live.update(generations)
+        self._worker.add(generations)
+        return generations
+
+    def resume(self, generations: Iterable[Generation]) -> None:
+        """Lets lock-step requests make one more update each."""
+        if self.failure:
+            raise UnavailableError(self.failure)
+        self._worker.resume(list(generations))
+
+    def cancel(self, generations: Iterable[Generation]) -> None:
+        """No further update is delivered. Harmless for a request that has ended."""
+        if live := [generation for generation in generations if generation in self._live]:
+            self._live.difference_update(live)
+            self._worker.remove(live)
+
+    def _check(self, request: Request) -> None:
+        """What would make a step fail, and with it the other requests."""
+        size, prompt = self._tokenizer.size, request.prompt
+        if not prompt:
+            raise RequestError("The prompt is empty; give at least one token.", "prompt")
+        for param, tokens in (("prompt", prompt), ("logit_bias", request.sampling.logit_bias)):
+            if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+                raise RequestError(f"Token ids in {param} must be from 0 to {size - 1}.", param)
+        if not 0 <= request.max_new_tokens <= self.capacity.sequence_tokens - len(prompt):
+            raise RequestError(f"The request exceeds {self.capacity.sequence_tokens} tokens.")
+
+    def _from_worker(self, callback: Callable[[], None]) -> None:
+        with contextlib.suppress(RuntimeError):  # A step may outlast the loop at shutdown.
+            self._loop.call_soon_threadsafe(callback)
+
+    def _deliver(self, delivery: Delivery) -> None:
+        for generation, update in delivery:
+            if generation in self._live:
+                if update.finish or update.error:
+                    self._live.remove(generation)
+                generation.deliver(update)
+
+    def _fail(self, reason: str) -> None:
+        self.failure = self.failure or reason
+        self._worker.stop()
+        self._deliver([(g, Update(g.index, error=UnavailableError(reason))) for g in self._live])
+
+    async def _watch(self) -> None:
+        while not self.failure:
+            await asyncio.sleep(min(1.0, self._step_timeout / 4))
+            since = self._worker.busy_since
+            if since is not None and time.monotonic() - since > self._step_timeout:
+                self._fail(f"The engine is stuck: a step took over {self._step_timeout:g} s.")
+                log.error("%s Raise --step-timeout if that is normal here.", self.failure)

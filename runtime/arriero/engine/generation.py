@@ -1,0 +1,107 @@
+"""One request on its way through the engine: from the backend's results to its client's updates."""
+
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from arriero.backends.contract import Choice, Chunk, ChunkResult
+from arriero.engine.detokenizer import Detokenizer, StopMatcher
+from arriero.engine.drafting import Drafter
+from arriero.engine.request import Finish, Request, Token, Update
+from arriero.engine.scheduler import Sequence, Work
+from arriero.errors import GenerationError
+from arriero.model.text.tokenizer import Tokenizer
+
+
+class Generation(Sequence):
+    """To all but the engine's thread, only a handle."""
+
+    def __init__(
+        self, request: Request, index: int, deliver: Callable[[Update], None], tokenizer: Tokenizer
+    ) -> None:
+        super().__init__(
+            list(request.prompt),
+            max_length=len(request.prompt) + request.max_new_tokens,
+            lockstep=request.pace == "lockstep",
+            unscored=range(len(request.prompt) - 1 if request.score_prompt else 0),
+        )
+        self.request = request
+        self.index = index
+        self.deliver = deliver
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer)
+        self._stops = StopMatcher(request.stop)
+        self._drafter = Drafter()
+        self._scores: list[Choice] = []
+        self._update = Update(index, prompt_scores=self._scores if request.score_prompt else None)
+        self._arrived = time.monotonic()
+        self._started = self._first_token = 0.0
+
+    def chunk(self, work: Work["Generation"]) -> Chunk:
+        self._started = self._started or time.monotonic()
+        request = self.request
+        chunk = Chunk(
+            work.slot,
+            self.tokens,
+            work.start,
+            work.end,
+            len(request.prompt),
+            request.sampling,
+            draw=work.draw,
+            scored=work.scored,
+        )
+        if work.draw and request.constraint:
+            chunk.allowed = request.constraint.allowed()
+        elif work.draft_room:
+            chunk.drafts = self._drafter.draft(self.tokens, work.draft_room)
+        return chunk
+
+    def advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
+        """Takes in a step's result. Returns an update if one is due."""
+        if result.error:
+            raise GenerationError(result.error)
+        self._scores += result.scored
+        self.unscored = self.unscored[len(result.scored) :]
+        if chunk.end < len(self.tokens):
+            return None
+
+        self._first_token = self._first_token or time.monotonic()
+        update = self._update
+        reason: Literal["length", "eos", "stop"] | None = None
+        for choice in result.drawn:
+            if reason := self._append(choice, update):
+                break
+        if reason is None and len(self.tokens) == self.max_length:
+            reason = "length"
+        if reason:
+            update.text += self._stops.flush()
+            update.finish = Finish(
+                reason,
+                generated_tokens=len(self.tokens) - len(self.request.prompt),
+                cached_tokens=self.reused or 0,
+                queue_seconds=self._started - self._arrived,
+                inference_seconds=time.monotonic() - self._started,
+                first_token_seconds=self._first_token - self._arrived,
+            )
+        elif self.request.pace == "whole":
+            return None
+        self.paused = self.lockstep
+        self._update = Update(self.index)
+        return update
+
+    def _append(self, choice: Choice, update: Update) -> Literal["eos", "stop"] | None:
+        token, request = choice.token, self.request
+        special = token in self._tokenizer.special_ids
+        text = self._detokenizer.push(token)
+        self.tokens.append(token)
+        update.tokens.append(Token(token, text, special, choice.logprob, choice.top))
+        # A grammar allows an end token only when it is complete, and nothing after it.
+        if token in self._tokenizer.end_ids and (request.constraint or not request.ignore_eos):
+            return "eos"
+        if request.constraint:
+            request.constraint.accept(token)
+        if special:
+            self._stops.push_special(text)
+        else:
+            update.text += self._stops.push(text)
+        return "stop" if self._stops.stopped else None

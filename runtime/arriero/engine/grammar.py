@@ -1,0 +1,140 @@
+"""Constrained output, on llguidance: JSON Schema, regular expressions and Lark grammars."""
+
+import contextlib
+import json
+import threading
+from dataclasses import dataclass
+from typing import Any, Self
+
+import llguidance
+
+from arriero.errors import GenerationError, RequestError
+from arriero.model.text.tokenizer import Tokenizer
+
+MAX_SCHEMA_DEPTH = 64
+MAX_GRAMMAR_BYTES = 256 * 1024
+
+# Free whitespace lets a model pad its answer until the token limit.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
+
+
+def json_rule(schema: Any, param: str) -> str:
+    """A Lark expression that matches the JSON values of a schema."""
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        raise RequestError(f"The schema in {param} must be a JSON object.", param)
+    level: list[Any] = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    if level:
+        raise RequestError(f"The schema in {param} nests over {MAX_SCHEMA_DEPTH} deep.", param)
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """In llguidance's dialect of Lark."""
+
+    start: str
+    param: str
+    """The request's field that it came from."""
+    rules: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.source.encode()) > MAX_GRAMMAR_BYTES:
+            raise RequestError(f"{self.param} is over {MAX_GRAMMAR_BYTES} bytes.", self.param)
+
+    @property
+    def source(self) -> str:
+        return "\n".join((f"start: {self.start}", *self.rules))
+
+    @classmethod
+    def from_schema(cls, schema: Any, param: str) -> Self:
+        if isinstance(schema, str):
+            try:
+                schema = json.loads(schema)
+            except (ValueError, RecursionError) as error:
+                raise RequestError(f"The schema in {param} is not valid JSON.", param) from error
+        return cls(json_rule(schema, param), param)
+
+    @classmethod
+    def from_regex(cls, pattern: str, param: str) -> Self:
+        return cls(f"/{llguidance.regex_to_lark(pattern, '')}/", param)
+
+
+class Matcher:
+    """A `Constraint`."""
+
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def allowed(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        self._check()
+        return mask
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def copy(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy())
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GenerationError(f"The grammar cannot be followed: {_reason(self._matcher)}")
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()
+        self._trie: llguidance.LLTokenizer | None = None
+
+    def compile(self, grammar: Grammar) -> Matcher:
+        """Slow, above all the first time: call it off the event loop."""
+        if not self._tokenizer.end_ids:
+            raise RequestError("This model has no end token, so it cannot follow a grammar.")
+        with self._lock:
+            if self._trie is None:
+                view = llguidance.TokenizerWrapper(_TokenizerView(self._tokenizer))
+                self._trie = llguidance.LLTokenizer(view, eos_token=sorted(self._tokenizer.end_ids))
+        matcher = llguidance.LLMatcher(self._trie, grammar.source, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()  # Some faults show only now.
+        if matcher.is_error():
+            raise RequestError(f"{grammar.param} cannot be used: {_reason(matcher)}", grammar.param)
+        return Matcher(matcher)
+
+
+def _reason(matcher: llguidance.LLMatcher) -> str:
+    lines = [line.strip() for line in matcher.get_error().splitlines()]
+    # A syntax error puts its cause on a later line, after quoting the source.
+    causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
+    return (causes or lines or ["no reason given"])[0][:300]
+
+
+class _TokenizerView:
+    """Our tokenizer, in the shape that llguidance's wrapper reads."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = min(tokenizer.end_ids)
+        self.bos_token_id = tokenizer.bos_id
+        self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
+        self.special_token_ids = sorted(tokenizer.special_ids)
+        self._byte_tokens = {p[0]: token for token, p in enumerate(self.tokens) if len(p) == 1}
+
+    def __call__(self, text: str) -> list[int]:
+        """Tokens that spell exactly `text`, which the grammar is about to force."""
+        encode, data = self._tokenizer.vocabulary.encode, text.encode()
+        # SentencePiece puts a space before a text, but not after a line break.
+        for tokens in (encode(text), encode(f"\n{text}")[len(encode("\n")) :]):
+            with contextlib.suppress(IndexError):
+                spelt = b"".join(self.tokens[token] for token in tokens)
+                if spelt == data and self._tokenizer.special_ids.isdisjoint(tokens):
+                    return tokens
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]

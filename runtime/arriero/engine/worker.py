@@ -1,0 +1,157 @@
+"""The engine's thread: the only one that touches the scheduler and the backend."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from arriero.backends.contract import Backend, Chunk
+from arriero.engine.generation import Generation
+from arriero.engine.request import Update
+from arriero.engine.scheduler import Scheduler
+from arriero.errors import GenerationError
+
+log = logging.getLogger(__name__)
+
+Delivery = list[tuple[Generation, Update]]
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    waiting: int = 0
+    held_tokens: int = 0
+    """KV that running sequences hold."""
+    cached_tokens: int = 0
+    """KV that is kept for reuse, and given up when the room is needed."""
+    preemptions: int = 0
+
+
+@dataclass(frozen=True)
+class StepReport:
+    sequences: int
+    prefill: bool
+    """Whether any prompt was computed."""
+    forward_seconds: float
+    total_seconds: float
+
+
+class Worker:
+    def __init__(
+        self,
+        backend: Backend,
+        max_drafts: int,
+        on_updates: Callable[[Delivery], None],
+        on_step: Callable[[StepReport], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """The callbacks run on the worker's thread."""
+        self._backend = backend
+        self._scheduler = Scheduler[Generation](backend, max_drafts)
+        self._on_updates = on_updates
+        self._on_step = on_step
+        self._on_failure = on_failure
+        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self.load = Load()
+        self.busy_since: float | None = None
+
+    def add(self, generations: list[Generation]) -> None:
+        self._post(self._scheduler.add, generations)
+
+    def remove(self, generations: list[Generation]) -> None:
+        self._post(self._scheduler.remove, generations)
+
+    def resume(self, generations: list[Generation]) -> None:
+        self._post(lambda generation: setattr(generation, "paused", False), generations)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    def _post(self, action: Callable[[Generation], None], generations: list[Generation]) -> None:
+        """One message for all of them, so that they take effect before the same step."""
+
+        def apply() -> None:
+            for generation in generations:
+                action(generation)
+
+        self._inbox.put(apply)
+
+    def _run(self) -> None:
+        try:
+            idle = True
+            while self._read_inbox(wait=idle):
+                self.busy_since = time.monotonic()
+                idle = not self._step()
+                self.busy_since = None
+        except Exception as error:
+            log.exception("The engine has failed")
+            self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
+
+    def _read_inbox(self, wait: bool) -> bool:
+        while wait or not self._inbox.empty():
+            message = self._inbox.get()
+            if message is None:
+                return False
+            message()
+            wait = False
+        return True
+
+    def _step(self) -> bool:
+        """Returns whether there was anything to do."""
+        started = time.perf_counter()
+        plan = self._scheduler.schedule()
+        self._publish_load()
+        delivery: Delivery = []
+        batch: list[tuple[Generation, Chunk]] = []
+        for work in plan:
+            try:
+                batch.append((work.sequence, work.sequence.chunk(work)))
+            except GenerationError as error:
+                delivery.append((work.sequence, Update(work.sequence.index, error=error)))
+        if batch:
+            self._run_batch(batch, delivery, started)
+
+        ended = [generation for generation, update in delivery if update.finish or update.error]
+        for generation in ended:
+            self._scheduler.remove(generation)
+        if ended:
+            self._publish_load()
+        if delivery:
+            self._on_updates(delivery)
+        return bool(plan)
+
+    def _run_batch(
+        self, batch: list[tuple[Generation, Chunk]], delivery: Delivery, started: float
+    ) -> None:
+        slots = self._scheduler.slots
+        before = time.perf_counter()
+        results = self._backend.step([chunk for _, chunk in batch])
+        forward_seconds = time.perf_counter() - before
+        for (generation, chunk), result in zip(batch, results, strict=True):
+            slots.lengths[chunk.slot] = chunk.end + len(chunk.drafts)
+            try:
+                update = generation.advance(chunk, result)
+            except GenerationError as error:
+                update = Update(generation.index, error=error)
+            if result.error:
+                slots.truncate(chunk.slot, 0)  # What gave bad logits must not be reused.
+            elif chunk.drafts:
+                slots.truncate(chunk.slot, len(generation.tokens) - 1)
+            if update:
+                delivery.append((generation, update))
+        prefill = any(chunk.start < chunk.prompt_length for _, chunk in batch)
+        total_seconds = time.perf_counter() - started
+        self._on_step(StepReport(len(batch), prefill, forward_seconds, total_seconds))
+
+    def _publish_load(self) -> None:
+        scheduler = self._scheduler
+        self.load = Load(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.held_tokens(),
+            scheduler.slots.cached_tokens,
+            scheduler.preemptions,
+        )
