@@ -71,7 +71,7 @@ def run_with_progress(command: list[str], env: dict[str, str]) -> None:
         for line in process.stdout or ():
             output.append(line)
             # Ninja prints [done/total]; make prints [ 42%].
-            if step := re.match(r"\s*\[\s*(\d+)(?:/(\d+)|%)\] Building", line):
+            if step := re.match(r"\s*\[\s*(\d+)(?:/(\d+)|%)\] ", line):
                 percent = 100 * int(step[1]) // int(step[2] or 100)
                 if percent // 5 > shown:
                     shown = percent // 5

@@ -1,0 +1,1 @@
+"""What the two HTTP APIs share: the app, guards, bodies, errors and streams."""

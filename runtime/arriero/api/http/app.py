@@ -1,0 +1,77 @@
+"""The HTTP application: both APIs, health, metrics and the OpenAPI document."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Route
+
+from arriero import __version__
+from arriero.api import metrics
+from arriero.api.http.bodies import documented
+from arriero.api.http.exchange import Exchange, Occupancy
+from arriero.api.http.guard import Guard
+from arriero.api.openai import routes as openai_routes
+from arriero.api.service import Service
+from arriero.api.tgi import routes as tgi_routes
+from arriero.errors import UnavailableError
+
+_operations = APIRouter(tags=["Operations"])
+
+
+@_operations.head("/health", include_in_schema=False)
+@_operations.get("/", include_in_schema=False)
+@_operations.get("/ping", include_in_schema=False)
+@_operations.get("/health")
+async def health(request: Request) -> Response:
+    """200 when a request would be served. 503 when draining, or the engine is dead or stuck."""
+    try:
+        Exchange.of(request).service.check_available()
+    except UnavailableError as error:
+        body = {"error": "unhealthy", "error_type": "healthcheck", "reason": str(error)}
+        return JSONResponse(body, 503)
+    return Response()
+
+
+@_operations.get("/metrics")
+async def prometheus_metrics(request: Request) -> Response:
+    """Prometheus text."""
+    return Response(Exchange.of(request).service.metrics.render(), media_type=metrics.CONTENT_TYPE)
+
+
+def create_app(
+    service: Service, occupancy: Occupancy, payload_limit: int, cors_origins: Sequence[str]
+) -> FastAPI:
+    app = FastAPI(redoc_url=None, redirect_slashes=False)
+    routers = (openai_routes.router, tgi_routes.router, _operations)
+    for router in routers:
+        app.include_router(router)
+    paths = {route.path for r in routers for route in r.routes if isinstance(route, Route)}
+
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: HTTPException) -> Response:
+        return Exchange.of(request).fail(error).response()
+
+    app.add_middleware(Guard, service, occupancy, payload_limit, paths)
+    app.add_middleware(
+        CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+    )
+    app.openapi = lambda: _document(app, service)  # type: ignore[method-assign]
+    return app
+
+
+def _document(app: FastAPI, service: Service) -> dict[str, Any]:
+    """The routes parse their own bodies, so their schemas are added here, when first asked for."""
+    document = get_openapi(title="Arriero", version=__version__, routes=app.routes)
+    components = document.setdefault("components", {})
+    schemas = components.setdefault("schemas", {})
+    for path, model in (openai_routes.BODIES | tgi_routes.BODIES).items():
+        document["paths"][path]["post"]["requestBody"] = documented(model, schemas)
+    if service.api_key:
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"key": []}]
+    return document

@@ -1,0 +1,81 @@
+"""Reads JSON bodies into typed models, whatever their Content-Type says."""
+
+import codecs
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import pydantic
+import pydantic_core
+from starlette.exceptions import HTTPException
+
+from arriero.api.service import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from arriero.errors import RequestError
+
+
+def listed(value: object) -> object:
+    """Lets one value stand for a list of one."""
+    return value if isinstance(value, list) else [value]
+
+
+def limited(most: int) -> Any:
+    """A list limit that also stops at the first bad item, so that errors stay small."""
+    return pydantic.Field(max_length=most, fail_fast=True)
+
+
+StopStrings = Annotated[
+    list[Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]],
+    limited(MAX_STOP_STRINGS),
+    pydantic.BeforeValidator(listed),
+]
+
+
+class Body(pydantic.BaseModel):
+    """Null means "not given". An option that would have no effect is refused by name."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    inert: ClassVar[dict[str, Any]] = {}
+    """Options of other servers, each with the value at which it asks for nothing; ... is any."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_inert(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None and cls.inert.get(key) not in (..., value)
+        }
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(body: bytes, model: type[B]) -> B:
+    try:
+        # This parser bounds nesting, and refuses NaN and half a surrogate pair.
+        data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise RequestError("The body must be a JSON object.")
+    try:
+        return model.model_validate(data)
+    except pydantic.ValidationError as error:
+        first = error.errors(include_url=False, include_input=False)[0]
+        # A union adds the name of the member that it tried, which is no field.
+        path = [str(part) for part in first["loc"] if "[" not in str(part)]
+        param = ".".join(path)[:200]
+        if first["type"] == "extra_forbidden":
+            raise RequestError(f"{param} is not supported; leave it out.", param) from None
+        reason = first["msg"].removeprefix("Value error, ")
+        raise RequestError(
+            f"{param}: {reason}." if param else f"{reason}.", param or None
+        ) from None
+
+
+def documented(model: type[Body], schemas: dict[str, Any]) -> dict[str, Any]:
+    """An OpenAPI request body. The definitions that it refers to are added to `schemas`."""
+    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    schemas.update(schema.pop("$defs", {}))
+    return {"required": True, "content": {"application/json": {"schema": schema}}}

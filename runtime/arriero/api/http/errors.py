@@ -1,0 +1,83 @@
+"""One table from our errors to status codes, in OpenAI's shape under /v1 and TGI's elsewhere."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from arriero import errors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    metric: str
+    openai_status: int
+    openai_type: str
+    tgi_status: int
+    tgi_type: str
+    tgi_prefix: str = ""
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+_INVALID, _SERVER = "invalid_request_error", "server_error"
+_RETRY = {"Retry-After": "1"}
+_KINDS: dict[type, _Kind] = {
+    errors.ChatTemplateError: _Kind("template", 400, _INVALID, 422, "template_error"),
+    errors.RequestError: _Kind(
+        "validation", 400, _INVALID, 422, "validation", "Input validation error: "
+    ),
+    errors.OverloadedError: _Kind(
+        "overloaded", 429, "rate_limit_error", 429, "overloaded", headers=_RETRY
+    ),
+    # Closing the connection sends the retry to another replica.
+    errors.UnavailableError: _Kind(
+        "generation", 503, _SERVER, 503, "unavailable", headers=_RETRY | {"Connection": "close"}
+    ),
+    errors.GenerationError: _Kind(
+        "generation", 500, _SERVER, 424, "generation", "Request failed during generation: "
+    ),
+    Exception: _Kind("generation", 500, _SERVER, 500, "incomplete_generation"),
+}
+_CODES = {401: "invalid_api_key", 413: "request_too_large"}
+
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    body: dict[str, Any]
+    headers: dict[str, str]
+    metric: str
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
+
+def describe(error: Exception, path: str) -> Failure:
+    message, code = str(error), None
+    if isinstance(error, HTTPException):
+        status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
+        headers = dict(error.headers or {})
+        kind = _Kind("validation", status, _INVALID, status, code or "validation", headers=headers)
+    else:
+        kind = next(_KINDS[base] for base in type(error).__mro__ if base in _KINDS)
+        if not isinstance(error, errors.ArrieroError):
+            log.error("A request has failed", exc_info=error)
+            message = "An internal error has occurred; the server's log has the cause."
+
+    too_long = error if isinstance(error, errors.PromptTooLongError) else None
+    if path.startswith("/v1/"):
+        details = {
+            "message": message,
+            "type": kind.openai_type,
+            "param": getattr(error, "param", None),
+            "code": "context_length_exceeded" if too_long else code,
+        }
+        return Failure(kind.openai_status, {"error": details}, kind.headers, kind.metric)
+    if too_long:  # TGI's clients match this text.
+        message = f"`inputs` must have less than {too_long.limit} tokens. Given: {too_long.tokens}"
+    body = {"error": kind.tgi_prefix + message, "error_type": kind.tgi_type}
+    return Failure(kind.tgi_status, body, kind.headers, kind.metric)

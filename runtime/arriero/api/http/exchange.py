@@ -1,0 +1,90 @@
+"""One HTTP request's share of the engine. However the request ends, `close` gives it back."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from starlette.requests import Request as HttpRequest
+
+from arriero.api.http.errors import Failure, describe
+from arriero.api.service import Service
+from arriero.engine.generation import Generation
+from arriero.engine.request import Finish, Request, Update
+from arriero.errors import OverloadedError
+
+MAX_SEQUENCES = 256  # In one request: prompts times choices.
+
+
+@dataclass
+class Occupancy:
+    sequences: int = 0
+    """Of all admitted HTTP requests, whether preparing, waiting or running."""
+
+
+class Exchange:
+    def __init__(self, service: Service, occupancy: Occupancy, path: str) -> None:
+        self.service = service
+        self.body = b""
+        self.failure: Failure | None = None
+        self.finishes: dict[int, Finish] = {}
+        self.requests: Sequence[Request] = ()
+        self.arrived = time.monotonic()
+        self.validation_seconds = 0.0
+        self._occupancy = occupancy
+        self._path = path
+        self._weight = 0
+        self._generations: list[Generation] = []
+        self._updates: asyncio.Queue[Update] = asyncio.Queue()
+
+    @staticmethod
+    def of(request: HttpRequest) -> "Exchange":
+        exchange: Exchange = request.scope["arriero.exchange"]
+        return exchange
+
+    def admit(self) -> None:
+        """For a generation request. Comes before parsing, so that a full server refuses cheaply."""
+        self.service.metrics.requests.inc()
+        self.occupy()
+
+    def occupy(self) -> None:
+        self._weigh(1)
+        self.service.check_available()
+        limit = self.service.limits.max_concurrent_requests
+        if self._occupancy.sequences > limit:
+            raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
+
+    def start(self, requests: Sequence[Request]) -> None:
+        self._generations = self.service.engine.submit(requests, self._updates.put_nowait)
+        self.requests = requests
+        self._weigh(len(requests))
+        self.validation_seconds = time.monotonic() - self.arrived
+        self.service.metrics.validation.observe(self.validation_seconds)
+
+    async def updates(self) -> AsyncIterator[Update]:
+        while len(self.finishes) < len(self.requests):
+            update = await self._updates.get()
+            if update.error:
+                raise update.error
+            if update.finish:
+                self.finishes[update.index] = update.finish
+                self.service.metrics.finished(self.requests[update.index], update.finish)
+            yield update
+
+    async def results(self) -> list[Update]:
+        """For requests at the pace "whole": each one's only update, in the requests' order."""
+        return sorted([update async for update in self.updates()], key=lambda u: u.index)
+
+    def fail(self, error: Exception) -> Failure:
+        self.failure = describe(error, self._path)
+        return self.failure
+
+    def close(self) -> None:
+        self.service.engine.cancel(self._generations)
+        if self._weight and (self.failure or len(self.finishes) < len(self.requests)):
+            self.service.metrics.failed(self.failure.metric if self.failure else "dropped")
+        self._weigh(0)
+
+    def _weigh(self, sequences: int) -> None:
+        self._occupancy.sequences += sequences - self._weight
+        self._weight = sequences

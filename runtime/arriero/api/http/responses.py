@@ -1,0 +1,66 @@
+"""JSON replies, and server-sent events that always end in a result or an error."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+
+import pydantic_core
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from arriero.api.http.exchange import Exchange
+
+_KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection, and a queue or prefill can be long.
+
+
+def _to_json(content: object) -> bytes:
+    return pydantic_core.to_json(content, inf_nan_mode="null")
+
+
+def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(_to_json(content), headers=headers, media_type="application/json")
+
+
+class EventStream(Response):
+    media_type = "text/event-stream"
+
+    def __init__(
+        self,
+        exchange: Exchange,
+        events: AsyncIterator[object],
+        ending: bytes = b"",
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        self.status_code = 200
+        self.background = None
+        self.init_headers(
+            {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})}
+        )
+        self._exchange = exchange
+        self._events = events
+        self._ending = ending
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        silent = True
+
+        async def write(data: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        async def keep_alive() -> None:
+            nonlocal silent
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                if silent:
+                    await write(b":\n\n")
+                silent = True
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        pinger = asyncio.create_task(keep_alive())
+        try:
+            async for event in self._events:
+                silent = False
+                await write(b"data: " + _to_json(event) + b"\n\n")
+        except Exception as error:
+            await write(b"data: " + _to_json(self._exchange.fail(error).body) + b"\n\n")
+        finally:
+            pinger.cancel()
+        await write(self._ending, more=False)

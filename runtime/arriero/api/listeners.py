@@ -1,0 +1,46 @@
+"""Claims ports and sockets before the model loads, so that a clash shows at once."""
+
+import contextlib
+import os
+import socket
+import stat
+from pathlib import Path
+
+from arriero.errors import OptionError
+
+_MAX_SOCKET_PATH = 103  # Bytes; the least among the systems that we run on.
+
+
+def bind(host: str, port: int, flag: str) -> socket.socket:
+    """Bound but not listening: until the model is ready, connections are refused."""
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with contextlib.ExitStack() as on_error:
+            listener = on_error.enter_context(socket.socket(family, kind))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            on_error.pop_all()
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, flag, error) from error
+    return listener
+
+
+def cannot_listen(host: str, port: int, flag: str, error: Exception) -> OptionError:
+    reason = getattr(error, "strerror", None) or "the address cannot be used"
+    return OptionError(f"Cannot listen on {host}:{port} ({reason}); change {flag} or --host.")
+
+
+def shard_socket(uds_path: str) -> Path:
+    """TGI appends the shard's rank to the path, and ours is 0."""
+    path = Path(f"{uds_path}-0").absolute()
+    if len(bytes(path)) > _MAX_SOCKET_PATH:
+        raise OptionError(f"{path} is over {_MAX_SOCKET_PATH} bytes; shorten --uds-path.")
+    if not os.access(path.parent, os.W_OK):
+        raise OptionError(f"Cannot make a socket in {path.parent}; change --uds-path.")
+    if path.exists():
+        # gRPC would replace the file, whoever is using it.
+        with socket.socket(socket.AF_UNIX) as probe:
+            if not stat.S_ISSOCK(path.stat().st_mode) or probe.connect_ex(str(path)) == 0:
+                raise OptionError(f"{path} is in use; change --uds-path.")
+        path.unlink()
+    return path

@@ -1,0 +1,134 @@
+"""Prometheus metrics, under TGI's names and those that Gateway API's endpoint picker reads."""
+
+from collections.abc import Iterator
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from arriero.engine.engine import Engine
+from arriero.engine.request import Finish, Request
+from arriero.engine.worker import StepReport
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_SECONDS = [float(f"{0.0001 * 1.5**k:.4g}") for k in range(1, 36)]  # TGI's buckets.
+_FAILURES = ("validation", "overloaded", "template", "generation", "dropped")
+
+
+def _doubling(limit: int) -> list[float]:
+    return [1 << power for power in range((limit - 1).bit_length() + 1)]
+
+
+class Metrics:
+    def __init__(self, model_name: str, engine: Engine, max_total_tokens: int) -> None:
+        prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = prometheus.CollectorRegistry()
+        registry.register(_EngineCollector(model_name, engine))
+        prometheus.ProcessCollector(registry=registry)
+        engine.on_step = self._step
+        self._tgi_counters: list[bytes] = []
+
+        def counter(name: str, about: str, *labels: str) -> prometheus.Counter:
+            if name.startswith("tgi_"):
+                self._tgi_counters.append(name.encode())
+            return prometheus.Counter(name, about, labels, registry=registry)
+
+        def histogram(
+            name: str, about: str, *labels: str, buckets: list[float] = _SECONDS
+        ) -> prometheus.Histogram:
+            return prometheus.Histogram(name, about, labels, registry=registry, buckets=buckets)
+
+        self.requests = counter("tgi_request_count", "Generation requests received")
+        self._successes = counter("tgi_request_success", "Sequences that ran to their end")
+        self._failures = counter("tgi_request_failure", "Requests that did not", "err")
+        for kind in _FAILURES:
+            self._failures.labels(kind)
+        self._cached = counter("arriero_prompt_tokens_cached", "Prompt tokens that were reused")
+
+        self.validation = histogram("tgi_request_validation_duration", "Seconds to prepare")
+        self._duration = histogram("tgi_request_duration", "Seconds in the engine")
+        self._queue = histogram("tgi_request_queue_duration", "Seconds until the first step")
+        self._inference = histogram("tgi_request_inference_duration", "Seconds from then on")
+        self._per_token = histogram("tgi_request_mean_time_per_token_duration", "Seconds a token")
+        self._first = histogram("arriero_time_to_first_token_seconds", "Seconds to first token")
+        lengths = _doubling(max_total_tokens)
+        self._input = histogram("tgi_request_input_length", "Prompt tokens", buckets=lengths)
+        self._output = histogram("tgi_request_generated_tokens", "Output tokens", buckets=lengths)
+        self._limit = histogram("tgi_request_max_new_tokens", "Output limit", buckets=lengths)
+
+        self._steps = counter("tgi_batch_inference_count", "Steps", "method")
+        self._good_steps = counter("tgi_batch_inference_success", "Steps that worked", "method")
+        self._step_time = histogram("tgi_batch_inference_duration", "Seconds a step", "method")
+        self._forward = histogram("tgi_batch_forward_duration", "Seconds in the backend", "method")
+        sizes = _doubling(engine.capacity.slots)
+        self._step_size = histogram("tgi_batch_next_size", "Sequences in a step", buckets=sizes)
+
+    def failed(self, kind: str) -> None:
+        self._failures.labels(kind).inc()
+
+    def finished(self, request: Request, finish: Finish) -> None:
+        self._successes.inc()
+        self._cached.inc(finish.cached_tokens)
+        self._duration.observe(finish.queue_seconds + finish.inference_seconds)
+        self._queue.observe(finish.queue_seconds)
+        self._inference.observe(finish.inference_seconds)
+        self._per_token.observe(finish.inference_seconds / max(1, finish.generated_tokens))
+        self._first.observe(finish.first_token_seconds)
+        self._input.observe(len(request.prompt))
+        self._output.observe(finish.generated_tokens)
+        self._limit.observe(request.max_new_tokens)
+
+    def _step(self, report: StepReport) -> None:
+        method = "prefill" if report.prefill else "decode"
+        self._steps.labels(method).inc()
+        self._good_steps.labels(method).inc()
+        self._step_time.labels(method).observe(report.total_seconds)
+        self._forward.labels(method).observe(report.forward_seconds)
+        self._step_size.observe(report.sequences)
+
+    def render(self) -> bytes:
+        text = prometheus.generate_latest(self._registry)
+        # TGI's counters have no suffix, and its dashboards query them so.
+        for name in self._tgi_counters:
+            text = text.replace(name + b"_total", name)
+        return text
+
+
+class _EngineCollector(Collector):
+    """Reads the engine's latest snapshot, so a scrape never waits for a step."""
+
+    def __init__(self, model_name: str, engine: Engine) -> None:
+        self._model_name = model_name
+        self._engine = engine
+
+    def collect(self) -> Iterator[Metric]:
+        load, capacity = self._engine.load, self._engine.capacity
+        # Requests that arrived during this step are not in the snapshot yet.
+        waiting = max(0, self._engine.in_flight - load.running)
+        for name, about, value in (
+            ("tgi_queue_size", "Sequences that wait for room", waiting),
+            ("tgi_batch_current_size", "Sequences that hold KV", load.running),
+            ("tgi_batch_current_max_tokens", "KV tokens that they hold", load.held_tokens),
+            ("tgi_batch_max_total_tokens", "KV tokens in all", capacity.total_tokens),
+            ("arriero_prefix_cache_tokens", "KV tokens kept for reuse", load.cached_tokens),
+        ):
+            yield GaugeMetricFamily(name, about, value)
+        yield CounterMetricFamily("arriero_preemptions", "Sequences set back", load.preemptions)
+
+        for name, about, share in (
+            ("vllm:num_requests_waiting", "Sequences that wait for room", waiting),
+            ("vllm:num_requests_running", "Sequences that hold KV", load.running),
+            ("vllm:kv_cache_usage_perc", "From 0 to 1", load.held_tokens / capacity.total_tokens),
+        ):
+            gauge = GaugeMetricFamily(name, about, labels=["model_name"])
+            gauge.add_metric([self._model_name], share)
+            yield gauge
+        shape = GaugeMetricFamily(
+            "vllm:cache_config_info",
+            "The KV cache's shape",
+            labels=["block_size", "num_gpu_blocks"],
+        )
+        pages = capacity.total_tokens // capacity.page_tokens
+        shape.add_metric([str(capacity.page_tokens), str(pages)], 1)
+        yield shape

@@ -1,0 +1,154 @@
+"""Finds tool calls in a reply as it streams: JSON at its start, or inside <tool_call> tags."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from arriero.engine.detokenizer import partial_match
+
+OPEN_TAG = "<tool_call>"
+CLOSE_TAG = "</tool_call>"
+
+_HEAD = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*\{'
+)
+
+
+@dataclass
+class CallPiece:
+    index: int
+    name: str | None
+    """Only in a call's first piece."""
+    arguments: str
+
+
+class _Candidate:
+    """A JSON object that may be a call, read a character at a time."""
+
+    def __init__(self, lead: str) -> None:
+        self.lead = lead
+        """What came before it, and is content after all if this is no call."""
+        self.characters: list[str] = []
+        self.depth = 0
+        self.is_call = False
+        self.in_arguments = False
+        self.opened_value = False
+        self._quoted = self._escaped = False
+
+    def push(self, character: str) -> None:
+        self.characters.append(character)
+        if self._escaped:
+            self._escaped = False
+        elif self._quoted:
+            self._quoted, self._escaped = character != '"', character == "\\"
+        else:
+            self._quoted = character == '"'
+            self.depth += (character in "{[") - (character in "}]")
+
+    @property
+    def text(self) -> str:
+        return "".join(self.characters)
+
+
+class ToolCallParser:
+    """The result does not depend on how the text is cut into pushes."""
+
+    def __init__(self, names: Collection[str], parallel: bool = True) -> None:
+        self.calls = 0
+        self._names = names
+        self._parallel = parallel
+        self._held = ""
+        self._expects_call = True  # At the start, and after a call.
+        self._candidate: _Candidate | None = None
+        self._content: list[str] = []
+        self._pieces: list[CallPiece] = []
+
+    def push(self, text: str, final: bool = False) -> tuple[str, list[CallPiece]]:
+        """Returns the content that is now certain, and at most one piece for each call."""
+        self._content, self._pieces = [], []
+        for character in text:
+            if self._candidate:
+                self._read_candidate(self._candidate, character)
+            else:
+                self._read_text(character)
+        if final and self._candidate and not self._candidate.is_call:
+            self._content.append(self._candidate.lead + self._candidate.text)
+        elif final and not self._candidate:
+            after_call = self.calls and self._expects_call
+            self._content.append("" if after_call else self._held)
+        return "".join(self._content), self._pieces
+
+    def _read_text(self, character: str) -> None:
+        lead = self._held
+        if character == "{" and (
+            lead.rstrip().endswith(OPEN_TAG)
+            or (self._expects_call and not self._beyond_filler(lead))
+        ):
+            self._held, self._candidate = "", _Candidate(lead)
+            self._candidate.push(character)
+            return
+        held = self._held = lead + character
+        if self._expects_call:
+            rest = self._beyond_filler(held)
+            closing = self.calls and CLOSE_TAG.startswith(rest)
+            if closing or OPEN_TAG.startswith(rest.rstrip()):
+                return
+            self._expects_call = False
+            if self.calls:
+                held = rest
+        # Space before a tag belongs to the call, so it is held back with the tag.
+        visible = held.rstrip()
+        if visible.endswith(OPEN_TAG):
+            cut = len(visible) - len(OPEN_TAG)
+        else:
+            cut = partial_match(held, OPEN_TAG)
+        cut = len(held[:cut].rstrip())
+        self._content.append(held[:cut])
+        self._held = held[cut:]
+
+    def _beyond_filler(self, text: str) -> str:
+        """Drops what only separates calls."""
+        text = text.lstrip()
+        return text.removeprefix(CLOSE_TAG).lstrip("; \t\r\n") if self.calls else text
+
+    def _read_candidate(self, candidate: _Candidate, character: str) -> None:
+        candidate.push(character)
+        if candidate.in_arguments:
+            self._emit(None, character)
+            candidate.in_arguments = candidate.depth > 1
+        elif candidate.depth == 2 and not candidate.opened_value:
+            # With the name first, as it nearly always is, the arguments can stream.
+            candidate.opened_value = True
+            head = _HEAD.fullmatch(candidate.text)
+            if head and head[1] in self._names:
+                candidate.is_call = candidate.in_arguments = True
+                self._emit(head[1], character)
+        elif candidate.depth == 0:
+            self._candidate = None
+            self._expects_call = candidate.is_call or self._emit_whole(candidate.text)
+            if not self._expects_call:
+                self._content.append(candidate.lead + candidate.text)
+
+    def _emit_whole(self, text: str) -> bool:
+        try:
+            call = json.loads(text)
+        except (ValueError, RecursionError):
+            return False
+        name = call.get("name")
+        arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
+        if not isinstance(name, str) or name not in self._names or arguments is None:
+            return False
+        encoded = arguments if isinstance(arguments, str) else json.dumps(arguments)
+        self._emit(name, encoded)
+        return True
+
+    def _emit(self, name: str | None, arguments: str) -> None:
+        self.calls += name is not None
+        if self.calls > 1 and not self._parallel:
+            return
+        if name is None and self._pieces:
+            self._pieces[-1].arguments += arguments
+        else:
+            self._pieces.append(CallPiece(self.calls - 1, name, arguments))

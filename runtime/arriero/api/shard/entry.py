@@ -1,0 +1,97 @@
+"""One request of a batch: from the engine's updates to the router's Generations."""
+
+import asyncio
+import math
+from collections.abc import Callable, Sequence
+
+from arriero.api import tgi_rules
+from arriero.api.shard.proto import generate_v3_pb2 as pb
+from arriero.engine.generation import Generation
+from arriero.engine.request import Finish, Request, Update
+from arriero.model.text.tokenizer import Tokenizer
+
+_REASONS = {
+    "length": pb.FINISH_REASON_LENGTH,
+    "eos_token": pb.FINISH_REASON_EOS_TOKEN,
+    "stop_sequence": pb.FINISH_REASON_STOP_SEQUENCE,
+}
+
+
+class Entry:
+    generation: Generation
+
+    def __init__(
+        self,
+        request_id: int,
+        request: Request,
+        tokenizer: Tokenizer,
+        asked_tokens: int,
+        capped: bool,
+        on_length: Callable[[str, int], None],
+    ) -> None:
+        """`capped`: the limit is ours, not the router's. `on_length` gets the text and count."""
+        self.id = request_id
+        self.request = request
+        self.reserved_tokens = len(request.prompt) + request.max_new_tokens
+        self.updates: asyncio.Queue[Update] = asyncio.Queue()
+        self._tokenizer = tokenizer
+        self._asked_tokens = asked_tokens
+        self._capped = capped
+        self._on_length = on_length
+        self._texts: list[str] = []
+
+    def write(self, update: Update) -> pb.Generation:
+        tokens = update.tokens
+        self._texts += ("" if token.special else token.text for token in tokens)
+        generation = pb.Generation(
+            request_id=self.id,
+            tokens=pb.Tokens(
+                ids=[token.id for token in tokens],
+                logprobs=[token.logprob or 0.0 for token in tokens],
+                texts=[token.text for token in tokens],
+                is_special=[token.special for token in tokens],
+            ),
+        )
+        if self.request.sampling.top_logprobs:
+            generation.top_tokens.extend(self._singly(token.top) for token in tokens)
+        if update.prompt_scores is not None:
+            scores = [(choice.token, choice.logprob or 0.0) for choice in update.prompt_scores]
+            prefill = self._singly([(self.request.prompt[0], math.nan), *scores])
+            generation.prefill_tokens.CopyFrom(prefill)
+        if update.finish:
+            self._end(generation, self._reason(update.finish))
+        return generation
+
+    def write_failure(self) -> pb.Generation:
+        """Ends it with no more text. The protocol has no error for one request alone."""
+        self._texts.append("")
+        end = pb.Tokens(ids=[self._tokenizer.eos_id or 0], logprobs=[math.nan], texts=[""])
+        end.is_special.append(True)
+        generation = pb.Generation(request_id=self.id, tokens=end)
+        self._end(generation, "stop_sequence")
+        return generation
+
+    def _reason(self, finish: Finish) -> tgi_rules.TgiReason:
+        if not self._capped:
+            return tgi_rules.finish_reason(finish, self._asked_tokens)
+        # TGI 3's routers resubmit a request that ends with LENGTH, which would undo our limit.
+        return "eos_token" if finish.reason == "eos" else "stop_sequence"
+
+    def _end(self, generation: pb.Generation, reason: tgi_rules.TgiReason) -> None:
+        ending = generation.generated_text
+        ending.text = "".join(self._texts)
+        ending.generated_tokens = len(self._texts)
+        ending.finish_reason = _REASONS[reason]
+        if self.request.sampling.temperature:
+            ending.seed = self.request.sampling.seed
+        if reason == "length":
+            self._on_length(ending.text, ending.generated_tokens)
+
+    def _singly(self, scores: Sequence[tuple[int, float]]) -> pb.Tokens:
+        ids = [token for token, _ in scores]
+        return pb.Tokens(
+            ids=ids,
+            logprobs=[logprob for _, logprob in scores],
+            texts=[self._tokenizer.decode([token]) for token in ids],
+            is_special=[token in self._tokenizer.special_ids for token in ids],
+        )

@@ -1,0 +1,97 @@
+"""From a router's Request to the engine's."""
+
+import logging
+import math
+from functools import cache
+
+from arriero.api import tgi_rules
+from arriero.api.service import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Service
+from arriero.api.shard.proto import generate_v3_pb2 as pb
+from arriero.backends.contract import Sampling
+from arriero.engine.grammar import Grammar
+from arriero.engine.request import Request
+from arriero.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+_MAX_TOP_TOKENS = 256  # The router has its own limit, which its operator may raise.
+
+
+@cache
+def _ignoring(what: str) -> None:
+    log.info("The router sends %s, which this shard has no use for", what)
+
+
+def prompt_text(request: pb.Request) -> str:
+    if not request.input_chunks.chunks:
+        return request.inputs
+    if any(chunk.HasField("image") for chunk in request.input_chunks.chunks):
+        _ignoring("images")
+    return "".join(chunk.text for chunk in request.input_chunks.chunks)
+
+
+async def to_engine_request(
+    service: Service, request: pb.Request, add_bos: bool, max_new_tokens: int
+) -> Request:
+    if request.adapter_id:
+        _ignoring("adapter_id")
+    if request.blocks or request.slots:
+        _ignoring("KV blocks and slots")
+    if request.HasField("chunk_len"):
+        raise RequestError("chunk_len is not supported: Info says support_chunking is false.")
+    stopping = request.stopping_parameters
+    stops = list(stopping.stop_sequences)
+    if not stopping.max_new_tokens:
+        raise RequestError("stopping_parameters.max_new_tokens must be at least 1.")
+    if len(stops) > MAX_STOP_STRINGS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise RequestError(
+            f"stop_sequences takes {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
+        )
+    sampling = _sampling(service, request.parameters, request.top_n_tokens)
+    prompt = await service.encode(prompt_text(request), add_bos, keep_last=request.truncate)
+    limit = service.output_limit(prompt, max_new_tokens)
+    [constraint] = await service.constraints(_grammar(request.parameters), 1)
+    return Request(
+        prompt,
+        limit,
+        sampling,
+        stops,
+        stopping.ignore_eos_token,
+        constraint,
+        score_prompt=request.prefill_logprobs,
+        pace="lockstep",
+    )
+
+
+def _sampling(service: Service, p: pb.NextTokenChooserParameters, top_n_tokens: int) -> Sampling:
+    for name in ("temperature", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"):
+        value = getattr(p, name)
+        if not math.isfinite(value) or (value < 0 and name != "frequency_penalty"):
+            raise RequestError(f"parameters.{name} cannot be {value}.")
+    if top_n_tokens > _MAX_TOP_TOKENS:
+        raise RequestError(f"top_n_tokens must be at most {_MAX_TOP_TOKENS}.")
+    # A field that a client leaves out reads as 0, which routers never send: take it as neutral.
+    temperature, top_p, typical_p = p.temperature or 1, p.top_p or 1, p.typical_p or 1
+    draws = tgi_rules.is_sampling(p.do_sample, temperature, p.top_k, top_p, typical_p)
+    return Sampling(
+        watermark=service.watermark if p.watermark else None,
+        repetition_penalty=p.repetition_penalty or 1,
+        relative_frequency_penalty=p.frequency_penalty,
+        temperature=temperature if draws else 0,
+        top_k=p.top_k,
+        top_p=top_p,
+        typical_p=typical_p,
+        seed=p.seed,
+        logprobs="processed",
+        top_logprobs=top_n_tokens,
+    )
+
+
+def _grammar(p: pb.NextTokenChooserParameters) -> Grammar | None:
+    if not p.grammar:
+        return None
+    if p.grammar_type == pb.GRAMMAR_TYPE_JSON:
+        return Grammar.from_schema(p.grammar, "grammar")
+    if p.grammar_type == pb.GRAMMAR_TYPE_REGEX:
+        return Grammar.from_regex(p.grammar, "grammar")
+    raise RequestError("parameters.grammar needs a grammar_type of JSON or REGEX.")

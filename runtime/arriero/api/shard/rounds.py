@@ -1,0 +1,27 @@
+"""Follows an answer across the rounds that TGI 3's routers cut it into.
+
+They ask for 1,024 tokens at a time, and resubmit the prompt with the output so far and the same
+seed. A cap above that would never be reached if each round counted from zero.
+"""
+
+import hashlib
+
+_REMEMBERED = 4096
+
+
+class Rounds:
+    def __init__(self) -> None:
+        self._generated: dict[bytes, int] = {}
+
+    def note(self, seed: int, text: str, generated: int) -> None:
+        """`text` is what the router would resubmit, and `generated` counts all rounds so far."""
+        self._generated[_key(seed, text)] = generated
+        if len(self._generated) > _REMEMBERED:
+            del self._generated[next(iter(self._generated))]
+
+    def generated_before(self, seed: int, text: str) -> int:
+        return self._generated.pop(_key(seed, text), 0) if self._generated else 0
+
+
+def _key(seed: int, text: str) -> bytes:
+    return hashlib.sha256(f"{seed}:{text}".encode()).digest()

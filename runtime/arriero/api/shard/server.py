@@ -1,0 +1,147 @@
+"""The gRPC server: both packages, the standard health and reflection services, keys and errors."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from arriero import errors
+from arriero.api.service import Service
+from arriero.api.shard.ledger import Client, Ledger
+from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
+from arriero.api.shard.servicer import Servicer, UnknownBatchError
+from arriero.units import MIB
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 32 * MIB
+
+_UNIX = "unix"
+_CODES: dict[type, grpc.StatusCode] = {
+    UnknownBatchError: grpc.StatusCode.NOT_FOUND,
+    errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    Exception: grpc.StatusCode.INTERNAL,
+}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class ShardServer:
+    def __init__(self, service: Service, idle_seconds: float) -> None:
+        self.ledger = Ledger(service.engine, idle_seconds)
+        self._service = service
+        self._urls: list[str] = []
+        self._socket: Path | None = None
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(
+            # With reuse on, a second server on the port would silently take half of the calls.
+            options=[
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+            ]
+        )
+        self._names = []
+        for module in (generate_v2_pb2, generate_v3_pb2):
+            descriptor = module.DESCRIPTOR.services_by_name["TextGenerationService"]
+            servicer = Servicer(service, self.ledger, self._urls, v3=module is generate_v3_pb2)
+            handlers = {
+                method.name: self._handler(descriptor.full_name, method.name, servicer)
+                for method in descriptor.methods
+            }
+            self._server.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
+            )
+            self._names.append(descriptor.full_name)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+
+    def listen_on_socket(self, path: Path) -> None:
+        """TGI's launcher takes the file's existence for readiness."""
+        self._server.add_insecure_port(f"unix:{path}")
+        self._socket = path
+        self._urls[:] = [f"unix://{path}"]
+
+    def listen_on_tcp(self, host: str, port: int) -> None:
+        self._server.add_insecure_port(f"{host}:{port}")
+        self._urls[:] = self._urls or [f"{host}:{port}"]
+
+    async def start(self) -> None:
+        await self.publish_health()
+        await self._server.start()
+        self._keeper = asyncio.create_task(self._keep_house())
+
+    async def stop(self) -> None:
+        self._keeper.cancel()
+        await self._server.stop(grace=2)
+        if self._socket:
+            self._socket.unlink(missing_ok=True)
+
+    async def publish_health(self) -> None:
+        response = health_pb2.HealthCheckResponse
+        serving = not (self._service.draining or self._service.engine.failure)
+        for name in ("", *self._names):
+            await self._health.set(name, response.SERVING if serving else response.NOT_SERVING)
+
+    async def _keep_house(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self.ledger.idle_seconds / 4))
+            self.ledger.expire()
+            if self._service.engine.failure:
+                await self.publish_health()
+
+    def _handler(
+        self, package: str, rpc: str, servicer: Servicer
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", rpc).lower()
+        method: Callable[[Any, Client], Awaitable[Message]] = getattr(servicer, snake_case)
+
+        async def handle(request: Message, context: Context) -> Message:
+            metadata = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
+            name = _client_name(context.peer())
+            # The socket is guarded by its file's permissions, and TGI's router sends no key.
+            if name != _UNIX and not self._service.accepts(metadata.get("authorization", "")):
+                advice = "The API key is missing or wrong; send `authorization: Bearer KEY`."
+                await context.abort(grpc.StatusCode.UNAUTHENTICATED, advice)
+            client = self.ledger.client(name)
+            client.calls += 1
+            with self._service.tracing.span(f"{package}/{rpc}", metadata) as attributes:
+                try:
+                    return await method(request, client)
+                except Exception as error:
+                    code = next(_CODES[base] for base in type(error).__mro__ if base in _CODES)
+                    attributes["error.type"] = code.name
+                    await context.abort(code, _explained(rpc, code, error))
+                finally:
+                    client.calls -= 1
+                    client.seen = time.monotonic()
+
+        return grpc.unary_unary_rpc_method_handler(
+            handle,
+            request_deserializer=getattr(generate_v3_pb2, f"{rpc}Request").FromString,
+            response_serializer=lambda reply: reply.SerializeToString(),
+        )
+
+
+def _client_name(peer: str) -> str:
+    """Without the port, so that a client's batches outlive its connection."""
+    return _UNIX if peer.startswith("unix") else peer.rpartition(":")[0]
+
+
+def _explained(rpc: str, code: grpc.StatusCode, error: Exception) -> str:
+    if isinstance(error, errors.ArrieroError):
+        log.info("%s was refused with %s", rpc, code.name)
+        return str(error)
+    log.error("%s has failed", rpc, exc_info=error)
+    return "An internal error has occurred; the server's log has the cause."

@@ -1,0 +1,101 @@
+"""TGI's routes."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from arriero import __version__
+from arriero.api.http.bodies import Body, parse
+from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
+from arriero.api.http.responses import json_response
+from arriero.api.service import MAX_STOP_STRINGS
+from arriero.api.tgi.generate import generate
+from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody, TokenizeBody
+from arriero.model.text.tokenizer import Tokenizer
+
+router = APIRouter(tags=["TGI"])
+
+BODIES: dict[str, type[Body]] = {
+    "/": GenerateBody,
+    "/generate": GenerateBody,
+    "/generate_stream": GenerateBody,
+    "/tokenize": TokenizeBody,
+}
+
+
+def _admitted(request: Request) -> tuple[Exchange, GenerateBody]:
+    exchange = Exchange.of(request)
+    exchange.admit()
+    return exchange, parse(exchange.body, GenerateBody)
+
+
+@router.post("/generate")
+async def generate_text(request: Request) -> Response:
+    """Continues a text."""
+    return await generate(*_admitted(request), stream=False)
+
+
+@router.post("/generate_stream")
+async def generate_stream(request: Request) -> Response:
+    """Continues a text, with one server-sent event for each token."""
+    return await generate(*_admitted(request), stream=True)
+
+
+@router.post("/")
+async def generate_compatibly(request: Request) -> Response:
+    """Either of the above, by `stream`. A whole reply comes as a list of one."""
+    exchange, body = _admitted(request)
+    return await generate(exchange, body, body.stream, compatible=True)
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    """The tokens of a text, with their spans in UTF-8 bytes."""
+    exchange = Exchange.of(request)
+    exchange.occupy()
+    text = parse(exchange.body, TokenizeBody).inputs
+    return await asyncio.to_thread(_tokenized, exchange.service.tokenizer, text)
+
+
+def _tokenized(tokenizer: Tokenizer, text: str) -> Response:
+    tokens, spans, data = tokenizer.encode(text), tokenizer.vocabulary.offsets(text), text.encode()
+    spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.
+    return json_response(
+        [
+            {"id": token, "text": data[a:b].decode(errors="replace"), "start": a, "stop": b}
+            for token, (a, b) in zip(tokens, spans, strict=True)
+        ]
+    )
+
+
+@router.get("/info")
+async def info(request: Request) -> Response:
+    """The model, the limits and the defaults that are in force."""
+    service = Exchange.of(request).service
+    limits, engine = service.limits, service.engine
+    return json_response(
+        {
+            "model_id": service.name,
+            "model_sha": service.revision,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": limits.max_concurrent_requests,
+            "max_best_of": MAX_BEST_OF,
+            "max_stop_sequences": MAX_STOP_STRINGS,
+            "max_input_tokens": limits.max_input_tokens,
+            "max_total_tokens": limits.max_total_tokens,
+            "validation_workers": 1,
+            "max_client_batch_size": MAX_SEQUENCES,
+            "router": "arriero",
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+            # The rest is not in TGI's.
+            "max_new_tokens": limits.max_new_tokens,
+            "max_batch_size": engine.capacity.slots,
+            "max_batch_total_tokens": engine.capacity.total_tokens,
+            "backend": engine.description.backend,
+            "model_device_type": engine.description.device,
+            "model_dtype": engine.description.dtype,
+            "sampling_defaults": service.defaults.sampling_defaults(),
+        }
+    )

@@ -1,0 +1,1 @@
+"""The commands: `arriero`, and `text-generation-server` for TGI's launcher."""

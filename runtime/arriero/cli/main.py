@@ -1,0 +1,132 @@
+"""The `arriero` command. Each subcommand imports what it needs, so that the others start fast."""
+
+import inspect
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from arriero import __version__
+from arriero.backends.llamacpp.settings import DEFAULT_WEIGHT_TYPE
+from arriero.cli import entry, logs
+from arriero.cli import options as o
+
+app = entry.new_app("Serves a language model on the hardware that it finds.")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"arriero {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Prints the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    logs.set_up_logging()
+
+
+def serve(**values: Any) -> None:
+    """Serves MODEL over OpenAI's and TGI's HTTP APIs and TGI's shard gRPC API.
+
+    Each option is also ARRIERO_<NAME> in the environment.
+    """
+    from arriero.cli.serve import serve
+
+    if values["api_key"] is None:
+        # The parser takes an empty variable for none, which would leave the server open.
+        values["api_key"] = os.environ.get("ARRIERO_API_KEY")
+    options = o.ServeOptions(**values)
+    logs.set_up_logging(options.log_level, options.json_output)
+    serve(options)
+
+
+# The dataclass is the one list of these options; typer reads it as the command's signature.
+serve.__signature__ = inspect.signature(o.ServeOptions)  # type: ignore[attr-defined]
+serve.__annotations__ = dict(o.ServeOptions.__annotations__)
+app.command(context_settings=o.ENVIRONMENT)(serve)
+
+
+def serve_options(model: str, **given: Any) -> o.ServeOptions:
+    """As `arriero serve` would take them: what is given, then the environment, then defaults."""
+    flags = [f"--{name.replace('_', '-')}={v}" for name, v in given.items() if v is not None]
+    parser = typer.Typer(add_completion=False)
+    parser.command(context_settings=o.ENVIRONMENT)(o.ServeOptions)
+    options: o.ServeOptions = parser([*flags, "--", model], standalone_mode=False)
+    return options
+
+
+@app.command("inspect", context_settings=o.ENVIRONMENT)
+def inspect_model(
+    model: o.Model,
+    as_json: Annotated[bool, typer.Option("--json", help="Prints one JSON object.")] = False,
+    revision: o.Revision = None,
+    quantize: o.Quantize = None,
+    rope_scaling: o.RopeScaling = None,
+    rope_factor: o.RopeFactor = None,
+    cache_dir: o.CacheDir = None,
+) -> None:
+    """Prints MODEL's facts and memory needs. It reads headers, never whole weights."""
+    from arriero.cli.inspection import print_report
+    from arriero.model.cache import Cache
+    from arriero.model.checkpoint import open_checkpoint
+    from arriero.model.rope import RopeOverride
+
+    rope = RopeOverride.of(rope_scaling, rope_factor)
+    print_report(open_checkpoint(model, Cache(cache_dir), revision, rope), quantize, as_json)
+
+
+@app.command(context_settings=o.ENVIRONMENT)
+def convert(
+    model: o.Model,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The GGUF file to write.")],
+    quantize: o.Quantize = DEFAULT_WEIGHT_TYPE,
+    revision: o.Revision = None,
+    rope_scaling: o.RopeScaling = None,
+    rope_factor: o.RopeFactor = None,
+    n_threads: o.Threads = None,
+    cache_dir: o.CacheDir = None,
+) -> None:
+    """Converts a safetensors checkpoint to a GGUF file that any llama.cpp can run."""
+    from arriero.backends import host
+    from arriero.backends.llamacpp import conversion
+    from arriero.backends.llamacpp.settings import WEIGHT_TYPES, ggml_type_name
+    from arriero.errors import ModelError, OptionError
+    from arriero.model.cache import Cache
+    from arriero.model.checkpoint import open_checkpoint
+    from arriero.model.rope import RopeOverride
+    from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+    from arriero.units import format_bytes
+
+    weight_type = ggml_type_name("--quantize", quantize or DEFAULT_WEIGHT_TYPE, WEIGHT_TYPES)
+    if output.exists() and not (output.is_file() and output.suffix.lower() == ".gguf"):
+        raise OptionError(f"{output} exists and is no .gguf file; give -o a file's name.")
+    rope = RopeOverride.of(rope_scaling, rope_factor)
+    checkpoint = open_checkpoint(model, Cache(cache_dir), revision, rope)
+    if not isinstance(checkpoint, SafetensorsCheckpoint):
+        raise ModelError(f"{checkpoint.name} is GGUF already; name a safetensors checkpoint.")
+    conversion.convert(checkpoint, output, weight_type, n_threads or host.compute_threads())
+    print(f"Wrote {output}: {weight_type}, {format_bytes(output.stat().st_size)}")
+
+
+@app.command(context_settings=o.ENVIRONMENT)
+def chat(
+    url: Annotated[str, typer.Option(help="Any OpenAI-style server.")] = "http://127.0.0.1:8080",
+    api_key: Annotated[str | None, typer.Option(help="The server's key, if it has one.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="Default: the server's.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="For each answer.")] = None,
+) -> None:
+    """Chats in the terminal. /clear starts afresh; /exit or Ctrl-D leaves."""
+    from arriero.cli.chat import run_chat
+
+    run_chat(url, api_key, model, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+def main() -> None:
+    entry.run(app)

@@ -1,0 +1,159 @@
+"""The options of `arriero serve`. Each is also ARRIERO_<NAME> in the environment."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
+from arriero.model.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
+
+ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
+
+
+def _options(panel: str) -> Any:
+    def option(about: str, *names: str, **more: Any) -> Any:
+        more = {"show_envvar": False, "case_sensitive": False} | more
+        return typer.Option(*names, help=about, rich_help_panel=panel, **more)
+
+    return option
+
+
+_model, _network, _limit = _options("Model"), _options("Network"), _options("Limits")
+_llama, _operation = _options("llama.cpp"), _options("Operation")
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL",
+        help="A Hub id, repo:Q4_K_M, hf://repo/file.gguf, an https:// GGUF, a folder or a file.",
+    ),
+]
+Revision = Annotated[str | None, _model("The Hub branch, tag or commit.")]
+CacheDir = Annotated[
+    Path | None, _model("For downloads and conversions. Default: ~/.cache/arriero.")
+]
+Quantize = Annotated[
+    str | None, _model(f"The type to convert safetensors to: {', '.join(WEIGHT_TYPES)}.")
+]
+RopeScaling = Annotated[
+    str | None,
+    _model(
+        "Replaces the model's RoPE scaling: none, linear, yarn or llama3.",
+        envvar=["ARRIERO_ROPE_SCALING", "ROPE_SCALING"],
+    ),
+]
+RopeFactor = Annotated[
+    float | None,
+    _model("Replaces its factor.", envvar=["ARRIERO_ROPE_FACTOR", "ROPE_FACTOR"]),
+]
+Threads = Annotated[
+    int | None, _llama("Default, or 0: the physical cores within the CPU quota.", min=0, max=512)
+]
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    model: Model
+    revision: Revision = None
+    served_model_name: Annotated[str | None, _model("Its name in the APIs. Default: MODEL.")] = None
+    backend: Annotated[
+        Literal["auto", "llamacpp", "jax", "torch", "torch-xla"],
+        _model("This version has llamacpp alone."),
+    ] = "auto"
+    device: Annotated[
+        Literal["auto", "cpu", "gpu", "tpu"], _model("Any but auto fails if it is not there.")
+    ] = "auto"
+    quantize: Quantize = None
+    dtype: Annotated[
+        Literal["float16", "bfloat16", "float32"] | None,
+        _model("Keeps safetensors unquantized, in this type. Default: Q8_0."),
+    ] = None
+    rope_scaling: RopeScaling = None
+    rope_factor: RopeFactor = None
+    generation_config: Annotated[
+        str, _model("Where sampling defaults come from: auto (the model), none, or a folder.")
+    ] = "auto"
+    cache_dir: CacheDir = None
+
+    host: Annotated[str, _network("The address for HTTP and gRPC.")] = "127.0.0.1"
+    port: Annotated[int, _network("HTTP. 0 takes a free port.", min=0, max=65535)] = 8080
+    grpc_port: Annotated[int, _network("The shard API. 0 takes a free port.", min=0, max=65535)] = (
+        50051
+    )
+    uds_path: Annotated[str | None, _network("Also serves the shard API on the socket PATH-0.")] = (
+        None
+    )
+    api_key: Annotated[str | None, _network("Required as a bearer token, on HTTP and TCP.")] = None
+    cors_allow_origin: Annotated[list[str] | None, _network("Repeatable. Default: any.")] = None
+    payload_limit: Annotated[int, _network("Bytes in an HTTP body.", min=1)] = 2_000_000
+
+    max_total_tokens: Annotated[
+        int | None, _limit("The context: prompt plus output. Default: what fits in memory.", min=2)
+    ] = None
+    max_input_tokens: Annotated[
+        int | None, _limit("In a prompt. Default: the context less one.", min=1)
+    ] = None
+    max_new_tokens: Annotated[
+        int | None, _limit("A cap on every output. Default: the generation config's.", min=1)
+    ] = None
+    max_batch_size: Annotated[int, _limit("Sequences that run at once.", min=1, max=MAX_SLOTS)] = (
+        DEFAULT_SLOTS
+    )
+    max_batch_total_tokens: Annotated[
+        int | None, _limit("The KV cache. Default: one context, and 8192 at least.", min=2)
+    ] = None
+    max_batch_prefill_tokens: Annotated[
+        int, _limit("Tokens in one step; a longer prompt takes several.", min=1, max=1 << 20)
+    ] = DEFAULT_STEP_TOKENS
+    max_concurrent_requests: Annotated[
+        int, _limit("HTTP requests running or waiting; more get 429.", min=1)
+    ] = 128
+    speculate: Annotated[
+        int, _limit("Tokens to draft in each step, from the request's own text.", min=0, max=32)
+    ] = 0
+
+    n_threads: Threads = None
+    n_threads_batch: Annotated[
+        int | None, _llama("For steps of several tokens. Default: --n-threads.", min=0, max=512)
+    ] = None
+    max_physical_batch_total_tokens: Annotated[
+        int, _llama("The micro-batch that a step is computed in.", min=1, max=1 << 20)
+    ] = DEFAULT_STEP_TOKENS
+    n_gpu_layers: Annotated[int | None, _llama("Default: all, on a GPU.", min=0, max=9999)] = None
+    split_mode: Annotated[str, _llama("Over GPUs: layer, row, or one GPU's number.")] = "layer"
+    numa: Annotated[
+        Literal["disabled", "distribute", "isolate", "numactl", "mirror"],
+        _llama("How threads are placed on NUMA nodes."),
+    ] = "disabled"
+    disable_mmap: Annotated[bool, _llama("Reads the weights into memory.", "--disable-mmap")] = (
+        False
+    )
+    use_mlock: Annotated[bool, _llama("Pins the weights in memory.", "--use-mlock")] = False
+    disable_offload_kqv: Annotated[
+        bool, _llama("Keeps attention and the KV cache off the GPU.", "--disable-offload-kqv")
+    ] = False
+    disable_flash_attention: Annotated[
+        bool, _llama("Uses plain attention.", "--disable-flash-attention")
+    ] = False
+    type_k: Annotated[str, _llama("The type of cached keys, such as f16 or q8_0.")] = "f16"
+    type_v: Annotated[str, _llama("The type of cached values.")] = "f16"
+
+    json_output: Annotated[bool, _operation("Logs as JSON lines.", "--json-output")] = False
+    log_level: Annotated[str, _operation("DEBUG, INFO, WARN, ERROR or OFF.")] = "INFO"
+    otlp_endpoint: Annotated[str | None, _operation("Sends traces there, by OTLP/gRPC.")] = None
+    otlp_service_name: Annotated[str, _operation("The service's name in traces.")] = "arriero"
+    watermark_gamma: Annotated[
+        float, _operation("The vocabulary share that a watermark favours.", min=0, max=1)
+    ] = 0.5
+    watermark_delta: Annotated[float, _operation("By how much.", min=0, max=100)] = 2.0
+    drain_timeout: Annotated[
+        float, _operation("Seconds that requests get to finish after SIGTERM.", min=0)
+    ] = 90.0
+    step_timeout: Annotated[
+        float, _operation("Seconds after which a step counts as stuck, and health fails.", min=0.1)
+    ] = 600.0
+    shard_idle_timeout: Annotated[
+        float, _operation("Seconds until a shard client's batches and promise lapse.", min=0.1)
+    ] = 120.0

@@ -1,0 +1,54 @@
+"""Real models, shared by the whole run. Nothing is fetched or imported until a test asks."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# The developer's own settings must not reach the servers under test.
+for name in list(os.environ):
+    if name.startswith("ARRIERO_") and name != "ARRIERO_DEV_CACHE":
+        del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real, trained checkpoint."""
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "merges.txt", "model.safetensors"]
+    return Path(snapshot_download(SMOLLM, allow_patterns=wanted, ignore_patterns=["*/*"]))
+
+
+@pytest.fixture(scope="session")
+def cache_dir(tmp_path_factory):
+    """One cache for the run, so that the checkpoint is converted once for each type."""
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(scope="session")
+def q8_gguf(smollm, tmp_path_factory):
+    from tests.support.process import arriero
+
+    path = tmp_path_factory.mktemp("gguf") / "smollm2-Q8_0.gguf"
+    arriero("convert", smollm, "-o", path).check_returncode()
+    return path
+
+
+@pytest.fixture(scope="session")
+def oracle(smollm):
+    from tests.support.oracle import Oracle
+
+    return Oracle(smollm)

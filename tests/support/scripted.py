@@ -1,0 +1,163 @@
+"""Our real server and a real tokenizer, in this process, over a model that says what it is told."""
+
+import asyncio
+import contextlib
+import re
+import tempfile
+import threading
+from functools import cache
+from pathlib import Path
+
+import httpx2
+import numpy as np
+import openai
+
+from arriero.api import listeners
+from arriero.api.server import Server, ServerSettings
+from arriero.api.service import Limits, Service
+from arriero.backends.contract import Capacity
+from arriero.backends.scripted import ScriptedBackend
+from arriero.engine.engine import Engine
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from arriero.model.text.chat_template import ChatTemplate
+from tests.support.process import wait_until
+
+
+@cache
+def text_tools(folder):
+    """A checkpoint's tokenizer and chat templates."""
+    files = open_checkpoint(str(folder), Cache()).tokenizer_files()
+    return files.tokenizer(), files.chat_templates()
+
+
+def counting(tokens):
+    """Ordinary tokens for ever. Each depends on all before it, so a wrong KV cache shows."""
+    return 1000 + hash(tuple(tokens)) % 20000
+
+
+def noisy(size):
+    """Like `counting`, with a broad distribution to sample from."""
+
+    def script(tokens):
+        logits = np.full(size, -np.inf, np.float32)
+        logits[1000:1600] = np.random.default_rng(counting(tokens)).normal(0, 2, 600)
+        return logits
+
+    return script
+
+
+def continuation(script, prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(script(tokens))
+    return tokens[len(prompt) :]
+
+
+class Gate:
+    """Wraps a script, and lets a test hold the engine in mid-step."""
+
+    def __init__(self, script=counting):
+        self.open = threading.Event()
+        self.reached = threading.Event()
+        self._script = script
+
+    def __call__(self, tokens):
+        self.reached.set()
+        assert self.open.wait(120)
+        return self._script(tokens)
+
+
+class ScriptedServer:
+    def __init__(
+        self,
+        folder,
+        script=counting,
+        *,
+        slots=8,
+        context=1024,
+        pool=4096,
+        step_tokens=64,
+        template=None,
+        engine=None,
+        limits=None,
+        settings=None,
+        **service,
+    ):
+        self.tokenizer, templates = text_tools(folder)
+        capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32)
+        self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
+        self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
+        self.service = Service(
+            "scripted",
+            self.engine,
+            self.tokenizer,
+            ChatTemplate(templates if template is None else template, self.tokenizer),
+            Limits(
+                **{"max_input_tokens": context - 1, "max_total_tokens": context} | (limits or {})
+            ),
+            **service,
+        )
+        self._settings = settings or {}
+        self.prompts = []
+        """What `say` was asked, as token ids."""
+
+    def say(self, reply, end=None):
+        """Makes every answer `reply`, a text or token ids, and then an end token."""
+        ids = self.tokenizer.vocabulary.encode(reply) if isinstance(reply, str) else reply
+        ids = [*ids, self.tokenizer.eos_id if end is None else end]
+
+        def script(tokens):
+            said = next(n for n in range(len(ids) - 1, -1, -1) if not n or tokens[-n:] == ids[:n])
+            if not said:
+                self.prompts.append(tokens)
+            return ids[said]
+
+        self.backend.script = script
+
+    def metric(self, name):
+        text = self.http.get("/metrics").text
+        return float(re.search(rf"^{re.escape(name)}(?:{{[^}}]*}})? (\S+)$", text, re.M)[1])
+
+    def wait_until_idle(self):
+        wait_until(lambda: not (self.engine.in_flight or self.engine.load.held_tokens))
+        assert self.engine.load.running == self.engine.load.waiting == 0
+
+    def begin_drain(self):
+        with contextlib.suppress(RuntimeError):  # It has drained already.
+            self._loop.call_soon_threadsafe(self._stop.set)
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        http, grpc = (listeners.bind("127.0.0.1", 0, "") for _ in range(2))
+        self.port = http.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.grpc = f"127.0.0.1:{grpc.getsockname()[1]}"
+        socket = listeners.shard_socket(str(Path(self._folder.name, "shard")))
+        self.socket = f"unix://{socket}"
+        self._server = Server(self.service, ServerSettings(http, grpc, socket, **self._settings))
+        ready = threading.Event()
+
+        async def run():
+            self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
+            async with self._server.running():
+                ready.set()
+                await self._stop.wait()
+
+        self.thread = threading.Thread(target=asyncio.run, args=(run(),), daemon=True)
+        self.thread.start()
+        assert ready.wait(60)
+        self.http = httpx2.Client(base_url=self.url, timeout=60)
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return self
+
+    def __exit__(self, *_):
+        self.http.close()
+        self.openai.close()
+        if isinstance(self.backend.script, Gate):
+            self.backend.script.open.set()
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._server.hurry)
+        self.begin_drain()
+        self.thread.join(60)
+        self._folder.cleanup()
