@@ -2,7 +2,7 @@
 #
 #   kubectl create secret generic hf-token --from-literal=token="$HF_TOKEN"
 #
-# On a CPU node this takes about 14 GiB of memory, and 40 GB of disk while it converts the weights.
+# Its Q8_0 weights take 8.5 GB of memory. The download and the conversion take about 40 GB of disk.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -16,8 +16,6 @@ IMAGE_GROUP_ID = 65532
 UNROUTE_SECONDS = 5
 DRAIN_SECONDS = 90
 STARTUP_PERIOD_SECONDS = 2
-# With no memory limit the runtime would size its KV cache from the whole node's free memory.
-UNLIMITED_POD_KV_TOKENS = 4 * 8192
 
 
 def render_pod_spec(name: str, spec: Spec, config: Config) -> Json:
@@ -64,7 +62,6 @@ def render_pod_spec(name: str, spec: Spec, config: Config) -> Json:
 
 def _arguments(name: str, spec: Spec) -> list[str]:
     model, limits = spec.model, spec.limits
-    unbounded = spec.resources.limits.memory is None and limits.max_total_tokens is None
     flags = {
         "served-model-name": model.served_name or name,
         "revision": model.revision,
@@ -76,7 +73,6 @@ def _arguments(name: str, spec: Spec) -> list[str]:
         "max-new-tokens": limits.max_new_tokens,
         "max-batch-size": limits.max_batch_size,
         "max-concurrent-requests": limits.max_concurrent_requests,
-        "max-batch-total-tokens": UNLIMITED_POD_KV_TOKENS if unbounded else None,
         "drain-timeout": DRAIN_SECONDS,
     }
     given = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]

@@ -55,19 +55,6 @@ def test_secrets_are_passed_by_reference():
 
 
 @pytest.mark.parametrize(
-    ("fields", "capped"),
-    [
-        ({}, True),
-        ({"resources": {"limits": {"memory": "4Gi"}}}, False),
-        ({"limits": {"maxTotalTokens": 65536}}, False),
-    ],
-)
-def test_the_kv_cache_is_capped_only_when_nothing_else_bounds_it(fields, capped):
-    arguments = container_of(rendered({**model(), **fields}))["args"]
-    assert any(argument.startswith("--max-batch-total-tokens") for argument in arguments) == capped
-
-
-@pytest.mark.parametrize(
     ("source", "path"),
     [
         ("pvc://models", "/mnt/model"),
