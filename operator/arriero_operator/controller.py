@@ -57,7 +57,7 @@ class Controller:
         def login(**kwargs: Any) -> kopf.ConnectionInfo | None:
             return kopf.login_via_client(**kwargs)
 
-        @kopf.on.probe(registry=registry)
+        @kopf.on.probe(id="secondsSinceResync", registry=registry)
         async def seconds_since_resync(**_: Any) -> int:
             age = time.monotonic() - self._last_resync
             if age > 5 * RESYNC_SECONDS:

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import errno
 import logging
 import sys
 
@@ -87,4 +88,9 @@ def main() -> None:
     )
     controller = Controller(connect(), config)
     logger.info("Watching InferenceServices, to serve them with %s.", config.runtime_image)
-    asyncio.run(controller.run(f"http://{arguments.health_address}/health"))
+    try:
+        asyncio.run(controller.run(f"http://{arguments.health_address}/health"))
+    except ExceptionGroup as errors:
+        if any(getattr(error, "errno", None) == errno.EADDRINUSE for error in errors.exceptions):
+            sys.exit(f"{arguments.health_address} is in use: choose another --health-address.")
+        raise

@@ -1,6 +1,10 @@
 """The operator's conduct towards objects. No model is loaded."""
 
 import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
 from tests.e2e.cluster import SOURCE, Namespace, eventually, manifest, operator_log
@@ -88,3 +92,13 @@ def test_what_only_the_deployment_can_refuse_is_reported(ns):
     assert "less than or equal to cpu limit" in ns.wait_for("llm", "Stalled", "ApplyFailed")
     ns.edit("llm", {"resources": None})
     ns.wait_for("llm", "Ready", "ScaledToZero")
+
+
+def test_outside_a_pod_it_uses_kubeconfig_and_names_a_taken_port(chart):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        program = Path(sys.executable).with_name("arriero-operator")
+        flags = ["--runtime-image=localhost/arriero-runtime:dev", f"--health-address={address}"]
+        done = subprocess.run([program, *flags], capture_output=True, text=True)
+    assert "Watching InferenceServices" in done.stderr
+    assert done.stderr.endswith(f"{address} is in use: choose another --health-address.\n")
