@@ -1,6 +1,7 @@
 """Reads a Deployment and its pods, and says how the service is doing and why. Pure."""
 
 import enum
+import re
 from dataclasses import dataclass
 
 from arriero_operator import names
@@ -8,6 +9,7 @@ from arriero_operator.names import Json
 
 # One exit may be a node's reboot. Stalled makes GitOps tools give up, so it waits for a pattern.
 RESTARTS_BEFORE_STALLED = 2
+FATAL_ERROR, USAGE_ERROR = 1, 2  # The runtime's exit codes.
 IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 
 
@@ -105,15 +107,22 @@ def _last_exit(container: Json) -> Verdict | None:
     if ended.get("reason") == "OOMKilled":
         advice = "raise resources.limits.memory, lower limits.maxTotalTokens, or quantize further"
         return Verdict(phase, "OutOfMemory", f"The runtime ran out of memory: {advice}.")
-    code, said = ended["exitCode"], ended.get("message", "").strip()
-    if code == 1 and said:
-        # The runtime's own sentence, or the end of its log, where the error is the last line.
-        return Verdict(phase, "RuntimeFailed", said.splitlines()[-1])
+    code, said = ended["exitCode"], _last_words(ended.get("message", ""))
+    if code in (FATAL_ERROR, USAGE_ERROR) and said:
+        return Verdict(phase, "RuntimeFailed", said)
     advice = "see the pod's events for a failed probe, and `kubectl logs --previous`"
     message = f"The runtime exited with code {code}: {advice}."
     if said:
-        message += f" Its last line: {said.splitlines()[-1]}"
+        message += f" Its last line: {said}"
     return Verdict(phase, "RuntimeFailed", message)
+
+
+def _last_words(message: str) -> str:
+    """`message` is the runtime's own sentence, or else the end of its log."""
+    # A usage error is drawn in a box, and wrapped to fit.
+    if boxed := re.findall(r"^│(.*)│$", message.rpartition("╭")[2], re.MULTILINE):
+        return " ".join(" ".join(boxed).split())
+    return message.strip().rpartition("\n")[2]
 
 
 def _digest(pod: Json) -> object:

@@ -16,6 +16,11 @@ def test_a_missing_model_is_reported_in_the_runtimes_own_words(ns):
     assert "RuntimeFailed" in ns.kubectl("get", "aisvc")
 
 
+def test_a_misspelt_flag(ns):
+    apply(ns, args=["--n-treads=2"])
+    assert "No such option: --n-treads" in ns.wait_for("llm", "Stalled", "RuntimeFailed")
+
+
 def test_too_little_memory(ns):
     apply(ns, resources={"limits": {"memory": "24Mi"}})
     assert "resources.limits.memory" in ns.wait_for("llm", "Stalled", "OutOfMemory")

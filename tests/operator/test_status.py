@@ -89,6 +89,13 @@ def test_failures_of_an_earlier_spec_or_of_a_recovered_pod_are_not_reported(inno
     assert diagnose(deployment(wanted=2), [innocent]).reason == "Progressing"
 
 
+def test_a_usage_error_is_taken_out_of_its_box():
+    log = "Usage: arriero\n╭─ Error ──╮\n│ No such   │\n│ option: --x │\n╰──────────╯\n"
+    assert (
+        diagnose(deployment(), [exited(exitCode=2, message=log)]).message == "No such option: --x"
+    )
+
+
 def test_a_cause_that_outlasts_the_deadline_stalls_and_keeps_its_reason():
     verdict = diagnose(deployment(conditions=[EXPIRED]), [pod(conditions=[UNSCHEDULABLE])])
     assert (verdict.phase, verdict.reason) == (Phase.STALLED, "Unschedulable")
