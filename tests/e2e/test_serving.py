@@ -15,8 +15,9 @@ from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
 from devcluster.common import MODEL_VARIABLE, ROOT
 from tests.e2e.cluster import eventually, manifest
 
-PROMPT = "The capital of France is"
-NEW_TOKENS = 8
+# In the model's chat format, where its first tokens are far from any tie.
+PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+NEW_TOKENS = 6
 
 
 def client(ns, name, **options):
@@ -147,7 +148,7 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
         path.chmod(0o777)
     ns.kubectl("create", "secret", "generic", "key", "--from-literal=token=open-sesame")
     spec = {
-        "model": {"source": "pvc://models/smol", "quantization": "q4_0"},
+        "model": {"source": "pvc://models/smol", "quantization": "f16"},
         "cache": {"claimName": "cache"},
         "apiKeySecretRef": {"name": "key"},
     }
@@ -167,6 +168,7 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
     assert (modes["/"], modes["/mnt/model"]) == ("ro", "ro")
 
     (converted,) = cache.rglob("*.gguf")
+    assert converted.stat().st_size > 2 * 134e6  # F16: two bytes for each of the weights.
     inode = converted.stat().st_ino
     ns.edit("llm", {"limits": {"maxBatchSize": 2}})
     ns.wait_for("llm", "Ready", "Serving")
