@@ -32,5 +32,5 @@ for name in operator runtime; do
   fi
   # shellcheck disable=SC2086 # BUILD_FLAGS is a list of words.
   "$builder" build "${flags[@]}" ${BUILD_FLAGS:-} .
-  [[ -z ${PUSH:-} ]] || "$builder" push "$image"
+  [[ ${PUSH:-} != 1 ]] || "$builder" push "$image"
 done
