@@ -32,6 +32,8 @@ class Sequence:
     slot: int | None = None
     reused: int | None = None
     """Tokens that came from the prefix cache when it first started."""
+    deferred: bool = False
+    """Waits for another sequence to finish computing their common prefix."""
     arrival: int = field(default_factory=lambda: next(_arrivals))
 
     def rank(self) -> tuple[bool, int]:
@@ -111,7 +113,9 @@ class Scheduler(Generic[S]):
             # The last token is always computed, for its logits, and so is any still to be scored.
             limit = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
             source, length = self.slots.best_prefix(sequence.tokens, limit)
-            if self._is_being_computed(sequence.tokens, length + _WORTH_WAITING_TOKENS, limit):
+            gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
+            sequence.deferred = self._is_being_computed(sequence.tokens, length + gain, limit)
+            if sequence.deferred:
                 return
             sequence.slot = self.slots.acquire(sequence.tokens, source, length)
             if sequence.reused is None:
@@ -122,7 +126,9 @@ class Scheduler(Generic[S]):
 
     def _is_being_computed(self, tokens: list[int], length: int, limit: int) -> bool:
         return length <= limit and any(
-            not other.paused and common_prefix(tokens, other.tokens, length) == length
+            not other.paused
+            and len(other.tokens) > length  # Not a lone last token: an answer always has one.
+            and common_prefix(tokens, other.tokens, length) == length
             for other in self.running
         )
 

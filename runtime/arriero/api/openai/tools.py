@@ -119,7 +119,9 @@ def grammar_for(body: ChatBody, style: Style) -> Grammar | None:
     rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
     for index, function in enumerate(functions):
         schema = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
-        head = json.dumps(f'{{"name": "{function.name}", "{key}": ')
+        # Cut as JSON's own lexemes are, or the lexer could not leave a call for a JSON answer.
+        lexemes = ("{", '"name"', ": ", f'"{function.name}"', ", ", f'"{key}"', ": ")
+        head = " ".join(map(json.dumps, lexemes))
         rules.append(f'call_{index}: {head} arguments_{index} "}}"')
         rules.append(f"arguments_{index}: {json_rule(schema, 'tools')}")
 

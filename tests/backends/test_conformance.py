@@ -1,0 +1,160 @@
+"""What the engine relies on. Every backend is a parameter of the `backend` fixture."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from arriero.backends.contract import Capacity, Chunk, Sampling
+from arriero.backends.llamacpp import loader
+from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.scripted import ScriptedBackend
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from tests.support.scripted import noisy, text_tools
+
+VOCABULARY = 49152
+GREEDY = Sampling(logprobs="raw", top_logprobs=3)
+STORY = (
+    "The mule driver counted his animals at dawn: one, two, three, four, five, six, seven. "
+    "The mule driver counted his animals at dusk: one, two, three,"
+)
+
+
+@pytest.fixture(scope="module", params=["scripted", "scripted in pages", "llamacpp"])
+def loaded(request, smollm, cache_dir):
+    if request.param == "llamacpp":
+        cache = Cache(cache_dir)
+        sizes = loader.Sizes(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
+        checkpoint = open_checkpoint(str(smollm), cache)
+        backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
+    else:
+        page = 8 if "pages" in request.param else 1
+        capacity = Capacity(4, 256, 256, 128, 64, page)
+        backend = ScriptedBackend(noisy(VOCABULARY), VOCABULARY, capacity)
+    yield backend
+    backend.close()
+
+
+@pytest.fixture
+def backend(loaded):
+    yield loaded
+    for slot in range(loaded.capacity.slots):
+        loaded.release(slot)
+
+
+@pytest.fixture(scope="module")
+def story(smollm):
+    return text_tools(smollm)[0].encode(STORY)
+
+
+def chunk(slot, history, start=0, end=None, sampling=GREEDY, **fields):
+    end = len(history) if end is None else end
+    return Chunk(slot, history, start, end, len(history), sampling, end == len(history), **fields)
+
+
+def draw(backend, *args, **fields):
+    return backend.step([chunk(*args, **fields)])[0].drawn[0]
+
+
+def alone(backend, history, **fields):
+    """In the last slot, which it leaves empty."""
+    slot = backend.capacity.slots - 1
+    choice = draw(backend, slot, history, **fields)
+    backend.release(slot)
+    return choice
+
+
+def assert_same(first, second):
+    assert first.token == second.token
+    assert [p for _, p in first.top] == pytest.approx([p for _, p in second.top], abs=0.05)
+
+
+def test_a_draw_reports_the_likeliest_tokens_best_first(backend, story):
+    choice = alone(backend, story)
+    assert choice.top[0] == (choice.token, choice.logprob)
+    assert 0 >= choice.top[0][1] >= choice.top[1][1] >= choice.top[2][1]
+
+
+def test_chunks_equal_the_whole(backend, story):
+    [first] = backend.step([chunk(0, story, 0, 7)])
+    backend.step([chunk(0, story, 7, 8)])
+    assert first.drawn == []
+    assert_same(draw(backend, 0, story, 8), alone(backend, story))
+
+
+def test_batch_mates_do_not_see_each_other(backend, story):
+    histories = [story, story[:9], story[5:]]
+    backend.step([chunk(2, histories[2], 0, len(histories[2]) - 1)])
+    results = backend.step(
+        [chunk(2, histories[2], len(histories[2]) - 1), chunk(0, story), chunk(1, histories[1])]
+    )
+    for result, index in zip(results, (2, 0, 1), strict=True):
+        assert_same(result.drawn[0], alone(backend, histories[index]))
+
+
+def test_a_shared_prefix_outlives_its_source_and_leaves_it_whole(backend, story):
+    other = story[:19] + story[:6]
+    backend.step([chunk(0, story, 0, len(story) - 1)])
+    shared = backend.share(0, 1, 19)
+    assert 19 - backend.capacity.page_tokens < shared <= 19
+    backend.step([chunk(1, other, shared, len(other) - 1)])
+    assert_same(draw(backend, 0, story, len(story) - 1), alone(backend, story))
+    backend.release(0)
+    assert_same(draw(backend, 1, other, len(other) - 1), alone(backend, other))
+
+
+def test_truncating_forgets_the_end(backend, story):
+    other = story[:20] + story[:5]
+    draw(backend, 0, story)
+    kept = backend.truncate(0, 20)
+    assert 20 - backend.capacity.page_tokens < kept <= 20
+    assert_same(draw(backend, 0, other, kept), alone(backend, other))
+
+
+def test_all_the_capacity_can_be_used_again_and_again(backend, story):
+    capacity = backend.capacity
+    history = (story * 8)[: capacity.total_tokens // capacity.slots]
+    for _ in range(2):
+        choices = [draw(backend, slot, history) for slot in range(capacity.slots)]
+        assert_same(choices[0], choices[-1])
+        for slot in range(capacity.slots):
+            backend.release(slot)
+
+
+def test_scores_are_the_logprobs_that_a_draw_sees(backend, story):
+    best = alone(backend, story[:12])
+    history = [*story[:12], best.token, story[0]]
+    [result] = backend.step([chunk(0, history, scored=range(3, 13))])
+    assert [choice.token for choice in result.scored] == history[4:]
+    assert result.scored[8].logprob == pytest.approx(best.logprob, abs=0.05)
+
+
+def test_a_step_may_have_as_many_outputs_as_promised(backend, story):
+    outputs = backend.capacity.step_outputs
+    [result] = backend.step([chunk(0, (story * 4)[:outputs], scored=range(outputs - 1))])
+    assert len(result.scored) + len(result.drawn) == outputs
+
+
+def test_drafts_are_confirmed_up_to_the_first_wrong_one(backend, story):
+    expected = []
+    for _ in range(3):
+        expected.append(alone(backend, story + expected).token)
+    drafts = [*expected[:2], expected[2] + 1, 5]
+    [result] = backend.step([chunk(0, story, drafts=drafts)])
+    assert [choice.token for choice in result.drawn] == expected
+
+
+def test_a_mask_is_obeyed(backend, story):
+    mask = np.zeros(VOCABULARY, np.uint8)
+    mask[[1203, 1204]] = 1
+    allowed = np.packbits(mask, bitorder="little").tobytes()
+    assert alone(backend, story, allowed=allowed).token in (1203, 1204)
+
+
+def test_a_draw_follows_its_seed_and_not_its_slot(backend, story):
+    seeded = [dataclasses.replace(GREEDY, temperature=3, seed=seed) for seed in range(3)]
+    together = backend.step([chunk(n, story[:5], sampling=s) for n, s in enumerate(seeded)])
+    tokens = [result.drawn[0].token for result in together]
+    assert tokens == [alone(backend, story[:5], sampling=s).token for s in seeded]
+    assert len(set(tokens)) > 1

@@ -1,0 +1,115 @@
+"""Threads, memory and accelerators, from fixtures of /proc and /sys."""
+
+import os
+
+import pytest
+
+from arriero.backends import hardware, host
+from arriero.backends.hardware import Accelerator
+from arriero.backends.selection import select_backend
+from arriero.errors import OptionError
+
+GIB = 1 << 30
+GPU, TPU = Accelerator("gpu", "NVIDIA L4", 2), Accelerator("tpu", "TPU v5e", 4)
+V1 = "4:memory:/kubepods/pod\n2:cpu,cpuacct:/kubepods/pod\n"
+
+
+def system(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}")
+    return root
+
+
+@pytest.fixture
+def eight_cpus(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+
+@pytest.mark.usefixtures("eight_cpus")
+@pytest.mark.parametrize(
+    ("quota", "threads"), [("100000", 1), ("50000", 1), ("250000", 2), ("max", 8), ("6400000", 8)]
+)
+def test_threads_follow_a_cgroup_v2_quota(tmp_path, quota, threads):
+    files = {"proc/self/cgroup": "0::/\n", "sys/fs/cgroup/cpu.max": f"{quota} 100000\n"}
+    assert host.compute_threads(system(tmp_path, files)) == threads
+
+
+@pytest.mark.usefixtures("eight_cpus")
+@pytest.mark.parametrize("folder", ["", "kubepods", "kubepods/pod"])
+def test_a_cgroup_v1_quota_counts_at_any_level(tmp_path, folder):
+    files = {
+        "proc/self/cgroup": V1,
+        "sys/fs/cgroup/cpu/kubepods/pod/cpu.cfs_quota_us": -1,
+        f"sys/fs/cgroup/cpu/{folder}/cpu.cfs_quota_us": 300000,
+        f"sys/fs/cgroup/cpu/{folder}/cpu.cfs_period_us": 100000,
+    }
+    assert host.compute_threads(system(tmp_path, files)) == 3
+
+
+@pytest.mark.usefixtures("eight_cpus")
+def test_hyperthreads_count_once(tmp_path):
+    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    files = {siblings.format(n): f"{n % 4},{n % 4 + 4}" for n in range(8)}
+    assert host.compute_threads(system(tmp_path, files)) == 4
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "file", "limit", "expected"),
+    [
+        ("0::/a\n", "a/memory.max", GIB, GIB),
+        ("0::/a\n", "a/memory.max", "max", 5 * GIB),
+        (V1, "memory/memory.limit_in_bytes", 2 * GIB, 2 * GIB),
+        (V1, "memory/memory.limit_in_bytes", 2**63 - 4096, 5 * GIB),
+    ],
+)
+def test_memory_is_the_least_of_the_limit_and_the_host(tmp_path, cgroup, file, limit, expected):
+    files = {
+        "proc/self/cgroup": cgroup,
+        f"sys/fs/cgroup/{file}": limit,
+        "proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable: {4 << 20} kB\n",
+        "proc/self/status": f"RssAnon:\t{1 << 20} kB\n",
+    }
+    assert host.available_memory(system(tmp_path, files)) == expected
+
+
+def test_only_tpus_whose_device_file_is_ours_count(tmp_path):
+    for number, product in enumerate(["0x0063", "0x0063", "0x0063", "0x0042"]):
+        device = f"sys/bus/pci/devices/0000:00:0{number}.0"
+        system(tmp_path, {f"{device}/vendor": "0x1ae0\n", f"{device}/device": f"{product}\n"})
+        (tmp_path / device / "iommu_group").symlink_to(f"../../iommu_groups/{number}")
+    system(tmp_path, {"dev/vfio/vfio": ""})
+    assert hardware.find_tpus(tmp_path) is None
+    system(tmp_path, {"dev/vfio/0": "", "dev/vfio/1": "", "dev/vfio/3": ""})
+    assert hardware.find_tpus(tmp_path) == Accelerator("tpu", "TPU v5e", 2)
+
+
+@pytest.mark.parametrize(
+    ("device", "found", "cuda_build", "chosen", "reason", "warns"),
+    [
+        ("auto", None, True, "cpu", "no TPU or NVIDIA GPU", False),
+        ("auto", GPU, True, "gpu", "2 x NVIDIA L4", False),
+        ("gpu", GPU, True, "gpu", "2 x NVIDIA L4", False),
+        ("cpu", GPU, True, "cpu", "--device", False),
+        ("auto", GPU, False, "cpu", "without CUDA", True),
+        ("auto", TPU, False, "cpu", "no TPU backend", True),
+    ],
+)
+def test_the_choice_has_a_reason(device, found, cuda_build, chosen, reason, warns):
+    selection = select_backend("auto", device, found, cuda_build)
+    assert (selection.backend, selection.device, selection.wasteful) == ("llamacpp", chosen, warns)
+    assert reason in selection.reason
+
+
+@pytest.mark.parametrize(
+    ("device", "found", "message"),
+    [
+        ("gpu", None, "no GPU"),
+        ("tpu", GPU, "no TPU"),
+        ("gpu", GPU, "CUDA"),
+        ("tpu", TPU, "backend"),
+    ],
+)
+def test_a_demanded_accelerator_is_never_swapped_for_the_cpu(device, found, message):
+    with pytest.raises(OptionError, match=message):
+        select_backend("auto", device, found, llamacpp_has_gpu=False)

@@ -1,0 +1,47 @@
+import asyncio
+
+import pytest
+
+from arriero.backends.contract import Capacity
+from arriero.backends.scripted import ScriptedBackend
+from arriero.engine.engine import Engine
+from tests.support.scripted import counting, text_tools
+
+
+class Bench:
+    """An engine over the scripted backend, which raises on any breach of the contract."""
+
+    def __init__(self, tokenizer, script=counting, max_drafts=0, **capacity):
+        sizes = {"slots": 4, "sequence_tokens": 512, "total_tokens": 2048, "step_tokens": 32}
+        capacity = Capacity(**sizes | {"step_outputs": 8} | capacity)
+        self.backend = ScriptedBackend(script, tokenizer.size, capacity)
+        self.engine = Engine(self.backend, tokenizer, max_drafts)
+
+    def run(self, *waves):
+        """Submits each wave of requests once the one before has ended. Returns their updates."""
+
+        async def run_waves():
+            async with self.engine.running():
+                return [updates for wave in waves for updates in await self.collect(wave)]
+
+        return asyncio.run(run_waves())
+
+    async def collect(self, requests):
+        queue, results = asyncio.Queue(), [[] for _ in requests]
+        generations = self.engine.submit(requests, queue.put_nowait)
+        while not all(r and (r[-1].finish or r[-1].error) for r in results):
+            update = await queue.get()
+            results[update.index].append(update)
+            if requests[update.index].pace == "lockstep" and not update.error:
+                self.engine.resume([generations[update.index]])
+        return results
+
+
+@pytest.fixture(scope="session")
+def tokenizer(smollm):
+    return text_tools(smollm)[0]
+
+
+@pytest.fixture(scope="session")
+def bench(tokenizer):
+    return lambda *args, **options: Bench(tokenizer, *args, **options)

@@ -1,0 +1,40 @@
+"""Detokenizing and stop strings, however the text is cut into tokens."""
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from arriero.engine.detokenizer import Detokenizer, StopMatcher
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cn", "Co"])))
+def test_pieces_join_to_the_text(tokenizer, text):
+    tokens = tokenizer.encode(text)
+    assert "".join(map(Detokenizer(tokenizer).push, tokens)) == tokenizer.decode(tokens)
+
+
+def test_a_character_is_held_until_it_is_whole(tokenizer):
+    pieces = list(map(Detokenizer(tokenizer).push, tokenizer.encode("🦙龘")))
+    assert len(pieces) > 2
+    assert [piece for piece in pieces if piece] == ["🦙", "龘"]
+
+
+@given(
+    pieces=st.lists(st.text("abc", max_size=4), max_size=8),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_text_ends_before_the_first_stop_string_to_complete(pieces, stops):
+    text, expected, stopped = "".join(pieces), "".join(pieces), False
+    for end in range(len(text) + 1):
+        if matched := [stop for stop in stops if text[:end].endswith(stop)]:
+            expected, stopped = text[: end - max(map(len, matched))], True
+            break
+
+    matcher, shown = StopMatcher(stops), ""
+    for piece in pieces:
+        shown += "" if matcher.stopped else matcher.push(piece)
+    assert (shown + matcher.flush(), matcher.stopped) == (expected, stopped)
+
+
+def test_only_what_may_begin_a_stop_string_is_held():
+    matcher = StopMatcher(["\nUser:"])
+    assert [matcher.push(piece) for piece in ("Hi\n", "Us", "ually")] == ["Hi", "", "\nUsually"]
