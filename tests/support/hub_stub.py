@@ -31,6 +31,7 @@ class HubStub:
         self.status = None  # When set, every request gets it.
         self.cut_after = {}  # File name -> offset at which every transfer of it breaks off.
         self.corrupt = set()  # Names of files that are sent with wrong bytes.
+        self.ranges = True  # Whether Range is heeded.
         self.flowing = threading.Event()  # Clear it to stall file transfers.
         self.flowing.set()
         self.transfers = []
@@ -106,13 +107,19 @@ class _Handler(BaseHTTPRequestHandler):
         stat = path.stat()
         size = stat.st_size
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        etag = f'"{size}-{stat.st_mtime_ns}"'
+        if not stub.ranges or self.headers.get("If-Range", etag) != etag:
+            wanted = None
         start = int(wanted[1]) if wanted else 0
+        if wanted and start >= size:
+            self._reply(416)
+            return
         end = min(size, int(wanted[2]) + 1) if wanted and wanted[2] else size
         transfer = Transfer(name, start)
         stub.transfers.append(transfer)
         self.send_response(206 if wanted else 200)
         self.send_header("Content-Length", str(end - start))
-        self.send_header("ETag", f'"{size}-{stat.st_mtime_ns}"')
+        self.send_header("ETag", etag)
         if wanted:
             self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
         self.end_headers()

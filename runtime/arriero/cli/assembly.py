@@ -55,6 +55,9 @@ def build_service(options: ServeOptions) -> Service:
         selection.device.upper(),
         selection.reason,
     )
+    log.info(
+        "Threads: %d for decoding, %d for batches", settings.n_threads, settings.n_threads_batch
+    )
     sizes = loader.Sizes(
         context_tokens=total,
         min_context_tokens=inputs + 1 if inputs else 0,

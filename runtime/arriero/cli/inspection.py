@@ -3,9 +3,10 @@
 import dataclasses
 import json
 
-from arriero.backends.llamacpp import settings
+from arriero.backends.llamacpp import conversion, settings
 from arriero.model import memory
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.units import format_bytes
 
 _USUAL_CONTEXT = 8192
@@ -13,15 +14,14 @@ _USUAL_CONTEXT = 8192
 
 def print_report(checkpoint: Checkpoint, quantize: str | None, as_json: bool) -> None:
     facts = served = checkpoint.facts
-    if facts.format == "gguf":
+    if isinstance(checkpoint, GgufCheckpoint):
         settings.refuse_weight_type(quantize)
     else:
         wanted = quantize or settings.DEFAULT_WEIGHT_TYPE
         weight_type = settings.ggml_type_name("--quantize", wanted, settings.WEIGHT_TYPES)
-        weight_bytes = int(facts.parameters * settings.bits_per_weight(weight_type) / 8)
-        served = dataclasses.replace(facts, weight_type=weight_type, weight_bytes=weight_bytes)
+        served = conversion.expected_facts(checkpoint, weight_type)
     needs = memory.memory_needs(served)
-    contexts = sorted({min(_USUAL_CONTEXT, facts.context_length), facts.context_length})
+    contexts = sorted({min(_USUAL_CONTEXT, served.context_length), served.context_length})
 
     if as_json:
         report = dataclasses.asdict(facts) | {"kv_bytes_per_token": facts.kv_bytes_per_token}

@@ -1,9 +1,10 @@
 """From the MODEL argument to a checkpoint in one of the two formats."""
 
+from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.files.source import open_source
 from arriero.model.gguf_checkpoint import GgufCheckpoint
-from arriero.model.gguf_names import choose_gguf
+from arriero.model.gguf_names import choose_gguf, is_gguf
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
 
@@ -20,5 +21,11 @@ def open_checkpoint(
     wants_gguf = source.gguf_file or source.gguf_type
     if not wants_gguf and (SINGLE_FILE in files.names or INDEX in files.names):
         return SafetensorsCheckpoint(files, source.name, rope)
+    stray = any(name.endswith(".safetensors") for name in files.names)
+    if stray and not wants_gguf and not any(map(is_gguf, files.names)):
+        raise ModelError(
+            f"{files.label} has neither {SINGLE_FILE} nor {INDEX}; "
+            "use a whole model in transformers' layout."
+        )
     file = source.gguf_file or choose_gguf(files.names, source.gguf_type, files.label)
     return GgufCheckpoint(files, file, source.name, rope)

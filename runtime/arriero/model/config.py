@@ -7,7 +7,7 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from arriero.errors import ModelError
-from arriero.model.rope import Rope, RopeOverride, rope_from_config
+from arriero.model.rope import Positions, Rope, RopeOverride, rope_from_config
 
 # transformers' defaults, where they differ by family. Older files leave such keys out.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -26,6 +26,8 @@ HEAD = "lm_head.weight"
 
 
 class _ConfigJson(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(allow_inf_nan=False)
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
@@ -33,13 +35,13 @@ class _ConfigJson(pydantic.BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    max_position_embeddings: PositiveInt
-    rms_norm_eps: PositiveFloat = 1e-6
+    max_position_embeddings: Positions
+    rms_norm_eps: float = pydantic.Field(1e-6, gt=0, lt=1)
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
-    sliding_window: PositiveInt | None = None
+    sliding_window: Positions | None = None
     use_sliding_window: bool = False
     rope_theta: PositiveFloat | None = None
     rope_scaling: dict[str, Any] | None = None
@@ -111,6 +113,14 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
         ) from error
     if config.hidden_act not in ("silu", "swish"):
         raise ModelError(f"The activation {config.hidden_act!r} is not supported; use a GGUF file.")
+    heads = config.num_attention_heads
+    kv_heads = config.num_key_value_heads or heads
+    head_dim = config.head_dim or config.hidden_size // heads
+    if heads % kv_heads or head_dim % 2 or not head_dim:
+        raise ModelError(
+            f"config.json gives {heads} query and {kv_heads} KV heads of size {head_dim}; mend it, "
+            "as the first must be a multiple of the second, and the size even."
+        )
 
     biased = set()
     if family == "qwen2":
@@ -127,9 +137,9 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
         layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads or config.num_attention_heads,
-        head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         context_length=context,
         sliding_window=config.sliding_window if windowed else None,
         norm_eps=config.rms_norm_eps,

@@ -21,7 +21,7 @@ class GenerationConfig(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 
     temperature: float | None = pydantic.Field(None, ge=0)
-    top_k: int | None = pydantic.Field(None, ge=-1)
+    top_k: int | None = pydantic.Field(None, ge=-1, lt=1 << 31)
     top_p: float | None = pydantic.Field(None, ge=0, le=1)
     min_p: float | None = pydantic.Field(None, ge=0, le=1)
     repetition_penalty: float | None = pydantic.Field(None, gt=0)

@@ -12,7 +12,7 @@ from arriero.errors import ModelError, OptionError
 from arriero.model.facts import ModelFacts
 from arriero.model.files.base import ModelFiles
 from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
-from arriero.model.gguf_header import GgufHeader, read_gguf_header
+from arriero.model.gguf_header import WINDOW_KEY, GgufHeader, read_gguf_header
 from arriero.model.gguf_names import part_names
 from arriero.model.rope import Rope, RopeOverride, RopeType
 
@@ -55,7 +55,8 @@ class GgufCheckpoint:
         value = self.metadata.get(f"{self.architecture}.{key}")
         if isinstance(value, list):  # One value a layer. The largest gives a safe size.
             value = max(value, default=None)
-        if isinstance(value, int | float) and value > 0:
+        kind = int | float if isinstance(default, float) else int
+        if isinstance(value, kind) and 0 < value < math.inf:
             return value
         if default is None:
             raise ModelError(
@@ -69,10 +70,16 @@ class GgufCheckpoint:
         """The settings in force, and the context length under them."""
         kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
         factor = self._number("rope.scaling.factor", 1.0)
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise ModelError(
+                f"RoPE scaling {kind!r} in {self._label} is not supported; use another file."
+            )
         if "rope_freqs.weight" in self._header.tensors:
             kind = "llama3"
-        elif factor == 1 and kind != "longrope":
-            kind = "none"
+        elif "rope_factors_long.weight" in self._header.tensors:
+            kind = "longrope"
+        elif kind == "none" or (factor == 1 and kind != "longrope"):
+            kind, factor = "none", 1.0
         if self.rope_override and (
             kind in ("llama3", "longrope") or self.rope_override.type == "llama3"
         ):
@@ -80,13 +87,21 @@ class GgufCheckpoint:
                 "llama3 and longrope scaling are part of a GGUF file's weights, so --rope-scaling "
                 "and --rope-factor cannot add or change them; serve the safetensors checkpoint."
             )
+        # llama.cpp would go on applying it, though it belongs with the scaling that is replaced.
+        if self.rope_override and self._number("rope.scaling.attn_factor", 1.0) != 1:
+            raise OptionError(
+                f"{self._label} has an attention factor of its own, so --rope-scaling and "
+                "--rope-factor cannot change its scaling; serve the safetensors checkpoint."
+            )
         own = Rope(
             theta=self._number("rope.freq_base", 10000.0),
             type=cast(RopeType, kind),
             factor=factor,
             original_context=self._number("rope.scaling.original_context_length", 0),
         )
-        return self.rope_override.apply(own, own.context_length(self._number("context_length")))
+        declared = own.context_length(self._number("context_length"))
+        rope, context = self.rope_override.apply(own, declared)
+        return rope, min(context, self.metadata.get(WINDOW_KEY) or context)
 
     @cached_property
     def facts(self) -> ModelFacts:

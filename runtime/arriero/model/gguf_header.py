@@ -16,9 +16,28 @@ from arriero.units import MIB, format_bytes
 
 MAX_HEADER_BYTES = 256 * MIB
 
+# Keys of our own, which llama.cpp ignores.
+END_IDS_KEY = "arriero.eos_token_ids"  # GGUF has room for three, and most converters write one.
+WINDOW_KEY = "arriero.sliding_window"  # A limit on the context that no RoPE scaling lifts.
+
 _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+
+# The types of the keys that are used as they are; [str] is a list of strings.
+_KEY_TYPES: dict[str, type | list[type]] = {
+    "general.alignment": int,
+    "general.architecture": str,
+    "split.count": int,
+    END_IDS_KEY: [int],
+    WINDOW_KEY: int,
+    "tokenizer.ggml.model": str,
+    "tokenizer.ggml.pre": str,
+    "tokenizer.ggml.tokens": [str],
+    "tokenizer.ggml.token_type": [int],
+    "tokenizer.ggml.merges": [str],
+    **{f"tokenizer.ggml.{role}_token_id": int for role in ("bos", "eos", "eot", "eom")},
+}
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,12 @@ class _Reader:
         return self.values(kind, 1)[0]
 
 
+def _has_type(value: object, kind: type | list[type]) -> bool:
+    if isinstance(kind, list):  # The items of an array all have one type.
+        return isinstance(value, list) and all(type(item) is kind[0] for item in value[:1])
+    return type(value) is kind
+
+
 def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
     reader = _Reader(files, name)
     magic = reader.take(4)
@@ -106,11 +131,16 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
     if max(tensor_count, key_count) > 1 << 20:
         raise reader.damaged("it declares over a million entries")
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
+    for key, kind in _KEY_TYPES.items():
+        if key in metadata and not _has_type(metadata[key], kind):
+            raise reader.damaged(f"{key} has the wrong type")
 
     tensors, data_bytes = {}, 0
     for _ in range(tensor_count):
         tensor_name = reader.string()
-        shape = reader.numbers("Q", reader.number("I"))[::-1]
+        if (dimensions := reader.number("I")) > 4:
+            raise reader.damaged(f"it has a tensor of {dimensions} dimensions")
+        shape = reader.numbers("Q", dimensions)[::-1]
         type_id, offset = reader.number("I"), reader.number("Q")
         if type_id not in GGML_QUANT_SIZES:
             raise ModelError(
@@ -124,7 +154,7 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
         data_bytes = max(data_bytes, offset + nbytes)
 
     alignment = metadata.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1:
+    if alignment < 1:
         raise reader.damaged("general.alignment is not a positive number")
     expected = reader.offset + -reader.offset % alignment + data_bytes
     if tensors and reader.size < expected:

@@ -6,7 +6,9 @@ from collections.abc import Collection
 from arriero.errors import ModelError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
-_TYPE = re.compile(r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?(?:16|32)))\b", re.I)
+_TYPE = re.compile(
+    r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4))(?![a-z0-9])", re.I
+)
 _PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
 
 
@@ -42,7 +44,7 @@ def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> 
     if weight_type is None and len(models) == 1:
         return models[0]
     for wanted in (weight_type,) if weight_type else _PREFERRED_TYPES:
-        matching = [name for name in models if _weight_type(name) == wanted.upper()]
+        matching = [name for name in models if _weight_type(name) == _normal(wanted)]
         if len(matching) == 1:
             return matching[0]
         if matching:
@@ -55,7 +57,11 @@ def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> 
 
 def _weight_type(name: str) -> str | None:
     found = _TYPE.findall(name)
-    return str(found[-1]).upper() if found else None
+    return _normal(found[-1]) if found else None
+
+
+def _normal(weight_type: str) -> str:
+    return re.sub(r"^FP", "F", weight_type.upper())
 
 
 def _some(names: list[str], most: int = 30) -> str:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal, cast, get_args
+from typing import Annotated, Any, Literal, cast, get_args
 
 import pydantic
 
@@ -10,6 +10,8 @@ from arriero.errors import ModelError, OptionError
 
 RopeType = Literal["none", "linear", "yarn", "llama3"]
 ROPE_TYPES: tuple[str, ...] = get_args(RopeType)
+MAX_POSITIONS = (1 << 31) - 1  # Backends count them in an int32.
+Positions = Annotated[int, pydantic.Field(gt=0, le=MAX_POSITIONS)]
 
 
 @dataclass(frozen=True)
@@ -84,12 +86,12 @@ class RopeOverride:
 class _Scaling(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
-    rope_theta: pydantic.PositiveFloat | None = None
-    factor: pydantic.PositiveFloat | None = None
-    original_max_position_embeddings: pydantic.PositiveInt | None = None
+    rope_theta: float | None = pydantic.Field(None, gt=1, lt=1e38)  # Stored as a float32.
+    factor: float | None = pydantic.Field(None, ge=1, le=1024)
+    original_max_position_embeddings: Positions | None = None
     low_freq_factor: pydantic.PositiveFloat = 1.0
     high_freq_factor: pydantic.PositiveFloat = 4.0
-    attention_factor: pydantic.PositiveFloat | None = None
+    attention_factor: float | None = pydantic.Field(None, gt=0, le=1024)
 
 
 # Keys that change the result, with the only values that every backend computes.

@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 
 from arriero.errors import ModelError
-from arriero.model.config import HEAD, ModelConfig, parse_config, supported_family
+from arriero.model.config import EMBEDDING, HEAD, ModelConfig, parse_config, supported_family
 from arriero.model.facts import ModelFacts
 from arriero.model.files.base import ModelFiles, read_json
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_header import FLOAT_BYTES, StoredTensor, read_safetensors_header
-from arriero.model.text.tokenizer_json import TokenizerFiles
+from arriero.model.text.tokenizer_json import TokenizerFiles, template_files
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -26,7 +26,6 @@ _METADATA_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
     "chat_template.json",
 )
 
@@ -66,6 +65,9 @@ class SafetensorsCheckpoint:
         for name in self.weight_files:
             stored |= read_safetensors_header(self.files, name)
         shapes = self.config.tensor_shapes()
+        if self.config.tied and EMBEDDING not in stored and HEAD in stored:
+            # safetensors' save_model keeps one name of a shared tensor, and it is the head's.
+            stored[EMBEDDING] = stored.pop(HEAD)
         if HEAD in stored:
             shapes[HEAD] = (self.config.vocab_size, self.config.hidden_size)
 
@@ -116,11 +118,12 @@ class SafetensorsCheckpoint:
     def fingerprint(self) -> str:
         """Changes with any file or setting that a conversion depends on."""
         rope = dataclasses.astuple(self.config.rope)
-        parts = [*map(self.files.identity, self._needed_files()), rope]
+        parts = [*map(self.files.identity, self._needed_files()), rope, self.config.context_length]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
     def fetch(self) -> list[Path]:
         return [self.files.fetch(name) for name in self._needed_files()]
 
     def _needed_files(self) -> list[str]:
-        return [*(name for name in _METADATA_FILES if name in self.files.names), *self.weight_files]
+        metadata = (name for name in _METADATA_FILES if name in self.files.names)
+        return [*metadata, *template_files(self.files).values(), *self.weight_files]

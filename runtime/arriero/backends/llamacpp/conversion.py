@@ -1,14 +1,19 @@
 """Makes the GGUF file that llama.cpp runs a safetensors checkpoint from."""
 
 import ctypes
+import dataclasses
+import glob
 import logging
 import os
 import shutil
+import uuid
 from pathlib import Path
 
+from arriero.backends.llamacpp.settings import bits_per_weight
 from arriero.errors import ModelError
 from arriero.model import cache
-from arriero.model.convert.writer import CONVERTER_VERSION, write_gguf
+from arriero.model.convert.writer import CONVERTER_VERSION, converted_context_length, write_gguf
+from arriero.model.facts import ModelFacts
 from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.safetensors_header import FLOAT_BYTES
 from arriero.units import MIB
@@ -24,10 +29,11 @@ def convert(
     need_tokenizer: bool = True,
 ) -> None:
     """`output` appears whole or not at all, and a file that is there stays until then."""
-    # The name is fixed, so that a killed conversion's leftovers are removed by the next.
-    scratch = output.with_name(f".{output.name}.partial")
+    # A name of its own, so that two conversions to one path never publish each other's halves.
+    scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex}.partial")
     with cache.writing_to(output):
-        shutil.rmtree(scratch, ignore_errors=True)
+        for leftover in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)  # From a conversion that was killed.
         scratch.mkdir()
         try:
             plain, result = scratch / "plain.gguf", scratch / "result.gguf"
@@ -40,6 +46,16 @@ def convert(
             cache.publish(result, output)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
+
+
+def expected_facts(checkpoint: SafetensorsCheckpoint, weight_type: str) -> ModelFacts:
+    """Those of the converted file, with the least that its weights can weigh."""
+    return dataclasses.replace(
+        checkpoint.facts,
+        weight_type=weight_type,
+        weight_bytes=int(checkpoint.facts.parameters * bits_per_weight(weight_type) / 8),
+        context_length=converted_context_length(checkpoint.config),
+    )
 
 
 def cached_path(checkpoint: SafetensorsCheckpoint, weight_type: str, root: cache.Cache) -> Path:

@@ -1,6 +1,5 @@
 """From a checkpoint to a running llama.cpp backend: convert if need be, size, load, warm up."""
 
-import dataclasses
 import logging
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ from arriero.backends import host
 from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
 from arriero.backends.llamacpp import conversion, library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
-from arriero.backends.llamacpp.model import Model
+from arriero.backends.llamacpp.model import Model, without_aborting
 from arriero.backends.llamacpp.settings import (
     DEFAULT_WEIGHT_TYPE,
     LlamaCppSettings,
@@ -19,10 +18,10 @@ from arriero.errors import ModelError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
-from arriero.model.convert.writer import converted_context_length
 from arriero.model.facts import ModelFacts
 from arriero.model.files.folder import FolderFiles
 from arriero.model.gguf_checkpoint import GgufCheckpoint
+from arriero.model.gguf_header import WINDOW_KEY
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.text.chat_template import ChatTemplate
@@ -68,28 +67,14 @@ def load(
 
     facts = gguf.facts
     capacity = _capacity(facts, settings, sizes)  # From the header, before any long download.
-    model = Model(gguf.fetch(), settings)
-    if isinstance(checkpoint, SafetensorsCheckpoint):
-        files = checkpoint.tokenizer_files()
-        tokenizer, templates = files.tokenizer(), files.chat_templates()
-    else:
-        tokenizer = tokenizer_from_gguf(gguf.metadata, fallback=model.tokenizer)
-        templates = chat_templates_from_gguf(gguf.metadata)
-    rope = gguf.rope[0] if gguf.rope_override else None
-    backend = LlamaCppBackend(model, capacity, settings, facts.weight_type, rope)
-
-    # Touches every weight, so that the first request is not the one to find a fault or wait.
-    [result] = backend.step([Chunk(0, [tokenizer.bos_id or 0], 0, 1, 1, Sampling(), draw=True)])
-    backend.release(0)
-    if result.error:
-        raise ModelError(result.error)
+    parts = gguf.fetch()
+    loaded = without_aborting(lambda: _start(checkpoint, gguf, settings, capacity), str(parts[0]))
     log.info(
-        "Loaded %s: %s, %s of %s weights, %d threads, vector instructions: %s",
+        "Loaded %s: %s, %s of %s weights, vector instructions: %s",
         checkpoint.name,
         facts.architecture,
         format_bytes(facts.weight_bytes),
         facts.weight_type,
-        settings.n_threads,
         " ".join(library.vector_instructions()) or "none, so it will be slow",
     )
     log.info(
@@ -99,6 +84,29 @@ def load(
         capacity.total_tokens,
         capacity.slots,
     )
+    if window := gguf.metadata.get(WINDOW_KEY):
+        log.info("On llama.cpp, the context ends at the model's sliding window of %d", window)
+    return loaded
+
+
+def _start(
+    checkpoint: Checkpoint, gguf: GgufCheckpoint, settings: LlamaCppSettings, capacity: Capacity
+) -> Loaded:
+    model = Model(gguf.fetch(), settings)
+    if isinstance(checkpoint, SafetensorsCheckpoint):
+        files = checkpoint.tokenizer_files()
+        tokenizer, templates = files.tokenizer(), files.chat_templates()
+    else:
+        tokenizer = tokenizer_from_gguf(gguf.metadata, fallback=model.tokenizer)
+        templates = chat_templates_from_gguf(gguf.metadata)
+    rope = gguf.rope[0] if gguf.rope_override else None
+    backend = LlamaCppBackend(model, capacity, settings, gguf.facts.weight_type, rope)
+
+    # Touches every weight, so that the first request is not the one to find a fault or wait.
+    [result] = backend.step([Chunk(0, [tokenizer.bos_id or 0], 0, 1, 1, Sampling(), draw=True)])
+    backend.release(0)
+    if result.error:
+        raise ModelError(result.error)
     return Loaded(backend, tokenizer, ChatTemplate(templates, tokenizer))
 
 
@@ -112,13 +120,7 @@ def _converted(
     path = conversion.cached_path(checkpoint, weight_type, cache)
     if not path.exists():
         # If it cannot fit even at the least that this type can weigh, say so before downloading.
-        facts = checkpoint.facts
-        smallest = dataclasses.replace(
-            facts,
-            weight_bytes=int(facts.parameters * bits_per_weight(weight_type) / 8),
-            context_length=converted_context_length(checkpoint.config),
-        )
-        _capacity(smallest, settings, sizes)
+        _capacity(conversion.expected_facts(checkpoint, weight_type), settings, sizes)
         conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
     return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
 

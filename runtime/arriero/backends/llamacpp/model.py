@@ -3,7 +3,11 @@
 import ctypes
 import itertools
 import os
+import queue
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from arriero.backends.llamacpp.library import first_error, initialize, llama
 from arriero.backends.llamacpp.settings import NUMA_MODES, LlamaCppSettings
@@ -16,6 +20,45 @@ _LOAD_MODES = {  # By (mmap, mlock).
     (False, True): llama.LLAMA_LOAD_MODE_MLOCK,
     (True, True): llama.LLAMA_LOAD_MODE_MMAP_MLOCK,
 }
+
+_T = TypeVar("_T")
+
+
+def without_aborting(work: Callable[[], _T], label: str) -> _T:
+    """llama.cpp checks much of a file by assertions, which would end the process with a core dump.
+
+    Their callback can neither raise nor return, so `work` gets a thread that can be left in it.
+    """
+    outcome: queue.SimpleQueue[tuple[_T] | BaseException] = queue.SimpleQueue()
+
+    def on_abort(message: bytes) -> None:
+        reason = message.decode(errors="replace").partition(": ")[2].strip()
+        outcome.put(_cannot_load(label, reason))
+        threading.Event().wait()
+
+    def run(_callback: object) -> None:  # The callback must live as long as the thread.
+        try:
+            outcome.put((work(),))
+        except BaseException as error:
+            outcome.put(error)
+
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(on_abort)
+    llama._lib.ggml_set_abort_callback(callback)
+    try:
+        threading.Thread(target=run, args=(callback,), daemon=True).start()
+        result = outcome.get()
+    finally:
+        llama._lib.ggml_set_abort_callback(None)
+    if isinstance(result, BaseException):
+        raise result
+    return result[0]
+
+
+def _cannot_load(label: str, reason: str) -> ModelError:
+    return ModelError(
+        f"llama.cpp cannot load {label} ({reason}); "
+        "use an undamaged GGUF file of an architecture that it supports."
+    )
 
 
 def model_params(settings: LlamaCppSettings) -> llama.llama_model_params:
@@ -40,10 +83,7 @@ class Model:
         paths = (ctypes.c_char_p * len(parts))(*map(os.fsencode, parts))
         handle = llama.llama_model_load_from_splits(paths, len(parts), model_params(settings))
         if not handle:
-            raise ModelError(
-                f"llama.cpp cannot load {parts[0]} ({first_error()}); "
-                "use an undamaged GGUF file of an architecture that it supports."
-            )
+            raise _cannot_load(str(parts[0]), first_error())
         self.handle = handle
         # These keep a state that cannot be cut back to a prefix, or do not predict a next token.
         for kind, unsupported in (

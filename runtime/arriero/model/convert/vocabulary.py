@@ -6,8 +6,8 @@ from typing import Any
 import gguf
 
 from arriero.errors import ModelError
+from arriero.model.gguf_header import END_IDS_KEY
 from arriero.model.text.fast_vocabulary import BYTE_TOKEN
-from arriero.model.text.gguf_tokenizer import END_IDS_KEY
 from arriero.model.text.pre_tokenizers import PRE_TOKENIZERS
 from arriero.model.text.tokenizer import Tokenizer
 from arriero.model.text.tokenizer_json import TokenizerFiles, stages

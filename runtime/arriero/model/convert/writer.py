@@ -13,6 +13,8 @@ from arriero.model.config import EMBEDDING, HEAD, ModelConfig
 from arriero.model.convert import tensors
 from arriero.model.convert.vocabulary import UnnamedTokenizerError, write_vocabulary
 from arriero.model.generation_config import generation_config_to_gguf
+from arriero.model.gguf_header import WINDOW_KEY
+from arriero.model.rope import MAX_POSITIONS
 from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.safetensors_header import FLOAT_BYTES, StoredTensor
 from arriero.progress import byte_progress
@@ -30,7 +32,7 @@ _FILE_TYPES = {
 
 def converted_context_length(config: ModelConfig) -> int:
     """llama.cpp runs these families with no sliding window, which is right only inside it."""
-    return min(config.context_length, config.sliding_window or config.context_length)
+    return min(config.context_length, config.sliding_window or MAX_POSITIONS)
 
 
 def write_gguf(
@@ -109,6 +111,8 @@ def _equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) ->
 def _write_dimensions(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
     writer.add_vocab_size(config.vocab_size)
     writer.add_context_length(converted_context_length(config))
+    if config.sliding_window:
+        writer.add_uint32(WINDOW_KEY, config.sliding_window)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_block_count(config.layers)

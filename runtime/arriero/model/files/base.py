@@ -1,11 +1,14 @@
 """One view of a model's files, wherever they are."""
 
+import codecs
 import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
 from arriero.errors import ModelError
+
+TEMPLATE_FOLDER = "additional_chat_templates"  # The one subfolder that a checkpoint has.
 
 
 class ModelFiles(Protocol):
@@ -35,8 +38,10 @@ class ModelFiles(Protocol):
 
 def read_text(files: ModelFiles, name: str) -> str:
     try:
-        # Editors on Windows add a BOM. Reading as text also turns CRLF into LF.
-        return files.fetch(name).read_text(encoding="utf-8-sig")
+        data = files.fetch(name).read_bytes()
+        # Editors on Windows add a BOM and CRLF, and PowerShell's redirection writes UTF-16.
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
     except (OSError, UnicodeDecodeError) as error:
         raise ModelError(
             f"Cannot read {name} in {files.label} ({error}); it must be a readable UTF-8 file."

@@ -146,6 +146,8 @@ class RemoteFile:
                 yield response
         except httpx2.RequestError as error:
             raise _InterruptedError(str(error) or type(error).__name__) from error
+        except httpx2.InvalidURL as error:
+            raise ModelError(f"The URL of {self.label} is not valid; check it.") from error
 
     def _retry(self, attempt: Callable[[], None], gained: Callable[[], int]) -> None:
         failures, best = 0, gained()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from arriero.errors import ModelError
+from arriero.model.files.base import TEMPLATE_FOLDER
 
 
 @contextmanager
@@ -29,7 +30,10 @@ class FolderFiles:
         self.label = str(folder)
         self.revision = revision
         with _reading(folder):
-            paths = folder.rglob("*") if nested else folder.iterdir()
+            paths = [
+                *folder.iterdir(),
+                *folder.glob("*/**/*" if nested else f"{TEMPLATE_FOLDER}/*"),
+            ]
             # macOS leaves a "._name" file beside each file that it copies to another system.
             self.names = {
                 path.relative_to(folder).as_posix()

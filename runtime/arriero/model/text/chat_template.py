@@ -74,7 +74,9 @@ class ChatTemplate:
             )
         if continue_final_message:
             last = messages[-1]
-            messages = [*messages[:-1], last | {"content": f"{last['content']}{_END_OF_MESSAGE}"}]
+            # The space after the mark shows whether the template trims the message.
+            marked = f"{last.get('content') or ''}{_END_OF_MESSAGE} "
+            messages = [*messages[:-1], last | {"content": marked}]
         try:
             text = self._environment.get_template(name).render(
                 variables or {},
@@ -88,12 +90,14 @@ class ChatTemplate:
                 f"The model's chat template refused these messages: {error}", "messages"
             ) from error
         if continue_final_message:
-            text, found, _ = text.rpartition(_END_OF_MESSAGE)
+            text, found, rest = text.rpartition(_END_OF_MESSAGE)
             if not found:
                 raise ChatTemplateError(
                     "The model's chat template drops the last message, so it cannot be continued.",
                     "messages",
                 )
+            if not rest.startswith(" "):
+                return text.rstrip()
         return text
 
     def _name(self, with_tools: bool) -> str:

@@ -7,12 +7,11 @@ import tokenizers
 from gguf.constants import TokenType
 
 from arriero.errors import ModelError
+from arriero.model.gguf_header import END_IDS_KEY
 from arriero.model.text.fast_vocabulary import FastVocabulary
 from arriero.model.text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from arriero.model.text.tokenizer import Tokenizer, Vocabulary
 
-# GGUF has room for only three end tokens, and most converters write one.
-END_IDS_KEY = "arriero.eos_token_ids"
 _END_TEXTS = {
     "<|eot_id|>",
     "<|eom_id|>",
@@ -30,7 +29,15 @@ def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokeniz
         raise ModelError("The GGUF file holds no tokenizer; use one that does.")
     pre = PRE_TOKENIZERS.get(keys.get("pre", ""))
     if keys.get("model") != "gpt2" or pre is None:
-        return fallback()
+        other = fallback()
+        return Tokenizer(
+            other.vocabulary,
+            size=other.size,
+            bos_id=other.bos_id,
+            adds_bos=other.adds_bos,
+            eos_id=other.eos_id,
+            end_ids=metadata.get(END_IDS_KEY) or other.end_ids,
+        )
 
     tokens: list[str] = keys["tokens"]
     kinds: list[int] = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)

@@ -36,9 +36,10 @@ class Tokenizer:
         self.piece = vocabulary.piece
         self.size = size
         """The width of the model's logits, which may exceed the tokens that are defined."""
-        self.bos_id = bos_id
-        self.adds_bos = adds_bos and bos_id is not None
-        self.eos_id = eos_id
+        # llama.cpp, too, takes an id outside the vocabulary for none.
+        self.bos_id = bos_id if bos_id is not None and 0 <= bos_id < size else None
+        self.eos_id = eos_id if eos_id is not None and 0 <= eos_id < size else None
+        self.adds_bos = adds_bos and self.bos_id is not None
         self.end_ids = frozenset(t for t in (*end_ids, eos_id) if t is not None and 0 <= t < size)
         """Every token that ends a reply."""
         self.special_ids = self.end_ids | {

@@ -1,16 +1,20 @@
 """The tokenizer and chat template of a safetensors checkpoint."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+import pydantic
 import tokenizers
 
 from arriero.errors import ModelError
-from arriero.model.files.base import ModelFiles, read_json, read_text
+from arriero.model.files.base import TEMPLATE_FOLDER, ModelFiles, read_json, read_text
 from arriero.model.text.fast_vocabulary import FastVocabulary
 from arriero.model.text.tokenizer import Tokenizer
+
+_IDS = pydantic.TypeAdapter(list[int | None])
 
 
 def stages(component: Any) -> Iterator[dict[str, Any]]:
@@ -20,6 +24,13 @@ def stages(component: Any) -> Iterator[dict[str, Any]]:
             yield from stages(inner)
     elif component:
         yield component
+
+
+def template_files(files: ModelFiles) -> dict[str, str]:
+    """The chat templates that have a file of their own, by name."""
+    named = (re.fullmatch(rf"{TEMPLATE_FOLDER}/([^/]+)\.jinja", n) for n in sorted(files.names))
+    default = {"default": "chat_template.jinja"} if "chat_template.jinja" in files.names else {}
+    return default | {match[1]: match[0] for match in named if match}
 
 
 class TokenizerFiles:
@@ -57,31 +68,44 @@ class TokenizerFiles:
         return "ByteLevel" in kinds
 
     def tokenizer(self) -> Tokenizer:
-        configs = [read_json(self._files, n) for n in ("config.json", "generation_config.json")]
         added = self.fast.encode("a", add_special_tokens=True)
         # tokenizer.json's post-processor decides, as it does in transformers.
         adds_bos = added.special_tokens_mask[:1] == [1]
         return Tokenizer(
             FastVocabulary(self.fast, self.byte_level),
             size=self._vocab_size,
-            bos_id=added.ids[0] if adds_bos else self.named_token("bos", configs[0]),
+            bos_id=added.ids[0] if adds_bos else self._marker("bos"),
             adds_bos=adds_bos,
-            eos_id=self.named_token("eos", configs[0]),
-            end_ids=[token for config in configs for token in _ids(config.get("eos_token_id"))],
+            eos_id=self._marker("eos"),
+            end_ids=[*self._ids("config.json", "eos"), *self._ids("generation_config.json", "eos")],
         )
 
-    def named_token(self, role: str, config: dict[str, Any] | None = None) -> int | None:
+    def named_token(self, role: str) -> int | None:
         entry = self._config.get(f"{role}_token")
         text = entry.get("content") if isinstance(entry, dict) else entry
-        token = self.fast.token_to_id(text) if isinstance(text, str) else None
-        if token is None and config:
-            token = next(iter(_ids(config.get(f"{role}_token_id"))), None)
-        return token
+        return self.fast.token_to_id(text) if isinstance(text, str) else None
+
+    def _marker(self, role: str) -> int | None:
+        # Qwen's tokenizer says that there is no BOS, though its config.json gives one an id.
+        if self._config.get(f"{role}_token", "") is None:
+            return None
+        token = self.named_token(role)
+        return next(iter(self._ids("config.json", role)), None) if token is None else token
+
+    def _ids(self, file: str, role: str) -> list[int]:
+        value = read_json(self._files, file).get(f"{role}_token_id")
+        try:
+            ids = _IDS.validate_python(value if isinstance(value, list) else [value])
+        except pydantic.ValidationError as error:
+            raise ModelError(
+                f"{role}_token_id in {file} is {value!r}; make it a token id, or a list of them."
+            ) from error
+        return [token for token in ids if token is not None and token >= 0]
 
     def chat_templates(self) -> dict[str, str]:
         """By name, in transformers' order of precedence."""
-        if "chat_template.jinja" in self._files.names:
-            return {"default": read_text(self._files, "chat_template.jinja")}
+        if separate := template_files(self._files):
+            return {name: read_text(self._files, file) for name, file in separate.items()}
         stored = self._config.get("chat_template") or read_json(
             self._files, "chat_template.json"
         ).get("chat_template")
@@ -89,8 +113,3 @@ class TokenizerFiles:
             entries = (entry for entry in stored if isinstance(entry, dict))
             return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
         return {"default": stored} if isinstance(stored, str) else {}
-
-
-def _ids(value: object) -> list[int]:
-    listed = value if isinstance(value, list) else [value]
-    return [token for token in listed if isinstance(token, int) and token >= 0]

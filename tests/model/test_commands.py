@@ -1,0 +1,129 @@
+"""`arriero inspect` and `arriero convert`."""
+
+import json
+import os
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from arriero.model.checkpoint import open_checkpoint
+from arriero.units import GIB, MIB
+from tests.support.checkpoints import distance, make_tiny, token_logprobs
+from tests.support.process import arriero, refusal
+
+LLAMA31_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+def sparse_safetensors(folder):
+    """Llama 3.1 8B's true header, and a hole for its weights."""
+    config = transformers.LlamaConfig(**LLAMA31_8B)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = transformers.LlamaForCausalLM(config).state_dict()
+    header, end = {}, 0
+    for name, weight in weights.items():
+        start, end = end, end + 2 * weight.numel()
+        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
+
+
+def sparse_gguf(path):
+    """8 GiB of weights that are a hole, behind a header of several MiB."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(131072)
+    writer.add_embedding_length(4096)
+    writer.add_block_count(32)
+    writer.add_head_count(32)
+    writer.add_head_count_kv(8)
+    writer.add_token_list([f"token number {n}" for n in range(128256)])
+    writer.add_tensor_info("token_embd.weight", (1 << 20, 4096), np.dtype(np.float16), 8 * GIB)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + 32 + 8 * GIB)
+
+
+def inspected(*args):
+    result = arriero("inspect", *args, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_inspect_reads_only_the_header_of_an_8b_checkpoint(hub, tmp_path, models):
+    hub.repos["org/8B"] = tmp_path / "8B"
+    sparse_safetensors(tmp_path / "8B")
+    report = inspected("org/8B")
+    assert report["parameters"] == 8_030_261_248
+    assert report["weight_bytes"] == 2 * 8_030_261_248
+    assert report["kv_bytes_per_token"] == 128 * 1024
+    assert (report["rope_scaling"], report["revision"]) == ("llama3", hub.commit)
+    # 7.95 GiB of Q8_0, 1 or 16 GiB of KV cache, and the overhead.
+    usual, whole = report["memory"]
+    assert (usual["kv_tokens"], whole["kv_tokens"]) == (8192, 131072)
+    assert 8.95 < usual["bytes"] / GIB < 10
+    assert 23.95 < whole["bytes"] / GIB < 25
+    assert 0 < sum(transfer.sent for transfer in hub.transfers) < 100_000
+
+
+@pytest.mark.parametrize("model", ["org/8B:F16", "{url}/org/8B/resolve/main/m-F16.gguf"])
+def test_inspect_reads_only_the_header_of_a_gguf(model, hub, tmp_path, models):
+    folder = hub.repos["org/8B"] = tmp_path / "8B"
+    folder.mkdir()
+    sparse_gguf(folder / "m-F16.gguf")
+    report = inspected(model.format(url=hub.url))
+    assert (report["weight_bytes"], report["weight_type"]) == (8 * GIB, "F16")
+    assert (report["vocab_size"], report["kv_bytes_per_token"]) == (128256, 128 * 1024)
+    assert 3 * MIB < hub.bytes_sent("m-F16.gguf") < 6 * MIB
+
+
+def test_inspect_sizes_only_the_context_that_can_be_served(tmp_path):
+    text = arriero("inspect", make_tiny(tmp_path, "mistral", sliding_window=100)).stdout
+    assert "256 tokens, RoPE scaling none" in text
+    assert [line.split("  ")[0] for line in text.splitlines() if "Memory" in line] == [
+        "Memory at 100 tokens"
+    ]
+
+
+def test_convert_writes_what_serving_would_run(hub, tiny, tmp_path, models):
+    output = tmp_path / "new folder" / "tiny.gguf"
+    result = arriero("convert", "org/tiny", "-o", output, "--quantize=q5-1", "--n-threads=1")
+    assert result.stdout.startswith(f"Wrote {output}: Q5_1")
+    assert list(output.parent.iterdir()) == [output]
+    assert distance(token_logprobs(output, models), token_logprobs(tiny, models, "Q5_1")) == 0
+
+    before, after = (vars(open_checkpoint(str(m), models).facts) for m in (tiny, output))
+    assert {key for key in before if before[key] != after[key]} == {
+        "format",
+        "weight_type",
+        "weight_bytes",
+    }
+
+
+def test_convert_refuses_what_it_cannot_do(tiny, tiny_gguf, tmp_path):
+    output = tmp_path / "m.gguf"
+    assert "is GGUF already" in refusal("convert", tiny_gguf, "-o", output)
+    assert "use one of F32" in refusal("convert", tiny, "-o", output, "--quantize=awq")
+    assert "is no .gguf file" in refusal("convert", tiny, "-o", tmp_path)
+    assert not output.exists()
