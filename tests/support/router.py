@@ -1,6 +1,7 @@
 """A stand-in for TGI's router: its start-up, its batching loop and its checks on replies."""
 
 import itertools
+import math
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -95,6 +96,7 @@ class Router:
         self._round_tokens = round_tokens
         self._request_ids, self._batch_ids = itertools.count(), itertools.count()
         self._live = {}
+        self._budget = math.inf
 
     def start(self, max_input_tokens=255, max_total_tokens=256, max_prefill_tokens=256):
         shard = self.shard
