@@ -9,14 +9,15 @@ UV_VERSION := 0.13.15
 TOOLS := $(DEV_CACHE)/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
 BIN := .venv/bin
-LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels
+# PORTABLE=1 compiles for any CPU, as the images do. It takes twice as long.
+LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels $(if $(PORTABLE),--portable)
 # llama-cpp-python is compiled by our own script: its default build takes three times as long.
 SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-package llama-cpp-python
 
 export ARRIERO_DEV_CACHE := $(DEV_CACHE)
 export UV_SYSTEM_CERTS ?= 1
 
-.PHONY: help run setup test lint format protos bench
+.PHONY: help run setup test lint format protos bench soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +46,9 @@ protos: setup ## Regenerate the Python modules of the shard API's .proto files
 bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
 
+soak: setup ## Load a server for five minutes with clients that hang up
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
 .PHONY: crds images demo e2e cluster
 
 crds: setup ## Regenerate the CRD from the operator's typed spec
@@ -56,6 +60,9 @@ images: ## Build both images: REGISTRY=... [TAG=...] [PUSH=1]
 
 # The private cluster needs root and cgroup v1. See docs/kubernetes.md.
 CLUSTER ?= $(shell [ "$$(id -u)" = 0 ] && [ -d /sys/fs/cgroup/memory ] && echo private || echo kind)
+
+# The images need the portable wheel, so a new .venv takes that one too.
+demo e2e cluster: PORTABLE = 1
 
 ifeq ($(CLUSTER),private)
 demo: .venv/.runtime ## Serve a model from a throwaway cluster: [CLUSTER=private|kind|current]

@@ -2,11 +2,12 @@
 
 import json
 import platform
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from devcluster.common import CACHE, REGISTRY, ROOT, TAG, run, say
+from devcluster.common import CACHE, REGISTRY, ROOT, TAG, SetupError, run, say
 
 STORE = CACHE / "images"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -25,15 +26,18 @@ def build(archives: Path) -> None:
     if base not in _buildah("images", "--format", "{{.Name}}:{{.Tag}}").split():
         _build_base(base)
 
+    script = [sys.executable, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
+    # Not through `run`, which would hide its progress.
+    compiled = subprocess.run([*script, "--portable"], stdout=subprocess.PIPE, text=True)
+    if compiled.returncode:
+        raise SetupError("The images need llama.cpp, which did not compile.")
     say("Building the operator and runtime images (the first time takes a few minutes)")
-    # `make` has compiled the wheel already, so this only finds it.
-    wheel = run(sys.executable, ROOT / "scripts/build_llama_wheel.py", CACHE / "wheels")
     settings = {
         "BUILDER": "buildah",
         "REGISTRY": REGISTRY,
         "TAG": TAG,
         "BASE": base,
-        "WHEEL": wheel,
+        "WHEEL": compiled.stdout.strip(),
         "PUSH": "",
         "PLATFORM": "",
         # The host's certificates, in case it reaches package indexes through a proxy.

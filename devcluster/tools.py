@@ -18,10 +18,12 @@ APT_PACKAGES = [
     "iptables",
     "nftables",
     "openssl",
+    "qemu-user-static",
     "runc",
 ]
 CONDA_PACKAGES = [
     "etcd",
+    "grpcurl",
     "kubernetes-client=1.34.3",
     "kubernetes-helm=4.2.0",
     "kubernetes-node=1.34.3",

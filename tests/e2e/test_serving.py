@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
-from devcluster.common import MODEL_VARIABLE, ROOT
+from devcluster.common import MODEL_VARIABLE, ROOT, run
 from tests.e2e.cluster import eventually, manifest
 
 # In the model's chat format, where its first tokens are far from any tie.
@@ -67,6 +67,15 @@ def complete_over_grpc(address, pb):
         return reply.generations[0].generated_text.text
 
 
+def first_token_by_grpcurl(address):
+    """It knows the messages only through reflection."""
+    request = {"inputs": PROMPT, "stopping_parameters": {"max_new_tokens": 1}}
+    body = json.dumps({"batch": {"id": 2, "requests": [request]}})
+    method = "generate.v3.TextGenerationService/Prefill"
+    reply = json.loads(run("grpcurl", "-plaintext", "-d", body, f"{address}:50051", method))
+    return reply["generations"][0]["generatedText"]["text"]
+
+
 @contextlib.contextmanager
 def steady_traffic(http):
     """Fails if any request does while the block runs."""
@@ -103,6 +112,7 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     assert served_name(http) == "smollm2"
     for pb in (generate_v2_pb2, generate_v3_pb2):
         assert complete_over_grpc(ns.address("smollm2"), pb) == answer
+    assert first_token_by_grpcurl(ns.address("smollm2")) == answer.split()[0]
     assert {("Normal", "Progressing"), ("Normal", "Serving")} <= ns.events("smollm2")
 
     # An edit replaces the pod without dropping a request. The name is text, not a variable.
