@@ -32,7 +32,7 @@ def test_the_v1_layout_and_keys_are_fixed(hub, tmp_path, models):
     root = tmp_path / "cache"
     files = (p for p in root.rglob("*") if p.is_file() and p.suffix != ".lock")
     assert {path.relative_to(root).as_posix() for path in files} == {
-        "v1/converted/KEY1/Q8_0-c1.gguf",
+        "v1/converted/4a66d8d5e51d4e2b223c14ff/Q8_0-c1.gguf",
         "v1/hub/org--tiny/listings/main.json",
         f"v1/hub/org--tiny/listings/{COMMIT}.json",
         f"v1/hub/org--tiny/{COMMIT}/config.json",
@@ -48,7 +48,7 @@ def test_the_v1_layout_and_keys_are_fixed(hub, tmp_path, models):
     hub.status = 503
     assert open_checkpoint("org/tiny", models).files.size("a.gguf") == 7
 
-    planted = root / "v1/urls/KEY2/m.gguf"
+    planted = root / "v1/urls/ef4fa248e133c9986e6f9ee42b3c6bdf/m.gguf"
     files = UrlFiles("http://127.0.0.1:9/models/m.gguf?v=1", "m.gguf", models)
     assert files.identity("m.gguf") == f"{planted.parent.name}/m.gguf"
     planted.parent.mkdir(parents=True)
