@@ -16,6 +16,8 @@ SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-p
 
 export ARRIERO_DEV_CACHE := $(DEV_CACHE)
 export UV_SYSTEM_CERTS ?= 1
+# As pip does. Where Python may not write its own bytecode, every start would take seconds more.
+export UV_COMPILE_BYTECODE ?= 1
 
 .PHONY: help run setup test lint format protos bench soak
 
