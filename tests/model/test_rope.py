@@ -185,3 +185,8 @@ def test_an_unknown_type_in_a_gguf_is_refused_by_name(tiny_gguf, tmp_path, model
 def test_half_an_override_is_refused(scaling, factor, remedy, tiny, models):
     with pytest.raises(OptionError, match=remedy):
         token_logprobs(tiny, models, rope=RopeOverride.of(scaling, factor))
+
+
+@pytest.mark.parametrize(("kind", "context"), [("yarn", 128), ("linear", 128), ("llama3", 256)])
+def test_a_lower_factor_shortens_the_context_except_for_llama3(kind, context):
+    assert RopeOverride(factor=2).apply(Rope(10000, kind, 4, 64), 256)[1] == context

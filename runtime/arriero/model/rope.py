@@ -80,7 +80,7 @@ class RopeOverride:
         base = rope if kind == rope.type else Rope(rope.theta)
         changed = replace(base, type=kind, factor=factor, original_context=original)
         # Llama 3.1's context is not its original length times its factor, so it never shrinks.
-        return changed, max(int(original * factor), context if kind == rope.type else 0)
+        return changed, max(int(original * factor), context if kind == rope.type == "llama3" else 0)
 
 
 class _Scaling(pydantic.BaseModel):
