@@ -159,28 +159,41 @@ def test_grammars(shard, kind, grammar):
     assert reason(shard, generations) == "EOS_TOKEN"
 
 
+BAD_REQUESTS = [
+    ({"text": ""}, "empty"),
+    ({"text": " a" * 2000}, "2000 tokens"),
+    ({"max_new_tokens": 0}, "max_new_tokens"),
+    ({"parameters": {"temperature": math.nan}}, "temperature"),
+    ({"parameters": {"grammar": "(", "grammar_type": "GRAMMAR_TYPE_REGEX"}}, "grammar"),
+]
+
+
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"text": ""}, "empty"),
-        ({"text": " a" * 2000}, "2000 tokens"),
-        ({"max_new_tokens": 0}, "max_new_tokens"),
-        ({"parameters": {"temperature": math.nan}}, "temperature"),
-        ({"parameters": {"grammar": "(", "grammar_type": "GRAMMAR_TYPE_REGEX"}}, "grammar"),
-        ({"request_id": 1}, "id of its own"),
-    ],
+    ("options", "message"), [*BAD_REQUESTS, ({"request_id": 1}, "id of its own")]
 )
 def test_a_bad_prefill_fails_alone(server, shard, options, message):
     running = shard.prefill(0, shard.request(0, "Hello", 2))
     with pytest.raises(grpc.RpcError, match=message) as caught:
         shard.prefill(
-            1, shard.request(1, "a"), shard.request(**{"request_id": 2, "text": "b"} | options)
+            1, *(shard.request(**{"request_id": n, "text": "b"} | options) for n in (1, 2))
         )
     assert caught.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     shard.ClearCache(id=1)
     generations = [*running.generations, *shard.Decode(batches=[running.batch]).generations]
     assert ids_of(generations) == continuation(counting, server.tokenizer.encode("Hello"), 2)
     server.wait_until_idle()
+
+
+@pytest.mark.parametrize(("options", "message"), BAD_REQUESTS)
+def test_a_bad_request_spares_its_batch_mates(server, shard, options, message, caplog):
+    bad = shard.request(**{"request_id": 2, "text": "b"} | options)
+    reply = shard.prefill(0, bad, shard.request(1, "Hello", 2))
+    good, ended = sorted(reply.generations, key=lambda generation: generation.request_id)
+    assert (ended.generated_text.text, reason(shard, [ended])) == ("", "STOP_SEQUENCE")
+    assert (ended.request_id, reply.batch.request_ids) == (2, [1])
+    assert message in caplog.text
+    generations = [good, *shard.Decode(batches=[reply.batch]).generations]
+    assert ids_of(generations) == continuation(counting, server.tokenizer.encode("Hello"), 2)
 
 
 def test_calls_on_unknown_batches(shard):

@@ -17,6 +17,13 @@ _REASONS = {
 }
 
 
+def write_refusal(request_id: int, tokenizer: Tokenizer) -> pb.Generation:
+    """Ends a request with no text. The protocol has no error for one request alone."""
+    end = pb.Tokens(ids=[tokenizer.eos_id or 0], logprobs=[math.nan], texts=[""], is_special=[True])
+    ending = pb.GeneratedText(generated_tokens=1, finish_reason=pb.FINISH_REASON_STOP_SEQUENCE)
+    return pb.Generation(request_id=request_id, tokens=end, generated_text=ending)
+
+
 class Entry:
     generation: Generation
 
@@ -63,11 +70,9 @@ class Entry:
         return generation
 
     def write_failure(self) -> pb.Generation:
-        """Ends it with no more text. The protocol has no error for one request alone."""
+        """Ends it with no more text."""
         self._texts.append("")
-        end = pb.Tokens(ids=[self._tokenizer.eos_id or 0], logprobs=[math.nan], texts=[""])
-        end.is_special.append(True)
-        generation = pb.Generation(request_id=self.id, tokens=end)
+        generation = write_refusal(self.id, self._tokenizer)
         self._end(generation, "stop_sequence")
         return generation
 

@@ -4,7 +4,7 @@ import logging
 import time
 
 from arriero.api.service import Service
-from arriero.api.shard.entry import Entry
+from arriero.api.shard.entry import Entry, write_refusal
 from arriero.api.shard.ledger import Batch, Client, Ledger
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.api.shard.requests import prompt_text, to_engine_request
@@ -105,9 +105,13 @@ class Servicer:
         started = time.monotonic()
         client.prefills += 1
         try:
-            batch = await self._start_batch(request, client)
+            batch, refused = await self._start_batch(request, client)
             reply = pb.PrefillResponse()
             await self._step(client, batch, reply, started)
+            for request_id, error in refused.items():
+                log.warning("Request %d is refused: %s", request_id, error)
+                self._service.metrics.failed("validation")
+                reply.generations.append(write_refusal(request_id, self._service.tokenizer))
             return reply
         finally:
             client.prefills -= 1
@@ -138,7 +142,10 @@ class Servicer:
         await self._step(client, batch, reply, started)
         return reply
 
-    async def _start_batch(self, request: pb.PrefillRequest, client: Client) -> Batch:
+    async def _start_batch(
+        self, request: pb.PrefillRequest, client: Client
+    ) -> tuple[Batch, dict[int, RequestError]]:
+        """Also gives the requests that are left out for a fault of their own, by id."""
         self._service.check_available()
         wanted = request.batch
         self._service.metrics.requests.inc(len(wanted.requests))
@@ -153,7 +160,15 @@ class Servicer:
                 f"The batch has {len(wanted.requests)} requests; keep the router's "
                 f"--max-batch-size within {self._engine.capacity.slots}."
             )
-        entries = [await self._entry(each, client) for each in wanted.requests]
+        entries: list[Entry] = []
+        refused: dict[int, RequestError] = {}
+        for each in wanted.requests:
+            try:
+                entries.append(await self._entry(each, client))
+            except RequestError as error:
+                refused[each.id] = error
+        if not entries:
+            raise refused[wanted.requests[0].id]
         batch = Batch(wanted.id, {entry.id: entry for entry in entries})
 
         # The router's health check ignores all budgets, and ends with its first token.
@@ -169,7 +184,7 @@ class Servicer:
             entry.generation = generation
         if not is_probe:
             client.batches[batch.id] = batch
-        return batch
+        return batch, refused
 
     async def _entry(self, request: pb.Request, client: Client) -> Entry:
         cap, asked = self._service.limits.max_new_tokens, request.stopping_parameters.max_new_tokens
