@@ -2,11 +2,13 @@
 
 import asyncio
 import hmac
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from arriero.api.metrics import Metrics
+from arriero.api.prompts import PromptEncoder
 from arriero.api.tracing import Tracing
 from arriero.backends.contract import Sampling, Watermark
 from arriero.engine.engine import Engine
@@ -20,8 +22,6 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # Characters.
 MAX_TOP_TOKENS = 20
 
-_INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
-
 
 @dataclass(frozen=True)
 class Limits:
@@ -30,6 +30,11 @@ class Limits:
     max_new_tokens: int | None = None
     """The server-wide cap."""
     max_concurrent_requests: int = 128
+
+    @property
+    def max_concurrent_sequences(self) -> int:
+        """Of all HTTP requests. Several of the largest always fit."""
+        return max(1024, 16 * self.max_concurrent_requests)
 
 
 @dataclass
@@ -48,7 +53,10 @@ class Service:
 
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.name, self.engine, self.limits.max_total_tokens)
+        self.encoder = PromptEncoder(self.tokenizer)
         self._grammars = GrammarCompiler(self.tokenizer)
+        # Apart from the default executor, so that slow grammars delay only other grammars.
+        self._grammar_threads = ThreadPoolExecutor(2, "grammar")
 
     def check_available(self) -> None:
         if problem := self.engine.failure or (self.draining and "The server is shutting down."):
@@ -62,8 +70,8 @@ class Service:
         return right and scheme.lower() == "bearer"
 
     async def encode(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
-        encode = partial(self.tokenizer.encode, text, add_bos=add_bos, keep_last=keep_last)
-        return encode() if len(text) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+        encode = partial(self.encoder.encode, text, self.limits.max_input_tokens)
+        return await self.encoder.run(text, partial(encode, add_bos, keep_last))
 
     def output_limit(self, prompt: list[int], requested: int | None) -> int:
         """Asking for more than the cap or the context allows is no error."""
@@ -90,4 +98,4 @@ class Service:
             first = self._grammars.compile(grammar)
             return [first, *(first.copy() for _ in range(count - 1))]
 
-        return await asyncio.to_thread(compile_all)
+        return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, compile_all)

@@ -3,7 +3,9 @@
 import contextlib
 import json
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import llguidance
@@ -13,10 +15,32 @@ from arriero.model.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
+MAX_REFERENCES = 500
+MAX_PROPERTIES = 1000  # The time to compile grows faster than their number.
+
+# llguidance recurses through each $ref and each level under it, and an overflow ends the process.
+_STACK_BYTES = 512 * 1024 * 1024  # Address space: only the pages that are used take memory.
+_STACK_LOCK = threading.Lock()
 
 # Free whitespace lets a model pad its answer until the token limit.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
+
+
+def _levels(schema: Any) -> Iterator[list[Any]]:
+    """The objects and arrays at each depth."""
+    level = [schema] if isinstance(schema, dict | list) else []
+    while level:
+        yield level
+        children = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+
+
+def _property_count(node: dict[str, Any]) -> int:
+    """A name that is only required is a property too."""
+    groups = (node.get(key) for key in ("properties", "patternProperties", "required"))
+    names = (name for group in groups if isinstance(group, dict | list) for name in group)
+    return len({name for name in names if isinstance(name, str)})
 
 
 def json_rule(schema: Any, param: str) -> str:
@@ -25,11 +49,7 @@ def json_rule(schema: Any, param: str) -> str:
         schema = {}
     if not isinstance(schema, dict):
         raise RequestError(f"The schema in {param} must be a JSON object.", param)
-    level: list[Any] = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-    if level:
+    if sum(1 for _ in _levels(schema)) > MAX_SCHEMA_DEPTH:
         raise RequestError(f"The schema in {param} nests over {MAX_SCHEMA_DEPTH} deep.", param)
     return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
 
@@ -42,10 +62,22 @@ class Grammar:
     param: str
     """The request's field that it came from."""
     rules: tuple[str, ...] = ()
+    schemas: tuple[Any, ...] = field(default=(), compare=False)
+    """Every JSON Schema in it, as they share the limits."""
 
     def __post_init__(self) -> None:
         if len(self.source.encode()) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{self.param} is over {MAX_GRAMMAR_BYTES} bytes.", self.param)
+        levels = _levels(list(self.schemas))
+        nodes = [node for level in levels for node in level if isinstance(node, dict)]
+        for what, count, most in (
+            ("uses of $ref", sum("$ref" in node for node in nodes), MAX_REFERENCES),
+            ("properties", sum(map(_property_count, nodes)), MAX_PROPERTIES),
+        ):
+            if count > most:
+                raise RequestError(
+                    f"{self.param} has {count} {what}; keep them within {most}.", self.param
+                )
 
     @property
     def source(self) -> str:
@@ -58,7 +90,7 @@ class Grammar:
                 schema = json.loads(schema)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"The schema in {param} is not valid JSON.", param) from error
-        return cls(json_rule(schema, param), param)
+        return cls(json_rule(schema, param), param, schemas=(schema,))
 
     @classmethod
     def from_regex(cls, pattern: str, param: str) -> Self:
@@ -102,12 +134,29 @@ class GrammarCompiler:
             if self._trie is None:
                 view = llguidance.TokenizerWrapper(_TokenizerView(self._tokenizer))
                 self._trie = llguidance.LLTokenizer(view, eos_token=sorted(self._tokenizer.end_ids))
-        matcher = llguidance.LLMatcher(self._trie, grammar.source, log_level=0, limits=_LIMITS)
+            trie = self._trie
+        return _on_large_stack(lambda: self._compile(trie, grammar))
+
+    @staticmethod
+    def _compile(trie: llguidance.LLTokenizer, grammar: Grammar) -> Matcher:
+        matcher = llguidance.LLMatcher(trie, grammar.source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise RequestError(f"{grammar.param} cannot be used: {_reason(matcher)}", grammar.param)
         return Matcher(matcher)
+
+
+def _on_large_stack(work: Callable[[], Matcher]) -> Matcher:
+    """On a thread of its own, whose end gives the stack's memory back."""
+    with ThreadPoolExecutor(1, "grammar-stack") as thread:
+        with _STACK_LOCK:  # The size is a setting of the whole process.
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                result = thread.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _reason(matcher: llguidance.LLMatcher) -> str:

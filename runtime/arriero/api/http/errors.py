@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from arriero import errors
+from arriero.api.prompts import FarTooLongError
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +79,9 @@ def describe(error: Exception, path: str) -> Failure:
         }
         return Failure(kind.openai_status, {"error": details}, kind.headers, kind.metric)
     if too_long:  # TGI's clients match this text.
-        message = f"`inputs` must have less than {too_long.limit} tokens. Given: {too_long.tokens}"
+        given = (
+            f"at least {too_long.tokens}" if isinstance(error, FarTooLongError) else too_long.tokens
+        )
+        message = f"`inputs` must have less than {too_long.limit} tokens. Given: {given}"
     body = {"error": kind.tgi_prefix + message, "error_type": kind.tgi_type}
     return Failure(kind.tgi_status, body, kind.headers, kind.metric)

@@ -3,6 +3,8 @@
 import json
 from typing import Any, Literal
 
+import pydantic_core
+
 from arriero.api.openai.schema import ChatBody, Function, Message, Tool
 from arriero.api.openai.tool_parser import CLOSE_TAG, OPEN_TAG
 from arriero.engine.grammar import Grammar, json_rule
@@ -75,8 +77,9 @@ def _decoded(arguments: object) -> object:
     if not isinstance(arguments, str):
         return arguments
     try:
-        return json.loads(arguments or "{}")
-    except (ValueError, RecursionError):
+        # Unlike json.loads, it refuses half a surrogate pair, which no tokenizer takes.
+        return pydantic_core.from_json(arguments or "{}")
+    except ValueError:
         return arguments  # The model itself may have written it so.
 
 
@@ -117,8 +120,8 @@ def grammar_for(body: ChatBody, style: Style) -> Grammar | None:
 
     key = "parameters" if style == "llama" else "arguments"
     rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(functions)))}"]
-    for index, function in enumerate(functions):
-        schema = {"type": "object"} | (function.parameters or _NO_PARAMETERS)
+    schemas = [{"type": "object"} | (f.parameters or _NO_PARAMETERS) for f in functions]
+    for index, (function, schema) in enumerate(zip(functions, schemas, strict=True)):
         # Cut as JSON's own lexemes are, or the lexer could not leave a call for a JSON answer.
         lexemes = ("{", '"name"', ": ", f'"{function.name}"', ", ", f'"{key}"', ": ")
         head = " ".join(map(json.dumps, lexemes))
@@ -141,4 +144,5 @@ def grammar_for(body: ChatBody, style: Style) -> Grammar | None:
     else:
         start = f"{calls} | answer"
         rules.append(f"answer: {answer.start}")
-    return Grammar(start, "tools", tuple(rules))
+        schemas += answer.schemas
+    return Grammar(start, "tools", tuple(rules), tuple(schemas))

@@ -1,17 +1,16 @@
 """TGI's routes."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 
 from arriero import __version__
 from arriero.api.http.bodies import Body, parse
 from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
 from arriero.api.http.responses import json_response
-from arriero.api.service import MAX_STOP_STRINGS
+from arriero.api.service import MAX_STOP_STRINGS, Service
 from arriero.api.tgi.generate import generate
 from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody, TokenizeBody
-from arriero.model.text.tokenizer import Tokenizer
+
+MAX_TOKENIZED = 65_536  # Or the longest prompt, if that is more.
 
 router = APIRouter(tags=["TGI"])
 
@@ -54,11 +53,12 @@ async def tokenize(request: Request) -> Response:
     exchange = Exchange.of(request)
     exchange.occupy()
     text = parse(exchange.body, TokenizeBody).inputs
-    return await asyncio.to_thread(_tokenized, exchange.service.tokenizer, text)
+    return await exchange.service.encoder.run(text, lambda: _tokenized(exchange.service, text))
 
 
-def _tokenized(tokenizer: Tokenizer, text: str) -> Response:
-    tokens, spans, data = tokenizer.encode(text), tokenizer.vocabulary.offsets(text), text.encode()
+def _tokenized(service: Service, text: str) -> Response:
+    tokens = service.encoder.encode(text, max(MAX_TOKENIZED, service.limits.max_input_tokens))
+    spans, data = service.tokenizer.vocabulary.offsets(text), text.encode()
     spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.
     return json_response(
         [

@@ -48,9 +48,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_bos: bool = True, keep_last: int | None = None) -> list[int]:
         """Token ids, with one BOS if the model wants it, whether or not the text spells it out."""
-        tokens = self.vocabulary.encode(text)
+        return self.as_prompt(self.vocabulary.encode(text), add_bos=add_bos, keep_last=keep_last)
+
+    def as_prompt(self, tokens: list[int], *, add_bos: bool, keep_last: int | None) -> list[int]:
+        """What `encode` makes of the vocabulary's tokens."""
         if add_bos and self.adds_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
-            tokens.insert(0, self.bos_id)
+            tokens = [self.bos_id, *tokens]
         if keep_last and len(tokens) > keep_last:
             head = tokens[:1] if self.adds_bos and tokens[0] == self.bos_id else []
             tokens = head + tokens[len(tokens) - keep_last + len(head) :]
