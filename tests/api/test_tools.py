@@ -183,3 +183,32 @@ def test_parsing_does_not_depend_on_the_cuts(reply, content, calls, data):
 def test_one_call_is_kept_when_parallel_calls_are_off(server):
     server.say(f'{IN_TAGS}\n<tool_call>\n{{"name": "time", "arguments": {{}}}}\n</tool_call>')
     assert ask(server, parallel_tool_calls=False) == (None, [CUSCO], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("style", "reply"), [("llama", IN_TAGS), ("tagged", BARE), ("taught", BARE)]
+)
+def test_a_strict_tool_cannot_be_called_in_another_styles_form(serve, style, reply):
+    server = serve(template=TEMPLATES[style])
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    server.say(unchecked := reply.replace("Cusco", "Lima"))
+    assert ask(server, tools=strict) == (unchecked, [], "stop")
+
+
+@pytest.mark.parametrize(("reply", "content", "calls"), REPLIES)
+def test_a_whole_reply_parses_as_a_stream_does(reply, content, calls):
+    text, pieces = ToolCallParser({"weather", "time"}, stream=False).push(reply, final=True)
+    assert (text, [(p.name, json.loads(p.arguments)) for p in pieces]) == (content, calls)
+
+
+@pytest.mark.parametrize("arguments", ["{n: five}}", '{"n": NaN}}', '{"n": 5} oops}', '{"n": '])
+def test_invalid_json_in_a_whole_reply_is_content(server, arguments):
+    server.say(text := f'{{"name": "time", "arguments": {arguments}')
+    choice = server.openai.chat.completions.create(model="", messages=ASK, tools=TOOLS).choices[0]
+    assert (choice.message.content, choice.message.tool_calls) == (text, None)
+
+
+def test_replayed_arguments_may_hold_half_a_surrogate_pair(server):
+    server.say("Sunny")
+    call = {"function": {"name": "weather", "arguments": '{"city": "\\ud800"}'}}
+    assert ask(server, messages=[*ASK, {"role": "assistant", "tool_calls": [call]}])[0] == "Sunny"

@@ -10,7 +10,7 @@ from arriero.api.http.exchange import Exchange
 from arriero.api.openai import common, tools
 from arriero.api.openai.common import Json
 from arriero.api.openai.schema import ChatBody
-from arriero.api.openai.tool_parser import CallPiece, ToolCallParser
+from arriero.api.openai.tool_parser import CallPiece, Form, ToolCallParser
 from arriero.engine.request import Token, Update
 from arriero.errors import RequestError
 from arriero.model.text.tokenizer import Tokenizer
@@ -23,12 +23,13 @@ async def chat(exchange: Exchange, body: ChatBody) -> Response:
     style = tools.style_of(service.chat_template)
     grammar = tools.grammar_for(body, style)
     # A template is a program of the model's, and may be slow on a long conversation.
-    prompt = await asyncio.to_thread(
-        lambda: service.tokenizer.encode(tools.render_prompt(service.chat_template, body, style))
-    )
+    text = await asyncio.to_thread(tools.render_prompt, service.chat_template, body, style)
+    prompt = await service.encode(text)
     top_logprobs = body.top_logprobs if body.logprobs else None
     await common.start_sequences(exchange, body, [prompt], grammar, top_logprobs)
-    writers = [_ChoiceWriter(service.tokenizer, body) for _ in range(body.n)]
+    # A grammar checks calls in its own form. Any other is free text to it, and must stay so.
+    form: Form = "any" if grammar is None else "bare" if style == "llama" else "tagged"
+    writers = [_ChoiceWriter(service.tokenizer, body, form) for _ in range(body.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     return await common.respond(
         exchange, body, "chatcmpl", kind, lambda u: writers[u.index].write(u)
@@ -36,12 +37,14 @@ async def chat(exchange: Exchange, body: ChatBody) -> Response:
 
 
 class _ChoiceWriter:
-    def __init__(self, tokenizer: Tokenizer, body: ChatBody) -> None:
+    def __init__(self, tokenizer: Tokenizer, body: ChatBody, form: Form) -> None:
         self._tokenizer = tokenizer
         self._body = body
         self._started = False
         names = {tool.function.name for tool in body.tools if body.tool_choice != "none"}
-        self._parser = ToolCallParser(names, body.parallel_tool_calls) if names else None
+        self._parser = (
+            ToolCallParser(names, body.parallel_tool_calls, form, body.stream) if names else None
+        )
 
     def write(self, update: Update) -> Iterator[Json]:
         content, calls, reason = update.text, [], common.finish_reason(update)

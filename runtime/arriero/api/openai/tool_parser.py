@@ -4,11 +4,16 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal
+
+import pydantic_core
 
 from arriero.engine.detokenizer import partial_match
 
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
+
+Form = Literal["bare", "tagged", "any"]
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
@@ -55,10 +60,15 @@ class _Candidate:
 class ToolCallParser:
     """The result does not depend on how the text is cut into pushes."""
 
-    def __init__(self, names: Collection[str], parallel: bool = True) -> None:
+    def __init__(
+        self, names: Collection[str], parallel: bool = True, form: Form = "any", stream: bool = True
+    ) -> None:
+        """With `stream`, arguments are given out before they are known to be valid JSON."""
         self.calls = 0
         self._names = names
         self._parallel = parallel
+        self._form = form
+        self._stream = stream
         self._held = ""
         self._expects_call = True  # At the start, and after a call.
         self._candidate: _Candidate | None = None
@@ -74,7 +84,10 @@ class ToolCallParser:
             else:
                 self._read_text(character)
         if final and self._candidate and not self._candidate.is_call:
-            self._content.append(self._candidate.lead + self._candidate.text)
+            # A stream has given out a call that lacks only its last brace, so this does too.
+            text = self._candidate.text
+            if self._stream or not (_HEAD.match(text) and self._emit_whole(text + "}")):
+                self._content.append(self._candidate.lead + text)
         elif final and not self._candidate:
             after_call = self.calls and self._expects_call
             self._content.append("" if after_call else self._held)
@@ -83,8 +96,8 @@ class ToolCallParser:
     def _read_text(self, character: str) -> None:
         lead = self._held
         if character == "{" and (
-            lead.rstrip().endswith(OPEN_TAG)
-            or (self._expects_call and not self._beyond_filler(lead))
+            (self._form != "bare" and lead.rstrip().endswith(OPEN_TAG))
+            or (self._form != "tagged" and self._expects_call and not self._beyond_filler(lead))
         ):
             self._held, self._candidate = "", _Candidate(lead)
             self._candidate.push(character)
@@ -118,7 +131,7 @@ class ToolCallParser:
         if candidate.in_arguments:
             self._emit(None, character)
             candidate.in_arguments = candidate.depth > 1
-        elif candidate.depth == 2 and not candidate.opened_value:
+        elif self._stream and candidate.depth == 2 and not candidate.opened_value:
             # With the name first, as it nearly always is, the arguments can stream.
             candidate.opened_value = True
             head = _HEAD.fullmatch(candidate.text)
@@ -133,13 +146,16 @@ class ToolCallParser:
 
     def _emit_whole(self, text: str) -> bool:
         try:
-            call = json.loads(text)
-        except (ValueError, RecursionError):
+            call = pydantic_core.from_json(text, allow_inf_nan=False)
+        except ValueError:
             return False
         name = call.get("name")
         arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
         if not isinstance(name, str) or name not in self._names or arguments is None:
             return False
+        if head := _HEAD.match(text):  # As the model wrote them, and as a stream has them.
+            start = head.end() - 1
+            arguments = text[start : json.JSONDecoder().raw_decode(text, start)[1]]
         encoded = arguments if isinstance(arguments, str) else json.dumps(arguments)
         self._emit(name, encoded)
         return True
