@@ -71,7 +71,7 @@ class Server:
         shard.ledger.idle_seconds = min(shard.ledger.idle_seconds, _ABANDONED_SECONDS)
         log.info("Draining %d sequences", service.engine.in_flight)
         deadline = time.monotonic() + self._settings.drain_seconds
-        while self._occupancy.sequences or shard.ledger.has_batches:
+        while self._occupancy.requests or shard.ledger.has_batches:
             if service.engine.failure or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)

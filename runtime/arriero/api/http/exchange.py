@@ -18,8 +18,10 @@ MAX_SEQUENCES = 256  # In one request: prompts times choices.
 
 @dataclass
 class Occupancy:
+    requests: int = 0
+    """All admitted HTTP requests, whether preparing, waiting or running."""
     sequences: int = 0
-    """Of all admitted HTTP requests, whether preparing, waiting or running."""
+    """Of those that have started."""
 
 
 class Exchange:
@@ -33,7 +35,7 @@ class Exchange:
         self.validation_seconds = 0.0
         self._occupancy = occupancy
         self._path = path
-        self._weight = 0
+        self._occupying = False
         self._generations: list[Generation] = []
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
@@ -48,16 +50,22 @@ class Exchange:
         self.occupy()
 
     def occupy(self) -> None:
-        self._weigh(1)
+        self._occupying = True
+        self._occupancy.requests += 1
         self.service.check_available()
         limit = self.service.limits.max_concurrent_requests
-        if self._occupancy.sequences > limit:
+        if self._occupancy.requests > limit:
             raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
 
     def start(self, requests: Sequence[Request]) -> None:
+        limit = self.service.limits.max_concurrent_sequences
+        if self._occupancy.sequences + len(requests) > limit:
+            raise OverloadedError(
+                f"Model is overloaded: this would put over {limit} sequences in flight; retry."
+            )
         self._generations = self.service.engine.submit(requests, self._updates.put_nowait)
         self.requests = requests
-        self._weigh(len(requests))
+        self._occupancy.sequences += len(requests)
         self.validation_seconds = time.monotonic() - self.arrived
         self.service.metrics.validation.observe(self.validation_seconds)
 
@@ -81,10 +89,10 @@ class Exchange:
 
     def close(self) -> None:
         self.service.engine.cancel(self._generations)
-        if self._weight and (self.failure or len(self.finishes) < len(self.requests)):
+        if not self._occupying:
+            return
+        if self.failure or len(self.finishes) < len(self.requests):
             self.service.metrics.failed(self.failure.metric if self.failure else "dropped")
-        self._weigh(0)
-
-    def _weigh(self, sequences: int) -> None:
-        self._occupancy.sequences += sequences - self._weight
-        self._weight = sequences
+        self._occupying = False
+        self._occupancy.requests -= 1
+        self._occupancy.sequences -= len(self.requests)
