@@ -10,6 +10,8 @@ from starlette.exceptions import HTTPException
 from arriero.api.service import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from arriero.errors import RequestError
 
+MAX_FIELDS = 256  # In one object.
+
 
 def listed(value: object) -> object:
     """Lets one value stand for a list of one."""
@@ -19,6 +21,13 @@ def listed(value: object) -> object:
 def limited(most: int) -> Any:
     """A list limit that also stops at the first bad item, so that errors stay small."""
     return pydantic.Field(max_length=most, fail_fast=True)
+
+
+def check_entries(value: object, most: int) -> object:
+    """Comes first, as pydantic would build an error for every bad entry before it counts them."""
+    if isinstance(value, dict) and len(value) > most:
+        raise ValueError(f"An object has {len(value)} keys; keep them within {most}")
+    return value
 
 
 StopStrings = Annotated[
@@ -41,6 +50,7 @@ class Body(pydantic.BaseModel):
     def _drop_inert(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        check_entries(data, MAX_FIELDS)
         return {
             key: value
             for key, value in data.items()

@@ -1,5 +1,6 @@
 """What the completion and chat routes do alike: start sequences, and wrap their choices."""
 
+import asyncio
 import dataclasses
 import secrets
 import time
@@ -19,6 +20,7 @@ from arriero.errors import RequestError
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_INLINE_TOKENS = 1000  # A reply about more than this is built off the event loop.
 
 
 async def start_sequences(
@@ -88,14 +90,24 @@ async def respond(
         "system_fingerprint": f"arriero-{__version__}",
     }
     if not options.stream:
-        choices = [choice for update in await exchange.results() for choice in choices_of(update)]
-        return json_response(envelope | {"choices": choices, "usage": _usage(exchange, options.n)})
+        results = await exchange.results()
+        usage = _usage(exchange, options.n)
+
+        def reply() -> Response:
+            choices = [choice for update in results for choice in choices_of(update)]
+            return json_response(envelope | {"choices": choices, "usage": usage})
+
+        tokens = usage["prompt_tokens"] * options.n + usage["completion_tokens"]
+        return reply() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(reply)
 
     async def events() -> AsyncIterator[Json]:
         with_usage = options.stream_options.include_usage
         head = envelope | {"usage": None} if with_usage else envelope
         async for update in exchange.updates():
-            for choice in choices_of(update):
+            choices = choices_of(update)
+            if len(update.prompt_scores or ()) > _INLINE_TOKENS:
+                choices = await asyncio.to_thread(list, choices)
+            for choice in choices:
                 yield head | {"choices": [choice]}
         if with_usage:
             yield envelope | {"choices": [], "usage": _usage(exchange, options.n)}

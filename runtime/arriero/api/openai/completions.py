@@ -10,7 +10,10 @@ from arriero.api.openai.common import Json
 from arriero.api.openai.schema import CompletionBody
 from arriero.engine.detokenizer import Detokenizer
 from arriero.engine.request import Update
+from arriero.errors import RequestError
 from arriero.model.text.tokenizer import Tokenizer
+
+MAX_PROMPT_SCORES = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as lm-eval asks.
 
 
 async def complete(exchange: Exchange, body: CompletionBody) -> Response:
@@ -18,6 +21,13 @@ async def complete(exchange: Exchange, body: CompletionBody) -> Response:
     prompts = [await service.encode(p) if isinstance(p, str) else p for p in body.prompt]
     grammar = body.response_format.grammar("response_format")
     score_prompt = body.echo and body.logprobs is not None
+    scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
+    if score_prompt and scores > MAX_PROMPT_SCORES:
+        raise RequestError(
+            f"With echo, prompt tokens times n times (logprobs + 1) is {scores}; "
+            f"keep it within {MAX_PROMPT_SCORES}.",
+            "logprobs",
+        )
     await common.start_sequences(exchange, body, prompts, grammar, body.logprobs, score_prompt)
     writers = [
         _ChoiceWriter(service.tokenizer, body, given, tokens)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from arriero.api.http.bodies import Body, StopStrings, limited
+from arriero.api.http.bodies import Body, StopStrings, check_entries, limited
 from arriero.api.http.exchange import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.service import MAX_TOP_TOKENS
@@ -70,6 +70,11 @@ class Options(Body):
     )
     ignore_eos: bool = False
     response_format: GrammarSpec = GrammarSpec(type="text")
+
+    @pydantic.field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_biases(cls, value: object) -> object:
+        return check_entries(value, MAX_LOGIT_BIASES)
 
     @property
     def token_limit(self) -> int | None:
@@ -164,3 +169,11 @@ class ChatBody(Options):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    @pydantic.field_validator("chat_template_kwargs")
+    @classmethod
+    def _refuse_own_fields(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        for name in ("messages", "tools", "add_generation_prompt", "continue_final_message"):
+            if name in variables:
+                raise ValueError(f"{name} is a field of the request; move it there")
+        return variables
