@@ -54,7 +54,7 @@ def serve(
     from arriero.cli.main import serve_options
     from arriero.cli.serve import serve
 
-    logs.set_up_logging(logger_level, json_output, for_launcher=True)
+    _set_up_logging(logger_level, json_output)
     if sharded:
         raise OptionError("--sharded is not supported; give the launcher --num-shard 1.")
     if kv_cache_dtype:
@@ -99,12 +99,17 @@ def download_weights(
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
 
-    logs.set_up_logging(logger_level, json_output, for_launcher=True)
+    _set_up_logging(logger_level, json_output)
     if merge_lora:
         log.info("The launcher passes --merge-lora, which this shard has no use for")
     checkpoint = open_checkpoint(model_id, Cache(_cache_dir()), revision)
     checkpoint.fetch()
     log.info("The files of %s are in place", checkpoint.name)
+
+
+def _set_up_logging(level: str, as_json: bool) -> None:
+    """The launcher always passes a level, so our own variable wins over it."""
+    logs.set_up_logging(os.environ.get("ARRIERO_LOG_LEVEL") or level, as_json, for_launcher=True)
 
 
 def _cache_dir() -> Path | None:

@@ -15,7 +15,17 @@ class GrammarSpec(Body):
     value: Any = pydantic.Field(None, validation_alias=pydantic.AliasChoices("value", "schema"))
 
     def grammar(self, param: str) -> Grammar | None:
+        if self.json_schema is not None and self.type != "json_schema":
+            raise RequestError(
+                f"{param}.json_schema has no effect with type {self.type}; use type json_schema.",
+                param,
+            )
         if self.type == "text":
+            if self.value is not None:
+                raise RequestError(
+                    f"A schema in {param} has no effect with type text; use type json_object.",
+                    param,
+                )
             return None
         if self.type == "regex":
             if not isinstance(self.value, str):

@@ -1,6 +1,6 @@
 """Request bodies. Unlike TGI's, they take temperature 0 and top_p 1."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pydantic
 from pydantic import Field
@@ -8,6 +8,7 @@ from pydantic import Field
 from arriero.api.http.bodies import Body, StopStrings
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.service import MAX_TOP_TOKENS
+from arriero.errors import RequestError
 
 MAX_BEST_OF = 8
 
@@ -40,6 +41,14 @@ class TokenizeBody(Body):
     model_config = pydantic.ConfigDict(extra="ignore")
 
     inputs: str
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, data: Any) -> Any:
+        for name in Parameters.model_fields:
+            if isinstance(data, dict) and data.get(name) is not None:
+                raise RequestError(f"{name} belongs in parameters; move it there.", name)
+        return data
 
 
 class GenerateBody(TokenizeBody):

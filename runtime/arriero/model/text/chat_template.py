@@ -79,10 +79,9 @@ class ChatTemplate:
             messages = [*messages[:-1], last | {"content": marked}]
         try:
             text = self._environment.get_template(name).render(
-                variables or {},
+                {"documents": None} | (variables or {}),
                 messages=messages,
                 tools=tools or None,
-                documents=None,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
             )
         except Exception as error:  # A template is a program, and can fail in any way.
