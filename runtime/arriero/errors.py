@@ -4,9 +4,16 @@
 class ArrieroError(Exception):
     """Anything else that reaches a user is a bug, and keeps its traceback."""
 
+    reason = "ModelUnusable"
+    """One word for programs, which the operator puts in a resource's status."""
+
 
 class ModelError(ArrieroError):
     """The model cannot be found, read or run."""
+
+    def __init__(self, message: str, reason: str = ArrieroError.reason) -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class OptionError(ArrieroError):

@@ -6,46 +6,12 @@ import os
 import gguf
 import numpy as np
 import pytest
-import torch
-import transformers
 
 from arriero.model.checkpoint import open_checkpoint
 from arriero.units import GIB, MIB
 from tests.support.checkpoints import distance, make_tiny, token_logprobs
+from tests.support.llamas import LLAMA31_8B, sparse_safetensors
 from tests.support.process import arriero, refusal
-
-LLAMA31_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rope_scaling": {
-        "rope_type": "llama3",
-        "rope_theta": 500000.0,
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
-}
-
-
-def sparse_safetensors(folder):
-    """Llama 3.1 8B's true header, and a hole for its weights."""
-    config = transformers.LlamaConfig(**LLAMA31_8B)
-    config.save_pretrained(folder)
-    with torch.device("meta"):
-        weights = transformers.LlamaForCausalLM(config).state_dict()
-    header, end = {}, 0
-    for name, weight in weights.items():
-        start, end = end, end + 2 * weight.numel()
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
-    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
 
 
 def sparse_gguf(path):
@@ -73,7 +39,7 @@ def inspected(*args):
 
 def test_inspect_reads_only_the_header_of_an_8b_checkpoint(hub, tmp_path, models):
     hub.repos["org/8B"] = tmp_path / "8B"
-    sparse_safetensors(tmp_path / "8B")
+    sparse_safetensors(tmp_path / "8B", LLAMA31_8B)
     report = inspected("org/8B")
     assert report["parameters"] == 8_030_261_248
     assert report["weight_bytes"] == 2 * 8_030_261_248

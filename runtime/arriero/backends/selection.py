@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from arriero.backends.hardware import Accelerator, DeviceKind
+from arriero.backends.hardware import Accelerator
 from arriero.errors import OptionError
+from arriero.model.memory import DeviceKind
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def run(app: typer.Typer) -> None:
         else:
             print(f"error: {message}", file=sys.stderr)
         with contextlib.suppress(OSError):
-            if _TERMINATION_LOG.is_file():
+            # `inspect --output` may have put more there.
+            if _TERMINATION_LOG.is_file() and not _TERMINATION_LOG.stat().st_size:
                 _TERMINATION_LOG.write_text(message)
         sys.exit(1)

@@ -1,35 +1,64 @@
 """The report of `arriero inspect`."""
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
+from pathlib import Path
 
-from arriero.backends.llamacpp import conversion, settings
-from arriero.model import memory
+from arriero.backends.llamacpp import settings
+from arriero.errors import ArrieroError
+from arriero.model import cache, memory
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.convert.writer import converted_context_length
 from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.units import format_bytes
 
 _USUAL_CONTEXT = 8192
 
 
-def print_report(checkpoint: Checkpoint, quantize: str | None, as_json: bool) -> None:
+@contextlib.contextmanager
+def reporting_errors_to(output: Path | None) -> Iterator[None]:
+    try:
+        yield
+    except ArrieroError as error:
+        # A pod's termination message is cut at 4 KiB, which would break the JSON.
+        _write(output, {"reason": error.reason, "error": str(error)[:1000]})
+        raise
+
+
+def _write(output: Path | None, report: dict[str, object]) -> None:
+    if output:
+        with cache.writing_to(output):
+            output.write_text(json.dumps(report, ensure_ascii=False) + "\n", "utf-8", "replace")
+
+
+def print_report(
+    checkpoint: Checkpoint, quantize: str | None, as_json: bool, output: Path | None = None
+) -> None:
     facts = served = checkpoint.facts
     if isinstance(checkpoint, GgufCheckpoint):
         settings.refuse_weight_type(quantize)
     else:
-        wanted = quantize or settings.DEFAULT_WEIGHT_TYPE
+        wanted = quantize or memory.DEFAULT_WEIGHT_TYPE
         weight_type = settings.ggml_type_name("--quantize", wanted, settings.WEIGHT_TYPES)
-        served = conversion.expected_facts(checkpoint, weight_type)
+        served = memory.stored_as(facts, weight_type)
+        served = dataclasses.replace(
+            served, context_length=converted_context_length(checkpoint.config)
+        )
     needs = memory.memory_needs(served)
     contexts = sorted({min(_USUAL_CONTEXT, served.context_length), served.context_length})
 
+    report = {"model": checkpoint.name, **dataclasses.asdict(facts)}
+    report["kv_bytes_per_token"] = facts.kv_bytes_per_token
+    report["served_context_length"] = served.context_length
+    report["memory"] = [
+        {"weight_type": served.weight_type, "kv_tokens": tokens, "bytes": needs.total(tokens)}
+        for tokens in contexts
+    ]
+    _write(output, report)
     if as_json:
-        report = dataclasses.asdict(facts) | {"kv_bytes_per_token": facts.kv_bytes_per_token}
-        report["memory"] = [
-            {"weight_type": served.weight_type, "kv_tokens": tokens, "bytes": needs.total(tokens)}
-            for tokens in contexts
-        ]
-        print(json.dumps({"model": checkpoint.name} | report))
+        print(json.dumps(report))
         return
     rows = {
         "Model": checkpoint.name,

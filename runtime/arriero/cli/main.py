@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 
 from arriero import __version__
-from arriero.backends.llamacpp.settings import DEFAULT_WEIGHT_TYPE
 from arriero.cli import entry, logs
 from arriero.cli import options as o
+from arriero.model.memory import DEFAULT_WEIGHT_TYPE
 
 app = entry.new_app("Serves a language model on the hardware that it finds.")
 
@@ -69,15 +69,20 @@ def inspect_model(
     rope_scaling: o.RopeScaling = None,
     rope_factor: o.RopeFactor = None,
     cache_dir: o.CacheDir = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Also writes the JSON, or the error as JSON, to this file.")
+    ] = None,
 ) -> None:
     """Prints MODEL's facts and memory needs. It reads headers, never whole weights."""
-    from arriero.cli.inspection import print_report
+    from arriero.cli import inspection
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
     from arriero.model.rope import RopeOverride
 
-    rope = RopeOverride.of(rope_scaling, rope_factor)
-    print_report(open_checkpoint(model, Cache(cache_dir), revision, rope), quantize, as_json)
+    with inspection.reporting_errors_to(output):
+        rope = RopeOverride.of(rope_scaling, rope_factor)
+        checkpoint = open_checkpoint(model, Cache(cache_dir), revision, rope)
+        inspection.print_report(checkpoint, quantize, as_json, output)
 
 
 @app.command(context_settings=o.ENVIRONMENT)

@@ -1,13 +1,22 @@
-"""How much memory serving a model takes, and how much KV cache a given amount leaves."""
+"""How much memory serving a model takes, and how much KV cache a given amount leaves.
 
-from dataclasses import dataclass
+The operator sizes pods with this, and the runtime checks its own memory with it, so they agree.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from arriero.errors import OptionError
 from arriero.model.facts import ModelFacts
-from arriero.units import MIB, format_bytes
+from arriero.units import GIB, MIB, format_bytes
 
+DeviceKind = Literal["cpu", "gpu", "tpu"]
+
+DEFAULT_WEIGHT_TYPE = "Q8_0"
 DEFAULT_STEP_TOKENS = 512
 DEFAULT_SLOTS = 128  # TGI's router admits as many requests by default.
+USABLE_DEVICE_SHARE = 0.92  # The rest is for the driver, and for fragmentation.
 
 _PROCESS_BYTES = 200 * MIB  # Python, the servers and their connections.
 _BYTES_PER_VOCABULARY_ENTRY = 1024  # The tokenizers, and the grammar engine's trie.
@@ -15,6 +24,30 @@ _MIN_POOL_TOKENS = 8192  # Lets short contexts run side by side.
 _KV_GRANULE = 256  # Tokens. llama.cpp rounds its cache up to this.
 # The KV cache is committed at start, so a default leaves room for whatever else runs here.
 _DEFAULT_SHARE_OF_SPARE = 0.5
+_CUDA_CONTEXT_BYTES = 256 * MIB
+_QUANTIZER_BYTES = 512 * MIB  # Its blocks of rows, as read, in float32 and as written.
+
+# Bits for each weight of the layers, at most. The K types mix in wider ones.
+_BITS = {
+    "F32": 32,
+    "F16": 16,
+    "BF16": 16,
+    "Q8_0": 8.5,
+    "Q6_K": 6.57,
+    "Q5_K_M": 5.75,
+    "Q5_K_S": 5.55,
+    "Q5_1": 6,
+    "Q5_0": 5.5,
+    "Q4_K_M": 4.9,
+    "Q4_K_S": 4.6,
+    "Q4_1": 5,
+    "Q4_0": 4.5,
+    "Q3_K_L": 4.3,
+    "Q3_K_M": 4,
+    "Q3_K_S": 3.5,
+    "Q2_K": 3.1,
+}
+_K_BLOCK = 256  # Rows that are no multiple of this fall back to a type of up to 8.5 bits.
 
 
 @dataclass(frozen=True)
@@ -26,6 +59,11 @@ class MemoryNeeds:
     def total(self, kv_tokens: int) -> int:
         return self.weights + self.overhead + self.per_token * kv_tokens
 
+    def tokens_within(self, available: int) -> int:
+        """The largest KV cache that fits."""
+        tokens = max(0, available - self.total(0)) // self.per_token
+        return tokens - tokens % _KV_GRANULE
+
 
 @dataclass(frozen=True)
 class KvPlan:
@@ -33,6 +71,80 @@ class KvPlan:
     """The most that one sequence holds."""
     pool_tokens: int
     """The most that all sequences hold together."""
+
+
+def whole_granules(tokens: int) -> int:
+    return tokens + -tokens % _KV_GRANULE
+
+
+def default_backend(device: DeviceKind) -> str:
+    return "jax" if device == "tpu" else "llamacpp"
+
+
+def default_weight_type(facts: ModelFacts, device: DeviceKind) -> str:
+    if device == "tpu":
+        return "BF16"
+    if facts.format == "gguf":
+        return facts.weight_type
+    if device == "gpu":
+        return "BF16" if facts.weight_type == "BF16" else "F16"
+    return DEFAULT_WEIGHT_TYPE
+
+
+def stored_as(facts: ModelFacts, weight_type: str) -> ModelFacts:
+    """The facts after a conversion, with an upper estimate of its weights."""
+    if facts.format == "gguf" and weight_type == facts.weight_type:
+        return facts
+    bits = _BITS[weight_type]
+    odd_rows = facts.hidden_size % _K_BLOCK or facts.intermediate_size % _K_BLOCK
+    if "_K" in weight_type and odd_rows:
+        bits = _BITS["Q8_0"]
+    head = facts.vocab_size * facts.hidden_size  # It is kept more precise.
+    head_bits = max(bits, _BITS["Q8_0" if odd_rows else "Q6_K"])
+    vectors = 4 * (4 * facts.layers + 1) * facts.hidden_size  # Norms and biases, in float32.
+    size = ((facts.parameters - head) * bits + head * head_bits) / 8 + vectors
+    return replace(facts, weight_type=weight_type, weight_bytes=math.ceil(size))
+
+
+def conversion_bytes(facts: ModelFacts) -> int:
+    """The peak of converting to GGUF, which holds a block of rows at a time."""
+    return _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size + _QUANTIZER_BYTES
+
+
+def disk_bytes(facts: ModelFacts, converted: ModelFacts | None, downloads: bool) -> int:
+    """The cache at its fullest. Quantizing reads an unquantized copy."""
+    files = facts.weight_bytes * downloads
+    if converted:
+        files += converted.weight_bytes + facts.weight_bytes * converted.weight_type.startswith("Q")
+    return int(files * 1.02) + 512 * MIB  # Tokenizers, logs and temporary files.
+
+
+def host_bytes(facts: ModelFacts, device: DeviceKind, count: int) -> int:
+    """Beside accelerators: their runtime and compiler, and the largest tensor on its way."""
+    runtime = 8 * GIB if device == "tpu" else 2 * GIB
+    return runtime + count * GIB + 4 * facts.vocab_size * facts.hidden_size
+
+
+def can_shard(facts: ModelFacts, count: int) -> bool:
+    """Whether tensor parallelism can split the heads. KV heads are copied if they are too few."""
+    kv_heads = facts.kv_heads
+    return facts.heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
+
+
+def device_needs(facts: ModelFacts, backend: str, count: int, slots: int) -> MemoryNeeds:
+    """On each of `count` accelerators."""
+    whole = memory_needs(facts, slots=slots)
+    column = whole.per_token - facts.kv_bytes_per_token
+    if backend == "llamacpp":  # Each device has whole layers.
+        share = math.ceil(facts.layers / count) / facts.layers
+        kv_share = share
+    else:  # Each has a part of every layer, with at least one KV head.
+        share, kv_share, column = 1 / count, 1 / min(count, facts.kv_heads), 0
+    return MemoryNeeds(
+        weights=math.ceil(whole.weights * share),
+        overhead=whole.overhead + _CUDA_CONTEXT_BYTES,
+        per_token=math.ceil(facts.kv_bytes_per_token * kv_share) + column,
+    )
 
 
 def memory_needs(
@@ -80,8 +192,7 @@ def plan_kv(
             f"{least_context} tokens; raise it."
         )
 
-    spare_tokens = max(0, available - needs.total(0)) // needs.per_token
-    fitting = spare_tokens - spare_tokens % _KV_GRANULE
+    fitting = needs.tokens_within(available)
     least_pool = pool_tokens or least_context or min(_KV_GRANULE, model_context)
     if least_pool > fitting:
         remedy = f"lower the token limits to {fitting}" if fitting else "use smaller weights"

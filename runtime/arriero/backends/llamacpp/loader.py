@@ -9,7 +9,6 @@ from arriero.backends.llamacpp import conversion, library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.model import Model, without_aborting
 from arriero.backends.llamacpp.settings import (
-    DEFAULT_WEIGHT_TYPE,
     LlamaCppSettings,
     bits_per_weight,
     refuse_weight_type,
@@ -60,7 +59,11 @@ def load(
     weight_type: str | None = None,
 ) -> Loaded:
     if isinstance(checkpoint, SafetensorsCheckpoint):
-        gguf = _converted(checkpoint, cache, settings, sizes, weight_type or DEFAULT_WEIGHT_TYPE)
+        if weight_type is None:
+            # A cached conversion must serve without the safetensors, so read no header on a CPU.
+            on_gpu = settings.use_gpu and memory.default_weight_type(checkpoint.facts, "gpu")
+            weight_type = on_gpu or memory.DEFAULT_WEIGHT_TYPE
+        gguf = _converted(checkpoint, cache, settings, sizes, weight_type)
     else:
         refuse_weight_type(weight_type)
         gguf = checkpoint

@@ -10,7 +10,6 @@ WEIGHT_TYPES = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
     *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
-DEFAULT_WEIGHT_TYPE = "Q8_0"
 KV_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL")
 NUMA_MODES = ("disabled", "distribute", "isolate", "numactl", "mirror")  # In ggml's order.
 

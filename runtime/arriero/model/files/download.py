@@ -160,7 +160,8 @@ class RemoteFile:
                 if failures == len(_RETRY_PAUSES):
                     raise ModelError(
                         f"Cannot download {self.label} ({error}); check the network and try "
-                        "again, which resumes where this stopped."
+                        "again, which resumes where this stopped.",
+                        "SourceUnreachable",
                     ) from error
                 time.sleep(_RETRY_PAUSES[failures])
                 failures += 1

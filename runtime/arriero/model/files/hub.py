@@ -101,25 +101,32 @@ class _Repository:
     def explain(self, response: httpx2.Response) -> ModelError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
-            return ModelError(f"{self.repo} has no revision {self.revision!r}; check --revision.")
+            return ModelError(
+                f"{self.repo} has no revision {self.revision!r}; check --revision.",
+                "RevisionNotFound",
+            )
         if status == 404 or code == "RepoNotFound":
             return ModelError(
                 f"{self.repo} was not found on the Hub; check the name, "
-                "and set HF_TOKEN if the repository is private."
+                "and set HF_TOKEN if the repository is private.",
+                "ModelNotFound",
             )
         if status == 401 and self._token:
             return ModelError(
-                f"The Hub did not accept the token for {self.repo}; set HF_TOKEN to a valid one."
+                f"The Hub did not accept the token for {self.repo}; set HF_TOKEN to a valid one.",
+                "TokenRejected",
             )
         if status == 401:
             return ModelError(
                 f"{self.repo} is gated, private or misspelt; check the name, "
-                "and set HF_TOKEN to the token of an account that has access."
+                "and set HF_TOKEN to the token of an account that has access.",
+                "TokenRequired",
             )
         if status == 403:
             return ModelError(
                 f"Access to {self.repo} is denied; request it at https://huggingface.co/"
-                f"{self.repo}, and use an HF_TOKEN of that account that may read gated models."
+                f"{self.repo}, and use an HF_TOKEN of that account that may read gated models.",
+                "AccessDenied",
             )
         return ModelError(f"The Hub answered {status} for {self.repo}; check HF_ENDPOINT.")
 
@@ -173,7 +180,8 @@ def open_repository(repo: str, revision: str | None, model_cache: cache.Cache) -
         else:
             raise ModelError(
                 f"Cannot reach the Hub ({error}) and {repo} is not in the cache; "
-                "check the network, or set HF_ENDPOINT to a mirror."
+                "check the network, or set HF_ENDPOINT to a mirror.",
+                "SourceUnreachable",
             ) from error
         log.warning("Cannot reach the Hub (%s); using the cached copy of %s", error, repo)
         return files

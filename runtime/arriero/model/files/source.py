@@ -45,7 +45,10 @@ def open_source(model: str, revision: str | None, cache: Cache) -> Source:
     hub_id = re.sub(r"^hf://", "", model, flags=re.I)
     match = _HUB.fullmatch(hub_id)
     if hub_id == model and (model.startswith(("/", ".", "~")) or is_gguf(model)):
-        raise ModelError(f"{model} does not exist; check the path, or put hf:// before a Hub file.")
+        raise ModelError(
+            f"{model} does not exist; check the path, or put hf:// before a Hub file.",
+            "ModelNotFound",
+        )
     if not match:
         raise ModelError(f"{model!r} does not name a model; give {_FORMS}.")
 

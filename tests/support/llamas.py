@@ -1,0 +1,98 @@
+"""Llama 3.1's true dimensions: as facts, and as files whose weights are a hole."""
+
+import json
+import math
+import os
+
+import gguf
+import numpy as np
+
+from arriero.model.config import parse_config
+from arriero.model.convert.tensors import gguf_name
+from arriero.model.facts import ModelFacts
+from arriero.model.rope import RopeOverride
+
+LLAMA31_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "rope_theta": 500000.0,
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+LLAMA31_70B = LLAMA31_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+
+
+def facts_of(raw, **changes):
+    config = parse_config(raw, RopeOverride())
+    parameters = sum(map(math.prod, config.tensor_shapes().values()))
+    same = ("layers", "hidden_size", "intermediate_size", "heads", "kv_heads", "head_dim")
+    fields = {name: getattr(config, name) for name in (*same, "vocab_size", "context_length")}
+    fields |= {"format": "safetensors", "architecture": "llama", "revision": "c0ffee"}
+    fields |= {"parameters": parameters, "weight_type": "BF16", "weight_bytes": 2 * parameters}
+    return ModelFacts(**fields | {"rope_scaling": "llama3"} | changes)
+
+
+FACTS_8B, FACTS_70B = facts_of(LLAMA31_8B), facts_of(LLAMA31_70B)
+FACTS_Q4 = facts_of(LLAMA31_8B, format="gguf", weight_type="Q4_K_M", weight_bytes=4_912_898_048)
+
+
+def sparse_safetensors(folder, config):
+    """The tensors' names and shapes are transformers'."""
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**config)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = transformers.LlamaForCausalLM(config).state_dict()
+    header, end = {}, 0
+    for name, weight in weights.items():
+        start, end = end, end + 2 * weight.numel()
+        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(folder / "model.safetensors", 8 + len(text) + end)
+    return folder
+
+
+def sparse_q4_k_m(path, raw):
+    config, types = parse_config(raw, RopeOverride()), gguf.GGMLQuantizationType
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.context_length)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    total = 0
+    for number, (name, shape) in enumerate(config.tensor_shapes().items()):
+        wide = "lm_head" in name or (number % 2 and ("v_proj" in name or "down_proj" in name))
+        kind = types.F32 if len(shape) == 1 else types.Q6_K if wide else types.Q4_K
+        weights, size = gguf.GGML_QUANT_SIZES[kind]
+        nbytes = math.prod(shape) // weights * size
+        writer.add_tensor_info(gguf_name(name), shape, np.dtype(np.float32), nbytes, kind)
+        total += nbytes
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + 32 + total)
+    return path
