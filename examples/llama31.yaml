@@ -2,7 +2,7 @@
 #
 #   kubectl create secret generic hf-token --from-literal=token="$HF_TOKEN"
 #
-# Its Q8_0 weights take 8.5 GB of memory. The download and the conversion take about 40 GB of disk.
+# `kubectl arriero plan -f examples/llama31.yaml` shows where it would run.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService
 metadata:

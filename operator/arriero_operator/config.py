@@ -5,10 +5,28 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Config:
-    runtime_image: str
+    runtime_image: str = "arriero-runtime:latest"
+    cuda_image: str | None = None
+    tpu_image: str | None = None
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: tuple[str, ...] = ()
     hub_endpoint: str | None = None
+    gpu_runtime_class: str | None = None
     # How long a pod may take to download, convert and load its model.
     startup_seconds: int = 3600
-    allow_args: bool = True
+    # How long pods may have no node before the next hardware is tried; longer if one may be made.
+    unschedulable_seconds: int = 120
+    provision_seconds: int = 600
+    allow_custom_pods: bool = True
+    # None is all of them.
+    namespaces: tuple[str, ...] | None = None
+    resync_seconds: int = 120
+
+    def image_for(self, kind: str) -> str:
+        if kind == "cpu":
+            return self.runtime_image
+        given, suffix = (self.cuda_image, "cuda") if kind == "gpu" else (self.tpu_image, "tpu")
+        tagged = self.runtime_image.partition("@")[0]  # The CPU image's digest is not theirs.
+        if ":" not in tagged.rpartition("/")[2]:
+            tagged += ":latest"
+        return given or f"{tagged}-{suffix}"

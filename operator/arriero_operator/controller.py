@@ -1,4 +1,4 @@
-"""Feeds `reconcile` from kopf's watches and from a periodic resync.
+"""Feeds `reconcile` from kopf's watches and from a periodic list.
 
 Only kopf's `on.event` handlers are used. Its other kinds keep state in annotations and finalizers
 on users' objects, and never hear of changes to children.
@@ -8,47 +8,68 @@ import asyncio
 import logging
 import os
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import kopf
 
 from arriero_operator import names
+from arriero_operator.cluster.kube import PAGE_SIZE, RESOURCES, ApiError, Kube
+from arriero_operator.cluster.mirror import version_of
+from arriero_operator.cluster.state import KINDS, ClusterState, selector_for
 from arriero_operator.config import Config
-from arriero_operator.kube import ApiError, Kube
-from arriero_operator.reconcile import BlockedError, reconcile
-from arriero_operator.workqueue import Key, WorkQueue
+from arriero_operator.diagnosis import BlockedError
+from arriero_operator.liveness import Liveness, Watch
+from arriero_operator.names import Key
+from arriero_operator.reconcile import reconcile
+from arriero_operator.telemetry import Telemetry
+from arriero_operator.workqueue import Result, WorkQueue
 
 logger = logging.getLogger(__name__)
 
 WORKERS = 4
-# Bounds how long a change goes unseen if a watch stalls.
-RESYNC_SECONDS = 120
-WATCHED_CHILDREN = [("apps", "v1", "deployments"), ("", "v1", "services"), ("", "v1", "pods")]
+_CAPACITY_SECONDS = 1  # Pods come and go all the time, so their news is passed on in batches.
+_RETRY_SECONDS = 5
 
 
 class Controller:
     def __init__(self, kube: Kube, config: Config) -> None:
         self._kube = kube
         self._config = config
+        self._state = ClusterState()
         self._queue = WorkQueue(self._reconcile)
-        self._last_resync = time.monotonic()
+        self._liveness = Liveness(config.resync_seconds)
+        self._telemetry = Telemetry(kube, self._state, self._queue.__len__)
 
-    async def run(self, health_url: str) -> None:
+    async def run(self, host: str, port: int) -> None:
         """Returns on SIGTERM. If any part dies, so does the process, and it is restarted."""
         # Without this, kopf names itself after the user, and a container's user has no name.
         os.environ.setdefault("POD_ID", names.OPERATOR)
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(self._queue.run_worker()) for _ in range(WORKERS)]
-            tasks.append(group.create_task(self._resync_forever()))
-            await kopf.operator(
-                registry=self._handlers(),
-                settings=_kopf_settings(),
-                clusterwide=True,
-                standalone=True,
-                liveness_endpoint=health_url,
-            )
-            for task in tasks:
-                task.cancel()
+        async with self._telemetry.serving(host, port, self._liveness.problem):
+            # Placing on half a picture would choose hardware that is taken.
+            await self._resync(first=True)
+            # Those that have a place reclaim it before the others look for one.
+            self._wake(sorted(self._state.resources(), key=self._is_unplaced))
+            async with asyncio.TaskGroup() as group:
+                loops = [self._queue.run_worker() for _ in range(WORKERS)]
+                loops += [self._resync_forever(), self._pass_on_capacity()]
+                tasks = [group.create_task(loop) for loop in loops]
+                await kopf.operator(
+                    registry=self._handlers(),
+                    settings=_kopf_settings(),
+                    clusterwide=self._config.namespaces is None,
+                    namespaces=self._config.namespaces or (),
+                    standalone=True,
+                )
+                for task in tasks:
+                    task.cancel()
+
+    def _is_unplaced(self, key: Key) -> bool:
+        return self._state.get("Deployment", (key[0], names.child_name(key[1]))) is None
+
+    def _wake(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._queue.add(key)
 
     def _handlers(self) -> kopf.OperatorRegistry:
         registry = kopf.OperatorRegistry()
@@ -57,48 +78,63 @@ class Controller:
         def login(**kwargs: Any) -> kopf.ConnectionInfo | None:
             return kopf.login_via_client(**kwargs)
 
-        @kopf.on.probe(id="secondsSinceResync", registry=registry)
-        async def seconds_since_resync(**_: Any) -> int:
-            age = time.monotonic() - self._last_resync
-            if age > 5 * RESYNC_SECONDS:
-                raise kopf.PermanentError(f"No resync has succeeded for {age:.0f} seconds.")
-            return round(age)
+        async def changed(event: Any, param: Any = None, **_: Any) -> None:
+            body = event["object"]
+            namespace = body["metadata"].get("namespace") if self._config.namespaces else None
+            self._liveness.heard((param, namespace), version_of(body))
+            note = self._state.drop if event["type"] == "DELETED" else self._state.put
+            self._wake(note(param, body))
 
-        @kopf.on.event(names.GROUP, names.VERSION, names.PLURAL, registry=registry)
-        async def resource_changed(meta: kopf.Meta, **_: Any) -> None:
-            self._queue.add((meta["namespace"], meta["name"]))
-
-        async def child_changed(meta: kopf.Meta, **_: Any) -> None:
-            if owner := meta.annotations.get(names.OWNER_KEY):
-                self._queue.add((meta["namespace"], owner))
-
-        for child in WATCHED_CHILDREN:
-            kopf.on.event(*child, id=child[2], registry=registry)(child_changed)
+        for kind in KINDS:
+            kopf.on.event(*RESOURCES[kind], id=kind, param=kind, registry=registry)(changed)
         return registry
 
-    async def _reconcile(self, key: Key) -> bool:
+    async def _reconcile(self, key: Key) -> Result:
+        started, result = time.monotonic(), Result(succeeded=False)
         try:
-            await asyncio.to_thread(reconcile, self._kube, self._config, *key)
+            again_in = await asyncio.to_thread(
+                reconcile, self._kube, self._state, self._config, key
+            )
+            result = Result(True, again_in)
         except (ApiError, BlockedError) as error:
             logger.warning("%s/%s will be tried again: %s", *key, error)
-            return False
         except Exception:
             # One resource's surprise must not stop the others.
             logger.exception("%s/%s hit a bug in the operator.", *key)
-            return False
-        return True
+        outcome = "success" if result.succeeded else "retry"
+        self._telemetry.reconciles.labels(outcome).observe(time.monotonic() - started)
+        return result
+
+    async def _pass_on_capacity(self) -> None:
+        while True:
+            await asyncio.sleep(_CAPACITY_SECONDS)
+            self._wake(self._state.take_hungry())
 
     async def _resync_forever(self) -> None:
         while True:
-            await asyncio.sleep(RESYNC_SECONDS)
+            await asyncio.sleep(self._config.resync_seconds)
+            await self._resync(first=False)
+            self._state.note_freed()  # Time alone makes a pool worth another try.
+
+    async def _resync(self, first: bool) -> None:
+        """Catches what a watch has missed. kopf says nothing of deletions while it reconnects."""
+        namespaces: Iterable[str | None] = self._config.namespaces or [None]
+        watches: list[Watch] = [("Node", None)]
+        watches += [(kind, space) for kind in KINDS if kind != "Node" for space in namespaces]
+        while watches:
             try:
-                resources = await asyncio.to_thread(self._kube.find, names.KIND)
+                concerned, missed = await asyncio.to_thread(
+                    self._state.relist, self._kube, *watches[0]
+                )
             except ApiError as error:
-                logger.warning("Could not list InferenceServices: %s", error)
+                logger.warning("Could not list %s objects: %s", watches[0][0], error)
+                await asyncio.sleep(min(_RETRY_SECONDS, self._config.resync_seconds))
                 continue
-            for resource in resources:
-                self._queue.add((resource["metadata"]["namespace"], resource["metadata"]["name"]))
-            self._last_resync = time.monotonic()
+            watch = watches.pop(0)
+            if not first:
+                self._wake(concerned)
+                self._liveness.missed(watch, missed)
+        self._liveness.listed()
 
 
 def _kopf_settings() -> kopf.OperatorSettings:
@@ -107,9 +143,13 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True  # It would need to watch CRDs and namespaces.
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60
+    settings.networking.error_backoffs = [1, 2, *[_RETRY_SECONDS] * 120]  # Outlasts an upgrade.
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
-    # Filtered by the server, or every pod in the cluster would pass through this process.
-    for child in WATCHED_CHILDREN:
-        settings.watching.label_selectors[child] = names.OWNER_KEY
+    settings.watching.chunk_size = PAGE_SIZE
+    # An idle worker holds on to its object's last event.
+    settings.queueing.idle_timeout = 0.5
+    for kind in KINDS:
+        if selector := selector_for(kind):
+            settings.watching.label_selectors[RESOURCES[kind]] = selector
     return settings

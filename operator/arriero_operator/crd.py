@@ -13,7 +13,8 @@ HEADER = "# Generated from operator/arriero_operator by `make crds`. Do not edit
 _READY = '.status.conditions[?(@.type=="Ready")]'
 COLUMNS = [
     {"name": "Model", "type": "string", "jsonPath": ".spec.model.source"},
-    {"name": "Backend", "type": "string", "jsonPath": ".spec.backend"},
+    {"name": "Hardware", "type": "string", "jsonPath": ".status.placement.hardware"},
+    {"name": "Backend", "type": "string", "jsonPath": ".status.placement.backend"},
     {"name": "Ready", "type": "string", "jsonPath": f"{_READY}.status"},
     {"name": "Reason", "type": "string", "jsonPath": f"{_READY}.reason"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
@@ -31,8 +32,12 @@ def structural(node: Json, definitions: Json) -> Json:
         node = present | node
     if "$ref" in node:
         node = definitions[node.pop("$ref").rpartition("/")[2]] | node
-    for unwanted in ("$defs", "title", "additionalProperties"):
+    for unwanted in ("$defs", "title", "propertyNames"):
         node.pop(unwanted, None)
+    if isinstance(values := node.pop("additionalProperties", None), dict):
+        node["additionalProperties"] = structural(values, definitions)
+    if "exclusiveMinimum" in node:  # Here it is a flag, as in older JSON Schema.
+        node["minimum"] = node.pop("exclusiveMinimum") + 1
     # Only scalar defaults are stored, so that objects are not littered with empty sections.
     if not isinstance(node.get("default"), str | int):
         node.pop("default", None)
@@ -44,11 +49,18 @@ def structural(node: Json, definitions: Json) -> Json:
     return node
 
 
+def _drop_defaults(node: Json) -> None:
+    node.pop("default", None)
+    for child in (*node.get("properties", {}).values(), *filter(None, [node.get("items")])):
+        _drop_defaults(child)
+
+
 def build() -> Json:
     spec, status = (
         structural(schema, schema["$defs"])
         for schema in (Spec.model_json_schema(), Status.model_json_schema())
     )
+    _drop_defaults(status)  # Or a stored status would never equal the one that we write.
     # kstatus takes an object with no status for a healthy one. This makes a new one "in progress".
     status["default"] = {"observedGeneration": -1}
     schema = {

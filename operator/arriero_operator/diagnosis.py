@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from arriero_operator import names
+from arriero_operator import pods as pod_state
 from arriero_operator.names import Json
 
 # One exit may be a node's reboot. Stalled makes GitOps tools give up, so it waits for a pattern.
@@ -29,36 +30,45 @@ class Verdict:
     message: str
 
 
+class BlockedError(Exception):
+    """Something that we do not watch is in the way, so only trying again will show it gone."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict.message)
+        self.verdict = verdict
+
+
 def diagnose(deployment: Json, pods: list[Json]) -> Verdict:
     wanted = deployment["spec"]["replicas"]
     status = deployment.get("status", {})
     available = status.get("availableReplicas", 0)
     updated = status.get("updatedReplicas", 0)
     observed = status.get("observedGeneration", 0) >= deployment["metadata"]["generation"]
-    if observed and wanted == available == updated == status.get("replicas", 0):
+    # The Deployment's counts lag behind its pods, by minutes when a node is lost.
+    ready = sum(pod_state.is_ready(pod) and not pod_state.is_leaving(pod) for pod in pods)
+    if observed and ready >= wanted == available == updated == status.get("replicas", 0):
         if wanted == 0:
             return Verdict(Phase.READY, "ScaledToZero", "No replicas are asked for.")
         return Verdict(Phase.READY, "Serving", f"{wanted} of {wanted} replicas are serving.")
 
     # Pods of an earlier spec say nothing about this one.
-    digest = _digest(deployment["spec"]["template"])
-    current = [
-        pod for pod in pods if _digest(pod) == digest and "deletionTimestamp" not in pod["metadata"]
-    ]
-    current.sort(key=lambda pod: pod["metadata"]["name"])
-    causes = [cause for pod in current if (cause := _pod_trouble(pod))]
-    failure = _condition(deployment, "ReplicaFailure")
+    digest = pod_state.digest(deployment["spec"]["template"])
+    current = [p for p in pods if pod_state.digest(p) == digest and not pod_state.is_leaving(p)]
+    causes = [cause for pod in current if (cause := pod_trouble(pod))]
+    failure = pod_state.condition(deployment, "ReplicaFailure")
     if observed and failure.get("status") == "True":
         causes.append(Verdict(Phase.STALLED, "PodsRefused", failure.get("message", "")))
 
-    serving = sum(_condition(pod, "Ready").get("status") == "True" for pod in current)
+    serving = sum(map(pod_state.is_ready, current))
     progress = f"{min(serving, wanted)} of {wanted} replicas are serving the current spec."
     verdict = max(
         causes,
         key=lambda cause: cause.phase,
         default=Verdict(Phase.PROGRESSING, "Progressing", progress),
     )
-    expired = _condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
+    expired = (
+        pod_state.condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
+    )
     if not (observed and expired):
         return verdict
     if causes:
@@ -67,20 +77,18 @@ def diagnose(deployment: Json, pods: list[Json]) -> Verdict:
     return Verdict(Phase.STALLED, "ProgressDeadlineExceeded", f"{progress} {advice}")
 
 
-def _pod_trouble(pod: Json) -> Verdict | None:
+def pod_trouble(pod: Json) -> Verdict | None:
     status = pod.get("status", {})
     if status.get("reason") == "Evicted":
         return Verdict(Phase.TROUBLED, "Evicted", status.get("message", "A pod was evicted."))
-    if status.get("phase") in ("Failed", "Succeeded"):
+    if pod_state.has_ended(pod):
         return None
-    scheduled = _condition(pod, "PodScheduled")
+    scheduled = pod_state.condition(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable":
         # An autoscaler or a volume provisioner may be on its way.
         return Verdict(Phase.TROUBLED, "Unschedulable", scheduled.get("message", ""))
-    for container in status.get("containerStatuses", []):
-        if container["name"] == names.CONTAINER and not container.get("ready"):
-            return _cannot_start(container) or _last_exit(container)
-    return None
+    unready = (container for container in pod_state.containers(pod) if not container.get("ready"))
+    return next(filter(None, (_cannot_start(each) or _last_exit(each) for each in unready)), None)
 
 
 def _cannot_start(container: Json) -> Verdict | None:
@@ -90,6 +98,8 @@ def _cannot_start(container: Json) -> Verdict | None:
         advice = "check that it is pushed, and the chart's image and pull secret values"
         message = f"Cannot pull {container['image']}: {advice}. {detail}"
         return Verdict(Phase.STALLED, "ImagePullFailed", message.strip())
+    if reason == "CreateContainerConfigError" and "secret" in detail.lower():
+        return Verdict(Phase.STALLED, "SecretNotFound", f"A Secret is missing: {detail}")
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
         message = f"The container cannot start until this is mended: {detail}"
         return Verdict(Phase.STALLED, "ContainerConfigError", message)
@@ -100,21 +110,24 @@ def _last_exit(container: Json) -> Verdict | None:
     # The last state counts while the next try is loading, or the cause would come and go.
     ended = container.get("state", {}).get("terminated")
     ended = ended or container.get("lastState", {}).get("terminated")
-    if not ended:
+    if not ended or (ended["exitCode"] == 0 and container["name"] != names.CONTAINER):
         return None
     repeated = container.get("restartCount", 0) >= RESTARTS_BEFORE_STALLED
     phase = Phase.STALLED if repeated else Phase.TROUBLED
+    ours = container["name"] == names.CONTAINER
+    who = "The runtime" if ours else f"The container {container['name']}"
     if ended.get("reason") == "OOMKilled":
         advice = "raise resources.limits.memory, lower limits.maxTotalTokens, or quantize further"
-        return Verdict(phase, "OutOfMemory", f"The runtime ran out of memory: {advice}.")
+        advice = advice if ours else "raise its limit in podTemplate"
+        return Verdict(phase, "OutOfMemory", f"{who} ran out of memory: {advice}.")
     code, said = ended["exitCode"], _last_words(ended.get("message", ""))
-    if code in (FATAL_ERROR, USAGE_ERROR) and said:
+    if ours and code in (FATAL_ERROR, USAGE_ERROR) and said:
         return Verdict(phase, "RuntimeFailed", said)
     advice = "see the pod's events for a failed probe, and `kubectl logs --previous`"
-    message = f"The runtime exited with code {code}: {advice}."
+    message = f"{who} exited with code {code}: {advice}."
     if said:
         message += f" Its last line: {said}"
-    return Verdict(phase, "RuntimeFailed", message)
+    return Verdict(phase, "RuntimeFailed" if ours else "ContainerFailed", message)
 
 
 def _last_words(message: str) -> str:
@@ -123,12 +136,3 @@ def _last_words(message: str) -> str:
     if boxed := re.findall(r"^│(.*)│$", message.rpartition("╭")[2], re.MULTILINE):
         return " ".join(" ".join(boxed).split())
     return message.strip().rpartition("\n")[2]
-
-
-def _digest(pod: Json) -> object:
-    return pod["metadata"].get("annotations", {}).get(names.DIGEST_KEY)
-
-
-def _condition(resource: Json, kind: str) -> Json:
-    conditions: list[Json] = resource.get("status", {}).get("conditions", [])
-    return next((condition for condition in conditions if condition["type"] == kind), {})

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import errno
 import logging
 import sys
@@ -12,9 +13,22 @@ from kubernetes.config.incluster_config import load_incluster_config
 from kubernetes.config.kube_config import load_kube_config
 
 from arriero_operator import names
+from arriero_operator.cluster.kube import ApiError, Kube
 from arriero_operator.config import Config
 from arriero_operator.controller import Controller
-from arriero_operator.kube import ApiError, Kube
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError("give a whole number of seconds, at least 1")
+    return int(text)
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not port.isdecimal() or int(port) > 65535:
+        raise argparse.ArgumentTypeError("write it as HOST:PORT")
+    return host.strip("[]"), int(port)
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -23,34 +37,45 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         description="Runs InferenceServices. Outside a pod, it uses the cluster in KUBECONFIG.",
     )
     add = parser.add_argument
-    add("--runtime-image", required=True, help="the image that serves models")
-    add(
-        "--image-pull-policy",
-        choices=["Always", "IfNotPresent", "Never"],
-        default=Config.image_pull_policy,
-    )
-    add("--image-pull-secret", action="append", default=[], help="may be repeated")
+    add("--runtime-image", help="the image that inspects models, and serves them on a CPU")
+    add("--cuda-image", help="for GPUs (default: the above, with -cuda after its tag)")
+    add("--tpu-image", help="for TPUs (default: the above, with -tpu after its tag)")
+    add("--image-pull-policy", choices=["Always", "IfNotPresent", "Never"])
+    add("--image-pull-secret", dest="image_pull_secrets", action="append", help="may be repeated")
     add("--hub-endpoint", help="a mirror of the Hugging Face Hub")
+    add("--gpu-runtime-class", help="the RuntimeClass of pods on a GPU, where one is needed")
+    add("--namespace", dest="namespaces", action="append", help="may be repeated (default: all)")
+    for name, about in (
+        ("startup", "how long a pod may take to load its model"),
+        ("unschedulable", "how long pods may have no node before other hardware is tried"),
+        ("provision", "the same, for hardware that an autoscaler may make"),
+        ("resync", "how often to list everything, in case a watch has missed a change"),
+    ):
+        default = getattr(Config, f"{name}_seconds")
+        add(f"--{name}-seconds", type=_seconds, help=f"{about} (default: {default})")
     add(
-        "--startup-seconds",
-        type=int,
-        default=Config.startup_seconds,
-        help="how long a pod may take to load its model (default: %(default)s)",
+        "--no-custom-pods",
+        dest="allow_custom_pods",
+        action="store_false",
+        help="refuse InferenceServices that set args, podTemplate or tgiRouter",
     )
-    add("--no-args", action="store_true", help="refuse InferenceServices that set spec.args")
     add(
         "--health-address",
+        type=_address,
         default="127.0.0.1:8080",
-        help="where to serve /health (default: %(default)s)",
+        help="where to serve /health and /metrics (default: %(default)s)",
     )
     add("--verbose", action="store_true", help="log watches and requests too")
-    arguments = parser.parse_args(argv)
-    if arguments.startup_seconds < 1:
-        parser.error("--startup-seconds must be at least 1")
-    return arguments
+    return parser.parse_args(argv)
 
 
-def connect() -> Kube:
+def config_from(arguments: argparse.Namespace) -> Config:
+    values = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Config)}
+    given = {name: value for name, value in values.items() if value is not None}
+    return Config(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})  # type: ignore[arg-type]
+
+
+def connect(config: Config) -> Kube:
     # The same order as kopf's own login, so that both talk to the same cluster.
     try:
         load_incluster_config()  # type: ignore[no-untyped-call]
@@ -62,7 +87,7 @@ def connect() -> Kube:
     kube = Kube(ApiClient())
     # kopf looks for the CRD once, and would idle forever without it.
     try:
-        kube.find(names.KIND)
+        next(kube.pages(names.KIND, config.namespaces[0] if config.namespaces else None))
     except ApiError as error:
         if error.code == 404:
             sys.exit("The InferenceService CRD is not installed: run `kubectl apply -f crds/`.")
@@ -78,19 +103,13 @@ def main() -> None:
     )
     logger = logging.getLogger("arriero_operator")
     logger.setLevel(logging.INFO)
-    config = Config(
-        runtime_image=arguments.runtime_image,
-        image_pull_policy=arguments.image_pull_policy,
-        image_pull_secrets=tuple(arguments.image_pull_secret),
-        hub_endpoint=arguments.hub_endpoint,
-        startup_seconds=arguments.startup_seconds,
-        allow_args=not arguments.no_args,
-    )
-    controller = Controller(connect(), config)
+    config = config_from(arguments)
+    controller = Controller(connect(config), config)
     logger.info("Watching InferenceServices, to serve them with %s.", config.runtime_image)
+    host, port = arguments.health_address
     try:
-        asyncio.run(controller.run(f"http://{arguments.health_address}/health"))
-    except ExceptionGroup as errors:
-        if any(getattr(error, "errno", None) == errno.EADDRINUSE for error in errors.exceptions):
-            sys.exit(f"{arguments.health_address} is in use: choose another --health-address.")
+        asyncio.run(controller.run(host, port))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            sys.exit(f"{host}:{port} is in use: choose another --health-address.")
         raise

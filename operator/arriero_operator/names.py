@@ -1,11 +1,14 @@
 """The names that tie an InferenceService to its objects."""
 
 import hashlib
+import json
 import re
 from typing import Any
 
 # A Kubernetes object, or a part of one, as the API server sends it.
 Json = dict[str, Any]
+# A namespace and a name.
+Key = tuple[str, str]
 
 GROUP = "arriero.dev"
 VERSION = "v1alpha1"
@@ -19,10 +22,23 @@ OPERATOR = "arriero-operator"
 OWNER_KEY = f"{GROUP}/inference-service"
 # A digest of what the operator rendered, on children and on the pod template.
 DIGEST_KEY = f"{GROUP}/digest"
+# On pods: the id of the pool that they were made for.
+POOL_KEY = f"{GROUP}/pool"
+# On the Deployment: copies of status.model and status.placement, as a restore loses the status.
+MODEL_KEY = f"{GROUP}/model"
+PLACEMENT_KEY = f"{GROUP}/placement"
+# Users change this on an InferenceService to have it placed afresh.
+REPLACE_KEY = f"{GROUP}/replace"
+COMPONENT_KEY = "app.kubernetes.io/component"
 
 CONTAINER = "runtime"
+ROUTER = "router"
 HTTP_PORT = 8080
 GRPC_PORT = 50051
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def child_name(name: str) -> str:
@@ -37,7 +53,7 @@ def child_name(name: str) -> str:
 
 def pod_labels(name: str) -> dict[str, str]:
     """Selects the pods that serve. A Deployment's selector is immutable, so never change these."""
-    return {OWNER_KEY: child_name(name), "app.kubernetes.io/component": "server"}
+    return {OWNER_KEY: child_name(name), COMPONENT_KEY: "server"}
 
 
 def pod_selector(name: str) -> str:

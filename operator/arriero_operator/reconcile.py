@@ -1,108 +1,170 @@
-"""One reconcile of one InferenceService: read, render, apply, report. Safe to repeat."""
+"""One reconcile of one InferenceService: inspect, place, render, report. Safe to repeat."""
 
+import dataclasses
 import logging
 from datetime import UTC, datetime
 
-from arriero_operator import drift, names
+from arriero_operator import names, pods, resolution
+from arriero_operator.claims import cache_for_inspection, is_tied_to_one_node, read_claims
+from arriero_operator.cluster.children import Children
+from arriero_operator.cluster.kube import ApiError, Kube
+from arriero_operator.cluster.state import ClusterState
 from arriero_operator.config import Config
-from arriero_operator.diagnosis import Phase, Verdict, diagnose
-from arriero_operator.kube import ApiError, Kube
-from arriero_operator.names import Json
-from arriero_operator.render import render
-from arriero_operator.spec import InvalidSpecError, parse_spec
-from arriero_operator.status import build_event, build_status
+from arriero_operator.diagnosis import BlockedError, Phase, Verdict, diagnose
+from arriero_operator.names import Json, Key
+from arriero_operator.placement.constraints import Constraints
+from arriero_operator.placement.record import InspectedModel
+from arriero_operator.placement.sizing import Demand
+from arriero_operator.render import inspect_job
+from arriero_operator.render.children import render_companions, render_deployment
+from arriero_operator.render.pod import render_pod
+from arriero_operator.render.rollout import SURGE, choose_strategy
+from arriero_operator.scheduling import Scheduling
+from arriero_operator.spec import InvalidSpecError, Spec, parse_spec
+from arriero_operator.status import Findings, build_events, build_status
 
 logger = logging.getLogger(__name__)
 
-
-class BlockedError(Exception):
-    """Something that we do not watch is in the way, so only trying again will show it gone."""
-
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(message)
-        self.reason = reason
+_STUCK_SURGE_SECONDS = 15  # How often to look at a surge that has no node.
 
 
-def reconcile(kube: Kube, config: Config, namespace: str, name: str) -> None:
-    """Writes the status even when it fails. Raises if it should be tried again."""
-    resource = kube.get(names.KIND, namespace, name)
+def reconcile(kube: Kube, state: ClusterState, config: Config, key: Key) -> float | None:
+    """Returns the seconds after which to look again. Raises if it should be tried again."""
+    resource = state.get(names.KIND, key)
     if resource is None or "deletionTimestamp" in resource["metadata"]:
-        return  # Kubernetes collects the children by their owner references.
-    try:
-        service, deployment = _converge(kube, config, resource)
-    except InvalidSpecError as error:
-        _report_failure(kube, resource, Verdict(Phase.STALLED, "InvalidSpec", str(error)))
-    except BlockedError as error:
-        _report_failure(kube, resource, Verdict(Phase.STALLED, error.reason, str(error)))
-        raise
-    except ApiError as error:
-        phase = Phase.STALLED if error.is_refusal else Phase.TROUBLED
-        _report_failure(kube, resource, Verdict(phase, "ApplyFailed", str(error)))
-        raise
-    else:
-        pods = kube.find("Pod", namespace, names.pod_selector(name))
-        _report(kube, resource, diagnose(deployment, pods), deployment, service)
+        state.release(key)  # Kubernetes collects the children by their owner references.
+        return None
+    return _Reconcile(kube, state, config, key, resource).run()
 
 
-def _converge(kube: Kube, config: Config, resource: Json) -> list[Json]:
-    """Returns the live children, in the order of `Children`."""
-    owner = resource["metadata"]
-    namespace = owner["namespace"]
-    spec = parse_spec(resource.get("spec"), allow_args=config.allow_args)
-    claims = []
-    for name in sorted(spec.claims):
-        if not (claim := kube.get("PersistentVolumeClaim", namespace, name)):
-            message = f'There is no PersistentVolumeClaim "{name}" in this namespace: create it.'
-            raise BlockedError("ClaimNotFound", message)
-        claims.append(claim)
+class _Reconcile:
+    def __init__(
+        self, kube: Kube, state: ClusterState, config: Config, key: Key, resource: Json
+    ) -> None:
+        self._kube, self._state, self._config = kube, state, config
+        self._key, self._resource = key, resource
+        self._now = datetime.now(UTC).replace(microsecond=0)
+        self._children = Children(kube, state, resource["metadata"])
+        self._recheck: float | None = None
+        # Each stage adds to this, so that a failure reports all that was known before it.
+        deployment = self._children.known("Deployment")
+        self._found = Findings(placement=resolution.recorded_placement(resource, deployment))
 
-    children = render(owner, spec, config, claims)
-    found = [kube.get(child["kind"], namespace, child["metadata"]["name"]) for child in children]
-    for live in found:
-        if live and not drift.is_owned(live, owner["uid"]):
-            raise BlockedError(
-                "NameConflict",
-                f'The {live["kind"]} "{live["metadata"]["name"]}" belongs to something else: '
-                "delete it, or give this InferenceService another name.",
-            )
-    return [_apply(kube, child, live) for child, live in zip(children, found, strict=True)]
+    def run(self) -> float | None:
+        """The children of the last good spec are left serving when a stage fails."""
+        try:
+            self._report(self._converge())
+        except InvalidSpecError as error:
+            self._report(Verdict(Phase.STALLED, "InvalidSpec", str(error)))
+        except BlockedError as error:
+            self._report(error.verdict)
+            raise
+        except ApiError as error:
+            if error.is_refusal:  # An outage says nothing about the model, which serves on.
+                self._report(Verdict(Phase.STALLED, "ApplyFailed", str(error)))
+            raise
+        return self._recheck
+
+    def _converge(self) -> Verdict:
+        spec = parse_spec(
+            self._resource.get("spec"), allow_custom_pods=self._config.allow_custom_pods
+        )
+        inspection = resolution.inspection_key(self._resource, spec)
+        live = self._children.known("Deployment")
+        model = self._found.model = resolution.recorded_model(self._resource, live, inspection)
+        claims = read_claims(self._kube, self._key[0], spec)
+        if model is None:
+            result = self._inspect(spec, claims, inspection)
+            if isinstance(result, Verdict):
+                return result
+            model = self._found.model = result
+        else:
+            self._children.remove("Job", names.child_name(self._key[1] + inspect_job.SUFFIX))
+        mark = resolution.replace_mark(self._resource)
+        demand = Demand(spec, model.facts, mark, is_tied_to_one_node(claims))
+        return self._serve(demand, model, live)
+
+    def _inspect(self, spec: Spec, claims: dict[str, Json], key: str) -> InspectedModel | Verdict:
+        cache = cache_for_inspection(spec, claims)
+        anywhere = Constraints(spec.template_spec.get("nodeSelector", {}), [], [])
+        with self._state.lock:
+            nodes = filter(anywhere.selects, self._state.ledger.nodes.values())
+            all_tainted = not any(node.schedulable and not node.taints for node in nodes)
+        # A claim may be attached to an accelerator's node.
+        on_accelerators = all_tainted or spec.model.claim_and_path is not None
+        owner = self._resource["metadata"]
+        job = inspect_job.render_inspect_job(owner, spec, self._config, cache, on_accelerators)
+        job["metadata"]["annotations"][names.DIGEST_KEY] += f"-{key}"
+        result = resolution.inspect(self._children, job, self._state.pods_of(self._key), key)
+        if isinstance(result, InspectedModel):
+            self._recheck = 0  # To delete the Job, once its result is safely stored.
+        return result
+
+    def _serve(self, demand: Demand, model: InspectedModel, live: Json | None) -> Verdict:
+        owner, spec, config = self._resource["metadata"], demand.spec, self._config
+        scheduling = Scheduling(self._state, config, self._key, demand, live, self._now)
+        decision = scheduling.place(self._found.placement)
+        placement, pool = decision.placement, decision.placement.pool
+        if decision.problem:
+            reason = "NoCapacity" if decision.fits else "NothingFits"
+            self._found.unplaced = Verdict(Phase.STALLED, reason, decision.problem)
+        if not decision.deploy or pool is None:
+            assert self._found.unplaced
+            self._found.placement = placement
+            return self._found.unplaced
+
+        servers = [pod for pod in self._state.pods_of(self._key) if pods.is_server(pod)]
+        template = render_pod(owner["name"], demand, pool, config)
+        strategy = choose_strategy(
+            demand, pool, template, live, servers, lambda: scheduling.headroom(pool)
+        )
+        companions = render_companions(owner, spec)
+        wanted = [child for child, exists in companions if exists]
+        deployment = render_deployment(owner, spec, template, strategy, (model, placement), config)
+        try:
+            *_, live = self._children.apply([*wanted, deployment])
+        except (BlockedError, ApiError) as error:
+            if isinstance(error, BlockedError) or error.is_refusal:
+                self._state.release(self._key)  # Others may have the room meanwhile.
+            raise
+        self._found.placement, self._found.placed = placement, True
+        for child, exists in companions:
+            if not exists:
+                self._children.remove(child["kind"], child["metadata"]["name"])
+
+        waits = [decision.recheck_seconds, self._recheck]
+        if strategy == SURGE and any(map(pods.unschedulable_since, servers)):
+            waits.append(_STUCK_SURGE_SECONDS)
+        self._recheck = min((wait for wait in waits if wait is not None), default=None)
+        verdict = diagnose(live, servers)
+        return verdict if verdict.phase is Phase.STALLED else self._found.unplaced or verdict
+
+    def _report(self, verdict: Verdict) -> None:
+        resource = self._resource
+        deployment, service = map(self._children.known, ("Deployment", "Service"))
+        found = dataclasses.replace(self._found, deployment=deployment, service=service)
+        status = build_status(resource, verdict, found, self._now)
+        if status == resource.get("status"):
+            return
+        identity = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
+        body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": identity}
+        try:
+            stored = self._kube.apply(body | {"status": status}, force=True, subresource="status")
+        except ApiError as error:
+            if error.code == 404:
+                return
+            raise
+        self._state.put(names.KIND, stored)
+        # The reply may bring an edit, which the watch would then not count as news.
+        if _asked_for(stored) != _asked_for(resource):
+            self._recheck = 0
+        for event in build_events(resource, verdict, found, self._now):
+            logger.info("%s/%s: %s: %s", *self._key, event["reason"], event["message"])
+            try:
+                self._kube.create(event)
+            except ApiError as error:  # A namespace that is being deleted takes none.
+                logger.debug("%s/%s: the event was refused: %s", *self._key, error)
 
 
-def _apply(kube: Kube, desired: Json, live: Json | None) -> Json:
-    if live and drift.is_current(live, desired):
-        return live
-    metadata = desired["metadata"]
-    logger.info("Applying %s %s/%s.", desired["kind"], metadata["namespace"], metadata["name"])
-    # Somebody else's object may have appeared since we looked. The missing force, or else the
-    # uid, makes the server refuse to change it.
-    if live is None:
-        return kube.apply(desired, force=False)
-    pinned = desired | {"metadata": metadata | {"uid": live["metadata"]["uid"]}}
-    return kube.apply(pinned, force=True)
-
-
-def _report_failure(kube: Kube, resource: Json, verdict: Verdict) -> None:
-    """The children of the last good spec are left serving, and the status still counts them."""
-    owner = resource["metadata"]
-
-    def owned(kind: str) -> Json | None:
-        live = kube.get(kind, owner["namespace"], names.child_name(owner["name"]))
-        return live if live and drift.is_owned(live, owner["uid"]) else None
-
-    _report(kube, resource, verdict, owned("Deployment"), owned("Service"))
-
-
-def _report(
-    kube: Kube, resource: Json, verdict: Verdict, deployment: Json | None, service: Json | None
-) -> None:
-    now = datetime.now(UTC)
-    status = build_status(resource, verdict, deployment, service, now)
-    if status == resource.get("status"):
-        return
-    identity = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
-    body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": identity}
-    kube.apply(body | {"status": status}, force=True, subresource="status")
-    if event := build_event(resource, verdict, now):
-        where = f"{identity['namespace']}/{identity['name']}"
-        logger.info("%s: %s: %s", where, verdict.reason, verdict.message)
-        kube.create(event)
+def _asked_for(resource: Json) -> object:
+    return resource["metadata"]["generation"], resolution.replace_mark(resource)

@@ -6,6 +6,9 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import Field
 
+from arriero_operator import names
+from arriero_operator.hardware import HardwareOption
+from arriero_operator.pod_template import PodTemplate
 from arriero_operator.schema import Model, Rule, cel_matches, matching, not_matching
 
 QUANTIZATIONS = (
@@ -83,13 +86,13 @@ class ModelSpec(Model):
     source: Source
     """hf://repo, hf://repo:Q4_K_M, hf://repo/file.gguf, pvc://claim/path or an https:// GGUF."""
     revision: Text | None = None
-    """The branch, tag or commit of an hf:// source. A commit keeps all replicas alike."""
+    """The branch, tag or commit of an hf:// source. It is resolved once, and pinned."""
     token_secret_ref: SecretKey | None = None
     """The Hugging Face token, for a gated or private hf:// source."""
     served_name: Text | None = None
     """The model's name in the APIs. Defaults to this resource's name."""
     quantization: Quantization | None = None
-    """The weight type that safetensors are converted to, such as Q4_K_M. Defaults to Q8_0."""
+    """The weight type that safetensors are converted to, such as Q4_K_M. Q8_0 on a CPU."""
 
     rules = (
         Rule(
@@ -159,14 +162,28 @@ class Amounts(Model):
 
 class Resources(Model):
     requests: Amounts = Amounts()
-    """What the scheduler reserves for each replica."""
+    """What the scheduler reserves for each replica, in place of what the operator computes."""
     limits: Amounts = Amounts()
     """The most that a replica may use. The runtime fits its threads and its KV cache to these."""
+
+
+class Rollout(Model):
+    strategy: Literal["Auto", "Surge", "Replace"] = "Auto"
+    """Surge starts a new pod before an old one stops, Replace after, and Auto as there is room."""
+
+
+class TgiRouter(Model):
+    image: Annotated[
+        str, Field(max_length=512), matching("[!-~]+", "must be an image reference, with no spaces")
+    ]
+    """An image that has text-generation-router on its PATH."""
 
 
 class Spec(Model):
     model: ModelSpec
     """What to serve."""
+    hardware: list[HardwareOption] = Field([], max_length=16)
+    """Options in order of preference. Default: tpu, gpu, and cpu if no accelerator could fit."""
     backend: Literal["auto", "llamacpp"] = "auto"
     """What runs the model. With auto, the runtime chooses."""
     limits: Limits = Limits()
@@ -179,8 +196,18 @@ class Spec(Model):
     """A volume that keeps downloads and conversions from one pod to the next."""
     resources: Resources = Resources()
     """The runtime container's requests and limits."""
+    rollout: Rollout = Rollout()
+    """How pods are replaced when the spec changes."""
+    tgi_router: TgiRouter | None = None
+    """Runs TGI's own router in the pod, which then takes all traffic."""
     args: list[Argument] = Field([], max_length=64)
     """More flags for `arriero serve`. They override those that the other fields set."""
+    pod_template: PodTemplate | None = None
+    """A strategic-merge patch for the pods. Ours is the container named runtime."""
+
+    @property
+    def template_spec(self) -> names.Json:
+        return (self.pod_template or {}).get("spec") or {}
 
     @property
     def claims(self) -> set[str]:
@@ -195,7 +222,7 @@ class InvalidSpecError(Exception):
     """The message names the field and the remedy."""
 
 
-def parse_spec(raw: object, *, allow_args: bool) -> Spec:
+def parse_spec(raw: object, *, allow_custom_pods: bool = True) -> Spec:
     try:
         spec = Spec.model_validate(raw)
     except pydantic.ValidationError as error:
@@ -205,6 +232,8 @@ def parse_spec(raw: object, *, allow_args: bool) -> Spec:
         if first["type"] == "extra_forbidden":
             message = "remove this field, or upgrade the operator to a version that has it"
         raise InvalidSpecError(f"{field}: {message}.") from None
-    if spec.args and not allow_args:
-        raise InvalidSpecError("spec.args: remove it, as this cluster's operator has args off.")
+    custom = {"args": spec.args, "podTemplate": spec.pod_template, "tgiRouter": spec.tgi_router}
+    for field, value in custom.items():
+        if value and not allow_custom_pods:
+            raise InvalidSpecError(f"spec.{field}: remove it, as custom pods are turned off here.")
     return spec

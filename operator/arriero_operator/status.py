@@ -1,13 +1,15 @@
 """The InferenceService's status, and the pure functions that give it and its events."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from arriero_operator import names
+from arriero_operator import names, pods
 from arriero_operator.diagnosis import Phase, Verdict
 from arriero_operator.names import Json
+from arriero_operator.placement.record import InspectedModel, Placement
 from arriero_operator.schema import Model
 
 MAX_MESSAGE_LENGTH = 1024
@@ -15,7 +17,7 @@ MAX_MESSAGE_LENGTH = 1024
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling or Stalled."""
+    """Ready, Reconciling, Stalled, ModelResolved or Placed."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -40,6 +42,10 @@ class Status(Model):
     """Exactly one of Ready, Reconciling and Stalled is True."""
     url: str | None = None
     """The HTTP API, from inside the cluster."""
+    model: InspectedModel | None = None
+    """What the inspect Job found."""
+    placement: Placement | None = None
+    """Where the model runs, and why there."""
     replicas: int | None = None
     """How many pods exist."""
     ready_replicas: int | None = None
@@ -48,70 +54,112 @@ class Status(Model):
     """Selects the pods, for autoscalers."""
 
 
-def build_status(
-    resource: Json, verdict: Verdict, deployment: Json | None, service: Json | None, now: datetime
-) -> Json:
+@dataclass
+class Findings:
+    """What a reconcile has learnt, as far as it got."""
+
+    model: InspectedModel | None = None
+    placement: Placement | None = None
+    placed: bool = False
+    """Whether `placement` is for this spec, and not merely the last one on record."""
+    unplaced: Verdict | None = None
+    deployment: Json | None = None
+    service: Json | None = None
+
+
+def build_status(resource: Json, verdict: Verdict, found: Findings, now: datetime) -> Json:
     """Equal to the resource's present status unless something has changed, whatever `now` is."""
     metadata = resource["metadata"]
-    # kstatus reads whichever of Reconciling and Stalled it meets first, so never set both.
-    truths = {
-        "Ready": verdict.phase is Phase.READY,
-        "Reconciling": verdict.phase in (Phase.PROGRESSING, Phase.TROUBLED),
-        "Stalled": verdict.phase is Phase.STALLED,
-    }
     conditions = []
-    for kind, holds in truths.items():
-        before = _condition(resource.get("status", {}), kind)
+    for kind, (holds, reason, message) in _conditions(verdict, found).items():
+        before = pods.condition(resource, kind)
         unchanged = before.get("status") == str(holds)
         conditions.append(
             Condition(
                 type=kind,
                 status="True" if holds else "False",
-                reason=verdict.reason,
-                message=verdict.message[:MAX_MESSAGE_LENGTH] if holds or kind == "Ready" else "",
+                reason=reason,
+                message=message[:MAX_MESSAGE_LENGTH],
                 observed_generation=metadata["generation"],
                 last_transition_time=before["lastTransitionTime"] if unchanged else _stamp(now),
             )
         )
-    counts = (deployment or {}).get("status", {})
+    counts = (found.deployment or {}).get("status", {})
     host = f"{names.child_name(metadata['name'])}.{metadata['namespace']}.svc"
-    return Status(
+    status = Status(
         observed_generation=metadata["generation"],
         conditions=conditions,
-        url=f"http://{host}:{names.HTTP_PORT}" if service else None,
+        url=f"http://{host}:{names.HTTP_PORT}" if found.service else None,
         replicas=counts.get("replicas", 0),
         ready_replicas=counts.get("readyReplicas", 0),
         selector=names.pod_selector(metadata["name"]),
     ).to_json()
+    # The pin outlives a bad edit, so that undoing the edit serves the same weights.
+    model = found.model.to_json() if found.model else resource.get("status", {}).get("model")
+    records = {"model": model, "placement": found.placement and found.placement.to_json()}
+    return status | {field: record for field, record in records.items() if record}
 
 
-def build_event(resource: Json, verdict: Verdict, now: datetime) -> Json | None:
-    """An Event, if the reason differs from the one in the resource's present status."""
-    if _condition(resource.get("status", {}), "Ready").get("reason") == verdict.reason:
-        return None
-    metadata = resource["metadata"]
-    subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
+def _conditions(verdict: Verdict, found: Findings) -> dict[str, tuple[bool, str, str]]:
+    def overall(holds: bool) -> tuple[bool, str, str]:
+        return holds, verdict.reason, verdict.message if holds else ""
+
+    resolved = (False, verdict.reason, verdict.message)
+    if model := found.model:
+        pin = f" at {model.revision}" if model.revision else ""
+        resolved = (True, "Inspected", f"{model.architecture} in {model.format}{pin}.")
+    placed = (False, verdict.reason, "")
+    if found.unplaced:
+        placed = (False, found.unplaced.reason, found.unplaced.message)
+    elif found.placed and found.placement:
+        placed = (True, "Placed", _where(found.placement))
+    # kstatus reads whichever of Reconciling and Stalled it meets first, so never set both.
     return {
-        "apiVersion": "v1",
-        "kind": "Event",
-        "metadata": {
-            "generateName": f"{names.child_name(metadata['name'])}-",
-            "namespace": metadata["namespace"],
-        },
-        "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **subject},
-        "type": "Warning" if verdict.phase >= Phase.TROUBLED else "Normal",
-        "reason": verdict.reason,
-        "message": verdict.message[:MAX_MESSAGE_LENGTH],
-        "source": {"component": names.OPERATOR},
-        "firstTimestamp": _stamp(now),
-        "lastTimestamp": _stamp(now),
-        "count": 1,
+        "Ready": (verdict.phase is Phase.READY, verdict.reason, verdict.message),
+        "Reconciling": overall(verdict.phase in (Phase.PROGRESSING, Phase.TROUBLED)),
+        "Stalled": overall(verdict.phase is Phase.STALLED),
+        "ModelResolved": resolved,
+        "Placed": placed,
     }
 
 
-def _condition(status: Json, kind: str) -> Json:
-    conditions: list[Json] = status.get("conditions", [])
-    return next((condition for condition in conditions if condition["type"] == kind), {})
+def _where(placement: Placement) -> str:
+    return f"On {placement.hardware}, with {placement.backend} and {placement.weight_type} weights."
+
+
+def build_events(resource: Json, verdict: Verdict, found: Findings, now: datetime) -> list[Json]:
+    """For what differs from the resource's present status."""
+    news = []
+    before = resource.get("status", {}).get("placement", {}).get("hardware")
+    if found.placed and found.placement and found.placement.hardware != before:
+        moved = f" It was on {before}." if before else ""
+        news.append(Verdict(Phase.PROGRESSING, "Placed", _where(found.placement) + moved))
+    # A new place says that things are progressing, too.
+    if pods.condition(resource, "Ready").get("reason") != verdict.reason and not (
+        news and verdict.phase is Phase.PROGRESSING
+    ):
+        news.append(verdict)
+    metadata = resource["metadata"]
+    subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {
+                "generateName": f"{names.child_name(metadata['name'])}-",
+                "namespace": metadata["namespace"],
+            },
+            "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **subject},
+            "type": "Warning" if each.phase >= Phase.TROUBLED else "Normal",
+            "reason": each.reason,
+            "message": each.message[:MAX_MESSAGE_LENGTH],
+            "source": {"component": names.OPERATOR},
+            "firstTimestamp": _stamp(now),
+            "lastTimestamp": _stamp(now),
+            "count": 1,
+        }
+        for each in news
+    ]
 
 
 def _stamp(utc: datetime) -> str:

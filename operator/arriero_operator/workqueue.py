@@ -6,26 +6,36 @@ once more. A failure is retried after a delay that doubles.
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
-# A namespace and a name.
-Key = tuple[str, str]
+from arriero_operator.names import Key
+
+
+@dataclass(frozen=True)
+class Result:
+    succeeded: bool
+    again_in: float | None = None
+    """Seconds."""
 
 
 class WorkQueue:
     def __init__(
         self,
-        work: Callable[[Key], Awaitable[bool]],
+        work: Callable[[Key], Awaitable[Result]],
         first_delay: float = 1,
         longest_delay: float = 30,
     ) -> None:
-        """`work` returns whether it succeeded."""
         self._work = work
         self._first_delay = first_delay
         self._longest_delay = longest_delay
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
         self._wanted: set[Key] = set()
         self._running: set[Key] = set()
-        self._retries: dict[Key, tuple[float, asyncio.TimerHandle]] = {}
+        self._delays: dict[Key, float] = {}
+        self._timers: dict[Key, asyncio.TimerHandle] = {}
+
+    def __len__(self) -> int:
+        return len(self._wanted)
 
     def add(self, key: Key) -> None:
         if key not in self._wanted:
@@ -38,16 +48,18 @@ class WorkQueue:
             key = await self._ready.get()
             self._wanted.remove(key)
             self._running.add(key)
-            succeeded = await self._work(key)
+            result = await self._work(key)
             self._running.remove(key)
-            self._schedule_retry(key, succeeded)
+            self._schedule(key, result)
             if key in self._wanted:
                 self._ready.put_nowait(key)
 
-    def _schedule_retry(self, key: Key, succeeded: bool) -> None:
-        delay = self._first_delay
-        if earlier := self._retries.pop(key, None):
-            earlier[1].cancel()
-            delay = min(2 * earlier[0], self._longest_delay)
-        if not succeeded:
-            self._retries[key] = delay, asyncio.get_running_loop().call_later(delay, self.add, key)
+    def _schedule(self, key: Key, result: Result) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        delay, earlier = result.again_in, self._delays.pop(key, None)
+        if not result.succeeded:
+            delay = min(2 * earlier, self._longest_delay) if earlier else self._first_delay
+            self._delays[key] = delay
+        if delay is not None:
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.add, key)

@@ -5,6 +5,10 @@ def model(source="hf://org/repo", **fields):
     return {"model": {"source": source, **fields}}
 
 
+def on(**option):
+    return {**model(), "hardware": [option]}
+
+
 GOOD = {
     "hub": model(),
     "hub without owner": model("hf://gpt2"),
@@ -22,6 +26,17 @@ GOOD = {
         "cache": {"claimName": "cache"},
         "resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2, "ephemeral-storage": "1G"}},
         "args": ["--n-threads", "2", "--port-like=1"],
+    },
+    "hardware": {
+        **model(),
+        "hardware": [
+            {"kind": "tpu", "type": "v5e", "count": 8, "topology": "2x4"},
+            {"kind": "gpu", "type": "H100", "nodeSelector": {"example.com/spot": "true"}},
+            {"kind": "cpu", "count": 8},
+        ],
+        "rollout": {"strategy": "Replace"},
+        "tgiRouter": {"image": "example.com/tgi:3.3"},
+        "podTemplate": {"metadata": {"labels": {"a": "b"}}, "spec": {"priorityClassName": "high"}},
     },
 }
 
@@ -76,4 +91,32 @@ BAD = {
     "port": ({**model(), "args": ["--port=9000"]}, "spec.args", "the operator sets"),
     "second model": ({**model(), "args": ["--", "other"]}, "spec.args", "the operator sets"),
     "key in the clear": ({**model(), "args": ["--api-key", "k"]}, "spec.args", "apiKeySecretRef"),
+    "kind": (on(kind="fpga"), "spec.hardware", "gpu"),
+    "gpu type": (on(kind="gpu", type="v5e"), "spec.hardware", "t4, l4"),
+    "tpu type": (on(kind="tpu", type="v9"), "spec.hardware", "v5e"),
+    "cpu type": (on(kind="cpu", type="xeon"), "spec.hardware", "remove type"),
+    "gpu topology": (on(kind="gpu", topology="2x2"), "spec.hardware", "remove topology"),
+    "topology": (on(kind="tpu", topology="2 by 2"), "spec.hardware", "2x4"),
+    "strategy": ({**model(), "rollout": {"strategy": "Recreate"}}, "spec.rollout", "Replace"),
+    "router image": ({**model(), "tgiRouter": {"image": "a b"}}, "spec.tgiRouter", "no spaces"),
+}
+
+BASE_POD = {
+    "containers": [{"name": "runtime", "image": "ours", "env": [{"name": "A", "value": "1"}]}],
+    "volumes": [{"name": "cache", "emptyDir": {}}],
+    "securityContext": {"runAsNonRoot": True, "fsGroup": 1},
+    "tolerations": [{"key": "ours"}],
+}
+PATCHES = {
+    "add and change": {
+        "containers": [
+            {"name": "runtime", "env": [{"name": "A", "value": "2"}, {"name": "B", "value": "3"}]},
+            {"name": "proxy", "image": "theirs"},
+        ]
+    },
+    "null": {"securityContext": {"fsGroup": None}},
+    "list without a key": {"tolerations": [{"key": "theirs"}]},
+    "delete an item": {"volumes": [{"name": "cache", "$patch": "delete"}]},
+    "replace a map": {"securityContext": {"$patch": "replace", "runAsUser": 5}},
+    "replace a list": {"containers": [{"name": "other", "image": "theirs"}, {"$patch": "replace"}]},
 }

@@ -1,30 +1,41 @@
 import copy
+import dataclasses
 import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from arriero.cli.main import serve_options
 from arriero_operator import drift, names
 from arriero_operator.config import Config
-from arriero_operator.render import render
-from arriero_operator.spec import parse_spec
+from arriero_operator.placement.record import InspectedModel
+from arriero_operator.render.children import render_companions, render_deployment
+from arriero_operator.render.inspect_job import render_inspect_job
+from arriero_operator.render.pod import render_pod
+from arriero_operator.render.rollout import SURGE
 from tests.operator.specs import GOOD, model
+from tests.operator.world import CONFIG, World, demand_of
+from tests.support.llamas import FACTS_8B
+from tests.support.nodes import GKE, cpu, t4, tpu
 
 OWNER = {"name": "llm", "namespace": "team", "uid": "u1"}
-CONFIG = Config(runtime_image="runtime:1")
+ROOMY = {"resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2}}}
 
 
-def rendered(raw, owner=OWNER, config=CONFIG, claims=()):
-    return render(owner, parse_spec(raw, allow_args=True), config, list(claims))
+def rendered(raw, node=None, owner=OWNER, config=CONFIG, **more):
+    demand, placement = demand_of(**raw, **more), World(node or cpu()).place(**raw).placement
+    template = render_pod("llm", demand, placement.pool, config)
+    records = InspectedModel(**dataclasses.asdict(FACTS_8B)), placement
+    return render_deployment(owner, demand.spec, template, SURGE, records, config)
 
 
-def pod_of(children):
-    return children.deployment["spec"]["template"]["spec"]
+def pod_of(deployment):
+    return deployment["spec"]["template"]["spec"]
 
 
-def container_of(children):
-    return pod_of(children)["containers"][0]
+def container_of(deployment):
+    return pod_of(deployment)["containers"][0]
 
 
 def test_fields_become_flags_that_args_can_override():
@@ -63,10 +74,10 @@ def test_secrets_are_passed_by_reference():
     ],
 )
 def test_a_claim_source_is_a_path_in_a_read_only_mount(source, path):
-    children = rendered(model(source))
-    assert container_of(children)["args"][-1] == path
+    deployment = rendered(model(source))
+    assert container_of(deployment)["args"][-1] == path
     mount = {"name": "model", "mountPath": "/mnt/model", "readOnly": True}
-    assert mount in container_of(children)["volumeMounts"]
+    assert mount in container_of(deployment)["volumeMounts"]
 
 
 def test_a_claim_that_holds_both_the_model_and_the_cache_is_one_volume():
@@ -75,32 +86,117 @@ def test_a_claim_that_holds_both_the_model_and_the_cache_is_one_volume():
     assert [claim for claim in claims if claim] == [{"claimName": "data"}]
 
 
-@pytest.mark.parametrize(
-    ("modes", "surge"), [([], 1), (["ReadWriteMany"], 1), (["ReadOnlyMany", "ReadWriteOnce"], 0)]
-)
-def test_a_rollout_surges_unless_a_claim_is_tied_to_one_node(modes, surge):
-    claims = [{"spec": {"accessModes": [mode]}} for mode in modes]
-    strategy = rendered(model(), claims=claims).deployment["spec"]["strategy"]
-    assert strategy["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+def test_replicas_stay_on_the_node_that_has_their_volume():
+    assert "affinity" not in pod_of(rendered(model()))
+    affinity = pod_of(rendered(model(), one_node=True))["affinity"]["podAffinity"]
+    [term] = affinity["requiredDuringSchedulingIgnoredDuringExecution"]
+    assert term["labelSelector"]["matchLabels"] == names.pod_labels("llm")
+
+
+def test_the_runtime_takes_the_flags_and_is_told_the_pinned_size():
+    *flags, _, source = container_of(rendered(model(revision="main")))["args"][2:]
+    given = dict(flag[2:].replace("-", "_").split("=") for flag in flags)
+    options = serve_options(source, **given)
+    assert (options.revision, options.device, options.n_threads) == (FACTS_8B.revision, "cpu", 8)
+    assert (options.max_total_tokens, options.max_batch_total_tokens) == (8192, 32768)
+
+
+def test_a_cpu_pod_sees_no_gpu():
+    container = container_of(rendered(model()))
+    assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]
+    assert container["image"] == "runtime:1"
+
+
+def test_a_tpu_pod_takes_the_whole_host_and_selects_both_labels():
+    pod = pod_of(rendered(model(), tpu("v5e", 8)))
+    assert pod["nodeSelector"].keys() == {f"{GKE}tpu-accelerator", f"{GKE}tpu-topology"}
+    assert pod["tolerations"] == [{"key": "google.com/tpu", "operator": "Exists"}]
+    [container] = pod["containers"]
+    assert [sizes["google.com/tpu"] for sizes in container["resources"].values()] == ["8", "8"]
+    assert (container["image"], "--device=tpu" in container["args"]) == ("runtime:1-tpu", True)
+
+
+def test_two_gpus_get_shared_memory_of_the_size_that_was_requested_for_it():
+    pod = pod_of(rendered(model(), t4(4), config=Config("r", gpu_runtime_class="nvidia")))
+    [container] = pod["containers"]
+    assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+    assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
+    assert "NVIDIA_VISIBLE_DEVICES" not in str(container["env"])
+    assert (container["image"], pod["runtimeClassName"]) == ("r:latest-cuda", "nvidia")
+
+
+def test_a_template_adds_to_the_placement_and_cannot_undo_it():
+    term = {"matchExpressions": [{"key": "pool", "operator": "Exists"}]}
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+    template = {
+        "metadata": {"labels": {"team": "a", names.OWNER_KEY: "other"}},
+        "spec": {
+            "tolerations": [{"key": "spot", "operator": "Exists"}],
+            "affinity": {"nodeAffinity": required},
+            "containers": [{"name": "runtime", "image": "mine"}],
+        },
+    }
+    hardware = [{"kind": "gpu", "type": "l4", "count": 1}]
+    deployment = rendered({"podTemplate": template, "hardware": hardware})
+    labels = deployment["spec"]["template"]["metadata"]["labels"]
+    assert (labels["team"], labels[names.OWNER_KEY]) == ("a", "llm")
+    pod = pod_of(deployment)
+    assert {"nvidia.com/gpu", "spot"} <= {toleration["key"] for toleration in pod["tolerations"]}
+    [terms] = (each["nodeSelectorTerms"] for each in pod["affinity"]["nodeAffinity"].values())
+    assert all(each["matchExpressions"][1:][-1:] == term["matchExpressions"] for each in terms)
+    assert (container_of(deployment)["image"], container_of(deployment)["args"][0]) == (
+        "mine",
+        "serve",
+    )
+
+
+def test_behind_tgis_router_the_runtime_is_a_sidecar_and_both_need_the_key():
+    spec = {"tgiRouter": {"image": "tgi"}, "apiKeySecretRef": {"name": "key"}}
+    pod = pod_of(rendered(spec))
+    [runtime], [router] = pod["initContainers"], pod["containers"]
+    assert (runtime["restartPolicy"], router["image"]) == ("Always", "tgi")
+    assert "--uds-path=/run/shard/shard" in runtime["args"]
+    wanted = {"--master-shard-uds-path=/run/shard/shard-0", "--tokenizer-name=org/repo"}
+    assert wanted <= set(router["args"])
+    assert (runtime["env"][-1]["name"], router["env"][-1]["name"]) == ("ARRIERO_API_KEY", "API_KEY")
+    [service] = (
+        child for child, exists in render_companions(OWNER, demand_of(**spec).spec) if exists
+    )
+    assert [port["name"] for port in service["spec"]["ports"]] == ["http"]
+
+
+def test_the_inspect_job_gets_the_way_to_the_model_and_nothing_that_is_for_serving():
+    proxy = {"name": "HTTPS_PROXY", "value": "http://proxy"}
+    runtime = {"name": "runtime", "env": [proxy], "resources": {"limits": {"rdma/ib": 1}}}
+    template = {"spec": {"containers": [runtime, {"name": "logger"}], "serviceAccountName": "me"}}
+    spec = demand_of(**model(tokenSecretRef={"name": "hf"}), podTemplate=template).spec
+    job = render_inspect_job(OWNER, spec, CONFIG, None, on_accelerators=False)["spec"]["template"]
+    [container] = job["spec"]["containers"]
+    assert (job["spec"]["serviceAccountName"], job["spec"]["tolerations"]) == ("me", [])
+    assert {"HTTPS_PROXY", "HF_TOKEN"} <= {variable["name"] for variable in container["env"]}
+    assert "rdma/ib" not in str(container)
+    assert not names.pod_labels("llm").items() <= job["metadata"]["labels"].items()
 
 
 def test_a_slow_load_is_ended_by_neither_the_probe_nor_the_deadline():
-    children = rendered(model(), config=Config("runtime:1", startup_seconds=7201))
-    probe = container_of(children)["startupProbe"]
+    deployment = rendered(model(), config=Config("runtime:1", startup_seconds=7201))
+    probe = container_of(deployment)["startupProbe"]
     budget = probe["periodSeconds"] * probe["failureThreshold"]
-    assert 7201 <= budget < children.deployment["spec"]["progressDeadlineSeconds"]
+    assert 7201 <= budget < deployment["spec"]["progressDeadlineSeconds"]
 
 
 def test_scaling_leaves_the_pod_template_alone():
-    one, three = (rendered({**model(), "replicas": count}).deployment["spec"] for count in (1, 3))
+    one, three = (rendered({"replicas": count}, t4(8))["spec"] for count in (1, 3))
     assert one["template"] == three["template"]
     assert three["replicas"] == 3
 
 
 def test_children_are_owned_and_do_not_inherit_labels():
-    for child in rendered(model(), owner={**OWNER, "labels": {"app.kubernetes.io/instance": "a"}}):
-        assert drift.is_owned(child, "u1")
-        assert not drift.is_owned(child, "u2")
+    owner = {**OWNER, "labels": {"app.kubernetes.io/instance": "a"}}
+    companions = [c for c, _ in render_companions(owner, demand_of().spec)]
+    for child in [rendered(model(), owner=owner), *companions]:
+        assert drift.is_owned(child, owner)
+        assert not drift.is_owned(child, owner | {"uid": "u2"})
         assert "app.kubernetes.io/instance" not in child["metadata"]["labels"]
 
 
@@ -116,7 +212,7 @@ def test_names_that_look_alike_get_different_children():
 
 
 class TestDrift:
-    desired = rendered(GOOD["everything"]).deployment
+    desired = rendered(ROOMY)
 
     @pytest.fixture
     def live(self):
@@ -148,5 +244,5 @@ class TestDrift:
         assert not drift.is_current(live, self.desired)
 
     def test_a_field_that_we_stop_setting_is_drift(self, live):
-        smaller = {key: value for key, value in GOOD["everything"].items() if key != "resources"}
-        assert not drift.is_current(live, rendered(smaller).deployment)
+        smaller = {"resources": {"requests": ROOMY["resources"]["requests"]}}
+        assert not drift.is_current(live, rendered(smaller))

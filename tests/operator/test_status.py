@@ -4,7 +4,7 @@ import pytest
 
 from arriero_operator import names
 from arriero_operator.diagnosis import Phase, Verdict, diagnose
-from arriero_operator.status import build_event, build_status
+from arriero_operator.status import Findings, build_events, build_status
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)
@@ -21,6 +21,9 @@ def deployment(wanted=1, **status):
         "spec": {"replicas": wanted, "template": template},
         "status": {"observedGeneration": 2, **status},
     }
+
+
+FOUND = Findings(deployment=deployment(**SERVING), service={"kind": "Service"})
 
 
 def pod(digest="new", **status):
@@ -55,7 +58,7 @@ def exited(restarts=2, digest="new", ready=False, **ended):
     ],
 )
 def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reason):
-    verdict = diagnose(live, [])
+    verdict = diagnose(live, [pod(conditions=[{"type": "Ready", "status": "True"}])])
     assert (verdict.phase, verdict.reason) == (phase, reason)
 
 
@@ -69,7 +72,7 @@ def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reaso
         (
             waiting("CreateContainerConfigError", 'secret "hf" not found'),
             Phase.STALLED,
-            "ContainerConfigError",
+            "SecretNotFound",
             'secret "hf"',
         ),
         (exited(reason="OOMKilled", exitCode=137), Phase.STALLED, "OutOfMemory", "limits.memory"),
@@ -87,6 +90,10 @@ def test_the_cause_comes_from_the_pods(troubled, phase, reason, words):
 @pytest.mark.parametrize("innocent", [exited(digest="old"), exited(ready=True)])
 def test_failures_of_an_earlier_spec_or_of_a_recovered_pod_are_not_reported(innocent):
     assert diagnose(deployment(wanted=2), [innocent]).reason == "Progressing"
+
+
+def test_a_pod_that_fails_counts_before_the_deployment_has_noticed():
+    assert diagnose(deployment(**SERVING), [exited()]).reason == "RuntimeFailed"
 
 
 def test_a_usage_error_is_taken_out_of_its_box():
@@ -111,7 +118,7 @@ def test_a_cause_that_outlasts_the_deadline_stalls_and_keeps_its_reason():
     ],
 )
 def test_exactly_one_condition_is_true(phase, true):
-    status = build_status(RESOURCE, Verdict(phase, "Why", "x" * 5000), None, None, NOW)
+    status = build_status(RESOURCE, Verdict(phase, "Why", "x" * 5000), Findings(), NOW)
     assert [item["type"] for item in status["conditions"] if item["status"] == "True"] == [true]
     assert status["observedGeneration"] == 4
     assert max(len(item["message"]) for item in status["conditions"]) == 1024
@@ -119,19 +126,23 @@ def test_exactly_one_condition_is_true(phase, true):
 
 def test_time_passing_changes_neither_the_status_nor_the_events():
     verdict = Verdict(Phase.READY, "Serving", "")
-    first = build_status(RESOURCE, verdict, deployment(**SERVING), {"kind": "Service"}, NOW)
+    first = build_status(RESOURCE, verdict, FOUND, NOW)
     settled = {**RESOURCE, "status": first}
     assert first["url"] == "http://llm.team.svc:8080"
-    assert (
-        build_status(settled, verdict, deployment(**SERVING), {"kind": "Service"}, LATER) == first
-    )
-    assert build_event(settled, verdict, LATER) is None
+    assert build_status(settled, verdict, FOUND, LATER) == first
+    assert build_events(settled, verdict, FOUND, LATER) == []
 
 
 def test_only_conditions_that_flip_get_a_new_time():
-    before = build_status(RESOURCE, Verdict(Phase.PROGRESSING, "Progressing", ""), None, None, NOW)
+    before = build_status(RESOURCE, Verdict(Phase.PROGRESSING, "Progressing", ""), Findings(), NOW)
     resource, stalled = {**RESOURCE, "status": before}, Verdict(Phase.STALLED, "OutOfMemory", "")
-    after = build_status(resource, stalled, None, None, LATER)
+    after = build_status(resource, stalled, Findings(), LATER)
     hours = {item["type"]: item["lastTransitionTime"][11:13] for item in after["conditions"]}
-    assert hours == {"Ready": "00", "Reconciling": "01", "Stalled": "01"}
-    assert build_event(resource, stalled, LATER)["type"] == "Warning"
+    assert hours == {
+        "Ready": "00",
+        "Reconciling": "01",
+        "Stalled": "01",
+        "ModelResolved": "00",
+        "Placed": "00",
+    }
+    assert build_events(resource, stalled, Findings(), LATER)[0]["type"] == "Warning"

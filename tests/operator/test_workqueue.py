@@ -1,6 +1,6 @@
 import asyncio
 
-from arriero_operator.workqueue import WorkQueue
+from arriero_operator.workqueue import Result, WorkQueue
 
 A, B = ("ns", "a"), ("ns", "b")
 
@@ -28,7 +28,7 @@ def test_a_key_added_while_it_runs_waits_and_runs_once_more():
         log.append(("end", key))
         if log.count(("end", A)) == 2:
             done.set()
-        return True
+        return Result(True)
 
     queue = WorkQueue(work)
     queue.add(A)
@@ -37,11 +37,12 @@ def test_a_key_added_while_it_runs_waits_and_runs_once_more():
     assert log == [("start", A), ("start", B), ("end", B), ("end", A), ("start", A), ("end", A)]
 
 
-def test_a_failure_is_retried_until_it_succeeds():
-    outcomes, done = [False, False, False, True], asyncio.Event()
+def test_a_key_comes_again_after_a_failure_or_when_it_asks_to():
+    outcomes = [Result(False), Result(True, again_in=0.001), Result(False), Result(True)]
+    done = asyncio.Event()
 
     async def work(key):
-        if outcomes == [True]:
+        if len(outcomes) == 1:
             done.set()
         return outcomes.pop(0)
 

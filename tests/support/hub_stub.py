@@ -101,7 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
         if code:
             self.send_header("X-Error-Code", code)
         self.end_headers()
-        self.wfile.write(body.encode())
+        with contextlib.suppress(ConnectionError):  # Hashing a large file can outlast a client.
+            self.wfile.write(body.encode())
 
     def _send_file(self, stub, path, name):
         stat = path.stat()

@@ -20,9 +20,12 @@ spec:
     - name: Model
       type: string
       jsonPath: .spec.model.source
+    - name: Hardware
+      type: string
+      jsonPath: .status.placement.hardware
     - name: Backend
       type: string
-      jsonPath: .spec.backend
+      jsonPath: .status.placement.backend
     - name: Ready
       type: string
       jsonPath: .status.conditions[?(@.type=="Ready")].status
@@ -81,8 +84,8 @@ spec:
                     x-kubernetes-validations:
                     - message: must be one line, and not empty
                       rule: self.matches(r'^(?:[^\x00-\x1f\x7f]+)$')
-                    description: The branch, tag or commit of an hf:// source. A commit keeps all replicas
-                      alike.
+                    description: The branch, tag or commit of an hf:// source. It is resolved once, and
+                      pinned.
                   tokenSecretRef:
                     properties:
                       name:
@@ -118,8 +121,8 @@ spec:
                     - message: use one of F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M,
                         Q4_K_S, Q4_1, Q4_0, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K
                       rule: self.matches(r'^(?:(?i:F32|F16|BF16|Q8_0|Q6_K|Q5_K_M|Q5_K_S|Q5_1|Q5_0|Q4_K_M|Q4_K_S|Q4_1|Q4_0|Q3_K_L|Q3_K_M|Q3_K_S|Q2_K))$')
-                    description: The weight type that safetensors are converted to, such as Q4_K_M. Defaults
-                      to Q8_0.
+                    description: The weight type that safetensors are converted to, such as Q4_K_M. Q8_0
+                      on a CPU.
                 required:
                 - source
                 type: object
@@ -131,6 +134,59 @@ spec:
                 - message: 'remove tokenSecretRef: the token is only used for an hf:// source'
                   rule: '!has(self.tokenSecretRef) || self.source.startsWith(''hf://'')'
                 description: What to serve.
+              hardware:
+                description: 'Options in order of preference. Default: tpu, gpu, and cpu if no accelerator
+                  could fit.'
+                items:
+                  properties:
+                    kind:
+                      description: The kind of device.
+                      enum:
+                      - tpu
+                      - gpu
+                      - cpu
+                      type: string
+                    type:
+                      maxLength: 32
+                      type: string
+                      description: A short name, such as v5e or l4. With count, it is tried even if no
+                        such node exists yet.
+                    count:
+                      maximum: 4096
+                      minimum: 1
+                      type: integer
+                      description: 'Devices for each replica, or cores for cpu. Default: the fewest that
+                        the model fits.'
+                    topology:
+                      maxLength: 16
+                      type: string
+                      x-kubernetes-validations:
+                      - message: write it as 2x4 or 2x2x1
+                        rule: self.matches(r'^(?:[0-9]+(x[0-9]+){1,2})$')
+                      description: A TPU slice's shape.
+                    nodeSelector:
+                      description: Labels that the nodes must have.
+                      maxProperties: 32
+                      type: object
+                      additionalProperties:
+                        maxLength: 63
+                        type: string
+                  required:
+                  - kind
+                  type: object
+                  x-kubernetes-validations:
+                  - message: use one of the tpu types v4, v5e, v5p, v6e, 7x, or a nodeSelector in place
+                      of type
+                    rule: self.kind != 'tpu' || !has(self.type) || self.type.matches(r'^(?:(?i:v4|v5e|v5p|v6e|7x))$')
+                  - message: use one of the gpu types t4, l4, a10g, l40s, a100, a100-80gb, h100, h200,
+                      b200, gb200, rtx-pro-6000, or a nodeSelector in place of type
+                    rule: self.kind != 'gpu' || !has(self.type) || self.type.matches(r'^(?:(?i:t4|l4|a10g|l40s|a100|a100-80gb|h100|h200|b200|gb200|rtx-pro-6000))$')
+                  - message: 'remove type: choose among CPU nodes with nodeSelector'
+                    rule: self.kind != 'cpu' || !has(self.type)
+                  - message: 'remove topology: only a tpu has one'
+                    rule: self.kind == 'tpu' || !has(self.topology)
+                maxItems: 16
+                type: array
               backend:
                 default: auto
                 description: What runs the model. With auto, the runtime chooses.
@@ -237,7 +293,8 @@ spec:
                         description: Bytes of the node's disk, which holds the model unless there is a
                           cache claim.
                     type: object
-                    description: What the scheduler reserves for each replica.
+                    description: What the scheduler reserves for each replica, in place of what the operator
+                      computes.
                   limits:
                     properties:
                       cpu:
@@ -264,6 +321,32 @@ spec:
                       KV cache to these.
                 type: object
                 description: The runtime container's requests and limits.
+              rollout:
+                properties:
+                  strategy:
+                    default: Auto
+                    description: Surge starts a new pod before an old one stops, Replace after, and Auto
+                      as there is room.
+                    enum:
+                    - Auto
+                    - Surge
+                    - Replace
+                    type: string
+                type: object
+                description: How pods are replaced when the spec changes.
+              tgiRouter:
+                properties:
+                  image:
+                    description: An image that has text-generation-router on its PATH.
+                    maxLength: 512
+                    type: string
+                    x-kubernetes-validations:
+                    - message: must be an image reference, with no spaces
+                      rule: self.matches(r'^(?:[!-~]+)$')
+                required:
+                - image
+                type: object
+                description: Runs TGI's own router in the pod, which then takes all traffic.
               args:
                 description: More flags for `arriero serve`. They override those that the other fields
                   set.
@@ -277,6 +360,28 @@ spec:
                     rule: '!self.matches(r''^(?:--api-key(=.*)?)$'')'
                 maxItems: 64
                 type: array
+              podTemplate:
+                properties:
+                  metadata:
+                    description: Labels and annotations for the pods.
+                    properties:
+                      labels:
+                        description: Added to the operator's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      annotations:
+                        description: Added to the operator's.
+                        type: object
+                        additionalProperties:
+                          type: string
+                    type: object
+                  spec:
+                    description: Any fields of a PodSpec.
+                    type: object
+                    x-kubernetes-preserve-unknown-fields: true
+                type: object
+                description: A strategic-merge patch for the pods. Ours is the container named runtime.
             required:
             - model
             type: object
@@ -284,7 +389,6 @@ spec:
             description: What the operator last saw.
             properties:
               observedGeneration:
-                default: -1
                 description: The generation of the spec that this describes, or -1 before the first reconcile.
                 type: integer
               conditions:
@@ -292,7 +396,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling or Stalled.
+                      description: Ready, Reconciling, Stalled, ModelResolved or Placed.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -329,6 +433,226 @@ spec:
               url:
                 type: string
                 description: The HTTP API, from inside the cluster.
+              model:
+                properties:
+                  inspectedFor:
+                    description: A digest of the source and the revision that were asked for.
+                    type: string
+                  format:
+                    description: How the weights are stored.
+                    enum:
+                    - safetensors
+                    - gguf
+                    type: string
+                  architecture:
+                    description: The model's family.
+                    type: string
+                  revision:
+                    type: string
+                    description: The Hub commit that every replica serves.
+                  parameters:
+                    description: How many weights there are.
+                    type: integer
+                    minimum: 1
+                  weightType:
+                    description: The type that they are stored in.
+                    type: string
+                  weightBytes:
+                    description: Their size in that type.
+                    type: integer
+                    minimum: 1
+                  layers:
+                    description: Transformer layers.
+                    type: integer
+                    minimum: 1
+                  hiddenSize:
+                    description: The width of a layer.
+                    type: integer
+                    minimum: 1
+                  intermediateSize:
+                    description: The width of its feed-forward network.
+                    type: integer
+                    minimum: 1
+                  heads:
+                    description: Query heads.
+                    type: integer
+                    minimum: 1
+                  kvHeads:
+                    description: Key and value heads.
+                    type: integer
+                    minimum: 1
+                  headDim:
+                    description: The size of a head.
+                    type: integer
+                    minimum: 1
+                  vocabSize:
+                    description: Tokens in the vocabulary.
+                    type: integer
+                    minimum: 1
+                  contextLength:
+                    description: The longest sequence that the model can use.
+                    type: integer
+                    minimum: 1
+                  servedContextLength:
+                    type: integer
+                    description: The longest that the runtime serves, which a sliding window may make
+                      less.
+                    minimum: 1
+                  ropeScaling:
+                    description: The type of RoPE scaling.
+                    type: string
+                  kvBytesPerToken:
+                    type: integer
+                    description: What a token takes in the KV cache, at 16 bits.
+                required:
+                - format
+                - architecture
+                - parameters
+                - weightType
+                - weightBytes
+                - layers
+                - hiddenSize
+                - intermediateSize
+                - heads
+                - kvHeads
+                - headDim
+                - vocabSize
+                - contextLength
+                type: object
+                x-kubernetes-map-type: atomic
+                description: What the inspect Job found.
+              placement:
+                properties:
+                  hardware:
+                    type: string
+                    description: What each replica runs on, in short.
+                  backend:
+                    type: string
+                    description: What runs the model there.
+                  weightType:
+                    type: string
+                    description: The type that the weights are served in.
+                  contextTokens:
+                    type: integer
+                    description: The longest prompt and answer together.
+                  kvCacheTokens:
+                    type: integer
+                    description: The KV cache of a replica.
+                  requests:
+                    description: What the runtime's container requests.
+                    type: object
+                    additionalProperties:
+                      type: string
+                  pool:
+                    properties:
+                      kind:
+                        description: The kind of device.
+                        enum:
+                        - tpu
+                        - gpu
+                        - cpu
+                        type: string
+                      type:
+                        type: string
+                        description: Its short name, if it has one.
+                      count:
+                        description: Accelerators for each replica.
+                        type: integer
+                      topology:
+                        type: string
+                        description: A TPU host's.
+                      fraction:
+                        enum:
+                        - slice
+                        - share
+                        type: string
+                        description: Set for a MIG slice of a GPU, or a share of one.
+                      resource:
+                        type: string
+                        description: The name under which pods request the devices.
+                      deviceMemoryBytes:
+                        type: integer
+                        description: Each device's memory.
+                      labels:
+                        description: The node labels that identify these devices.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      absentLabels:
+                        description: Labels that the nodes must not have.
+                        items:
+                          type: string
+                        type: array
+                      matchType:
+                        description: Any platform's label for the type is accepted, as a node may have
+                          to be made.
+                        type: boolean
+                      nodeSelector:
+                        description: The hardware option's own.
+                        type: object
+                        additionalProperties:
+                          type: string
+                      millicores:
+                        type: integer
+                        description: The CPU that a replica was given, without an accelerator.
+                      countsDisk:
+                        description: Whether the nodes let pods request ephemeral storage.
+                        type: boolean
+                    required:
+                    - kind
+                    type: object
+                    x-kubernetes-map-type: atomic
+                    description: The nodes and devices that were chosen.
+                  passedOver:
+                    description: What was not chosen, and why.
+                    items:
+                      properties:
+                        option:
+                          description: A hardware option, or devices that it allows.
+                          type: string
+                        reason:
+                          description: Why the model is not there.
+                          type: string
+                      required:
+                      - option
+                      - reason
+                      type: object
+                      x-kubernetes-map-type: atomic
+                    type: array
+                  waiting:
+                    description: The pool has no room, and the service moves as soon as another has.
+                    type: boolean
+                  givenUp:
+                    description: Pools on which the pods stayed unschedulable.
+                    items:
+                      properties:
+                        pool:
+                          description: A digest of the pool.
+                          type: string
+                        nodes:
+                          description: A digest of its nodes that seemed to have room. It is tried again
+                            when they change.
+                          type: string
+                        time:
+                          description: When. It is also tried again after an hour.
+                          format: date-time
+                          type: string
+                      required:
+                      - pool
+                      - nodes
+                      - time
+                      type: object
+                      x-kubernetes-map-type: atomic
+                    type: array
+                  basis:
+                    description: A digest of all in the spec and the model that the choice depends on.
+                    type: string
+                  replace:
+                    description: The arriero.dev/replace annotation that it answers.
+                    type: string
+                type: object
+                x-kubernetes-map-type: atomic
+                description: Where the model runs, and why there.
               replicas:
                 type: integer
                 description: How many pods exist.

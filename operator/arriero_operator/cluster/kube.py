@@ -1,6 +1,8 @@
 """The few calls that the operator makes to the API server, on plain JSON. They block."""
 
 import json
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import urllib3
@@ -11,13 +13,18 @@ from arriero_operator import names
 from arriero_operator.names import Json
 
 TIMEOUT_SECONDS = (10, 30)
-_COLLECTIONS = {
-    names.KIND: (f"/apis/{names.API_VERSION}", names.PLURAL),
-    "Deployment": ("/apis/apps/v1", "deployments"),
-    "Event": ("/api/v1", "events"),
-    "PersistentVolumeClaim": ("/api/v1", "persistentvolumeclaims"),
-    "Pod": ("/api/v1", "pods"),
-    "Service": ("/api/v1", "services"),
+PAGE_SIZE = 250
+# Each kind's group, version and plural.
+RESOURCES = {
+    names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
+    "Deployment": ("apps", "v1", "deployments"),
+    "Event": ("", "v1", "events"),
+    "Job": ("batch", "v1", "jobs"),
+    "Node": ("", "v1", "nodes"),
+    "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
+    "Pod": ("", "v1", "pods"),
+    "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Service": ("", "v1", "services"),
 }
 
 
@@ -29,12 +36,15 @@ class ApiError(Exception):
     @property
     def is_refusal(self) -> bool:
         """Whether the server judged the request, so that sending it again will not help."""
-        return self.code in (400, 403, 422)
+        # Server-side apply answers a misspelt field with 500.
+        return self.code in (400, 403, 422) or "failed to create typed patch" in str(self)
 
 
 class Kube:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
+        self.requests: Counter[str] = Counter()
+        """By method."""
 
     def get(self, kind: str, namespace: str, name: str) -> Json | None:
         try:
@@ -44,9 +54,15 @@ class Kube:
                 return None
             raise
 
-    def find(self, kind: str, namespace: str | None = None, selector: str = "") -> list[Json]:
-        found = self._request("GET", _path(kind, namespace), {"labelSelector": selector})
-        return list(found["items"])
+    def pages(self, kind: str, namespace: str | None = None, selector: str = "") -> Iterator[Json]:
+        """Of one consistent list."""
+        query = {"labelSelector": selector, "limit": str(PAGE_SIZE)}
+        while True:
+            page = self._request("GET", _path(kind, namespace), query)
+            yield page
+            if not (token := page["metadata"].get("continue")):
+                return
+            query["continue"] = token
 
     def create(self, body: Json) -> Json:
         return self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body=body)
@@ -59,6 +75,22 @@ class Kube:
         # The server parses this as YAML, which lacks JSON's escapes for surrogate pairs.
         text = json.dumps(body, ensure_ascii=False).encode()
         return self._request("PATCH", path.rstrip("/"), query, text, "application/apply-patch+yaml")
+
+    def overwrite(self, body: Json) -> Json:
+        """A merge patch, which replaces lists whole."""
+        path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
+        text = json.dumps(body).encode()
+        return self._request("PATCH", path, None, text, "application/merge-patch+json")
+
+    def delete(self, kind: str, metadata: Json) -> None:
+        """That very object, with its pods. One that is gone already is no error."""
+        options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
+        try:
+            path = f"{_path(kind, metadata['namespace'])}/{metadata['name']}"
+            self._request("DELETE", path, body=options)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
 
     def _request(
         self,
@@ -77,6 +109,7 @@ class Kube:
             body=body,
             auth_settings=["BearerToken"],
         )
+        self.requests[method] += 1
         try:
             response = client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
             data = response.read()
@@ -88,8 +121,9 @@ class Kube:
 
 
 def _path(kind: str, namespace: str | None) -> str:
-    group, plural = _COLLECTIONS[kind]
-    return f"{group}/namespaces/{namespace}/{plural}" if namespace else f"{group}/{plural}"
+    group, version, plural = RESOURCES[kind]
+    root = f"/apis/{group}/{version}" if group else f"/api/{version}"
+    return f"{root}/namespaces/{namespace}/{plural}" if namespace else f"{root}/{plural}"
 
 
 def _message(code: int, data: bytes) -> str:

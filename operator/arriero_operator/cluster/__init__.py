@@ -1,0 +1,1 @@
+"""The API server, and what the operator remembers of it."""

@@ -1,0 +1,72 @@
+"""Writes one InferenceService's children, and nobody else's objects."""
+
+import logging
+
+from arriero_operator import drift, names
+from arriero_operator.cluster.kube import ApiError, Kube
+from arriero_operator.cluster.mirror import key_of
+from arriero_operator.cluster.state import ClusterState
+from arriero_operator.diagnosis import BlockedError, Phase, Verdict
+from arriero_operator.names import Json
+
+logger = logging.getLogger(__name__)
+
+
+class Children:
+    def __init__(self, kube: Kube, state: ClusterState, owner: Json) -> None:
+        """`owner` is the InferenceService's metadata."""
+        self._kube = kube
+        self._state = state
+        self._owner = owner
+
+    def known(self, kind: str, suffix: str = "") -> Json | None:
+        """The child of this kind, as last seen."""
+        key = self._owner["namespace"], names.child_name(self._owner["name"] + suffix)
+        live = self._state.get(kind, key)
+        return live if live and drift.is_owned(live, self._owner) else None
+
+    def apply(self, objects: list[Json]) -> list[Json]:
+        """Writes none of them if any name is taken. Returns the live ones."""
+        found = [self._find(desired) for desired in objects]
+        return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+
+    def remove(self, kind: str, name: str) -> None:
+        live = self._state.get(kind, (self._owner["namespace"], name))
+        if live and drift.is_owned(live, self._owner):
+            logger.info("Deleting %s %s/%s.", kind, *key_of(live))
+            self._kube.delete(kind, live["metadata"])
+            self._state.drop(kind, live)
+
+    def _find(self, desired: Json) -> Json | None:
+        kind, key = desired["kind"], key_of(desired)
+        # The watches show only objects with our label.
+        live = self._state.get(kind, key) or self._kube.get(kind, *key)
+        if live is None or drift.is_owned(live, self._owner):
+            return live
+        if drift.is_left_over(live, self._owner):
+            message = f'The {kind} "{key[1]}" of an earlier InferenceService is being deleted.'
+            raise BlockedError(Verdict(Phase.PROGRESSING, "Progressing", message))
+        message = (
+            f'The {kind} "{key[1]}" belongs to something else: '
+            "delete it, or give this InferenceService another name."
+        )
+        raise BlockedError(Verdict(Phase.STALLED, "NameConflict", message))
+
+    def _apply(self, desired: Json, live: Json | None) -> Json:
+        if live and drift.is_current(live, desired):
+            return live
+        logger.info("Applying %s %s/%s.", desired["kind"], *key_of(desired))
+        # Somebody else's object may have appeared since we looked. The missing force, or else the
+        # uid, makes the server refuse to change it.
+        if live:
+            desired = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}
+        try:
+            applied = self._kube.apply(desired, force=live is not None)
+        except ApiError as error:
+            if live is None or "Duplicate value" not in str(error):
+                raise
+            # Apply knows ports by number, so one that was renumbered by hand stays beside ours.
+            self._kube.overwrite(desired)
+            applied = self._kube.apply(desired, force=True)
+        self._state.put(desired["kind"], applied)
+        return applied

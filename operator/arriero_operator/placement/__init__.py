@@ -1,0 +1,1 @@
+"""Decides where a model runs. Everything here is pure."""

@@ -1,0 +1,85 @@
+"""The accelerators that have a short name, and what each platform's labels call them."""
+
+from dataclasses import dataclass
+
+GPU_RESOURCE = "nvidia.com/gpu"
+TPU_RESOURCE = "google.com/tpu"
+
+GKE_TPU = "cloud.google.com/gke-tpu-accelerator"
+GKE_TOPOLOGY = "cloud.google.com/gke-tpu-topology"
+GKE_GPU = "cloud.google.com/gke-accelerator"
+GKE_COUNT = "cloud.google.com/gke-accelerator-count"
+GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
+GKE_SHARING = "cloud.google.com/gke-gpu-sharing-strategy"
+GKE_CLIENTS = "cloud.google.com/gke-max-shared-clients-per-gpu"
+# Karpenter's and EKS Auto Mode's. Each is followed by "name", "memory" or "count".
+AWS_GPU_PREFIXES = ("karpenter.k8s.aws/instance-gpu-", "eks.amazonaws.com/instance-gpu-")
+AZURE_GPU = "karpenter.azure.com/sku-gpu-name"
+INSTANCE_TYPE = "node.kubernetes.io/instance-type"
+PRODUCT = "nvidia.com/gpu.product"
+
+
+@dataclass(frozen=True)
+class Tpu:
+    mebibytes: int
+    """For each chip."""
+    labels: tuple[str, ...]
+    topologies: dict[int, str]
+    """Those that are one host, by its chips."""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    mebibytes: int
+    """What CUDA can use, which is less than the name says."""
+    gke: tuple[str, ...] = ()
+    products: tuple[str, ...] = ()
+    """In NVIDIA's feature discovery."""
+    aws_families: tuple[str, ...] = ()
+
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}
+TPUS = {
+    "v4": Tpu(31_488, ("tpu-v4-podslice",), {4: "2x2x1"}),
+    "v5e": Tpu(16_128, ("tpu-v5-lite-podslice", "tpu-v5-lite-device"), _FLAT),
+    "v5p": Tpu(97_280, ("tpu-v5p-slice",), {4: "2x2x1"}),
+    "v6e": Tpu(32_000, ("tpu-v6e-slice",), _FLAT),
+    "7x": Tpu(194_000, ("tpu7x",), {4: "2x2x1"}),
+}
+
+# A name's first part is what Karpenter and NVIDIA call the card, whatever its memory.
+GPUS = {
+    "t4": Gpu(15_360, ("nvidia-tesla-t4",), ("Tesla-T4",), ("g4dn",)),
+    "l4": Gpu(22_888, ("nvidia-l4",), ("NVIDIA-L4",), ("g6", "gr6")),
+    "a10g": Gpu(22_888, (), ("NVIDIA-A10G",), ("g5",)),
+    "l40s": Gpu(45_776, (), ("NVIDIA-L40S",), ("g6e",)),
+    "a100": Gpu(
+        40_960, ("nvidia-tesla-a100",), ("NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"), ("p4d",)
+    ),
+    "a100-80gb": Gpu(
+        81_920, ("nvidia-a100-80gb",), ("NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"), ("p4de",)
+    ),
+    "h100": Gpu(
+        81_559,
+        ("nvidia-h100-80gb", "nvidia-h100-mega-80gb"),
+        ("NVIDIA-H100-80GB-HBM3", "NVIDIA-H100-PCIe", "NVIDIA-H100-NVL"),
+        ("p5",),
+    ),
+    "h200": Gpu(143_771, ("nvidia-h200-141gb",), ("NVIDIA-H200",), ("p5e", "p5en")),
+    "b200": Gpu(183_359, ("nvidia-b200",), ("NVIDIA-B200",), ("p6-b200",)),
+    "gb200": Gpu(183_359, ("nvidia-gb200",), ("NVIDIA-GB200",)),
+    "rtx-pro-6000": Gpu(97_887, ("nvidia-rtx-pro-6000",)),
+}
+
+
+def card_name(gpu_type: str) -> str:
+    return gpu_type.removesuffix("-80gb")
+
+
+def gpu_named(text: str, mebibytes: int | None) -> str | None:
+    """The type in a product's or a card's name, such as NVIDIA-A100-SXM4-80GB-MIG-1g.10gb."""
+    words = f"-{text.lower()}-"
+    name = next((name for name in GPUS if f"-{name}-" in words), None)
+    if name == "a100" and ("-80gb-" in words or (mebibytes or 0) > GPUS["a100"].mebibytes):
+        return "a100-80gb"
+    return name

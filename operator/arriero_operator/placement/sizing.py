@@ -1,0 +1,171 @@
+"""What one replica of a model needs on a given pool. The arithmetic is the runtime's own."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from arriero.model import memory
+from arriero.model.facts import ModelFacts
+from arriero_operator import names
+from arriero_operator.patch import merge
+from arriero_operator.placement.constraints import Constraints, constraints_of
+from arriero_operator.placement.record import Pool
+from arriero_operator.quantities import DISK, GIB, MIB, Amounts, amounts, pod_requests, to_quantity
+from arriero_operator.spec import InvalidSpecError, Spec
+
+CONTEXTS = 4  # A model fits when the KV cache holds this many full ones.
+USUAL_CONTEXT = 8192
+ROUTER_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
+
+_ROOM_TO_ANSWER = 1024  # Tokens, beyond a long maxInputTokens.
+_SHARED_MEMORY_PER_DEVICE = GIB  # For collectives between devices.
+_CPU_MARGIN = 1.05  # For bursts of large prompts and grammars.
+_REQUEST_GRANULE = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Size:
+    backend: str
+    weight_type: str
+    context_tokens: int
+    kv_tokens: int
+    needed_bytes: int
+    """The least memory that each accelerator must have, or else the process."""
+    disk_bytes: int
+    shared_memory_bytes: int
+    requests: Amounts
+    limits: Amounts
+
+    @property
+    def resources(self) -> names.Json:
+        """Of the runtime's container."""
+        parts = {"requests": self.requests, "limits": self.limits}
+        return {
+            part: {resource: to_quantity(resource, n) for resource, n in numbers.items()}
+            for part, numbers in parts.items()
+            if numbers
+        }
+
+
+@dataclass(frozen=True)
+class Demand:
+    """All that placement knows of one InferenceService."""
+
+    spec: Spec
+    facts: ModelFacts
+    replace: str = ""
+    one_node: bool = False
+    """A claim can be mounted on only one node at a time."""
+
+    def __post_init__(self) -> None:
+        if self.facts.format == "gguf" and self.spec.model.quantization:
+            raise InvalidSpecError("spec.model.quantization: remove it, as the source is GGUF.")
+        if self.facts.format == "gguf" and self.spec.tgi_router:
+            raise InvalidSpecError(
+                "spec.tgiRouter: TGI's router cannot read a GGUF's tokenizer; use safetensors."
+            )
+        limits, own = self.spec.limits, self.facts.context_length
+        extended = any(argument.startswith("--rope-") for argument in self.spec.args)
+        if not extended and self.context_tokens > own:
+            field = "maxTotalTokens" if limits.max_total_tokens else "maxInputTokens"
+            raise InvalidSpecError(
+                f"spec.limits.{field}: lower it, as the model's context is {own} tokens."
+            )
+
+    @cached_property
+    def basis(self) -> str:
+        spec = self.spec
+        fields = {"hardware", "backend", "resources", "cache", "tgi_router"}
+        scheduling = ("nodeSelector", "affinity", "tolerations")
+        return names.digest(
+            [
+                spec.model_dump(mode="json", include=fields, exclude_defaults=True),
+                [spec.model.quantization, self.context_tokens, spec.limits.max_batch_size],
+                [spec.template_spec.get(key) for key in scheduling],
+                [self.facts.format, self.facts.weight_bytes, self.facts.kv_bytes_per_token],
+            ]
+        )
+
+    @cached_property
+    def context_tokens(self) -> int:
+        limits = self.spec.limits
+        longest_prompt = limits.max_input_tokens or 0
+        usual = min(max(USUAL_CONTEXT, longest_prompt + _ROOM_TO_ANSWER), self.facts.context_length)
+        return limits.max_total_tokens or max(usual, longest_prompt + 1)
+
+    def backend(self, kind: memory.DeviceKind) -> str:
+        return memory.default_backend(kind) if self.spec.backend == "auto" else self.spec.backend
+
+    def weight_type(self, kind: memory.DeviceKind) -> str:
+        asked = self.spec.model.quantization
+        return asked.upper() if asked else memory.default_weight_type(self.facts, kind)
+
+    def obstacle(self, kind: memory.DeviceKind) -> str | None:
+        """Why no hardware of this kind can serve the spec."""
+        if kind == "tpu" and self.backend(kind) == "llamacpp":
+            return "the llamacpp backend cannot use a TPU"
+        if kind == "tpu" and self.weight_type(kind) != "BF16":
+            return f"a TPU cannot serve the quantization {self.weight_type(kind)}"
+        return None
+
+    def constraints(self, pool: Pool) -> Constraints:
+        return constraints_of(pool, self.spec.template_spec)
+
+    def pod_requests(self, size: Size) -> Amounts:
+        """With the router, and whatever the podTemplate adds."""
+        containers = [{"name": names.CONTAINER, "resources": size.resources}]
+        if self.spec.tgi_router:
+            containers.append({"name": names.ROUTER, "resources": {"requests": ROUTER_REQUESTS}})
+        return pod_requests(merge({"containers": containers}, self.spec.template_spec))
+
+    def size(self, pool: Pool) -> Size:
+        """It may not fit the pool: compare `needed_bytes`, and the requests, with what there is."""
+        facts, spec = self.facts, self.spec
+        backend, weight_type = self.backend(pool.kind), self.weight_type(pool.kind)
+        slots = spec.limits.max_batch_size or memory.DEFAULT_SLOTS
+        converts = backend == "llamacpp" and facts.format == "safetensors"
+        served = memory.stored_as(facts, weight_type)
+        limits = amounts(spec.resources.limits.to_json())
+        given = limits | amounts(spec.resources.requests.to_json())
+        kv_tokens = memory.whole_granules(CONTEXTS * self.context_tokens)
+        shared_memory = 0
+        if pool.device_memory_bytes:
+            needs = memory.device_needs(served, backend, pool.count, slots)
+            needed = math.ceil(needs.total(kv_tokens) / memory.USABLE_DEVICE_SHARE)
+            budget = int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE)
+            shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.count * (pool.count > 1)
+            host = memory.host_bytes(facts, pool.kind, pool.count) + shared_memory
+            cpu = 1000 * (1 + pool.count)
+        else:
+            needs = memory.memory_needs(served, slots=slots)
+            budget = given.get("memory", 0)
+            if "memory" in limits:  # The user's limit wins, down to one context.
+                least = memory.whole_granules(self.context_tokens)
+                kv_tokens = max(least, min(kv_tokens, needs.tokens_within(limits["memory"])))
+            needed = needs.total(kv_tokens)
+            host, cpu = int(needed * _CPU_MARGIN), pool.millicores or 0
+        useful = memory.whole_granules(slots * self.context_tokens)
+        kv_tokens = max(kv_tokens, min(needs.tokens_within(budget), useful))
+
+        disk = memory.disk_bytes(
+            facts, served if converts else None, downloads=not spec.model.claim_and_path
+        )
+        computed = {"cpu": cpu, "memory": max(host, memory.conversion_bytes(facts) * converts)}
+        if pool.counts_disk and not spec.cache:
+            computed[DISK] = disk
+        for resource in computed.keys() - {"cpu"}:
+            computed[resource] += -computed[resource] % _REQUEST_GRANULE
+        requests = {name: min(n, limits.get(name, n)) for name, n in computed.items()}
+        requests |= amounts(spec.resources.requests.to_json())
+        devices = {pool.resource: pool.count} if pool.resource else {}
+        return Size(
+            backend,
+            weight_type,
+            self.context_tokens,
+            kv_tokens,
+            needed,
+            disk,
+            shared_memory,
+            requests | devices,
+            limits | devices,
+        )

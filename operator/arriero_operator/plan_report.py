@@ -1,0 +1,51 @@
+"""What `kubectl arriero plan` prints."""
+
+import json
+
+from arriero_operator.names import Key
+from arriero_operator.placement.sizing import Demand
+from arriero_operator.placement.tenure import Decision
+from arriero_operator.quantities import GIB
+
+Results = dict[Key, tuple[Demand, Decision]]
+
+
+def as_json(results: Results) -> str:
+    items = [
+        {
+            "namespace": namespace,
+            "name": name,
+            "placement": decision.placement.to_json(),
+            "problem": decision.problem,
+        }
+        for (namespace, name), (_, decision) in results.items()
+    ]
+    return json.dumps(items, indent=2)
+
+
+def as_table(results: Results) -> str:
+    return "\n\n".join(_report(key, *result) for key, result in results.items())
+
+
+def _report(key: Key, demand: Demand, decision: Decision) -> str:
+    facts, placement = demand.facts, decision.placement
+    title = f"{'/'.join(key)}: {facts.architecture}, {facts.parameters / 1e9:.1f}B parameters"
+    rows = [("HARDWARE", "VERDICT", "WHY")]
+    rows += [(each.option, "passed over", each.reason) for each in placement.passed_over]
+    notes = [decision.problem] if decision.problem else []
+    if decision.deploy and (pool := placement.pool):
+        size = demand.size(pool)
+        fit = f"needs {size.needed_bytes / GIB:.1f} GiB"
+        if pool.device_memory_bytes:
+            fit += f" of each device's {pool.device_memory_bytes / GIB:.1f}"
+        rows.append((str(pool), "waited for" if placement.waiting else "chosen", fit))
+        requests = ", ".join(f"{name} {quantity}" for name, quantity in placement.requests.items())
+        notes[:0] = [
+            f"Backend:   {size.backend}, with {size.weight_type} weights",
+            f"Context:   {size.context_tokens} tokens, in a KV cache of {size.kv_tokens}",
+            f"Requests:  {requests}",
+            f"Disk:      {size.disk_bytes / GIB:.1f} GiB, at its fullest",
+        ]
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    table = [f"{hardware:{first}}   {verdict:{second}}   {why}" for hardware, verdict, why in rows]
+    return "\n".join([title, "", *table, "", *notes])

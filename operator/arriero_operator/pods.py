@@ -1,0 +1,50 @@
+"""Questions about one pod's state."""
+
+from datetime import datetime
+
+from arriero_operator import names
+from arriero_operator.names import Json
+
+
+def condition(resource: Json, kind: str) -> Json:
+    """Of a pod, or of any other object that has conditions."""
+    conditions: list[Json] = resource.get("status", {}).get("conditions", [])
+    return next((item for item in conditions if item["type"] == kind), {})
+
+
+def digest(pod: Json) -> object:
+    return pod["metadata"].get("annotations", {}).get(names.DIGEST_KEY)
+
+
+def pool_id(pod: Json) -> object:
+    return pod["metadata"].get("annotations", {}).get(names.POOL_KEY)
+
+
+def is_server(pod: Json) -> bool:
+    return bool(pod["metadata"].get("labels", {}).get(names.COMPONENT_KEY) == "server")
+
+
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
+def is_leaving(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def is_ready(pod: Json) -> bool:
+    return condition(pod, "Ready").get("status") == "True"
+
+
+def unschedulable_since(pod: Json) -> datetime | None:
+    scheduled = condition(pod, "PodScheduled")
+    if scheduled.get("reason") != "Unschedulable":
+        return None
+    since = scheduled.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+    return datetime.fromisoformat(since)
+
+
+def containers(pod: Json) -> list[Json]:
+    """Their statuses, in the order in which they start."""
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]

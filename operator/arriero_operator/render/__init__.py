@@ -1,0 +1,1 @@
+"""Spec and placement -> Kubernetes objects. The same inputs give the same objects."""

@@ -1,0 +1,129 @@
+"""What the pods that serve and the pod that inspects have in common."""
+
+from pathlib import PurePosixPath
+
+from arriero_operator import names
+from arriero_operator.config import Config
+from arriero_operator.names import Json
+from arriero_operator.spec import SecretKey, Spec
+
+CACHE_PATH = "/var/cache/arriero"
+MODEL_PATH = "/mnt/model"
+IMAGE_USER_ID = 65532
+
+RESTRICTED = {
+    "allowPrivilegeEscalation": False,
+    "readOnlyRootFilesystem": True,
+    "capabilities": {"drop": ["ALL"]},
+}
+
+
+def literal(text: str) -> str:
+    """The kubelet would replace $(HF_TOKEN) with the secret. It reads $$ as a plain $."""
+    return text.replace("$", "$$")
+
+
+def flags(**values: object) -> list[str]:
+    given = ((name.replace("_", "-"), value) for name, value in values.items() if value is not None)
+    return [literal(f"--{name}={value}") for name, value in given]
+
+
+def model_argument(spec: Spec) -> str:
+    parts = spec.model.claim_and_path
+    return literal(str(PurePosixPath(MODEL_PATH, parts[1])) if parts else spec.model.source)
+
+
+def from_secret(variable: str, secret: SecretKey | None) -> list[Json]:
+    return [{"name": variable, "valueFrom": {"secretKeyRef": secret.to_json()}}] if secret else []
+
+
+def hub_variables(spec: Spec, config: Config) -> list[Json]:
+    mirror = [{"name": "HF_ENDPOINT", "value": literal(config.hub_endpoint or "")}]
+    return mirror * bool(config.hub_endpoint) + from_secret("HF_TOKEN", spec.model.token_secret_ref)
+
+
+# NVIDIA's container runtime may otherwise show every GPU to a container that asked for none.
+NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
+
+
+def base_pod(spec: Spec, config: Config, kind: str, cache_claim: str | None) -> Json:
+    """A pod's spec with one container, which has the runtime's image and the model's volumes."""
+    cache: Json = (
+        {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
+    )
+    volumes = [{"name": "tmp", "emptyDir": {}}, {"name": "cache", **cache}]
+    mounts: list[Json] = [
+        {"name": "tmp", "mountPath": "/tmp"},
+        {"name": "cache", "mountPath": CACHE_PATH},
+    ]
+    if parts := spec.model.claim_and_path:
+        # A pod that lists one claim as two volumes may never start.
+        volume = "cache" if parts[0] == cache_claim else "model"
+        if volume == "model":
+            claim = {"claimName": parts[0], "readOnly": True}
+            volumes.append({"name": volume, "persistentVolumeClaim": claim})
+        # The whole claim, not a subPath: a Hugging Face cache links to files outside its folder.
+        mounts.append({"name": volume, "mountPath": MODEL_PATH, "readOnly": True})
+
+    env = [{"name": "ARRIERO_CACHE_DIR", "value": CACHE_PATH}, *hub_variables(spec, config)]
+    container = {
+        "name": names.CONTAINER,
+        "image": config.image_for(kind),
+        "imagePullPolicy": config.image_pull_policy,
+        "env": env if kind == "gpu" else [*env, NO_GPU],
+        "volumeMounts": mounts,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        "securityContext": RESTRICTED,
+    }
+    security: Json = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    if cache_claim:
+        # Most provisioners hand over a volume that only root can write to.
+        security |= {"fsGroup": IMAGE_USER_ID, "fsGroupChangePolicy": "OnRootMismatch"}
+    pod = {
+        "containers": [container],
+        "volumes": volumes,
+        "securityContext": security,
+        "automountServiceAccountToken": False,
+        # A Service named "arriero" would otherwise set ARRIERO_PORT, which the runtime reads.
+        "enableServiceLinks": False,
+    }
+    if config.image_pull_secrets:
+        pod["imagePullSecrets"] = [{"name": secret} for secret in config.image_pull_secrets]
+    return pod
+
+
+def beside_servers(name: str) -> Json:
+    """A pod affinity term."""
+    selector = {"matchLabels": names.pod_labels(name)}
+    return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
+
+
+def marks(name: str, content: object, component: str = "server") -> Json:
+    """The owner's own labels are not copied: Argo CD would take the children for its own."""
+    return {
+        "labels": {
+            **names.pod_labels(name),
+            names.COMPONENT_KEY: component,
+            "app.kubernetes.io/name": "arriero-runtime",
+            "app.kubernetes.io/managed-by": names.OPERATOR,
+        },
+        "annotations": {names.OWNER_KEY: name, names.DIGEST_KEY: names.digest(content)},
+    }
+
+
+def child(api_version: str, kind: str, owner: Json, spec: Json, suffix: str = "") -> Json:
+    reference = {
+        "apiVersion": names.API_VERSION,
+        "kind": names.KIND,
+        "name": owner["name"],
+        "uid": owner["uid"],
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+    metadata = {
+        "name": names.child_name(owner["name"] + suffix),
+        "namespace": owner["namespace"],
+        "ownerReferences": [reference],
+        **marks(owner["name"], spec),
+    }
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

@@ -1,0 +1,53 @@
+"""Renders the Job that runs `arriero inspect`, so that the operator needs no Secret or network."""
+
+from arriero_operator import names
+from arriero_operator.config import Config
+from arriero_operator.names import Json
+from arriero_operator.patch import merge
+from arriero_operator.placement.constraints import TOLERATIONS
+from arriero_operator.render import common
+from arriero_operator.spec import Spec
+
+SUFFIX = "-inspect"
+
+# How the user's pods reach the model and get a node. The rest of podTemplate is for serving.
+_CONTAINER_FIELDS = {"name", "image", "imagePullPolicy", "env", "envFrom", "volumeMounts"}
+_SERVING_FIELDS = {"affinity", "readinessGates", "resourceClaims", "resources", "runtimeClassName"}
+
+
+def render_inspect_job(
+    owner: Json, spec: Spec, config: Config, cache_claim: str | None, on_accelerators: bool
+) -> Json:
+    tolerations = [*TOLERATIONS["tpu"], *TOLERATIONS["gpu"]] if on_accelerators else []
+    pod = common.base_pod(spec, config, "cpu", cache_claim)
+    options = common.flags(revision=spec.model.revision, output="/dev/termination-log")
+    pod["containers"][0] |= {
+        "args": ["inspect", *options, "--", common.model_argument(spec)],
+        "resources": {
+            "requests": {"cpu": "50m", "memory": "256Mi"},
+            "limits": {"cpu": "1", "memory": "1Gi"},
+        },
+    }
+    if spec.model.claim_and_path:  # A volume may be attached where the old pods run.
+        term = {"weight": 100, "podAffinityTerm": common.beside_servers(owner["name"])}
+        pod["affinity"] = {
+            "podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}
+        }
+
+    theirs = merge({}, spec.pod_template or {})
+    patch = {k: v for k, v in theirs.get("spec", {}).items() if k not in _SERVING_FIELDS}
+    patch["containers"] = [
+        {key: value for key, value in container.items() if key in _CONTAINER_FIELDS}
+        for container in patch.get("containers", ())
+        if container["name"] == names.CONTAINER
+    ]
+    template = merge({"metadata": theirs.get("metadata", {}), "spec": pod}, {"spec": patch})
+    template["spec"] |= {
+        "tolerations": [*tolerations, *patch.get("tolerations", ())],
+        # The kubelet tries again for as long as it takes, and reads the Secret afresh each time.
+        "restartPolicy": "OnFailure",
+        "terminationGracePeriodSeconds": 1,
+    }
+    template = merge(template, {"metadata": common.marks(owner["name"], template, "inspect")})
+    job = {"backoffLimit": 2**31 - 1, "template": template}
+    return common.child("batch/v1", "Job", owner, job, SUFFIX)

@@ -1,0 +1,179 @@
+"""Renders the pod that runs `arriero serve`."""
+
+import math
+
+from arriero.model.memory import DEFAULT_SLOTS
+from arriero_operator import names
+from arriero_operator.config import Config
+from arriero_operator.names import Json
+from arriero_operator.patch import merge
+from arriero_operator.placement.constraints import REQUIRED
+from arriero_operator.placement.record import Pool
+from arriero_operator.placement.sizing import ROUTER_REQUESTS, Demand, Size
+from arriero_operator.quantities import to_quantity
+from arriero_operator.render import common
+
+# After a pod is told to stop, proxies keep sending it requests for a moment.
+UNROUTE_SECONDS = 5
+DRAIN_SECONDS = 90
+STARTUP_PERIOD_SECONDS = 2
+
+_SOCKET_FOLDER = "/run/shard"
+_PORT_BEHIND_ROUTER = 8081  # For the kubelet's probes and for metrics. It is not in the Service.
+_PRE_STOP = {"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}}
+
+
+def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
+    """A pod template: ours, then the user's patch, then what no patch may take away."""
+    spec, size = demand.spec, demand.size(pool)
+    pod = common.base_pod(spec, config, pool.kind, spec.cache.claim_name if spec.cache else None)
+    runtime = pod["containers"][0]
+    port_name = "runtime" if spec.tgi_router else "http"
+    port = _PORT_BEHIND_ROUTER if spec.tgi_router else names.HTTP_PORT
+    runtime |= {
+        "args": _arguments(name, demand, pool, size),
+        "ports": [_port(port_name, port), _port("grpc", names.GRPC_PORT)],
+        "resources": size.resources,
+        "lifecycle": _PRE_STOP,
+        **_probes(port_name, config),
+    }
+    runtime["env"] += common.from_secret("ARRIERO_API_KEY", spec.api_key_secret_ref)
+    pod["terminationGracePeriodSeconds"] = UNROUTE_SECONDS + DRAIN_SECONDS + 10
+    pod["topologySpreadConstraints"] = [
+        {
+            "maxSkew": 1,
+            "topologyKey": key,
+            "whenUnsatisfiable": "ScheduleAnyway",
+            "labelSelector": {"matchLabels": names.pod_labels(name)},
+        }
+        for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
+    ]
+    if size.shared_memory_bytes:
+        shared = {"medium": "Memory", "sizeLimit": to_quantity("memory", size.shared_memory_bytes)}
+        pod["volumes"].append({"name": "shm", "emptyDir": shared})
+        runtime["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    if pool.kind == "gpu" and config.gpu_runtime_class:
+        pod["runtimeClassName"] = config.gpu_runtime_class
+    if spec.tgi_router:
+        pod["volumes"].append({"name": "shard", "emptyDir": {}})
+        runtime["volumeMounts"].append({"name": "shard", "mountPath": _SOCKET_FOLDER})
+        pod["containers"].append(_router(demand, size, runtime["volumeMounts"], config))
+
+    template = merge({"metadata": {}, "spec": pod}, spec.pod_template or {})
+    pod = template["spec"]
+    _constrain(pod, name, demand, pool)
+    if spec.tgi_router:
+        _make_sidecar(pod)
+    marks = common.marks(name, template)
+    marks["annotations"][names.POOL_KEY] = pool.id
+    return merge(template, {"metadata": marks})
+
+
+def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
+    spec, limits = demand.spec, demand.spec.limits
+    # JAX sizes its cache from the memory that it finds free, which is safer than our estimate.
+    sets_cache = size.backend == "llamacpp" or pool.fraction == "share"
+    # Without a limit the runtime would start a thread for each of the node's cores.
+    threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))
+    given = common.flags(
+        served_model_name=spec.model.served_name or name,
+        revision=demand.facts.revision,
+        quantize=spec.model.quantization,
+        backend=spec.backend,
+        device=pool.kind,
+        n_threads=threads if size.backend == "llamacpp" else None,
+        max_input_tokens=limits.max_input_tokens,
+        max_total_tokens=size.context_tokens,
+        max_batch_total_tokens=size.kv_tokens if sets_cache else None,
+        max_new_tokens=limits.max_new_tokens,
+        max_batch_size=limits.max_batch_size,
+        max_concurrent_requests=limits.max_concurrent_requests,
+        drain_timeout=DRAIN_SECONDS,
+    )
+    if spec.tgi_router:
+        given += common.flags(uds_path=f"{_SOCKET_FOLDER}/shard", port=_PORT_BEHIND_ROUTER)
+    own = map(common.literal, spec.args)
+    return ["serve", "--json-output", *given, *own, "--", common.model_argument(spec)]
+
+
+def _router(demand: Demand, size: Size, mounts: list[Json], config: Config) -> Json:
+    spec, limits = demand.spec, demand.spec.limits
+    assert spec.tgi_router
+    inputs = limits.max_input_tokens or size.context_tokens - 1
+    arguments = common.flags(
+        master_shard_uds_path=f"{_SOCKET_FOLDER}/shard-0",
+        hostname="0.0.0.0",  # It would otherwise take $HOSTNAME, which is the pod's name.
+        port=names.HTTP_PORT,
+        tokenizer_name=common.model_argument(spec).replace("$$", "$").removeprefix("hf://"),
+        revision=demand.facts.revision,
+        max_input_tokens=inputs,
+        max_total_tokens=size.context_tokens,
+        max_batch_prefill_tokens=inputs,  # It refuses less, from a shard that does not chunk.
+        max_batch_size=limits.max_batch_size or DEFAULT_SLOTS,
+        max_concurrent_requests=limits.max_concurrent_requests,
+    )
+    env = [{"name": name, "value": "/tmp/router"} for name in ("HOME", "HF_HOME")]
+    env += [{"name": "HUGGINGFACE_HUB_CACHE", "value": "/tmp/router/hub"}, common.NO_GPU]
+    env += common.hub_variables(spec, config)
+    return {
+        "name": names.ROUTER,
+        "image": spec.tgi_router.image,
+        "command": ["text-generation-router"],
+        "args": ["--json-output", *arguments],
+        "env": env + common.from_secret("API_KEY", spec.api_key_secret_ref),
+        "ports": [_port("http", names.HTTP_PORT)],
+        "volumeMounts": [
+            m for m in mounts if m["mountPath"] not in (common.CACHE_PATH, "/dev/shm")
+        ],
+        "resources": {"requests": ROUTER_REQUESTS},
+        "lifecycle": _PRE_STOP,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+        # Its image runs as root, and the socket belongs to the runtime's user.
+        "securityContext": common.RESTRICTED | {"runAsUser": common.IMAGE_USER_ID},
+        **_probes("http", config),
+    }
+
+
+def _make_sidecar(pod: Json) -> None:
+    """The router then starts once the model has loaded, and stops before the runtime does."""
+    containers = pod.get("containers", [])
+    ours = [c | {"restartPolicy": "Always"} for c in containers if c["name"] == names.CONTAINER]
+    pod["initContainers"] = [*pod.get("initContainers", ()), *ours]
+    pod["containers"] = [c for c in containers if c["name"] != names.CONTAINER]
+
+
+def _constrain(pod: Json, name: str, demand: Demand, pool: Pool) -> None:
+    constraints = demand.constraints(pool)
+    affinity: Json = {}
+    if constraints.selector:
+        pod["nodeSelector"] = constraints.selector
+    if constraints.tolerations:
+        pod["tolerations"] = constraints.tolerations
+    if constraints.terms:
+        affinity["nodeAffinity"] = {REQUIRED: {"nodeSelectorTerms": constraints.terms}}
+    if demand.one_node:  # A replica on another node would wait for the volume for ever.
+        theirs = pod.get("affinity", {}).get("podAffinity", {}).get(REQUIRED, [])
+        affinity["podAffinity"] = {REQUIRED: [*theirs, common.beside_servers(name)]}
+    if affinity:
+        pod["affinity"] = merge(pod.get("affinity", {}), affinity)
+
+
+def _port(name: str, number: int) -> Json:
+    return {"name": name, "containerPort": number, "protocol": "TCP"}
+
+
+def _probes(port: str, config: Config) -> Json:
+    def probe(period: int, failures: int) -> Json:
+        return {
+            "httpGet": {"path": "/health", "port": port},
+            "periodSeconds": period,
+            "timeoutSeconds": 5,
+            "failureThreshold": failures,
+        }
+
+    startup_tries = math.ceil(config.startup_seconds / STARTUP_PERIOD_SECONDS)
+    return {
+        "startupProbe": probe(STARTUP_PERIOD_SECONDS, startup_tries),
+        "readinessProbe": probe(5, 3),
+        "livenessProbe": probe(10, 6),
+    }

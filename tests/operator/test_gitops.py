@@ -1,0 +1,40 @@
+"""Argo CD's health check, run in the Lua version that Argo CD embeds."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+from lupa import lua51
+
+from arriero_operator.diagnosis import Phase, Verdict
+from arriero_operator.status import Findings, build_status
+from tests.operator.test_status import NOW, RESOURCE
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def health(resource):
+    data = yaml.safe_load((EXAMPLES / "gitops/argocd/argocd-cm.yaml").read_text())["data"]
+    lua = lua51.LuaRuntime()
+    lua.globals().obj = lua.table_from(resource, recursive=True)
+    return dict(lua.execute(data["resource.customizations.health.arriero.dev_InferenceService"]))
+
+
+@pytest.mark.parametrize(
+    ("phase", "expected"),
+    [
+        (Phase.READY, "Healthy"),
+        (Phase.PROGRESSING, "Progressing"),
+        (Phase.TROUBLED, "Progressing"),
+        (Phase.STALLED, "Degraded"),
+    ],
+)
+def test_each_phase_has_its_health_until_the_spec_changes(phase, expected):
+    status = build_status(RESOURCE, Verdict(phase, "Why", "Because."), Findings(), NOW)
+    assert health(RESOURCE | {"status": status}) == {"status": expected, "message": "Why: Because."}
+    assert health({"metadata": {"generation": 5}, "status": status})["status"] == "Progressing"
+
+
+@pytest.mark.parametrize("more", [{}, {"status": {"observedGeneration": -1}}])
+def test_a_new_resource_is_progressing(more):
+    assert health(RESOURCE | more)["status"] == "Progressing"
