@@ -18,12 +18,22 @@ fi
 # Unlike the others, buildah keeps no layers between builds unless asked.
 export BUILDAH_LAYERS=true
 
-for name in operator runtime; do
-  image=$REGISTRY/arriero-$name:$tag
-  flags=(--file "Dockerfile.$name" --tag "$image")
+for variant in ${VARIANTS:=cpu}; do
+  [[ $variant =~ ^(cpu|cuda|tpu)$ ]] || fail "VARIANTS takes cpu, cuda and tpu, not $variant."
+done
+
+for variant in operator $VARIANTS; do
+  case $variant in
+  operator) image=$REGISTRY/arriero-operator:$tag ;;
+  cpu) image=$REGISTRY/arriero-runtime:$tag ;;
+  *) image=$REGISTRY/arriero-runtime:$tag-$variant ;;
+  esac
+  flags=(--file Dockerfile.runtime --target "$variant")
+  [[ $variant != operator ]] || flags=(--file Dockerfile.operator)
+  flags+=(--tag "$image")
   [[ -z ${BASE:-} ]] || flags+=(--build-arg "BASE=$BASE")
   [[ -z ${PLATFORM:-} ]] || flags+=(--platform "$PLATFORM")
-  if [[ $name == runtime && -n ${WHEEL:-} ]]; then
+  if [[ $variant == cpu && -n ${WHEEL:-} ]]; then
     [[ -f $WHEEL ]] || fail "WHEEL must be a llama-cpp-python wheel, and $WHEEL is not a file."
     context=$(mktemp -d)
     trap 'rm -rf "$context"' EXIT

@@ -1,22 +1,35 @@
 image:
   # Required: where `make images REGISTRY=...` put arriero-operator and arriero-runtime.
   registry: ""
-  # Defaults to the chart's appVersion.
+  # Defaults to the chart's appVersion. The CUDA and TPU images have -cuda and -tpu after it.
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They must exist in the operator's namespace and in each model's.
   pullSecrets: []
 
 runtime:
-  # A whole image reference, in place of the one above. Changing the image restarts every model.
+  # Whole image references, in place of those above. Changing an image restarts its models.
   image: ""
+  cudaImage: ""
+  tpuImage: ""
   # A mirror of the Hugging Face Hub.
   hubEndpoint: ""
   # How long a pod may take to download, convert and load its model.
   startupSeconds: 3600
+  # For pods on a GPU, where NVIDIA's container runtime is not the default. Usually "nvidia".
+  gpuRuntimeClass: ""
 
-# Whether an InferenceService may pass its own flags to the runtime. Turn off on shared clusters.
-allowArgs: true
+placement:
+  # How long a service's pods may have no node before the next hardware option is tried.
+  unschedulableSeconds: 120
+  # The same for an option with a type and a count, whose node an autoscaler may be making.
+  provisionSeconds: 600
+
+# Whether an InferenceService may set args, podTemplate and tgiRouter. Turn off on shared clusters.
+allowCustomPods: true
+
+# Serve only these namespaces, with a Role in each. Empty is all of them.
+watchNamespaces: []
 
 crds:
   # Install and upgrade the CRD with the chart. Uninstalling never removes it.
@@ -26,10 +39,31 @@ rbac:
   # Extend the built-in view, edit and admin roles to InferenceServices.
   aggregate: true
 
+networkPolicy:
+  enabled: false
+  # Model pods in these namespaces, and in watchNamespaces, get a policy too.
+  modelNamespaces: []
+  # Who may reach models besides the pods of their own namespace, as NetworkPolicy peers.
+  clients: []
+  # Who may reach the operator's and the models' metrics.
+  monitoring: []
+
+podMonitor:
+  # Needs the Prometheus operator's CRDs.
+  enabled: false
+  labels: {}
+  interval: 30s
+
+dashboard:
+  # A ConfigMap for Grafana's sidecar to pick up.
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
 operator:
   resources:
-    requests: {cpu: 50m, memory: 128Mi}
-    limits: {memory: 512Mi}
+    requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 1Gi}
   nodeSelector: {}
   tolerations: []
   podAnnotations: {}

@@ -19,3 +19,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $registry := required "No images are published: run `make images REGISTRY=... PUSH=1`, and set image.registry to that registry." $root.Values.image.registry -}}
 {{ trimSuffix "/" $registry }}/arriero-{{ index . 1 }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
 {{- end }}
+
+{{/* For what is cluster-wide, as releases in two namespaces may have the same name. */}}
+{{- define "arriero.global" -}}
+{{ .Release.Namespace }}-{{ .Release.Name }}
+{{- end }}
+
+{{- define "arriero.servers" -}}
+app.kubernetes.io/name: arriero-runtime
+app.kubernetes.io/component: server
+{{- end }}

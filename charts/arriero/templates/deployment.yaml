@@ -44,14 +44,22 @@ spec:
             - {{ .Values.runtime.image | default (include "arriero.image" (list . "runtime")) | print "--runtime-image=" | quote }}
             - --image-pull-policy={{ .Values.image.pullPolicy }}
             - --startup-seconds={{ int .Values.runtime.startupSeconds }}
+            - --unschedulable-seconds={{ int .Values.placement.unschedulableSeconds }}
+            - --provision-seconds={{ int .Values.placement.provisionSeconds }}
             {{- range .Values.image.pullSecrets }}
             - {{ print "--image-pull-secret=" . | quote }}
             {{- end }}
-            {{- with .Values.runtime.hubEndpoint }}
-            - {{ print "--hub-endpoint=" . | quote }}
+            {{- $runtime := .Values.runtime }}
+            {{- range $flag, $value := dict "cuda-image" $runtime.cudaImage "tpu-image" $runtime.tpuImage "hub-endpoint" $runtime.hubEndpoint "gpu-runtime-class" $runtime.gpuRuntimeClass }}
+            {{- if $value }}
+            - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}
-            {{- if not .Values.allowArgs }}
-            - --no-args
+            {{- end }}
+            {{- range .Values.watchNamespaces }}
+            - --namespace={{ . }}
+            {{- end }}
+            {{- if not .Values.allowCustomPods }}
+            - --no-custom-pods
             {{- end }}
           ports:
             - name: health

@@ -2,7 +2,7 @@
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ .Release.Name }}-view
+  name: {{ include "arriero.global" . }}-view
   labels:
     {{- include "arriero.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-view: "true"
@@ -14,7 +14,7 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ .Release.Name }}-edit
+  name: {{ include "arriero.global" . }}-edit
   labels:
     {{- include "arriero.labels" . | nindent 4 }}
     rbac.authorization.k8s.io/aggregate-to-edit: "true"
