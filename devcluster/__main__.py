@@ -28,8 +28,15 @@ def download_model() -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m devcluster", description=__doc__)
+    parser.add_argument(
+        "--parts",
+        choices=["all", "api-server"],
+        default="all",
+        help="api-server has no controllers, no node and no images",
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a shell, unless given")
-    command = parser.parse_args().command or [os.environ.get("SHELL", "sh")]
+    arguments = parser.parse_args()
+    command = arguments.command or [os.environ.get("SHELL", "sh")]
 
     tools.check_host()
     LOGS.mkdir(parents=True, exist_ok=True)
@@ -39,13 +46,14 @@ def main() -> int:
         with filelock.FileLock(common.CACHE / "devcluster.lock"):
             programs = tools.install_kubernetes()
             tools.install_apt_packages()
-            os.environ[common.MODEL_VARIABLE] = download_model()
-            images.build(archives)
+            if arguments.parts == "all":
+                os.environ[common.MODEL_VARIABLE] = download_model()
+                images.build(archives)
         os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
         # A proxy is out of reach in there, and every address is local.
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"
         common.say(f"Starting a private cluster (logs in {LOGS})")
-        inside = [sys.executable, "-m", "devcluster.inside", state, str(LOGS)]
+        inside = [sys.executable, "-m", "devcluster.inside", state, str(LOGS), arguments.parts]
         return isolation.run_isolated([*inside, *command])
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,12 +16,14 @@ TAG = "dev"
 
 NODE_NAME = "node1"
 NODE_ADDRESS = "10.77.0.1"
-SERVICE_RANGE = "10.78.0.0/24"
+SERVICE_RANGE = "10.78.0.0/16"
 POD_RANGE = "10.79.0.0/24"
 
 # Set for the command that runs in the cluster, beside KUBECONFIG.
 VALUES_VARIABLE = "DEVCLUSTER_VALUES"  # Helm values that name the loaded images and the Hub stub.
 MODEL_VARIABLE = "DEVCLUSTER_MODEL"  # The folder that the Hub stub serves as MODEL.
+# Sent to process 1, it kills the API server and starts it again.
+RESTART_SIGNAL = signal.SIGUSR1
 
 
 class SetupError(Exception):

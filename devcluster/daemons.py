@@ -20,19 +20,20 @@ class Cluster:
         self.logs = logs
         self.kubeconfig = state / "kubeconfig"
         self._daemons: dict[str, subprocess.Popen[bytes]] = {}
-
-    def start(self, archives: Path, pause_image: str) -> None:
+        self._commands: dict[str, list[str]] = {}
         os.environ["KUBECONFIG"] = str(self.kubeconfig)
         os.environ["KUBECACHEDIR"] = str(self.state / "kubectl-cache")
+
+    def start(self, archives: Path, pause_image: str) -> None:
         self._start_containerd(pause_image)
         with ThreadPoolExecutor(1) as pool:
             imported = pool.submit(_import_images, archives)
-            self._start_api_server()
+            self.start_api_server()
             self._start_controllers()
             imported.result()
         self._start_node()
 
-    def _start_api_server(self) -> None:
+    def start_api_server(self) -> None:
         token = secrets.token_hex(16)
         tokens = self._write("tokens.csv", f"{token},admin,1,system:masters\n")
         key = self._write("service-account.key", run("openssl", "genrsa", "2048"))
@@ -71,6 +72,12 @@ class Cluster:
             "--kubelet-preferred-address-types=InternalIP",
         )
         self._wait_for("kubectl", "get", "--raw=/readyz")
+
+    def restart_api_server(self) -> None:
+        daemon = self._daemons["kube-apiserver"]
+        daemon.kill()
+        daemon.wait()
+        self._spawn(*self._commands["kube-apiserver"])
 
     def _start_controllers(self) -> None:
         common = [f"--kubeconfig={self.kubeconfig}", "--leader-elect=false"]
@@ -151,7 +158,9 @@ class Cluster:
         return path
 
     def _spawn(self, program: str, *arguments: str) -> None:
-        with (self.logs / f"{program}.log").open("w") as log:
+        mode = "a" if program in self._commands else "w"
+        self._commands[program] = [program, *arguments]
+        with (self.logs / f"{program}.log").open(mode) as log:
             # In a session of its own, so that Ctrl-C reaches the user's command alone.
             self._daemons[program] = subprocess.Popen(
                 [program, *arguments],

@@ -44,7 +44,7 @@ def wait_until_ready() -> None:
     while time.monotonic() < deadline:
         status = json.loads(kubectl("get", "aisvc", SERVICE, "--output=json"))["status"]
         for condition in status.get("conditions", []):
-            if condition["status"] != "True":
+            if condition["status"] != "True" or condition["type"] in ("ModelResolved", "Placed"):
                 continue
             if (line := f"    {condition['reason']}: {condition['message']}") != shown:
                 print(shown := line, file=sys.stderr)

@@ -38,6 +38,7 @@ def build(archives: Path) -> None:
         "TAG": TAG,
         "BASE": base,
         "WHEEL": compiled.stdout.strip(),
+        "VARIANTS": "cpu",
         "PUSH": "",
         "PLATFORM": "",
         # The host's certificates, in case it reaches package indexes through a proxy.

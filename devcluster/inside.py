@@ -12,11 +12,16 @@ from devcluster.daemons import Cluster
 from tests.support.hub_stub import HubStub
 
 
-def main(state: Path, logs: Path, command: list[str]) -> int:
+def main(state: Path, logs: Path, parts: str, command: list[str]) -> int:
     if os.getpid() != 1:
         raise common.SetupError("This would change the host. Run `python -m devcluster` instead.")
     isolation.furnish(state)
-    Cluster(state, logs).start(state / "archives", pause_image=images.base_image())
+    cluster = Cluster(state, logs)
+    signal.signal(common.RESTART_SIGNAL, lambda *_: cluster.restart_api_server())
+    if parts != "all":
+        cluster.start_api_server()
+        return _run(command)
+    cluster.start(state / "archives", pause_image=images.base_image())
 
     # Pods have no way out, so the host's copy of the model is served at the node's address.
     with HubStub({common.MODEL: os.environ[common.MODEL_VARIABLE]}, common.NODE_ADDRESS) as hub:
@@ -27,14 +32,18 @@ def main(state: Path, logs: Path, command: list[str]) -> int:
         values_file = state / "values.json"
         values_file.write_text(json.dumps(values))
         os.environ[common.VALUES_VARIABLE] = str(values_file)
-        process = subprocess.Popen(command)
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        return process.wait()
+        return _run(command)
+
+
+def _run(command: list[str]) -> int:
+    process = subprocess.Popen(command)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    return process.wait()
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+        sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], sys.argv[4:]))
     except common.SetupError as error:
         sys.exit(str(error))
     except KeyboardInterrupt:

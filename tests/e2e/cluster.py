@@ -1,15 +1,20 @@
 """Drives the cluster as a user would, with kubectl and Helm."""
 
+import dataclasses
 import json
 import os
 import time
 
+from arriero_operator.placement.record import InspectedModel
+from arriero_operator.resolution import inspection_key
+from arriero_operator.spec import parse_spec
 from devcluster.common import MODEL, ROOT, VALUES_VARIABLE, SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
 
 CHART = ROOT / "charts/arriero"
 SOURCE = f"hf://{MODEL}"
-PATIENCE_SECONDS = 420
+PATIENCE_SECONDS = 240
+OVERALL = ("Ready", "Reconciling", "Stalled")
 
 
 def eventually(probe, explain=lambda: ""):
@@ -44,6 +49,11 @@ def manifest(name, spec, **metadata):
         "metadata": {"name": name, **metadata},
         "spec": spec,
     }
+
+
+def inspected(spec, facts):
+    key = inspection_key({"metadata": {}}, parse_spec(spec))
+    return InspectedModel(inspected_for=key, **dataclasses.asdict(facts)).to_json()
 
 
 class Namespace:
@@ -87,11 +97,20 @@ class Namespace:
             resource = self.get("aisvc", name)
             if resource["status"]["observedGeneration"] != resource["metadata"]["generation"]:
                 return None
-            conditions = resource["status"]["conditions"]
-            (true,) = (item for item in conditions if item["status"] == "True")
+            overall = (item for item in resource["status"]["conditions"] if item["type"] in OVERALL)
+            (true,) = (item for item in overall if item["status"] == "True")
             return (true["type"], true["reason"]) == (condition, reason) and true
 
         return eventually(probe, lambda: self.kubectl("get", "aisvc,pods", "-owide"))["message"]
+
+    def apply_inspected(self, name, spec, facts):
+        """With the status that the Job would give, for a model that the Hub stub lacks."""
+        applied = self.apply(manifest(name, spec))
+        status = {"status": {"model": inspected(spec, facts)}}
+        flags = ["--subresource=status", "--type=merge", "--patch", json.dumps(status)]
+        self.wait_for(name, "Reconciling", "Inspecting")
+        self.kubectl("patch", "aisvc", name, *flags)
+        return applied
 
     def address(self, service):
         return self.get("service", service)["spec"]["clusterIP"]

@@ -3,8 +3,12 @@ import secrets
 
 import pytest
 
-from devcluster.common import VALUES_VARIABLE
+from devcluster.common import MODEL, MODEL_VARIABLE, NODE_ADDRESS, VALUES_VARIABLE
 from tests.e2e.cluster import Namespace, install_chart, operator_log, uninstall_chart
+from tests.e2e.pools import Pools
+from tests.support.checkpoints import make_tiny
+from tests.support.hub_stub import HubStub
+from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, sparse_q4_k_m, sparse_safetensors
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -14,12 +18,42 @@ def _private_cluster():
 
 
 @pytest.fixture(scope="module")
-def chart():
-    install_chart()
+def chart_flags():
+    return []
+
+
+@pytest.fixture(scope="module")
+def chart(chart_flags):
+    install_chart(*chart_flags)
     yield
     log = operator_log()
     uninstall_chart()
     assert "Traceback" not in log
+    assert "is invalid: [status" not in log
+
+
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    """Another Hub than the cluster's own, which also has large models and can misbehave."""
+    folder = tmp_path_factory.mktemp("hub")
+    (folder / "gguf").mkdir()
+    sparse_q4_k_m(folder / "gguf/llama-8b-Q4_K_M.gguf", LLAMA31_8B)
+    repos = {
+        MODEL: os.environ[MODEL_VARIABLE],
+        "llama/8b": sparse_safetensors(folder / "8b", LLAMA31_8B),
+        "llama/70b": sparse_safetensors(folder / "70b", LLAMA31_70B),
+        "llama/8b-gguf": folder / "gguf",
+        "org/tiny": make_tiny(folder / "tiny"),
+    }
+    with HubStub(repos, NODE_ADDRESS) as stub:
+        yield stub
+
+
+@pytest.fixture
+def pools(ns):
+    added = Pools(ns)
+    yield added
+    added.clear()
 
 
 @pytest.fixture
@@ -29,4 +63,5 @@ def ns(chart):
     yield namespace
     # pytest shows this only when the test has failed.
     print(namespace.kubectl("get", "aisvc,pods,events", "-owide"), operator_log(), sep="\n")
+    namespace.kubectl("delete", "aisvc", "--all")
     namespace.kubectl("delete", "namespace", namespace.name, "--wait=false")

@@ -1,48 +1,85 @@
 """Real failures on the real node, and what the status says of each."""
 
-from tests.e2e.cluster import SOURCE, eventually, manifest
+import pytest
+
+from tests.e2e.cluster import eventually, manifest
 
 
-def apply(ns, source=SOURCE, **fields):
-    ns.apply(manifest("llm", {"model": {"source": source}, **fields}))
+@pytest.fixture(scope="module")
+def chart_flags(hub):
+    return [f"--set=runtime.hubEndpoint={hub.url}"]
 
 
-def test_a_missing_model_is_reported_in_the_runtimes_own_words(ns):
-    apply(ns, "hf://nobody/no-such-model")
-    message = ns.wait_for("llm", "Stalled", "RuntimeFailed")
-    assert "nobody/no-such-model" in message
-    assert "Traceback" not in ns.kubectl("logs", "deployment/llm")
-    assert ("Warning", "RuntimeFailed") in ns.events("llm")
-    assert "RuntimeFailed" in ns.kubectl("get", "aisvc")
+def apply(ns, name="llm", model=(), **fields):
+    ns.apply(manifest(name, {"model": {"source": "hf://org/tiny", **dict(model)}, **fields}))
 
 
-def test_a_misspelt_flag(ns):
-    apply(ns, args=["--n-treads=2"])
-    assert "No such option: --n-treads" in ns.wait_for("llm", "Stalled", "RuntimeFailed")
+def test_a_wrong_name_heals_when_the_repository_appears(ns, hub):
+    apply(ns, model={"source": "hf://org/later"}, replicas=0)
+    assert "org/later" in ns.wait_for("llm", "Stalled", "ModelNotFound")
+    assert ("Warning", "ModelNotFound") in ns.events("llm")
+    assert "ModelNotFound" in ns.kubectl("get", "aisvc")
+    hub.repos["org/later"] = hub.repos["org/tiny"]
+    ns.wait_for("llm", "Ready", "ScaledToZero")
 
 
-def test_too_little_memory(ns):
-    apply(ns, resources={"limits": {"memory": "24Mi"}})
-    assert "resources.limits.memory" in ns.wait_for("llm", "Stalled", "OutOfMemory")
+def test_a_gated_model_says_what_it_lacks_at_each_step(ns, hub, monkeypatch):
+    monkeypatch.setattr(hub, "token", "hf_right")
+    apply(ns, replicas=0)
+    assert "model.tokenSecretRef" in ns.wait_for("llm", "Stalled", "TokenRequired")
+    apply(ns, model={"tokenSecretRef": {"name": "hf"}}, replicas=0)
+    assert 'secret "hf" not found' in ns.wait_for("llm", "Stalled", "SecretNotFound")
+    ns.kubectl("create", "secret", "generic", "hf", "--from-literal=token=hf_wrong")
+    assert "hf_wrong" not in ns.wait_for("llm", "Stalled", "AccessDenied")
+    ns.kubectl("patch", "secret/hf", r'--patch={"stringData": {"token": "hf_right\n"}}')
+    ns.wait_for("llm", "Ready", "ScaledToZero")
 
 
-def test_no_node_is_large_enough(ns):
+def test_failures_of_the_serving_pod(ns):
+    starved = {"name": "runtime", "resources": {"limits": {"memory": "24Mi"}, "$patch": "replace"}}
+    small = {"resources": {"requests": {"cpu": "50m"}}}
+    apply(ns, "flag", args=["--n-treads=2"], **small)
+    apply(
+        ns,
+        "memory",
+        podTemplate={"spec": {"containers": [starved]}},
+        resources={"limits": {"cpu": "300m"}},
+    )
+    apply(ns, "key", apiKeySecretRef={"name": "absent"}, **small)
+    assert "No such option: --n-treads" in ns.wait_for("flag", "Stalled", "RuntimeFailed")
+    assert "Traceback" not in ns.kubectl("logs", "deployment/flag")
+    assert "resources.limits.memory" in ns.wait_for("memory", "Stalled", "OutOfMemory")
+    assert 'secret "absent" not found' in ns.wait_for("key", "Stalled", "SecretNotFound")
+
+
+def test_what_the_spec_asks_and_cannot_have(ns):
     apply(ns, resources={"requests": {"cpu": 4000}})
-    assert "Insufficient cpu" in ns.wait_for("llm", "Reconciling", "Unschedulable")
+    assert "too small for 4000 cores" in ns.wait_for("llm", "Stalled", "NothingFits")
+    apply(ns, limits={"maxTotalTokens": 257})
+    assert "context is 256" in ns.wait_for("llm", "Stalled", "InvalidSpec")
 
-
-def test_a_missing_secret(ns):
-    apply(ns, apiKeySecretRef={"name": "absent"})
-    assert 'secret "absent" not found' in ns.wait_for("llm", "Stalled", "ContainerConfigError")
-
-
-def test_a_missing_claim(ns):
-    apply(ns, "pvc://absent/model")
-    assert '"absent"' in ns.wait_for("llm", "Stalled", "ClaimNotFound")
-
-
-def test_a_quota_that_refuses_the_pods(ns):
     ns.kubectl("create", "quota", "none", "--hard=pods=0")
     eventually(lambda: ns.get("quota", "none")["status"])
     apply(ns)
     assert "exceeded quota" in ns.wait_for("llm", "Stalled", "PodsRefused")
+
+
+def test_a_slow_download_is_unready_and_is_not_killed(ns, hub):
+    apply(ns, replicas=0)
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    hub.flowing.clear()
+    try:
+        apply(ns, replicas=1)
+
+        def failed_probes():
+            return sum(
+                e.get("count", 0) for e in ns.find("events") if "Startup probe" in e["message"]
+            )
+
+        eventually(lambda: failed_probes() > 6)  # As many as would fail the liveness probe.
+        ns.wait_for("llm", "Reconciling", "Progressing")
+    finally:
+        hub.flowing.set()
+    ns.wait_for("llm", "Ready", "Serving")
+    [pod] = ns.find("pods")
+    assert pod["status"]["containerStatuses"][0]["restartCount"] == 0

@@ -1,13 +1,24 @@
 import json
+import re
 import subprocess
 
+import httpx
 import pytest
 import yaml
 
-from arriero_operator.main import parse_arguments
+from arriero_operator.main import config_from, parse_arguments
 from devcluster.common import SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
-from tests.e2e.cluster import CHART, SOURCE, eventually, install_chart, manifest, uninstall_chart
+from tests.e2e.cluster import (
+    CHART,
+    SOURCE,
+    Namespace,
+    eventually,
+    install_chart,
+    manifest,
+    operator_log,
+    uninstall_chart,
+)
 
 IDLE = {"model": {"source": SOURCE}, "replicas": 0}
 OPERATOR = f"system:serviceaccount:{OPERATOR_NAMESPACE}:{RELEASE}-operator"
@@ -29,7 +40,7 @@ def test_the_chart_passes_lint():
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [([], "make images"), (["image.registry=r", "allowargs=false"], "allowargs")],
+    [([], "make images"), (["image.registry=r", "allowcustompods=false"], "allowcustompods")],
 )
 def test_missing_and_misspelt_values_are_refused(settings, words):
     with pytest.raises(SetupError) as refusal:
@@ -38,13 +49,48 @@ def test_missing_and_misspelt_values_are_refused(settings, words):
 
 
 def test_values_reach_the_operator_as_flags_that_it_knows():
-    text = template("image.registry=r/", "image.pullSecrets={a,b}", "runtime.startupSeconds=60")
-    (deployment,) = (item for item in yaml.safe_load_all(text) if item["kind"] == "Deployment")
-    flags = parse_arguments(deployment["spec"]["template"]["spec"]["containers"][0]["args"])
+    settings = ["image.registry=r/", "image.pullSecrets={a,b}", "runtime.startupSeconds=60"]
+    settings += ["runtime.tpuImage=t", "runtime.gpuRuntimeClass=n", "placement.provisionSeconds=9"]
+    items = yaml.safe_load_all(template(*settings))
+    (deployment,) = (item for item in items if item["kind"] == "Deployment")
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    config = config_from(parse_arguments(container["args"]))
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert flags.runtime_image == f"r/arriero-runtime:{version}"
-    assert flags.image_pull_secret == ["a", "b"]
-    assert flags.startup_seconds == 60
+    image = f"r/arriero-runtime:{version}"
+    assert list(map(config.image_for, ("cpu", "gpu", "tpu"))) == [image, f"{image}-cuda", "t"]
+    assert (config.image_pull_secrets, config.gpu_runtime_class) == (("a", "b"), "n")
+    assert (config.startup_seconds, config.provision_seconds) == (60, 9)
+
+
+def test_the_optional_objects_are_valid_and_their_queries_name_real_metrics(ns):
+    ns.apply(manifest("llm", {"model": {"source": SOURCE}}))
+    settings = ["image.registry=r", f"networkPolicy.modelNamespaces={{{ns.name}}}"]
+    settings += [f"{part}.enabled=true" for part in ("networkPolicy", "podMonitor", "dashboard")]
+    settings += ["networkPolicy.monitoring[0].namespaceSelector.matchLabels.name=monitoring"]
+    objects = {}
+    for item in filter(None, yaml.safe_load_all(template(*settings))):
+        objects.setdefault(item["kind"], []).append(item)
+    for item in (*objects["NetworkPolicy"], *objects["ConfigMap"]):
+        run("kubectl", "apply", "--dry-run=server", "--filename=-", stdin=json.dumps(item))
+
+    ns.wait_for("llm", "Ready", "Serving")
+    pods = [*Namespace(OPERATOR_NAMESPACE).find("pods"), *ns.find("pods")]
+    metrics = ""
+    for monitor, policy in zip(objects["PodMonitor"], objects["NetworkPolicy"], strict=True):
+        wanted = monitor["spec"]["selector"]["matchLabels"]
+        assert wanted == policy["spec"]["podSelector"]["matchLabels"]
+        [pod] = (pod for pod in pods if wanted.items() <= pod["metadata"]["labels"].items())
+        ports = {
+            port["name"]: port["containerPort"] for port in pod["spec"]["containers"][0]["ports"]
+        }
+        port = ports[monitor["spec"]["podMetricsEndpoints"][0]["port"]]
+        metrics += httpx.get(f"http://{pod['status']['podIP']}:{port}/metrics").text
+    panels = json.loads(objects["ConfigMap"][0]["data"]["arriero.json"])["panels"]
+    queries = " ".join(target["expr"] for panel in panels for target in panel["targets"])
+    used = set(re.findall(r"(?:tgi_|arriero_|vllm:)\w+", queries))
+    assert len(used) > 5
+    assert used <= set(re.findall(r"^[\w:]+", metrics, re.M))
+    assert f'name="llm",namespace="{ns.name}",reason="Serving"}} 1' in metrics
 
 
 def test_the_operator_can_read_no_secret_and_edit_no_spec(chart):
@@ -59,15 +105,36 @@ def test_a_namespaces_editors_can_create_inference_services(chart):
     assert eventually(lambda: allowed("ann", "create", "inferenceservices"))
 
 
-def test_an_upgrade_can_turn_args_off_and_change_the_runtime_image(ns):
+def test_an_upgrade_renews_the_crd_and_can_narrow_what_the_operator_does(ns):
     ns.apply(manifest("with-args", {**IDLE, "args": ["--n-threads=1"]}))
     ns.wait_for("with-args", "Ready", "ScaledToZero")
-    install_chart("--set=allowArgs=false", "--set=runtime.image=localhost/absent:1")
+    # As if an older chart had installed it.
+    field = "/spec/versions/0/schema/openAPIV3Schema/properties/spec/properties/rollout"
+    crd = "crd/inferenceservices.arriero.dev"
+    run(
+        "kubectl",
+        "patch",
+        crd,
+        "--type=json",
+        "--patch",
+        json.dumps([{"op": "remove", "path": field}]),
+    )
+    narrow = ["allowCustomPods=false", f"watchNamespaces={{{ns.name}}}"]
+    flags = [f"--set={value}" for value in (*narrow, "runtime.image=localhost/absent:1")]
+    install_chart(*flags, "--force-conflicts")
+    assert "Surge" in run("kubectl", "get", crd, "-ojson")
+    assert not allowed(OPERATOR, "create", "deployments")
+    elsewhere = Namespace("default")
+    elsewhere.apply(manifest("unwatched", IDLE))
     ns.apply(manifest("plain", {"model": {"source": SOURCE}}))
 
     assert ns.wait_for("with-args", "Stalled", "InvalidSpec").startswith("spec.args: remove it")
     assert "localhost/absent:1" in ns.wait_for("plain", "Stalled", "ImagePullFailed")
     assert "localhost/absent" not in json.dumps(ns.get("deployment", "with-args"))
+    assert elsewhere.get("aisvc", "unwatched")["status"] == {"observedGeneration": -1}
+    assert "Could not" not in operator_log()
+    elsewhere.kubectl("delete", "aisvc/unwatched")
+    install_chart("--reset-values")
 
 
 def test_uninstalling_leaves_models_and_they_can_still_be_deleted(ns):
@@ -75,7 +142,7 @@ def test_uninstalling_leaves_models_and_they_can_still_be_deleted(ns):
     ns.wait_for("llm", "Ready", "ScaledToZero")
     uninstall_chart()
     try:
-        assert len(ns.find("aisvc,deployments,services")) == 3
+        assert len(ns.find("aisvc,deployments,services")) == 4
         ns.kubectl("delete", "aisvc/llm")
         eventually(lambda: not ns.find("aisvc,deployments,services"))
     finally:

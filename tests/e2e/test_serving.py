@@ -1,10 +1,8 @@
 """From `kubectl apply` to tokens, with a real model in real pods."""
 
-import contextlib
 import json
 import os
 import shutil
-import threading
 
 import grpc
 import httpx
@@ -12,32 +10,9 @@ import pytest
 import yaml
 
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
-from devcluster.common import MODEL_VARIABLE, ROOT, run
-from tests.e2e.cluster import eventually, manifest
-
-# In the model's chat format, where its first tokens are far from any tie.
-PROMPT = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-NEW_TOKENS = 6
-
-
-def client(ns, name, **options):
-    """Opens a connection for each request, so that each goes through the Service afresh."""
-    base_url = f"http://{ns.address(name)}:8080"
-    http = httpx.Client(base_url=base_url, timeout=120, headers={"Connection": "close"}, **options)
-
-    def routed():
-        with contextlib.suppress(httpx.TransportError):
-            return http.get("/health").is_success
-
-    # The node's proxy learns of a ready pod a moment after the operator does.
-    eventually(routed)
-    return http
-
-
-def complete(http, **options):
-    body = {"prompt": PROMPT, "max_tokens": NEW_TOKENS, "temperature": 0}
-    response = http.post("/v1/completions", json=body, **options)
-    return response.raise_for_status().json()["choices"][0]["text"]
+from devcluster.common import MODEL_VARIABLE, REGISTRY, ROOT, TAG, run
+from tests.e2e.cluster import SOURCE, eventually, manifest
+from tests.e2e.traffic import NEW_TOKENS, PROMPT, client, complete, steady_traffic
 
 
 def served_name(http):
@@ -73,30 +48,7 @@ def first_token_by_grpcurl(address):
     body = json.dumps({"batch": {"id": 2, "requests": [request]}})
     method = "generate.v3.TextGenerationService/Prefill"
     reply = json.loads(run("grpcurl", "-plaintext", "-d", body, f"{address}:50051", method))
-    return reply["generations"][0]["generatedText"]["text"]
-
-
-@contextlib.contextmanager
-def steady_traffic(http):
-    """Fails if any request does while the block runs."""
-    answers, failures, stop = [], [], threading.Event()
-
-    def send():
-        while not stop.wait(0.5):
-            try:
-                answers.append(complete(http))
-            except httpx.HTTPError as error:
-                failures.append(error)
-
-    thread = threading.Thread(target=send)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
-    assert answers
-    assert not failures
+    return reply["generations"][0]["tokens"]["texts"][0]
 
 
 def pod_names(ns):
@@ -113,7 +65,11 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     for pb in (generate_v2_pb2, generate_v3_pb2):
         assert complete_over_grpc(ns.address("smollm2"), pb) == answer
     assert first_token_by_grpcurl(ns.address("smollm2")) == answer.split()[0]
-    assert {("Normal", "Progressing"), ("Normal", "Serving")} <= ns.events("smollm2")
+    assert {("Normal", reason) for reason in ("Inspecting", "Placed", "Serving")} <= ns.events(
+        "smollm2"
+    )
+    assert ns.kubectl("get", "aisvc").splitlines()[1].split()[2:5] == ["cpu", "llamacpp", "True"]
+    assert not ns.find("jobs")
 
     # An edit replaces the pod without dropping a request. The name is text, not a variable.
     name, old_pods = "Smol $(HOME) 🦙", pod_names(ns)
@@ -131,8 +87,14 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     assert scale["status"]["replicas"] == 2
     assert len(ns.kubectl("get", "pods", "-oname", "-l", scale["status"]["selector"]).split()) == 2
 
+    assert eventually(lambda: ns.get("pdb", "smollm2")["status"]["disruptionsAllowed"]) == 1
+    slices = ns.kubectl(
+        "get", "endpointslices", "-l", "kubernetes.io/service-name=smollm2-headless"
+    )
+    assert all(pod["status"]["podIP"] in slices for pod in ns.find("pods"))
+
     ns.kubectl("delete", "aisvc/smollm2")
-    eventually(lambda: not ns.find("deployments,replicasets,pods,services"))
+    eventually(lambda: not ns.find("deployments,replicasets,pods,services,pdb"))
 
 
 def bind_claim(ns, name, folder):
@@ -180,6 +142,46 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
     (converted,) = cache.rglob("*.gguf")
     assert converted.stat().st_size > 2 * 134e6  # F16: two bytes for each of the weights.
     inode = converted.stat().st_ino
-    ns.edit("llm", {"limits": {"maxBatchSize": 2}})
-    ns.wait_for("llm", "Ready", "Serving")
+    ns.edit("llm", {"limits": {"maxBatchSize": 2}, "replicas": 2})
+    assert ns.wait_for("llm", "Ready", "Serving").startswith("2 of 2")
     assert [file.stat().st_ino for file in cache.rglob("*.gguf")] == [inode]
+
+
+# It stands in for TGI's router: the same flags and key, and one Prefill for each request.
+ROUTER = """
+import http.server, os, sys, grpc
+from arriero.api.shard.proto import generate_v3_pb2 as pb
+flags = dict(flag.partition("=")[::2] for flag in sys.argv[1:])
+channel = grpc.insecure_channel("unix://" + flags["--master-shard-uds-path"])
+def call(rpc, **fields):
+    request = getattr(pb, rpc + "Request")(**fields).SerializeToString()
+    reply = channel.unary_unary("/generate.v3.TextGenerationService/" + rpc)(request)
+    return getattr(pb, rpc + "Response").FromString(reply)
+sizes = {"input": "input", "total": "total", "prefill": "batch-prefill"}
+call("Warmup", **{f"max_{f}_tokens": int(flags[f"--max-{n}-tokens"]) for f, n in sizes.items()})
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        request = {"inputs": "1, 2, 3", "stopping_parameters": {"max_new_tokens": 1}}
+        [generation] = call("Prefill", batch={"requests": [request]}).generations
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write((generation.generated_text.text + os.environ["API_KEY"]).encode())
+http.server.HTTPServer((flags["--hostname"], int(flags["--port"])), Handler).serve_forever()
+"""
+
+
+def test_a_router_reaches_the_runtime_over_the_shared_socket(ns):
+    ns.kubectl("create", "secret", "generic", "key", "--from-literal=token=sesame")
+    router = {"name": "router", "command": ["python", "-c", ROUTER], "imagePullPolicy": "Never"}
+    spec = {
+        "model": {"source": SOURCE},
+        "apiKeySecretRef": {"name": "key"},
+        "tgiRouter": {"image": f"{REGISTRY}/arriero-runtime:{TAG}"},
+        "podTemplate": {"spec": {"containers": [router]}},
+    }
+    ns.apply(manifest("llm", spec))
+    ns.wait_for("llm", "Ready", "Serving")
+    assert client(ns, "llm").get("/").text == ",sesame"
+    [pod] = (pod for pod in ns.find("pods") if "initContainers" in pod["spec"])
+    around_the_router = httpx.get(f"http://{pod['status']['podIP']}:8081/v1/models")
+    assert around_the_router.status_code == 401

@@ -1,10 +1,13 @@
 """The API server's verdict on the specs that tests/operator gives to the operator."""
 
+import json
+
 import pytest
 
-from devcluster.common import ROOT
+from arriero_operator.patch import merge
+from devcluster.common import ROOT, run
 from tests.e2e.cluster import Namespace, manifest
-from tests.operator.specs import BAD, GOOD
+from tests.operator.specs import BAD, BASE_POD, GOOD, PATCHES
 
 pytestmark = pytest.mark.usefixtures("chart")
 DEFAULT = Namespace("default")
@@ -31,3 +34,19 @@ def test_a_missing_source_and_a_misspelt_field_are_named():
 def test_the_examples_are_accepted():
     said = DEFAULT.kubectl("apply", "--dry-run=server", f"--filename={ROOT}/examples")
     assert said.count("created") == len(list(ROOT.glob("examples/*.yaml")))
+
+
+def test_the_kustomize_example_is_accepted_with_its_revision():
+    overlay = f"--kustomize={ROOT}/examples/gitops/kustomize/production"
+    spec = json.loads(DEFAULT.kubectl("apply", "--dry-run=server", "-ojson", overlay))["spec"]
+    assert (spec["replicas"], len(spec["model"]["revision"])) == (2, 40)
+
+
+@pytest.mark.parametrize("patch", PATCHES.values(), ids=PATCHES)
+def test_a_pod_template_merges_as_kubectl_would_merge_it(patch):
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": BASE_POD}
+    flags = ["--local", "--filename=-", "-ojson", "--patch", json.dumps({"spec": patch})]
+    assert (
+        merge(BASE_POD, patch)
+        == json.loads(run("kubectl", "patch", *flags, stdin=json.dumps(pod)))["spec"]
+    )

@@ -1,0 +1,135 @@
+"""The operator is killed, cut off and deafened. A model must answer throughout."""
+
+import contextlib
+import itertools
+import os
+import socket
+import time
+
+import httpx
+import pytest
+
+from devcluster.common import MODEL, REGISTRY, RESTART_SIGNAL, TAG, SetupError, run
+from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
+from tests.e2e.cluster import SOURCE, Namespace, eventually, manifest
+from tests.e2e.faulty_proxy import FaultyProxy
+from tests.e2e.traffic import client, steady_traffic
+from tests.support.process import BIN, Process
+
+SYSTEM = Namespace(OPERATOR_NAMESPACE)
+IDLE = {"model": {"source": SOURCE}, "replicas": 0}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _traffic(chart):
+    ns = Namespace("undisturbed")
+    ns.create()
+    ns.apply(manifest("llm", {"model": {"source": f"hf://{MODEL}"}}))
+    ns.wait_for("llm", "Ready", "Serving")
+    pods = eventually(lambda: len(found := ns.find("pods")) == 1 and found)
+    with steady_traffic(client(ns, "llm"), pause=2):
+        yield
+    assert [pod["metadata"]["uid"] for pod in ns.find("pods")] == [pods[0]["metadata"]["uid"]]
+    run("kubectl", "delete", "namespace", ns.name, "--wait=false")
+
+
+@pytest.fixture
+def proxy(ns, tmp_path):
+    """For an operator that runs here, in place of the chart's."""
+    ns.apply(manifest("llm", IDLE))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    eventually(lambda: not ns.find("jobs,pods"))
+    SYSTEM.kubectl("scale", f"deployment/{RELEASE}-operator", "--replicas=0")
+    eventually(lambda: not SYSTEM.find("pods"))
+    with FaultyProxy(tmp_path / "kubeconfig") as started:
+        started.kubeconfig = tmp_path / "kubeconfig"
+        yield started
+    SYSTEM.kubectl("scale", f"deployment/{RELEASE}-operator", "--replicas=1")
+    SYSTEM.kubectl("rollout", "status", f"deployment/{RELEASE}-operator")
+
+
+@contextlib.contextmanager
+def operator(ns, proxy, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    hub = run("helm", "get", "values", RELEASE, "-n", OPERATOR_NAMESPACE).split("hubEndpoint: ")[1]
+    flags = [*flags, f"--namespace={ns.name}", f"--health-address={address}"]
+    flags += [
+        f"--runtime-image={REGISTRY}/arriero-runtime:{TAG}",
+        f"--hub-endpoint={hub.split()[0]}",
+    ]
+    flags += ["--image-pull-policy=Never"]
+    with Process(BIN / "arriero-operator", *flags, env={"KUBECONFIG": proxy.kubeconfig}) as process:
+        process.health = lambda: httpx.get(f"http://{address}/health")
+        try:
+            yield process
+        finally:
+            print(process.log)
+
+
+def test_killed_after_each_write_in_turn_it_still_converges(ns, proxy):
+    ns.apply(manifest("new", IDLE))
+
+    def has_converged():
+        conditions = ns.get("aisvc", "new")["status"].get("conditions", ())
+        ready = any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
+        return ready and not ns.find("jobs")
+
+    for lives in itertools.count(1):
+        with operator(ns, proxy) as process:
+            proxy.after_write = process.popen.kill
+            eventually(lambda: process.popen.poll() is not None or has_converged())
+        if has_converged():
+            break
+        assert lives < 20
+    assert lives > 4
+    assert len(ns.find("deployments")) * 2 == len(ns.find("services")) == 4
+    assert ns.get("deployment", "new")["metadata"]["generation"] == 1
+
+
+def test_refused_then_stalled_it_catches_up_and_then_writes_nothing(ns, proxy):
+    with operator(ns, proxy, "--resync-seconds=2") as process:
+        process.wait_for("Watching")
+        ns.kubectl("delete", "service/llm")
+        eventually(lambda: ns.get("service", "llm"))
+        proxy.refusing = True
+        ns.apply(manifest("meanwhile", IDLE))
+        process.wait_for("Could not list")
+        proxy.flowing.clear()
+        proxy.refusing = False
+        eventually(lambda: process.health().status_code == 503)
+        proxy.flowing.set()
+        ns.wait_for("meanwhile", "Ready", "ScaledToZero")
+        eventually(lambda: process.health().is_success and not ns.find("jobs,pods"))
+
+        settled = len(proxy.writes)
+        time.sleep(5)  # Two resyncs.
+        assert proxy.writes[settled:] == []
+
+
+def test_with_dead_watches_it_works_from_lists_and_fails_liveness(ns, proxy):
+    with operator(ns, proxy, "--resync-seconds=2") as process:
+        ns.kubectl("delete", "service/llm")
+        eventually(lambda: ns.get("service", "llm"))
+        assert process.health().is_success
+        proxy.deaf = True
+        ns.edit("llm", {"limits": {"maxNewTokens": 5}})
+        ns.wait_for("llm", "Ready", "ScaledToZero")
+        assert "has been behind" in eventually(lambda: process.health().text.removeprefix("ok"))
+
+
+def test_the_api_server_restarts_in_the_middle_of_a_reconcile(ns):
+    def server():
+        with contextlib.suppress(SetupError):
+            metrics = run("kubectl", "get", "--raw=/readyz") and run(
+                "kubectl", "get", "--raw=/metrics"
+            )
+            return metrics.rpartition("\nprocess_start_time_seconds ")[2].split()[0]
+
+    before = server()
+    ns.apply(manifest("llm", IDLE))
+    os.kill(1, RESTART_SIGNAL)  # The harness, which started it.
+    eventually(lambda: server() not in (None, before))
+    ns.wait_for("llm", "Ready", "ScaledToZero")
+    ns.edit("llm", {"limits": {"maxNewTokens": 5}})
+    ns.wait_for("llm", "Ready", "ScaledToZero")
