@@ -22,7 +22,7 @@ export UV_COMPILE_BYTECODE ?= 1
 .PHONY: help run setup test lint format protos bench soak
 
 help: ## List the targets
-	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 run: .venv/.runtime ## Serve a small model with no cluster, stream one answer and stay up
 	@$(BIN)/python scripts/first_answer.py $(MODEL)
@@ -51,20 +51,20 @@ bench: setup ## Compare with llama-server, which is compiled on first use
 soak: setup ## Load a server for five minutes with clients that hang up
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-.PHONY: crds images demo e2e cluster
+.PHONY: crds images demo e2e bench-operator bench-sizing cluster
 
 crds: setup ## Regenerate the CRD from the operator's typed spec
 	$(BIN)/python -m arriero_operator.crd > crds/inferenceservices.yaml
 	cp crds/inferenceservices.yaml charts/arriero/files/
 
-images: ## Build both images: REGISTRY=... [TAG=...] [PUSH=1]
+images: ## Build the images: REGISTRY=... [VARIANTS='cpu cuda tpu'] [TAG=...] [PUSH=1]
 	@scripts/build_images.sh
 
 # The private cluster needs root and cgroup v1. See docs/kubernetes.md.
 CLUSTER ?= $(shell [ "$$(id -u)" = 0 ] && [ -d /sys/fs/cgroup/memory ] && echo private || echo kind)
 
 # The images need the portable wheel, so a new .venv takes that one too.
-demo e2e cluster: PORTABLE = 1
+demo e2e bench-sizing cluster: PORTABLE = 1
 
 ifeq ($(CLUSTER),private)
 demo: .venv/.runtime ## Serve a model from a throwaway cluster: [CLUSTER=private|kind|current]
@@ -76,6 +76,13 @@ endif
 
 e2e: setup ## Run the cluster tests, as root: [ONLY=name]
 	$(BIN)/python -m devcluster $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
+
+bench-operator: setup ## Time the operator on 1,000 resources, as root
+	$(BIN)/python -m devcluster --parts api-server $(BIN)/python -m benchmarks.operator_scale $(ARGS)
+
+bench-sizing: setup ## Compare pods' memory requests with their peaks under load, as root
+	$(BIN)/python -m benchmarks.pod_memory --download $(ARGS)
+	$(BIN)/python -m devcluster $(BIN)/python -m benchmarks.pod_memory $(ARGS)
 
 cluster: .venv/.runtime ## Open a shell in a throwaway cluster that has the images, as root
 	@$(BIN)/python -m devcluster
