@@ -79,8 +79,7 @@ class Kube:
     def overwrite(self, body: Json) -> Json:
         """A merge patch, which replaces lists whole."""
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
-        text = json.dumps(body).encode()
-        return self._request("PATCH", path, None, text, "application/merge-patch+json")
+        return self._request("PATCH", path, None, body, "application/merge-patch+json")
 
     def delete(self, kind: str, metadata: Json) -> None:
         """That very object, with its pods. One that is gone already is no error."""
