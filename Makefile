@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 # As pip does. Where Python may not write its own bytecode, every start would take seconds more.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test lint format protos bench soak
+.PHONY: help run setup test lint format protos bench bench-jax soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -47,6 +47,9 @@ protos: setup ## Regenerate the Python modules of the shard API's .proto files
 
 bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
+
+bench-jax: setup ## Compare the JAX backend with transformers
+	$(BIN)/python -m benchmarks.jax_backend $(ARGS)
 
 soak: setup ## Load a server for five minutes with clients that hang up
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -98,5 +101,5 @@ $(UV):
 	@touch $@
 
 .venv/.everything: .venv/.runtime
-	$(SYNC) --extra llamacpp --extra operator
+	$(SYNC) --extra llamacpp --extra operator --extra jax --extra tpu
 	@touch $@

@@ -119,10 +119,10 @@ spec:
                     type: string
                     x-kubernetes-validations:
                     - message: use one of F32, F16, BF16, Q8_0, Q6_K, Q5_K_M, Q5_K_S, Q5_1, Q5_0, Q4_K_M,
-                        Q4_K_S, Q4_1, Q4_0, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K
-                      rule: self.matches(r'^(?:(?i:F32|F16|BF16|Q8_0|Q6_K|Q5_K_M|Q5_K_S|Q5_1|Q5_0|Q4_K_M|Q4_K_S|Q4_1|Q4_0|Q3_K_L|Q3_K_M|Q3_K_S|Q2_K))$')
-                    description: The weight type that safetensors are converted to, such as Q4_K_M. Q8_0
-                      on a CPU.
+                        Q4_K_S, Q4_1, Q4_0, Q3_K_L, Q3_K_M, Q3_K_S, Q2_K, INT8
+                      rule: self.matches(r'^(?:(?i:F32|F16|BF16|Q8_0|Q6_K|Q5_K_M|Q5_K_S|Q5_1|Q5_0|Q4_K_M|Q4_K_S|Q4_1|Q4_0|Q3_K_L|Q3_K_M|Q3_K_S|Q2_K|INT8))$')
+                    description: The weight type that safetensors are converted to, such as Q4_K_M, or
+                      int8 on JAX.
                 required:
                 - source
                 type: object
@@ -193,6 +193,7 @@ spec:
                 enum:
                 - auto
                 - llamacpp
+                - jax
                 type: string
               limits:
                 properties:

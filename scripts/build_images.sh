@@ -33,7 +33,7 @@ for variant in operator $VARIANTS; do
   flags+=(--tag "$image")
   [[ -z ${BASE:-} ]] || flags+=(--build-arg "BASE=$BASE")
   [[ -z ${PLATFORM:-} ]] || flags+=(--platform "$PLATFORM")
-  if [[ $variant == cpu && -n ${WHEEL:-} ]]; then
+  if [[ $variant =~ cpu|tpu && -n ${WHEEL:-} ]]; then
     [[ -f $WHEEL ]] || fail "WHEEL must be a llama-cpp-python wheel, and $WHEEL is not a file."
     context=$(mktemp -d)
     trap 'rm -rf "$context"' EXIT

@@ -13,7 +13,7 @@ from arriero_operator.schema import Model, Rule, cel_matches, matching, not_matc
 
 QUANTIZATIONS = (
     *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
-    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
+    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "INT8"),
 )
 
 _OBJECT_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
@@ -92,7 +92,7 @@ class ModelSpec(Model):
     served_name: Text | None = None
     """The model's name in the APIs. Defaults to this resource's name."""
     quantization: Quantization | None = None
-    """The weight type that safetensors are converted to, such as Q4_K_M. Q8_0 on a CPU."""
+    """The weight type that safetensors are converted to, such as Q4_K_M, or int8 on JAX."""
 
     rules = (
         Rule(
@@ -184,7 +184,7 @@ class Spec(Model):
     """What to serve."""
     hardware: list[HardwareOption] = Field([], max_length=16)
     """Options in order of preference. Default: tpu, gpu, and cpu if no accelerator could fit."""
-    backend: Literal["auto", "llamacpp"] = "auto"
+    backend: Literal["auto", "llamacpp", "jax"] = "auto"
     """What runs the model. With auto, the runtime chooses."""
     limits: Limits = Limits()
     """Bounds on requests. The runtime chooses those that are not given."""

@@ -78,9 +78,9 @@ def misfit(demand: Demand, pool: Pool) -> str | None:
         return _over_limit(demand, pool)
     if not pool.device_memory_bytes:
         return "no label tells its memory; install GPU feature discovery, or give its type"
-    # llama.cpp splits by layer, but safetensors are placed so that any backend could serve them.
-    by_layer = demand.backend(pool.kind) == "llamacpp" and demand.facts.format == "gguf"
-    if not by_layer and not memory.can_shard(demand.facts, pool.count):
+    # JAX pads heads and llama.cpp splits by layer, but safetensors are placed to suit any backend.
+    any_count = demand.backend(pool.kind) == "jax" or demand.facts.format == "gguf"
+    if not any_count and not memory.can_shard(demand.facts, pool.count):
         return f"the model's {demand.facts.heads} heads cannot be split {pool.count} ways"
     needed = demand.size(pool).needed_bytes
     if needed > pool.device_memory_bytes:

@@ -98,14 +98,21 @@ class Demand:
 
     def weight_type(self, kind: memory.DeviceKind) -> str:
         asked = self.spec.model.quantization
-        return asked.upper() if asked else memory.default_weight_type(self.facts, kind)
+        return (
+            asked.upper()
+            if asked
+            else memory.default_weight_type(self.facts, kind, self.backend(kind))
+        )
 
     def obstacle(self, kind: memory.DeviceKind) -> str | None:
         """Why no hardware of this kind can serve the spec."""
-        if kind == "tpu" and self.backend(kind) == "llamacpp":
+        backend, asked = self.backend(kind), (self.spec.model.quantization or "").upper()
+        if kind == "tpu" and backend == "llamacpp":
             return "the llamacpp backend cannot use a TPU"
-        if kind == "tpu" and self.weight_type(kind) != "BF16":
-            return f"a TPU cannot serve the quantization {self.weight_type(kind)}"
+        if asked and (
+            asked not in memory.JAX_WEIGHT_TYPES[kind] if backend == "jax" else asked == "INT8"
+        ):
+            return f"the {backend} backend cannot serve the quantization {asked} there"
         return None
 
     def constraints(self, pool: Pool) -> Constraints:
@@ -129,15 +136,14 @@ class Demand:
         given = limits | amounts(spec.resources.requests.to_json())
         kv_tokens = memory.whole_granules(CONTEXTS * self.context_tokens)
         shared_memory = 0
+        needs = memory.needs_on(served, backend, pool.kind, pool.count, slots)
         if pool.device_memory_bytes:
-            needs = memory.device_needs(served, backend, pool.count, slots)
             needed = math.ceil(needs.total(kv_tokens) / memory.USABLE_DEVICE_SHARE)
             budget = int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE)
             shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.count * (pool.count > 1)
             host = memory.host_bytes(facts, pool.kind, pool.count) + shared_memory
             cpu = 1000 * (1 + pool.count)
         else:
-            needs = memory.memory_needs(served, slots=slots)
             budget = given.get("memory", 0)
             if "memory" in limits:  # The user's limit wins, down to one context.
                 least = memory.whole_granules(self.context_tokens)

@@ -37,6 +37,8 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
         "lifecycle": _PRE_STOP,
         **_probes(port_name, config),
     }
+    if (size.backend, pool.kind) == ("jax", "cpu"):
+        runtime["image"] = config.image_for("tpu")  # The one that has JAX.
     runtime["env"] += common.from_secret("ARRIERO_API_KEY", spec.api_key_secret_ref)
     pod["terminationGracePeriodSeconds"] = UNROUTE_SECONDS + DRAIN_SECONDS + 10
     pod["topologySpreadConstraints"] = [
@@ -72,7 +74,7 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
 def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
     spec, limits = demand.spec, demand.spec.limits
     # JAX sizes its cache from the memory that it finds free, which is safer than our estimate.
-    sets_cache = size.backend == "llamacpp" or pool.fraction == "share"
+    sets_cache = size.backend == "llamacpp" or pool.kind == "cpu" or pool.fraction == "share"
     # Without a limit the runtime would start a thread for each of the node's cores.
     threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))
     given = common.flags(
@@ -81,7 +83,7 @@ def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
         quantize=spec.model.quantization,
         backend=spec.backend,
         device=pool.kind,
-        n_threads=threads if size.backend == "llamacpp" else None,
+        n_threads=threads,
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=size.context_tokens,
         max_batch_total_tokens=size.kv_tokens if sets_cache else None,

@@ -8,6 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+MAX_LOGIT_BIASES = 1024
+MAX_TOP_LOGPROBS = 256
+MIN_TEMPERATURE = 1e-5  # Any lower is greedy in all but name, and overflows float32.
+NO_TOKEN = "The model gave no token a finite score; try other weights or KV types."
+
 
 @dataclass(frozen=True)
 class Capacity:

@@ -5,14 +5,20 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from arriero.backends.contract import Choice, Chunk, ChunkResult, Sampling
+from arriero.backends.contract import (
+    MIN_TEMPERATURE,
+    NO_TOKEN,
+    Choice,
+    Chunk,
+    ChunkResult,
+    Sampling,
+)
 from arriero.backends.watermark import red_list
 
 Logits = NDArray[np.float32]
 
 _BLOCK = 256
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_MIN_TEMPERATURE = 1e-5  # Any lower is greedy in all but name, and overflows float32.
 
 
 class _NoTokenError(Exception):
@@ -36,7 +42,7 @@ def finish_chunk(chunk: Chunk, logits_at: Callable[[int], Logits]) -> ChunkResul
                 if index < len(chunk.drafts) and choice.token != chunk.drafts[index]:
                     break
     except _NoTokenError:
-        result.error = "The model gave no token a finite score; try other weights or KV types."
+        result.error = NO_TOKEN
     return result
 
 
@@ -46,7 +52,7 @@ def _draw(raw: Logits, history: list[int], chunk: Chunk) -> Choice:
     token = int(logits.argmax())  # Finds a NaN first, if there is one.
     if not np.isfinite(logits[token]):
         raise _NoTokenError
-    if sampling.temperature >= _MIN_TEMPERATURE:
+    if sampling.temperature >= MIN_TEMPERATURE:
         logits = logits - logits[token]
         if sampling.temperature != 1:
             logits *= 1 / sampling.temperature

@@ -5,15 +5,9 @@ from pathlib import Path
 
 from arriero.api.service import Limits, Service
 from arriero.api.tracing import Tracing
-from arriero.backends import hardware, host
 from arriero.backends.contract import Watermark
-from arriero.backends.llamacpp.settings import (
-    KV_TYPES,
-    WEIGHT_TYPES,
-    LlamaCppSettings,
-    ggml_type_name,
-)
-from arriero.backends.selection import select_backend
+from arriero.backends.loading import Sizes
+from arriero.cli.backends import choose_backend
 from arriero.cli.options import ServeOptions
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError
@@ -26,8 +20,6 @@ from arriero.model.rope import RopeOverride
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
-
 
 def build_service(options: ServeOptions) -> Service:
     """Blocks for as long as downloading, converting and loading take."""
@@ -37,14 +29,9 @@ def build_service(options: ServeOptions) -> Service:
             f"--max-input-tokens ({inputs}) must be below --max-total-tokens ({total}), "
             "to leave room for an answer."
         )
-    api_key, weight_type = _api_key(options.api_key), _weight_type(options)
+    api_key = _api_key(options.api_key)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
-
-    from arriero.backends.llamacpp import library, loader
-
-    found = None if options.device == "cpu" else hardware.find_accelerator()
-    selection = select_backend(options.backend, options.device, found, library.has_gpu())
-    settings = _llamacpp_settings(options, use_gpu=selection.device == "gpu")
+    selection, load = choose_backend(options)
     cache = Cache(options.cache_dir)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
     defaults = _generation_config(options.generation_config, checkpoint)
@@ -55,17 +42,14 @@ def build_service(options: ServeOptions) -> Service:
         selection.device.upper(),
         selection.reason,
     )
-    log.info(
-        "Threads: %d for decoding, %d for batches", settings.n_threads, settings.n_threads_batch
-    )
-    sizes = loader.Sizes(
+    sizes = Sizes(
         context_tokens=total,
         min_context_tokens=inputs + 1 if inputs else 0,
         pool_tokens=options.max_batch_total_tokens,
         slots=options.max_batch_size,
         step_tokens=options.max_batch_prefill_tokens,
     )
-    loaded = loader.load(checkpoint, cache, settings, sizes, weight_type)
+    loaded = load(checkpoint, cache, sizes)
 
     context = loaded.backend.capacity.sequence_tokens
     cap = options.max_new_tokens or defaults.max_new_tokens
@@ -96,33 +80,6 @@ def _api_key(given: str | None) -> str | None:
     if not (key and key.isascii() and key.isprintable()):
         raise OptionError("The API key is empty or not printable ASCII; set another, or none.")
     return key
-
-
-def _weight_type(options: ServeOptions) -> str | None:
-    unquantized = options.dtype and _DTYPES[options.dtype]
-    quantized = options.quantize and ggml_type_name("--quantize", options.quantize, WEIGHT_TYPES)
-    if unquantized and quantized and unquantized != quantized:
-        raise OptionError("--dtype and --quantize both set the weight type; give only one.")
-    return quantized or unquantized or None
-
-
-def _llamacpp_settings(options: ServeOptions, use_gpu: bool) -> LlamaCppSettings:
-    threads = options.n_threads or host.compute_threads()
-    return LlamaCppSettings(
-        n_threads=threads,
-        n_threads_batch=options.n_threads_batch or threads,
-        physical_batch_tokens=options.max_physical_batch_total_tokens,
-        use_gpu=use_gpu,
-        n_gpu_layers=options.n_gpu_layers,
-        split_mode=options.split_mode.lower(),
-        numa=options.numa,
-        mmap=not options.disable_mmap,
-        mlock=options.use_mlock,
-        offload_kqv=not options.disable_offload_kqv,
-        flash_attention=not options.disable_flash_attention,
-        type_k=ggml_type_name("--type-k", options.type_k, KV_TYPES),
-        type_v=ggml_type_name("--type-v", options.type_v, KV_TYPES),
-    )
 
 
 def _generation_config(choice: str, checkpoint: Checkpoint) -> GenerationConfig:

@@ -10,6 +10,11 @@ from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
 from arriero.model.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
+LLAMACPP_ONLY = (
+    *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode", "numa"),
+    *("disable_mmap", "use_mlock", "disable_offload_kqv", "disable_flash_attention"),
+    *("type_k", "type_v"),
+)
 
 
 def _options(panel: str) -> Any:
@@ -35,7 +40,7 @@ CacheDir = Annotated[
     Path | None, _model("For downloads and conversions. Default: ~/.cache/arriero.")
 ]
 Quantize = Annotated[
-    str | None, _model(f"The type to convert safetensors to: {', '.join(WEIGHT_TYPES)}.")
+    str | None, _model(f"The weights' type: {', '.join(WEIGHT_TYPES)}. On JAX, int8.")
 ]
 RopeScaling = Annotated[
     str | None,
@@ -49,7 +54,7 @@ RopeFactor = Annotated[
     _model("Replaces its factor.", envvar=["ARRIERO_ROPE_FACTOR", "ROPE_FACTOR"]),
 ]
 Threads = Annotated[
-    int | None, _llama("Default, or 0: the physical cores within the CPU quota.", min=0, max=512)
+    int | None, _model("Default, or 0: the physical cores within the CPU quota.", min=0, max=512)
 ]
 
 
@@ -60,7 +65,7 @@ class ServeOptions:
     served_model_name: Annotated[str | None, _model("Its name in the APIs. Default: MODEL.")] = None
     backend: Annotated[
         Literal["auto", "llamacpp", "jax", "torch", "torch-xla"],
-        _model("This version has llamacpp alone."),
+        _model("Default: jax on a TPU, and llamacpp elsewhere. This version has no torch."),
     ] = "auto"
     device: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _model("Any but auto fails if it is not there.")
@@ -68,7 +73,7 @@ class ServeOptions:
     quantize: Quantize = None
     dtype: Annotated[
         Literal["float16", "bfloat16", "float32"] | None,
-        _model("Keeps safetensors unquantized, in this type. Default: Q8_0."),
+        _model("Keeps the weights unquantized, in this type."),
     ] = None
     rope_scaling: RopeScaling = None
     rope_factor: RopeFactor = None

@@ -114,7 +114,8 @@ class Scheduler(Generic[S]):
             limit = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
             source, length = self.slots.best_prefix(sequence.tokens, limit)
             gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
-            sequence.deferred = self._is_being_computed(sequence.tokens, length + gain, limit)
+            wanted = self.slots.room(length + gain)  # Only whole pages can be shared.
+            sequence.deferred = self._is_being_computed(sequence.tokens, wanted, limit)
             if sequence.deferred:
                 return
             sequence.slot = self.slots.acquire(sequence.tokens, source, length)

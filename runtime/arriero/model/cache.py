@@ -25,6 +25,7 @@ class Cache:
         self.hub = layout / "hub"
         self.urls = layout / "urls"
         self.converted = layout / "converted"
+        self.compiled = layout / "compiled"
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """From the MODEL argument to a checkpoint in one of the two formats."""
 
+from collections.abc import Callable
+
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.files.source import open_source
@@ -7,6 +9,9 @@ from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.gguf_names import choose_gguf, is_gguf
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+from arriero.model.text.chat_template import ChatTemplate
+from arriero.model.text.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
+from arriero.model.text.tokenizer import Tokenizer
 
 Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
 
@@ -29,3 +34,16 @@ def open_checkpoint(
         )
     file = source.gguf_file or choose_gguf(files.names, source.gguf_type, files.label)
     return GgufCheckpoint(files, file, source.name, rope)
+
+
+def text_of(
+    checkpoint: Checkpoint, llamacpps: Callable[[], Tokenizer]
+) -> tuple[Tokenizer, ChatTemplate]:
+    """`llamacpps` gives llama.cpp's tokenizer, for a kind in a GGUF file that we do not rebuild."""
+    if isinstance(checkpoint, SafetensorsCheckpoint):
+        files = checkpoint.tokenizer_files()
+        tokenizer, templates = files.tokenizer(), files.chat_templates()
+    else:
+        tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpps)
+        templates = chat_templates_from_gguf(checkpoint.metadata)
+    return tokenizer, ChatTemplate(templates, tokenizer)

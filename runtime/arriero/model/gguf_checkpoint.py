@@ -12,7 +12,7 @@ from arriero.errors import ModelError, OptionError
 from arriero.model.facts import ModelFacts
 from arriero.model.files.base import ModelFiles
 from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
-from arriero.model.gguf_header import WINDOW_KEY, GgufHeader, read_gguf_header
+from arriero.model.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
 from arriero.model.gguf_names import part_names
 from arriero.model.rope import Rope, RopeOverride, RopeType
 
@@ -48,10 +48,14 @@ class GgufCheckpoint:
         return self._header.metadata
 
     @property
+    def tensors(self) -> dict[str, GgufTensor]:
+        return self._header.tensors
+
+    @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture"))
 
-    def _number(self, key: str, default: float | None = None) -> Any:
+    def number(self, key: str, default: float | None = None) -> Any:
         value = self.metadata.get(f"{self.architecture}.{key}")
         if isinstance(value, list):  # One value a layer. The largest gives a safe size.
             value = max(value, default=None)
@@ -69,7 +73,7 @@ class GgufCheckpoint:
     def rope(self) -> tuple[Rope, int]:
         """The settings in force, and the context length under them."""
         kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
-        factor = self._number("rope.scaling.factor", 1.0)
+        factor = self.number("rope.scaling.factor", 1.0)
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise ModelError(
                 f"RoPE scaling {kind!r} in {self._label} is not supported; use another file."
@@ -88,25 +92,25 @@ class GgufCheckpoint:
                 "and --rope-factor cannot add or change them; serve the safetensors checkpoint."
             )
         # llama.cpp would go on applying it, though it belongs with the scaling that is replaced.
-        if self.rope_override and self._number("rope.scaling.attn_factor", 1.0) != 1:
+        if self.rope_override and self.number("rope.scaling.attn_factor", 1.0) != 1:
             raise OptionError(
                 f"{self._label} has an attention factor of its own, so --rope-scaling and "
                 "--rope-factor cannot change its scaling; serve the safetensors checkpoint."
             )
         own = Rope(
-            theta=self._number("rope.freq_base", 10000.0),
+            theta=self.number("rope.freq_base", 10000.0),
             type=cast(RopeType, kind),
             factor=factor,
-            original_context=self._number("rope.scaling.original_context_length", 0),
+            original_context=self.number("rope.scaling.original_context_length", 0),
         )
-        declared = own.context_length(self._number("context_length"))
+        declared = own.context_length(self.number("context_length"))
         rope, context = self.rope_override.apply(own, declared)
         return rope, min(context, self.metadata.get(WINDOW_KEY) or context)
 
     @cached_property
     def facts(self) -> ModelFacts:
         tensors = self._header.tensors.values()
-        hidden, heads = self._number("embedding_length"), self._number("attention.head_count")
+        hidden, heads = self.number("embedding_length"), self.number("attention.head_count")
         rope, context = self.rope
         return ModelFacts(
             format="gguf",
@@ -115,14 +119,14 @@ class GgufCheckpoint:
             parameters=sum(math.prod(tensor.shape) for tensor in tensors),
             weight_type=self._weight_type(),
             weight_bytes=sum(tensor.nbytes for tensor in tensors),
-            layers=self._number("block_count"),
+            layers=self.number("block_count"),
             hidden_size=hidden,
-            intermediate_size=self._number("feed_forward_length", 4 * hidden),
+            intermediate_size=self.number("feed_forward_length", 4 * hidden),
             heads=heads,
-            kv_heads=self._number("attention.head_count_kv", heads),
-            head_dim=self._number("attention.key_length", hidden // heads),
+            kv_heads=self.number("attention.head_count_kv", heads),
+            head_dim=self.number("attention.key_length", hidden // heads),
             vocab_size=len(self.metadata.get("tokenizer.ggml.tokens", ()))
-            or self._number("vocab_size"),
+            or self.number("vocab_size"),
             context_length=context,
             rope_scaling=rope.type,
         )

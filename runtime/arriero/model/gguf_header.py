@@ -5,7 +5,7 @@ The gguf package's reader needs the whole file on disk, and seconds for a large 
 
 import math
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -46,6 +46,9 @@ class GgufTensor:
     """Slowest dimension first, as in numpy and the reverse of the file."""
     type: str
     nbytes: int
+    file: str
+    offset: int
+    """From the start of the file."""
 
 
 @dataclass(frozen=True)
@@ -150,13 +153,15 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
         ggml_type = GGMLQuantizationType(type_id)
         block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
         nbytes = math.prod(shape) // block_weights * block_bytes
-        tensors[tensor_name] = GgufTensor(shape, ggml_type.name, nbytes)
+        tensors[tensor_name] = GgufTensor(shape, ggml_type.name, nbytes, name, offset)
         data_bytes = max(data_bytes, offset + nbytes)
 
     alignment = metadata.get("general.alignment", 32)
     if alignment < 1:
         raise reader.damaged("general.alignment is not a positive number")
-    expected = reader.offset + -reader.offset % alignment + data_bytes
+    start = reader.offset + -reader.offset % alignment
+    expected = start + data_bytes
     if tensors and reader.size < expected:
         raise reader.truncated(f"it has {reader.size} of {expected} bytes")
-    return GgufHeader(metadata, tensors)
+    placed = {key: replace(each, offset=start + each.offset) for key, each in tensors.items()}
+    return GgufHeader(metadata, placed)

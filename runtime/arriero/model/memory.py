@@ -9,11 +9,17 @@ from typing import Literal
 
 from arriero.errors import OptionError
 from arriero.model.facts import ModelFacts
+from arriero.model.heads import HeadLayout
 from arriero.units import GIB, MIB, format_bytes
 
 DeviceKind = Literal["cpu", "gpu", "tpu"]
 
 DEFAULT_WEIGHT_TYPE = "Q8_0"
+JAX_WEIGHT_TYPES: dict[DeviceKind, tuple[str, ...]] = {
+    "tpu": ("BF16", "INT8"),
+    "gpu": ("BF16", "INT8", "F16", "F32"),
+    "cpu": ("BF16", "INT8", "F16", "F32"),
+}
 DEFAULT_STEP_TOKENS = 512
 DEFAULT_SLOTS = 128  # TGI's router admits as many requests by default.
 USABLE_DEVICE_SHARE = 0.92  # The rest is for the driver, and for fragmentation.
@@ -25,6 +31,8 @@ _KV_GRANULE = 256  # Tokens. llama.cpp rounds its cache up to this.
 # The KV cache is committed at start, so a default leaves room for whatever else runs here.
 _DEFAULT_SHARE_OF_SPARE = 0.5
 _CUDA_CONTEXT_BYTES = 256 * MIB
+_JAX_PROCESS_BYTES = 1536 * MIB  # Most of it is the compiler's.
+_LOGIT_COPIES = 6  # That sampling on the device holds at once.
 _QUANTIZER_BYTES = 512 * MIB  # Its blocks of rows, as read, in float32 and as written.
 
 # Bits for each weight of the layers, at most. The K types mix in wider ones.
@@ -81,9 +89,9 @@ def default_backend(device: DeviceKind) -> str:
     return "jax" if device == "tpu" else "llamacpp"
 
 
-def default_weight_type(facts: ModelFacts, device: DeviceKind) -> str:
-    if device == "tpu":
-        return "BF16"
+def default_weight_type(facts: ModelFacts, device: DeviceKind, backend: str) -> str:
+    if backend == "jax":
+        return compute_type("INT8", device)
     if facts.format == "gguf":
         return facts.weight_type
     if device == "gpu":
@@ -91,10 +99,19 @@ def default_weight_type(facts: ModelFacts, device: DeviceKind) -> str:
     return DEFAULT_WEIGHT_TYPE
 
 
+def compute_type(weight_type: str, device: DeviceKind) -> str:
+    """Of JAX's activations and KV cache. A CPU multiplies float32 fastest."""
+    return weight_type if weight_type != "INT8" else "F32" if device == "cpu" else "BF16"
+
+
 def stored_as(facts: ModelFacts, weight_type: str) -> ModelFacts:
     """The facts after a conversion, with an upper estimate of its weights."""
     if facts.format == "gguf" and weight_type == facts.weight_type:
         return facts
+    if weight_type == "INT8":  # The embedding and the head are not quantized.
+        layers = facts.layers * _layer_weights(facts)
+        size = layers + 2 * (facts.parameters - layers)
+        return replace(facts, weight_type=weight_type, weight_bytes=size)
     bits = _BITS[weight_type]
     odd_rows = facts.hidden_size % _K_BLOCK or facts.intermediate_size % _K_BLOCK
     if "_K" in weight_type and odd_rows:
@@ -102,8 +119,13 @@ def stored_as(facts: ModelFacts, weight_type: str) -> ModelFacts:
     head = facts.vocab_size * facts.hidden_size  # It is kept more precise.
     head_bits = max(bits, _BITS["Q8_0" if odd_rows else "Q6_K"])
     vectors = 4 * (4 * facts.layers + 1) * facts.hidden_size  # Norms and biases, in float32.
-    size = ((facts.parameters - head) * bits + head * head_bits) / 8 + vectors
-    return replace(facts, weight_type=weight_type, weight_bytes=math.ceil(size))
+    size = math.ceil(((facts.parameters - head) * bits + head * head_bits) / 8) + vectors
+    return replace(facts, weight_type=weight_type, weight_bytes=size)
+
+
+def _layer_weights(facts: ModelFacts) -> int:
+    attention = 2 * (facts.heads + facts.kv_heads) * facts.head_dim
+    return facts.hidden_size * (attention + 3 * facts.intermediate_size)
 
 
 def conversion_bytes(facts: ModelFacts) -> int:
@@ -131,19 +153,42 @@ def can_shard(facts: ModelFacts, count: int) -> bool:
     return facts.heads % count == 0 and (kv_heads % count == 0 or count % kv_heads == 0)
 
 
-def device_needs(facts: ModelFacts, backend: str, count: int, slots: int) -> MemoryNeeds:
-    """On each of `count` accelerators."""
+def needs_on(
+    facts: ModelFacts, backend: str, device: DeviceKind, count: int, slots: int
+) -> MemoryNeeds:
+    """On each of `count` accelerators, or on the host."""
+    if backend == "jax":
+        return jax_needs(facts, device, max(1, count), slots, DEFAULT_STEP_TOKENS)
     whole = memory_needs(facts, slots=slots)
-    column = whole.per_token - facts.kv_bytes_per_token
-    if backend == "llamacpp":  # Each device has whole layers.
-        share = math.ceil(facts.layers / count) / facts.layers
-        kv_share = share
-    else:  # Each has a part of every layer, with at least one KV head.
-        share, kv_share, column = 1 / count, 1 / min(count, facts.kv_heads), 0
+    if device == "cpu":
+        return whole
+    share = math.ceil(facts.layers / count) / facts.layers  # Each device has whole layers.
     return MemoryNeeds(
         weights=math.ceil(whole.weights * share),
         overhead=whole.overhead + _CUDA_CONTEXT_BYTES,
-        per_token=math.ceil(facts.kv_bytes_per_token * kv_share) + column,
+        per_token=whole.per_token - math.floor(facts.kv_bytes_per_token * (1 - share)),
+    )
+
+
+def jax_needs(
+    facts: ModelFacts, device: DeviceKind, count: int, outputs: int, step_tokens: int
+) -> MemoryNeeds:
+    """On each device. A test holds it to the TPU compiler's own figure."""
+    heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, count, device == "tpu")
+    width = int(_BITS[compute_type(facts.weight_type, device)]) // 8
+    stored = 1 if facts.weight_type == "INT8" else width
+    own_heads = heads.groups_per_device * (heads.group_size + 1)
+    attention = 2 * own_heads * facts.head_dim
+    layer = facts.hidden_size * (attention + 3 * math.ceil(facts.intermediate_size / count))
+    others = (facts.parameters - facts.layers * _layer_weights(facts)) / count
+    activations = 4 * step_tokens * (8 * facts.hidden_size + 3 * facts.intermediate_size // count)
+    overhead = activations + _LOGIT_COPIES * 4 * outputs * facts.vocab_size
+    if device == "cpu":
+        overhead += _JAX_PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
+    return MemoryNeeds(
+        weights=math.ceil(facts.layers * layer * stored + others * width),
+        overhead=overhead,
+        per_token=2 * facts.layers * heads.groups_per_device * heads.cached_head_dim * width,
     )
 
 
@@ -177,8 +222,12 @@ def plan_kv(
     context_tokens: int | None = None,
     pool_tokens: int | None = None,
     min_context_tokens: int = 0,
+    fill_for: int = 0,
 ) -> KvPlan:
-    """Fills in whichever of the two sizes was not given, and checks that the result fits."""
+    """Fills in whichever of the two sizes was not given, and checks that the result fits.
+
+    With `fill_for`, the memory has no other use, and the cache takes all that so many slots could.
+    """
     if max(context_tokens or 0, min_context_tokens) > model_context:
         flag = "--max-total-tokens" if context_tokens else "--max-input-tokens"
         raise OptionError(
@@ -204,6 +253,8 @@ def plan_kv(
             f"{remedy}, or allow more memory."
         )
 
+    if pool_tokens is None and fill_for:
+        pool_tokens = min(fitting, fill_for * whole_granules(context_tokens or model_context))
     if pool_tokens is None:
         share = int(fitting * _DEFAULT_SHARE_OF_SPARE)
         affordable = max(share - share % _KV_GRANULE, min(fitting, _MIN_POOL_TOKENS), least_pool)

@@ -36,6 +36,33 @@ class Rope:
             divisors.append(1 / (kept + (1 - kept) / self.factor))
         return divisors
 
+    def frequencies(self, head_dim: int) -> list[float]:
+        """Radians for each position, for each of a head's head_dim / 2 pairs."""
+        plain = [self.theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
+        if self.type == "llama3":
+            divisors = self.llama3_divisors(head_dim)
+        else:
+            yarn = self.type == "yarn"
+            divisors = self._yarn_divisors(head_dim) if yarn else [self.factor] * len(plain)
+        return [frequency / divisor for frequency, divisor in zip(plain, divisors, strict=True)]
+
+    def _yarn_divisors(self, head_dim: int) -> list[float]:
+        def pair_that_turns(times: int) -> float:
+            period = self.original_context / (times * math.tau)
+            return head_dim * math.log(period) / (2 * math.log(self.theta))
+
+        low = max(math.floor(pair_that_turns(32)), 0)
+        high = min(math.ceil(pair_that_turns(1)), head_dim - 1)
+        ramp = (min(1, max(0, (n - low) / (high - low or 0.001))) for n in range(head_dim // 2))
+        return [1 / (1 - scaled + scaled / self.factor) for scaled in ramp]
+
+    @property
+    def attention_scale(self) -> float:
+        """What queries and keys are multiplied by."""
+        if self.type != "yarn":
+            return 1.0
+        return self.attention_factor or 1 + 0.1 * math.log(self.factor)
+
     def context_length(self, declared: int) -> int:
         """The positions that the model can use, given what its config declares."""
         if self.type == "yarn":

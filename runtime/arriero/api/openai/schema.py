@@ -9,10 +9,10 @@ from arriero.api.http.bodies import Body, StopStrings, check_entries, limited
 from arriero.api.http.exchange import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.service import MAX_TOP_TOKENS
+from arriero.backends.contract import MAX_LOGIT_BIASES
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
-MAX_LOGIT_BIASES = 1024
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]

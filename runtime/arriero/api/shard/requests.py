@@ -7,14 +7,12 @@ from functools import cache
 from arriero.api import tgi_rules
 from arriero.api.service import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Service
 from arriero.api.shard.proto import generate_v3_pb2 as pb
-from arriero.backends.contract import Sampling
+from arriero.backends.contract import MAX_TOP_LOGPROBS, Sampling
 from arriero.engine.grammar import Grammar
 from arriero.engine.request import Request
 from arriero.errors import RequestError
 
 log = logging.getLogger(__name__)
-
-_MAX_TOP_TOKENS = 256  # The router has its own limit, which its operator may raise.
 
 
 @cache
@@ -68,8 +66,8 @@ def _sampling(service: Service, p: pb.NextTokenChooserParameters, top_n_tokens: 
         value = getattr(p, name)
         if not math.isfinite(value) or (value < 0 and name != "frequency_penalty"):
             raise RequestError(f"parameters.{name} cannot be {value}.")
-    if top_n_tokens > _MAX_TOP_TOKENS:
-        raise RequestError(f"top_n_tokens must be at most {_MAX_TOP_TOKENS}.")
+    if top_n_tokens > MAX_TOP_LOGPROBS:
+        raise RequestError(f"top_n_tokens must be at most {MAX_TOP_LOGPROBS}.")
     # A field that a client leaves out reads as 0, which routers never send: take it as neutral.
     temperature, top_p, typical_p = p.temperature or 1, p.top_p or 1, p.typical_p or 1
     draws = tgi_rules.is_sampling(p.do_sample, temperature, p.top_k, top_p, typical_p)

@@ -1,10 +1,9 @@
 """From a checkpoint to a running llama.cpp backend: convert if need be, size, load, warm up."""
 
 import logging
-from dataclasses import dataclass
 
 from arriero.backends import host
-from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
+from arriero.backends.contract import Capacity
 from arriero.backends.llamacpp import conversion, library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.model import Model, without_aborting
@@ -13,42 +12,19 @@ from arriero.backends.llamacpp.settings import (
     bits_per_weight,
     refuse_weight_type,
 )
-from arriero.errors import ModelError
+from arriero.backends.loading import Loaded, Sizes, log_capacity, warm_up
 from arriero.model import memory
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint
+from arriero.model.checkpoint import Checkpoint, text_of
 from arriero.model.facts import ModelFacts
 from arriero.model.files.folder import FolderFiles
 from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.gguf_header import WINDOW_KEY
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.text.chat_template import ChatTemplate
-from arriero.model.text.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
-from arriero.model.text.tokenizer import Tokenizer
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
-
-_MIN_STEP_OUTPUTS = 64  # Scoring a prompt takes one for each token, however few slots there are.
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """What was asked for. None leaves the choice to the memory that there is."""
-
-    context_tokens: int | None = None
-    min_context_tokens: int = 0
-    pool_tokens: int | None = None
-    slots: int = memory.DEFAULT_SLOTS
-    step_tokens: int = memory.DEFAULT_STEP_TOKENS
-
-
-@dataclass(frozen=True)
-class Loaded:
-    backend: Backend
-    tokenizer: Tokenizer
-    chat_template: ChatTemplate
 
 
 def load(
@@ -61,7 +37,9 @@ def load(
     if isinstance(checkpoint, SafetensorsCheckpoint):
         if weight_type is None:
             # A cached conversion must serve without the safetensors, so read no header on a CPU.
-            on_gpu = settings.use_gpu and memory.default_weight_type(checkpoint.facts, "gpu")
+            on_gpu = settings.use_gpu and memory.default_weight_type(
+                checkpoint.facts, "gpu", "llamacpp"
+            )
             weight_type = on_gpu or memory.DEFAULT_WEIGHT_TYPE
         gguf = _converted(checkpoint, cache, settings, sizes, weight_type)
     else:
@@ -80,13 +58,7 @@ def load(
         facts.weight_type,
         " ".join(library.vector_instructions()) or "none, so it will be slow",
     )
-    log.info(
-        "The context is %d tokens (the model's is %d), and the KV cache holds %d for %d sequences",
-        capacity.sequence_tokens,
-        facts.context_length,
-        capacity.total_tokens,
-        capacity.slots,
-    )
+    log_capacity(capacity, facts.context_length)
     if window := gguf.metadata.get(WINDOW_KEY):
         log.info("On llama.cpp, the context ends at the model's sliding window of %d", window)
     return loaded
@@ -96,21 +68,11 @@ def _start(
     checkpoint: Checkpoint, gguf: GgufCheckpoint, settings: LlamaCppSettings, capacity: Capacity
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
-    if isinstance(checkpoint, SafetensorsCheckpoint):
-        files = checkpoint.tokenizer_files()
-        tokenizer, templates = files.tokenizer(), files.chat_templates()
-    else:
-        tokenizer = tokenizer_from_gguf(gguf.metadata, fallback=model.tokenizer)
-        templates = chat_templates_from_gguf(gguf.metadata)
+    tokenizer, template = text_of(checkpoint, model.tokenizer)
     rope = gguf.rope[0] if gguf.rope_override else None
     backend = LlamaCppBackend(model, capacity, settings, gguf.facts.weight_type, rope)
-
-    # Touches every weight, so that the first request is not the one to find a fault or wait.
-    [result] = backend.step([Chunk(0, [tokenizer.bos_id or 0], 0, 1, 1, Sampling(), draw=True)])
-    backend.release(0)
-    if result.error:
-        raise ModelError(result.error)
-    return Loaded(backend, tokenizer, ChatTemplate(templates, tokenizer))
+    warm_up(backend, tokenizer.bos_id or 0)
+    return Loaded(backend, tokenizer, template)
 
 
 def _converted(
@@ -129,7 +91,7 @@ def _converted(
 
 
 def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes) -> Capacity:
-    outputs = max(sizes.slots, min(_MIN_STEP_OUTPUTS, sizes.step_tokens))
+    outputs = sizes.outputs
     needs = memory.memory_needs(
         facts,
         slots=outputs,

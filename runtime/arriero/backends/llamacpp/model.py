@@ -77,11 +77,15 @@ def model_params(settings: LlamaCppSettings) -> llama.llama_model_params:
 
 
 class Model:
-    def __init__(self, parts: list[Path], settings: LlamaCppSettings) -> None:
+    def __init__(
+        self, parts: list[Path], settings: LlamaCppSettings, vocab_only: bool = False
+    ) -> None:
         initialize()
         llama.llama_numa_init(NUMA_MODES.index(settings.numa))
         paths = (ctypes.c_char_p * len(parts))(*map(os.fsencode, parts))
-        handle = llama.llama_model_load_from_splits(paths, len(parts), model_params(settings))
+        params = model_params(settings)
+        params.vocab_only = vocab_only
+        handle = llama.llama_model_load_from_splits(paths, len(parts), params)
         if not handle:
             raise _cannot_load(str(parts[0]), first_error())
         self.handle = handle

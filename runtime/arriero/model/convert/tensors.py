@@ -62,6 +62,12 @@ def interleave_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.f
     return halves.swapaxes(1, 2).reshape(block.shape)
 
 
+def separate_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Undoes `interleave_halves`."""
+    pairs = block.reshape(-1, head_dim // 2, 2, block.shape[1])
+    return pairs.swapaxes(1, 2).reshape(block.shape)
+
+
 def encode(block: NDArray[np.float32], dtype: str, name: str) -> bytes:
     if not np.isfinite(block).all():
         raise ModelError(f"{name} holds values that are not finite; use an undamaged checkpoint.")

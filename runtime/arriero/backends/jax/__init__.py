@@ -1,0 +1,1 @@
+"""JAX, for TPUs. It also runs on a GPU or a CPU."""

@@ -1,0 +1,176 @@
+"""From a checkpoint to a running JAX backend: size, load, compile, warm up."""
+
+import dataclasses
+import logging
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from arriero.backends import host
+from arriero.backends.contract import Backend, Capacity, Chunk, Description, Sampling
+from arriero.backends.jax.parameters import load_parameters
+from arriero.backends.jax.plan import AXIS, Plan
+from arriero.backends.jax.runner import JaxRunner
+from arriero.backends.loading import Sizes, log_capacity, warm_up
+from arriero.backends.paged.backend import PagedBackend
+from arriero.backends.paged.layout import Shapes
+from arriero.model import memory
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.config import ModelConfig
+from arriero.model.facts import ModelFacts
+from arriero.model.memory import DeviceKind
+from arriero.model.weights import weights_of
+from arriero.progress import byte_progress
+from arriero.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MAX_PAGES_PER_SEQUENCE = 256  # The page table must fit a TPU's scalar memory.
+
+
+@dataclass(frozen=True)
+class Tuning:
+    page_tokens: int
+    least_bucket: int
+    bucket_growth: int
+    stacked: bool
+    run_ahead: bool
+    """A CPU has no idle time to fill, and a GPU waits for the host in the loops of attention."""
+    tries_largest: bool = True
+    """On a CPU that takes seconds, and its memory is not filled."""
+
+
+TUNING: dict[DeviceKind, Tuning] = {
+    "tpu": Tuning(page_tokens=128, least_bucket=16, bucket_growth=2, stacked=True, run_ahead=True),
+    "gpu": Tuning(page_tokens=128, least_bucket=8, bucket_growth=2, stacked=False, run_ahead=False),
+    "cpu": Tuning(
+        page_tokens=64,
+        least_bucket=1,
+        bucket_growth=2,
+        stacked=False,
+        run_ahead=False,
+        tries_largest=False,
+    ),
+}
+
+
+def load(
+    checkpoint: Checkpoint,
+    cache: Cache,
+    kind: DeviceKind,
+    devices: Sequence[jax.Device],
+    sizes: Sizes,
+    weight_type: str,
+    tuning: Tuning | None = None,
+) -> Backend:
+    """`weight_type` is F32, F16, BF16 or INT8."""
+    source, tuning = weights_of(checkpoint), tuning or TUNING[kind]
+    config = source.config
+    facts = memory.stored_as(checkpoint.facts, weight_type)
+    available = min(map(_free_memory, devices))
+    # From the headers, before any long download.
+    plan = make_plan(config, facts, kind, devices, available, sizes, tuning)
+    checkpoint.fetch()
+    plan = dataclasses.replace(plan, frequencies=tuple(source.rope_frequencies()))
+
+    _keep_programs_in(cache)
+    count = sum(map(math.prod, config.tensor_shapes().values()))
+    with byte_progress(f"Loading {checkpoint.name}", facts.weight_bytes) as report:
+        weights = load_parameters(plan, source, lambda n: report(facts.weight_bytes * n // count))
+    description = Description("jax", kind, "int8" if plan.int8 else plan.dtype)
+    backend = PagedBackend(
+        JaxRunner(plan, weights), plan.shapes, description, config.vocab_size, tuning.run_ahead
+    )
+    warm_up(backend)
+    if tuning.tries_largest:
+        _run_the_largest(backend)
+    log.info(
+        "Loaded %s: %s, %s of %s weights, on %d x %s",
+        checkpoint.name,
+        config.family,
+        format_bytes(facts.weight_bytes),
+        description.dtype,
+        len(devices),
+        devices[0].device_kind,
+    )
+    log_capacity(backend.capacity, config.context_length)
+    return backend
+
+
+def make_plan(
+    config: ModelConfig,
+    facts: ModelFacts,
+    kind: DeviceKind,
+    devices: Sequence[Any],
+    available: int,
+    sizes: Sizes,
+    tuning: Tuning,
+) -> Plan:
+    """`facts` are those of the weights as they are served, and `available` is on each device."""
+    # Attention here has no window, which is right only inside it.
+    longest = min(config.context_length, config.sliding_window or config.context_length)
+    kv = memory.plan_kv(
+        memory.jax_needs(facts, kind, len(devices), sizes.outputs, sizes.step_tokens),
+        available,
+        longest,
+        sizes.context_tokens,
+        sizes.pool_tokens,
+        sizes.min_context_tokens,
+        fill_for=0 if kind == "cpu" else sizes.slots,
+    )
+    page = tuning.page_tokens
+    while page * _MAX_PAGES_PER_SEQUENCE < kv.context_tokens:
+        page *= 2
+    pool = max(
+        kv.pool_tokens - kv.pool_tokens % page, kv.context_tokens + -kv.context_tokens % page
+    )
+    capacity = Capacity(
+        sizes.slots, kv.context_tokens, pool, sizes.step_tokens, sizes.outputs, page
+    )
+    return Plan(
+        config,
+        Shapes(capacity, tuning.least_bucket, tuning.bucket_growth),
+        Mesh(np.array(devices), (AXIS,)),
+        dtype=_DTYPES[memory.compute_type(facts.weight_type, kind)],
+        frequencies=tuple(config.rope.frequencies(config.head_dim)),
+        int8=facts.weight_type == "INT8",
+        ragged_kernel=kind == "tpu",
+        stacked=tuning.stacked,
+    )
+
+
+def _run_the_largest(backend: Backend) -> None:
+    """The cache has taken nearly all the memory, so find out now if a step cannot have its part."""
+    capacity = backend.capacity
+    count = min(capacity.step_tokens, capacity.sequence_tokens - 1)
+    scored = range(min(count, capacity.step_outputs))
+    backend.step([Chunk(0, [0] * (count + 1), 0, count, count + 1, Sampling(), scored=scored)])
+    backend.release(0)
+
+
+def _free_memory(device: jax.Device) -> int:
+    if device.platform == "cpu":
+        return host.available_memory() // jax.local_device_count()
+    stats = device.memory_stats()
+    return int((stats["bytes_limit"] - stats["bytes_in_use"]) * memory.USABLE_DEVICE_SHARE)
+
+
+def _keep_programs_in(cache: Cache) -> None:
+    folder = cache.compiled / "jax"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        log.warning("Compiled programs cannot be kept in %s (%s)", folder, error.strerror)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    # A cache that cannot be written is still read.
+    least_seconds = 0 if os.access(folder, os.W_OK) else math.inf
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)

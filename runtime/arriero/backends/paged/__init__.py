@@ -1,0 +1,1 @@
+"""What backends with a paged KV cache and fixed shapes share. It imports no framework."""

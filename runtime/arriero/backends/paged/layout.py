@@ -1,0 +1,128 @@
+"""A step's tokens as arrays of a fixed shape."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+from arriero.backends.contract import Capacity
+from arriero.backends.paged.packing import Packing, Words
+from arriero.backends.paged.pages import Pages
+
+TILE_TOKENS = 32  # Queries of one prompt that attend together.
+ALL_SINGLE_TOKENS = 16  # In a bucket up to this size, every token attends alone.
+
+
+class Span(NamedTuple):
+    """One sequence's tokens in a step."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    """-1 - n stands for the token that the step before drew in its row n."""
+    outputs: Sequence[int]
+    """Positions."""
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Every size that a program is compiled for."""
+
+    capacity: Capacity
+    least_bucket: int = 1
+    growth: int = 2
+    """From one bucket to the next."""
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return -(-self.capacity.sequence_tokens // self.capacity.page_tokens)
+
+    @property
+    def token_buckets(self) -> list[int]:
+        return _buckets(self.least_bucket, self.growth, self.capacity.step_tokens)
+
+    @property
+    def output_buckets(self) -> list[int]:
+        return _buckets(self.least_bucket, self.growth, self.capacity.step_outputs)
+
+
+@cache
+def _buckets(least: int, growth: int, most: int) -> list[int]:
+    sizes = [least]
+    while sizes[-1] * growth < most:
+        sizes.append(sizes[-1] * growth)
+    return sorted({*sizes, most + -most % least})
+
+
+def bucket_for(count: int, buckets: list[int]) -> int:
+    return buckets[bisect.bisect_left(buckets, count)]
+
+
+@cache
+def step_packing(shapes: Shapes, tokens: int) -> Packing:
+    sequences = min(tokens, shapes.capacity.slots)
+    return Packing(
+        tokens=(tokens,),
+        positions=(tokens,),
+        pages=(tokens,),  # Where each token's keys and values go.
+        sequences=(tokens,),  # Each token's row in `page_table`.
+        page_table=(sequences, shapes.pages_per_sequence),
+        lengths=(sequences,),  # With this step's tokens.
+        starts=(sequences + 1,),  # Of each sequence's tokens in the step, and their end.
+        sequence_count=(1,),
+        outputs=(shapes.capacity.step_outputs,),  # The tokens whose logits are wanted.
+        # For attention without a ragged kernel: lone tokens, and tiles as [first, count].
+        singles=(tokens,),
+        single_count=(),
+        tiles=(tokens // TILE_TOKENS + sequences, 2),
+        tile_count=(),
+    )
+
+
+def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, Words]:
+    """Returns the bucket, and a buffer as `step_packing` describes it."""
+    bucket = bucket_for(sum(len(span.tokens) for span in spans), shapes.token_buckets)
+    buffer, part = step_packing(shapes, bucket).new()
+    tokens: list[int] = []
+    positions: list[int] = []
+    targets: list[int] = []
+    sequences: list[int] = []
+    outputs: list[int] = []
+    singles: list[int] = []
+    tiles: list[tuple[int, int]] = []
+    starts, size = [0], pages.page_tokens
+    for row, (slot, start, own, wanted) in enumerate(spans):
+        first, count, table = len(tokens), len(own), pages.of_slot[slot]
+        places = range(start, start + count)
+        tokens += own
+        positions += places
+        targets += [table[position // size] for position in places]
+        sequences += [row] * count
+        outputs += [first + position - start for position in wanted]
+        starts.append(first + count)
+        part["page_table"][row, : len(table)] = table
+        if count == 1 or bucket <= ALL_SINGLE_TOKENS:
+            singles += range(first, first + count)
+        else:
+            offsets = range(0, count, TILE_TOKENS)
+            tiles += [(first + offset, min(TILE_TOKENS, count - offset)) for offset in offsets]
+    singles.sort(key=positions.__getitem__)  # A group costs as much as its longest.
+
+    part["starts"][:] = len(tokens)
+    for name, values in (
+        ("tokens", tokens),
+        ("positions", positions),
+        ("pages", targets),
+        ("sequences", sequences),
+        ("lengths", [span.start + len(span.tokens) for span in spans]),
+        ("starts", starts),
+        ("outputs", outputs),
+        ("singles", singles),
+        ("tiles", tiles),
+    ):
+        if values:
+            part[name][: len(values)] = values
+    for name, count in (("sequence", len(spans)), ("single", len(singles)), ("tile", len(tiles))):
+        part[f"{name}_count"][...] = count
+    return bucket, buffer

@@ -1,0 +1,26 @@
+"""Several small arrays in one buffer of 32-bit words, as each transfer to a device has a cost."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.int32]
+
+
+class Packing:
+    def __init__(self, **shapes: tuple[int, ...]) -> None:
+        self._parts: dict[str, tuple[slice, tuple[int, ...]]] = {}
+        self.size = 0
+        for name, shape in shapes.items():
+            self._parts[name] = slice(self.size, self.size + math.prod(shape)), shape
+            self.size += math.prod(shape)
+
+    def __iter__(self) -> Iterator[tuple[str, slice, tuple[int, ...]]]:
+        return ((name, span, shape) for name, (span, shape) in self._parts.items())
+
+    def new(self) -> tuple[Words, dict[str, Words]]:
+        """A buffer of zeros, and views of its parts. Never reused: a device may still read it."""
+        buffer = np.zeros(self.size, np.int32)
+        return buffer, {name: buffer[span].reshape(shape) for name, span, shape in self}

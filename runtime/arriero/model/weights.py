@@ -1,0 +1,143 @@
+"""A checkpoint of either format as plain tensors under transformers' names, for JAX and PyTorch."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from arriero.errors import ModelError
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.config import HEAD, ModelConfig
+from arriero.model.convert import tensors
+from arriero.model.gguf_checkpoint import GgufCheckpoint
+from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+
+Blocks = Iterator[NDArray[np.float32]]
+
+_GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_DIVISORS = "rope_freqs.weight"
+_BLOCK_ROWS = 1024
+
+
+class Weights(Protocol):
+    @property
+    def config(self) -> ModelConfig:
+        """From the headers alone. It is tied only if the checkpoint has no head of its own."""
+
+    def rope_frequencies(self) -> list[float]: ...
+
+    def blocks(self, name: str) -> Blocks:
+        """The tensor as [rows, columns] blocks; a vector is one column. Downloads its file."""
+
+
+def weights_of(checkpoint: Checkpoint) -> Weights:
+    return _Gguf(checkpoint) if isinstance(checkpoint, GgufCheckpoint) else _Safetensors(checkpoint)
+
+
+class _Safetensors:
+    def __init__(self, checkpoint: SafetensorsCheckpoint) -> None:
+        self._checkpoint = checkpoint
+        self.config = dataclasses.replace(checkpoint.config, tied=HEAD not in checkpoint.tensors)
+
+    def rope_frequencies(self) -> list[float]:
+        return self.config.rope.frequencies(self.config.head_dim)
+
+    def blocks(self, name: str) -> Blocks:
+        tensor = self._checkpoint.tensors[name]
+        return tensors.read_blocks(self._checkpoint.files.fetch(tensor.file), tensor)
+
+
+class _Gguf:
+    def __init__(self, checkpoint: GgufCheckpoint) -> None:
+        self._checkpoint = checkpoint
+        self._stored = stored = checkpoint.tensors
+        facts, family = checkpoint.facts, checkpoint.architecture
+        if family not in _GGUF_ARCHITECTURES:
+            raise self._unsupported(f"the architecture {family!r}")
+        rope = checkpoint.rope[0]
+        if rope.type == "longrope":  # type: ignore[comparison-overlap]
+            raise self._unsupported("longrope scaling")
+        if checkpoint.number("rope.dimension_count", facts.head_dim) != facts.head_dim:
+            raise self._unsupported("partial RoPE")
+        # llama.cpp multiplies the type's own scale by this.
+        factor = checkpoint.number("rope.scaling.attn_factor", 1.0)
+        if factor != 1 and rope.type != "yarn":
+            raise self._unsupported("an attention factor without yarn")
+        scale = rope.attention_scale * factor
+        original = rope.original_context or checkpoint.number("context_length")
+        projections = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o")
+        projections += ("mlp.gate", "mlp.up", "mlp.down")  # type: ignore[assignment]
+        self.config = ModelConfig(
+            family=family,
+            vocab_size=facts.vocab_size,
+            hidden_size=facts.hidden_size,
+            intermediate_size=facts.intermediate_size,
+            layers=facts.layers,
+            heads=facts.heads,
+            kv_heads=facts.kv_heads,
+            head_dim=facts.head_dim,
+            context_length=facts.context_length,
+            sliding_window=None,  # It is in the context length already.
+            norm_eps=checkpoint.number("attention.layer_norm_rms_epsilon", 1e-5),
+            tied=tensors.gguf_name(HEAD) not in stored,
+            biased=frozenset(
+                f"{name.partition('.')[2]}_proj"
+                for name in projections
+                if tensors.gguf_name(f"model.layers.0.{name}_proj.bias") in stored
+            ),
+            rope=dataclasses.replace(rope, attention_factor=scale, original_context=original),
+        )
+        shapes = {tensors.gguf_name(name): s for name, s in self.config.tensor_shapes().items()}
+        shapes |= {_DIVISORS: (facts.head_dim // 2,)} if _DIVISORS in stored else {}
+        for name in sorted(shapes.keys() | stored.keys()):
+            if name not in shapes:  # Experts, for one.
+                raise self._unsupported(f"the tensor {name}")
+            if name not in stored or stored[name].shape != shapes[name]:
+                raise ModelError(
+                    f"{checkpoint.name} lacks a tensor {name} of shape {shapes[name]}; "
+                    "download or convert it again."
+                )
+
+    def _unsupported(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self._checkpoint.name} has {what}, which only llama.cpp can run; "
+            "use the llamacpp backend, on a CPU or a GPU."
+        )
+
+    def rope_frequencies(self) -> list[float]:
+        rope, size = self.config.rope, self.config.head_dim
+        if _DIVISORS not in self._stored:
+            return rope.frequencies(size)
+        # The file's only record of llama3 scaling. Without it, only long prompts go wrong.
+        divisors = np.concatenate(list(self._read(_DIVISORS, 1)))[:, 0]
+        plain = dataclasses.replace(rope, type="linear").frequencies(size)
+        return [frequency / float(each) for frequency, each in zip(plain, divisors, strict=True)]
+
+    def blocks(self, name: str) -> Blocks:
+        size = self.config.head_dim
+        permuted = self.config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+        for block in self._read(tensors.gguf_name(name), size):
+            yield tensors.separate_halves(block, size) if permuted else block
+
+    def _read(self, name: str, row_multiple: int) -> Blocks:
+        tensor = self._stored[name]
+        kind, columns = gguf.GGMLQuantizationType[tensor.type], math.prod(tensor.shape[1:])
+        row_bytes, rows = (
+            tensor.nbytes // tensor.shape[0],
+            _BLOCK_ROWS + -_BLOCK_ROWS % row_multiple,
+        )
+        with self._checkpoint.files.fetch(tensor.file).open("rb") as file:
+            file.seek(tensor.offset)
+            for first in range(0, tensor.shape[0], rows):
+                data = file.read(min(rows, tensor.shape[0] - first) * row_bytes)
+                try:
+                    block = gguf.dequantize(
+                        np.frombuffer(data, np.uint8).reshape(-1, row_bytes), kind
+                    )
+                except NotImplementedError:
+                    raise self._unsupported(f"weights of type {tensor.type}") from None
+                yield block.astype(np.float32, copy=False).reshape(-1, columns)
