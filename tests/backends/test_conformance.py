@@ -8,9 +8,11 @@ import pytest
 from arriero.backends.contract import Capacity, Chunk, Sampling
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.loading import Sizes
 from arriero.backends.scripted import ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from tests.support.jax_backend import load_jax
 from tests.support.scripted import noisy, text_tools
 
 VOCABULARY = 49152
@@ -21,13 +23,15 @@ STORY = (
 )
 
 
-@pytest.fixture(scope="module", params=["scripted", "scripted in pages", "llamacpp"])
+@pytest.fixture(scope="module", params=["scripted", "scripted in pages", "llamacpp", "jax"])
 def loaded(request, smollm, cache_dir):
+    sizes = Sizes(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
     if request.param == "llamacpp":
         cache = Cache(cache_dir)
-        sizes = loader.Sizes(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
         checkpoint = open_checkpoint(str(smollm), cache)
         backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
+    elif request.param == "jax":
+        backend = load_jax(smollm, sizes=sizes, run_ahead=True, tries_largest=True)
     else:
         page = 8 if "pages" in request.param else 1
         capacity = Capacity(4, 256, 256, 128, 64, page)

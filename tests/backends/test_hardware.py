@@ -92,12 +92,13 @@ def test_only_tpus_whose_device_file_is_ours_count(tmp_path):
         ("gpu", GPU, True, "gpu", "2 x NVIDIA L4", False),
         ("cpu", GPU, True, "cpu", "--device", False),
         ("auto", GPU, False, "cpu", "without CUDA", True),
-        ("auto", TPU, False, "cpu", "no TPU backend", True),
+        ("auto", TPU, False, "tpu", "TPU v5e", False),
     ],
 )
 def test_the_choice_has_a_reason(device, found, cuda_build, chosen, reason, warns):
-    selection = select_backend("auto", device, found, cuda_build)
-    assert (selection.backend, selection.device, selection.wasteful) == ("llamacpp", chosen, warns)
+    selection = select_backend("auto", device, found, lambda: cuda_build)
+    backend = "jax" if chosen == "tpu" else "llamacpp"
+    assert (selection.backend, selection.device, selection.wasteful) == (backend, chosen, warns)
     assert reason in selection.reason
 
 
@@ -107,9 +108,9 @@ def test_the_choice_has_a_reason(device, found, cuda_build, chosen, reason, warn
         ("gpu", None, "no GPU"),
         ("tpu", GPU, "no TPU"),
         ("gpu", GPU, "CUDA"),
-        ("tpu", TPU, "backend"),
+        ("tpu", TPU, "no TPU support"),
     ],
 )
 def test_a_demanded_accelerator_is_never_swapped_for_the_cpu(device, found, message):
     with pytest.raises(OptionError, match=message):
-        select_backend("auto", device, found, llamacpp_has_gpu=False)
+        select_backend("llamacpp", device, found, llamacpp_has_gpu=lambda: False)

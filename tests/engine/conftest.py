@@ -3,18 +3,24 @@ import asyncio
 import pytest
 
 from arriero.backends.contract import Capacity
+from arriero.backends.paged.backend import PagedBackend
+from arriero.backends.paged.layout import Shapes
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.engine import Engine
+from tests.support.paged import ScriptedRunner
 from tests.support.scripted import counting, text_tools
 
 
 class Bench:
     """An engine over the scripted backend, which raises on any breach of the contract."""
 
-    def __init__(self, tokenizer, script=counting, max_drafts=0, **capacity):
+    def __init__(self, tokenizer, script=counting, max_drafts=0, paged=False, **capacity):
         sizes = {"slots": 4, "sequence_tokens": 512, "total_tokens": 2048, "step_tokens": 32}
         capacity = Capacity(**sizes | {"step_outputs": 8} | capacity)
         self.backend = ScriptedBackend(script, tokenizer.size, capacity)
+        if paged:
+            self.runner = ScriptedRunner(script, shapes := Shapes(capacity))
+            self.backend = PagedBackend(self.runner, shapes, self.backend.description, 8, True)
         self.engine = Engine(self.backend, tokenizer, max_drafts)
 
     def run(self, *waves):

@@ -2,19 +2,14 @@
 
 import pytest
 
-from tests.support.process import Serving, wait_until
+from tests.support.process import Serving
 
 MODEL = "meta-llama/Llama-3.1-8B-Instruct"
 
 
 @pytest.mark.timeout(4 * 3600)
 def test_it_answers_stops_and_recalls_past_its_original_context():
-    server = Serving(MODEL, "--max-total-tokens=12288")
-    try:  # The download and the conversion take longer than `with` waits.
-        wait_until(lambda: "Ready after" in server.log or server.popen.poll() is not None, 7200)
-    except BaseException:
-        server.__exit__()
-        raise
+    server = Serving(MODEL, "--max-total-tokens=12288", ready_seconds=7200)
 
     def ask(question):
         body = {"messages": [{"role": "user", "content": question}], "temperature": 0}

@@ -51,6 +51,7 @@ def test_the_smallest_allocation_of_the_first_kind_that_fits(facts, nodes, hardw
         ({"limits": {"maxTotalTokens": 65536}}, "4 x v5e"),
         ({"backend": "llamacpp"}, "1 x l4"),
         (model(quantization="q4_k_m"), "1 x t4"),
+        (model(quantization="int8"), "1 x v5e"),
         ({"podTemplate": {"spec": {"nodeSelector": {"pool": "h100"}}}}, "1 x h100"),
         ({"replicas": 2}, "1 x l4"),  # No pool of TPUs has two hosts.
     ],

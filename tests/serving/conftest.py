@@ -1,13 +1,38 @@
+import contextlib
+
 import pytest
 
+from tests.support.jax_backend import PROGRAMS
 from tests.support.process import Serving
+
+
+@contextlib.contextmanager
+def serving(model, folder, *flags, **options):
+    flags = ["--served-model-name=smollm", f"--uds-path={folder}/s", *flags]
+    with Serving(model, *flags, **options) as server:
+        server.socket = f"unix://{folder}/s-0"
+        yield server
 
 
 @pytest.fixture(scope="session")
 def f16(smollm, cache_dir, tmp_path_factory):
     """`arriero serve` on an F16 conversion of the real model."""
-    prefix = tmp_path_factory.mktemp("uds") / "s"
-    options = ["--dtype=float16", f"--cache-dir={cache_dir}", f"--uds-path={prefix}"]
-    with Serving(smollm, "--served-model-name=smollm", *options) as server:
-        server.socket = f"unix://{prefix}-0"
+    flags = ["--dtype=float16", f"--cache-dir={cache_dir}"]
+    with serving(smollm, tmp_path_factory.mktemp("uds"), *flags) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def on_jax(smollm, tmp_path_factory):
+    """Small steps, so that there are few buckets to compile."""
+    flags = ["--backend=jax", f"--cache-dir={PROGRAMS}", "--max-batch-size=8"]
+    flags += ["--max-batch-prefill-tokens=32"]
+    folder, env = tmp_path_factory.mktemp("uds"), {"JAX_LOG_COMPILES": "1"}
+    with serving(smollm, folder, *flags, env=env) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["f16", "on_jax"])
+def real(request):
+    """The real model on each backend."""
+    return request.getfixturevalue(request.param)

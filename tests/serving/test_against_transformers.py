@@ -39,35 +39,35 @@ def over_openai(server, prompt):
 
 @pytest.mark.parametrize("clients", [1, 8])
 @pytest.mark.parametrize(("package", "target"), [("v2", "grpc"), ("v3", "socket")])
-def test_greedy_tokens_over_grpc(f16, expected, package, target, clients):
-    with Shard(getattr(f16, target), package) as shard:
+def test_greedy_tokens_over_grpc(real, expected, package, target, clients):
+    with Shard(getattr(real, target), package) as shard:
         router = Router(shard, max_batch_size=clients)
         jobs = router.run([Job(prompt, COUNT) for prompt in PROMPTS], joining=4)
     assert [job.ids for job in jobs] == expected
 
 
 @pytest.mark.parametrize("clients", [1, 8])
-def test_greedy_tokens_over_http(f16, oracle, expected, clients):
+def test_greedy_tokens_over_http(real, oracle, expected, clients):
     with ThreadPoolExecutor(clients) as pool:
-        assert list(pool.map(lambda prompt: over_tgi(f16, prompt), PROMPTS)) == expected
+        assert list(pool.map(lambda prompt: over_tgi(real, prompt), PROMPTS)) == expected
         texts = [[oracle.tokenizer.decode(token) for token in tokens] for tokens in expected]
-        assert list(pool.map(lambda prompt: over_openai(f16, prompt), PROMPTS)) == texts
+        assert list(pool.map(lambda prompt: over_openai(real, prompt), PROMPTS)) == texts
 
 
-def test_a_chat_is_templated_and_answered_as_transformers_would(f16, oracle):
+def test_a_chat_is_templated_and_answered_as_transformers_would(real, oracle):
     messages = [{"role": "user", "content": "Count from 1 to 10."}]
     prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     tokens, lead = oracle.greedy(prompt, COUNT)
     assert lead > 0.05
     body = {"messages": messages, "max_tokens": COUNT, "temperature": 0}
-    reply = f16.http.post("/v1/chat/completions", json=body).json()
+    reply = real.http.post("/v1/chat/completions", json=body).json()
     assert reply["usage"]["prompt_tokens"] == len(prompt)
     assert reply["choices"][0]["message"]["content"] == oracle.tokenizer.decode(tokens)
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 @pytest.mark.parametrize("as_ids", [False, True])
-def test_echoed_logprobs(f16, oracle, max_tokens, as_ids):
+def test_echoed_logprobs(real, oracle, max_tokens, as_ids):
     text = "The arriero leads his llamas over the pass, and down to the salt market. " * 10
     ids = oracle.tokenizer.encode(text)  # More than one step can score.
     body = {
@@ -76,7 +76,7 @@ def test_echoed_logprobs(f16, oracle, max_tokens, as_ids):
         "echo": True,
         "logprobs": 1,
     }
-    [choice] = f16.http.post("/v1/completions", json=body | {"temperature": 0}).json()["choices"]
+    [choice] = real.http.post("/v1/completions", json=body | {"temperature": 0}).json()["choices"]
     logprobs = choice["logprobs"]
     assert {len(column) for column in logprobs.values()} == {len(ids) + max_tokens}
     assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None

@@ -29,9 +29,9 @@ def run(*command, **env):
 
 
 @pytest.mark.parametrize("library", ["openai", "huggingface_hub"])
-def test_chat_clients(f16, library):
+def test_chat_clients(real, library):
     kind = openai.OpenAI if library == "openai" else huggingface_hub.InferenceClient
-    create = kind(base_url=f"{f16.url}/v1", api_key="none").chat.completions.create
+    create = kind(base_url=f"{real.url}/v1", api_key="none").chat.completions.create
     options = {"model": "smollm", "messages": QUESTION, "temperature": 0, "max_tokens": 40}
     whole = create(**options).choices[0].message.content
     assert "Paris" in whole
@@ -43,8 +43,8 @@ def test_chat_clients(f16, library):
     assert json.loads(call.function.arguments) == {"city": "Paris"}
 
 
-def test_inference_client_on_tgis_routes(f16):
-    client = huggingface_hub.InferenceClient(f16.url, token="none")
+def test_inference_client_on_tgis_routes(real):
+    client = huggingface_hub.InferenceClient(real.url, token="none")
     reply = client.text_generation(COUNTING, max_new_tokens=6, details=True, return_full_text=False)
     assert (reply.generated_text, reply.details.finish_reason) == (NEXT, "length")
     assert "".join(client.text_generation(COUNTING, max_new_tokens=6, stream=True)) == NEXT
@@ -68,10 +68,10 @@ except text_generation.errors.ValidationError:
 """
 
 
-def test_the_text_generation_client(f16, oracle):
+def test_the_text_generation_client(real, oracle):
     # It holds huggingface_hub at an old version, so it gets an environment of its own.
     uv = [BIN / "uv", "run", "--isolated", "--no-project", "--python", BIN / "python"]
-    output = run(*uv, "--with=text-generation==0.7.0", "python", "-c", TEXT_GENERATION, f16.url)
+    output = run(*uv, "--with=text-generation==0.7.0", "python", "-c", TEXT_GENERATION, real.url)
     assert json.loads(output) == [NEXT, len(oracle.tokenizer.encode(COUNTING)), NEXT]
 
 

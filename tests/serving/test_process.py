@@ -163,7 +163,10 @@ def test_logs_and_traces_have_the_request_but_no_prompt_or_key(q8_gguf):
 @pytest.mark.parametrize(
     ("flags", "env", "message"),
     [
-        (["--backend=jax"], {}, "--backend jax"),
+        (["--backend=torch"], {}, "--backend torch"),
+        (["--backend=jax", "--type-k=q8_0"], {}, "--type-k is for llama.cpp"),
+        (["--backend=jax", "--quantize=Q4_0"], {}, "--quantize Q4_0"),
+        (["--quantize=int8"], {}, "--quantize int8"),
         (["--device=tpu"], {}, "--device cpu"),
         (["--max-input-tokens=9"], {"ARRIERO_MAX_TOTAL_TOKENS": 9}, "must be below"),
         (["--quantize=awq"], {}, "Q4_K_M"),

@@ -64,8 +64,8 @@ class Process:
             for line in lines:
                 self.log += line
 
-    def wait_for(self, pattern):
-        wait_until(lambda: re.search(pattern, self.log) or not self._reader.is_alive(), 200)
+    def wait_for(self, pattern, seconds=200):
+        wait_until(lambda: re.search(pattern, self.log) or not self._reader.is_alive(), seconds)
         match = re.search(pattern, self.log)
         assert match, self.log
         return match
@@ -86,12 +86,13 @@ class Process:
 class Serving(Process):
     """`arriero serve` on free ports. Entering the `with` block waits until it is ready."""
 
-    def __init__(self, *args, launcher=(BIN / "arriero",), **options):
+    def __init__(self, *args, launcher=(BIN / "arriero",), ready_seconds=200, **options):
+        self._ready_seconds = ready_seconds
         super().__init__(*launcher, "serve", "--port=0", "--grpc-port=0", *args, **options)
 
     def __enter__(self):
         try:
-            self.wait_for("Ready after")
+            self.wait_for("Ready after", self._ready_seconds)
         except BaseException:
             self.__exit__()
             raise

@@ -1,0 +1,129 @@
+"""The device's sampler, held to the numpy reference on the same logits."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
+from arriero.backends.paged import backend
+from arriero.backends.paged.draws import draw_packing, lay_out_draws, mask_bytes
+from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.pages import Pages
+from arriero.backends.sampler import finish_chunk
+from tests.support.jax_backend import devices
+
+VOCABULARY, ROWS, PAGE = 701, 4, 8
+SHAPES = Shapes(Capacity(ROWS, 32, 128, 8, ROWS, PAGE), least_bucket=ROWS)
+HISTORY = [5, 9, 9, 700, 3, 9, 5, 11, 12, 9, 300]
+
+
+@pytest.fixture(scope="module")
+def on_device():
+    devices()
+    import jax
+
+    from arriero.backends.jax import programs, sampling
+
+    @jax.jit
+    def program(logits, options, *more):
+        return sampling.sample(logits, programs.unpack(draw_packing(SHAPES, ROWS), options), *more)
+
+    pages, history = Pages(ROWS, 16, PAGE), np.zeros((17, PAGE), np.int32)
+    for slot in range(ROWS):
+        pages.extend(slot, len(HISTORY))
+        history[pages.of_slot[slot]] = np.reshape([*HISTORY, *[77] * 5], (2, PAGE))
+
+    def run(logits, chunks):
+        rows = [row for chunk in chunks for row in backend._rows(chunk)]
+        draws = lay_out_draws(rows, pages, SHAPES, VOCABULARY)
+        biases = np.zeros((ROWS, 2, 1024), np.int32) if draws.biases is None else draws.biases
+        masks = np.zeros((ROWS, 2, mask_bytes(VOCABULARY)), np.uint8)
+        masks = masks if draws.masks is None else draws.masks
+        words = np.asarray(
+            program(np.tile(logits, (ROWS, 1)), draws.options, biases, masks, history)
+        )
+        return [backend._result(chunk, words[row:]) for row, chunk in enumerate(chunks)]
+
+    return run
+
+
+def chunk(slot, sampling, allowed=None):
+    return Chunk(slot, HISTORY, len(HISTORY) - 1, len(HISTORY), 4, sampling, True, allowed=allowed)
+
+
+def logits_of(seed, spread=3):
+    return np.random.default_rng(seed).normal(0, spread, VOCABULARY).astype(np.float32)
+
+
+def either(*values):
+    return st.sampled_from(values)
+
+
+OPTIONS = st.builds(
+    Sampling,
+    logit_bias=either({}, {0: 9.0, 700: -4.5}),
+    watermark=either(None, Watermark(0.25, 3)),
+    repetition_penalty=either(1, 1.7, 0.5),
+    relative_frequency_penalty=either(0, 2),
+    frequency_penalty=either(0, -1.5),
+    presence_penalty=either(0, 0.7),
+    temperature=either(0, 0.6, 1, 2),
+    top_k=either(0, -1, 1, 40, 10**12),
+    top_p=either(1, 0.9, 0.3, 0),
+    min_p=either(0, 0.05),
+    typical_p=either(1, 0.6),
+    seed=st.integers(0, 2**64 - 1),
+    logprobs=either("processed", "raw"),
+    top_logprobs=either(256, 3),
+)
+MASK = np.packbits(np.arange(704) % 3 == 0, bitorder="little").tobytes()
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.tuples(OPTIONS, either(None, MASK)), min_size=1, max_size=ROWS), st.integers(0, 99)
+)
+def test_any_mix_of_options_gives_each_row_the_references_distribution(on_device, rows, seed):
+    logits, chunks = logits_of(seed), [chunk(slot, *row) for slot, row in enumerate(rows)]
+    for own, result in zip(chunks, on_device(logits, chunks), strict=True):
+        [ours], [theirs] = result.drawn, finish_chunk(own, lambda _: logits).drawn
+        assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
+        assert np.isfinite(ours.logprob)
+        if not own.sampling.temperature:
+            assert ours.token == theirs.token
+
+
+def test_draws_follow_the_distribution_and_the_seed(on_device):
+    logits = np.full(VOCABULARY, -30, np.float32)
+    logits[[3, 200, 300, 700]] = np.log([0.1, 0.2, 0.3, 0.4])
+
+    def draws(seeds):
+        chunks = [chunk(n, Sampling(temperature=1, seed=seed)) for n, seed in enumerate(seeds)]
+        return [result.drawn[0].token for result in on_device(logits, chunks)]
+
+    tokens = [token for n in range(0, 4000, ROWS) for token in draws(range(n, n + ROWS))]
+    shares = np.bincount(tokens, minlength=VOCABULARY)[[3, 200, 300, 700]] / len(tokens)
+    assert shares == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.03)
+    assert [draws([seed])[0] for seed in range(20)] == tokens[:20]
+    assert [draws([seed << 32])[0] for seed in range(20)] != [tokens[0]] * 20
+
+
+@pytest.mark.parametrize(
+    "extreme",
+    [{"repetition_penalty": 1e300}, {"repetition_penalty": 1e-300}, {"temperature": 1e-5}],
+)
+def test_extreme_options_still_give_a_token(on_device, extreme):
+    sampling = dataclasses.replace(Sampling(temperature=1, top_p=0.9), **extreme)
+    [result] = on_device(logits_of(0, 30), [chunk(0, sampling)])
+    assert 0 <= result.drawn[0].token < VOCABULARY
+
+
+def test_logits_that_are_not_numbers_and_an_empty_mask_give_an_error(on_device):
+    broken = logits_of(0)
+    broken[17] = np.nan
+    assert on_device(broken, [chunk(0, Sampling())])[0].error
+    empty, fine = on_device(logits_of(0), [chunk(0, Sampling(), bytes(88)), chunk(1, Sampling())])
+    assert (bool(empty.error), fine.error) == (True, None)

@@ -1,0 +1,62 @@
+"""What holds for the JAX backend as a process."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.jax_backend.test_on_accelerator import check
+from tests.support.checkpoints import make_tiny, to_gguf
+from tests.support.jax_backend import PROGRAMS
+from tests.support.process import BIN, Serving, refusal
+
+COMPILING = re.compile("Compiling |Finished XLA compilation|Compiled ")
+OPTIONS = [
+    {"temperature": 0},
+    {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.02, "seed": 2**63},
+    {"typical_p": 0.5, "logprobs": 20},
+    {"repetition_penalty": 1.3, "frequency_penalty": 1, "logit_bias": {"5": 3}},
+    {"response_format": {"type": "regex", "value": "[0-9]{9}"}},
+    {"echo": True, "logprobs": 2},
+]
+
+
+def test_nothing_compiles_after_ready(on_jax):
+    def ask(number):
+        body = {"prompt": list(range(100 + number, 101 + number * 6)), "max_tokens": 3}
+        on_jax.http.post("/v1/completions", json=body | OPTIONS[number % 6]).raise_for_status()
+
+    for clients in range(1, 5):
+        with ThreadPoolExecutor(clients) as pool:
+            list(pool.map(ask, range(clients * 3, clients * 4 + 2)))
+    before, _, after = on_jax.log.partition("Ready after")
+    assert "Finished XLA compilation" in before
+    assert not COMPILING.search(after)
+
+
+def test_the_check_that_tpu_owners_run(on_jax, oracle):
+    check(on_jax, oracle, tolerance=1e-3, repeats=6)
+
+
+def test_without_a_tpu_its_library_is_never_loaded(on_jax):
+    """libtpu is what would ask a cloud's metadata server. It is installed here."""
+    libraries = Path(f"/proc/{on_jax.popen.pid}/maps").read_text()
+    assert "jaxlib" in libraries
+    assert "libtpu" not in libraries
+    assert "no TPU can be opened" in refusal(
+        "serve", "a/b", "--device=tpu", "--port=0", "--grpc-port=0"
+    )
+
+
+def test_a_gguf_is_served_on_one_core_with_one_thread(tmp_path):
+    model = to_gguf(make_tiny(tmp_path / "tiny"), tmp_path / "tiny.gguf", "Q8_0")
+    flags = ["--backend=jax", "--quantize=int8", f"--cache-dir={PROGRAMS}"]
+    flags += ["--max-batch-size=1", "--max-batch-prefill-tokens=1"]
+    launcher = ["taskset", "--cpu-list", "0", BIN / "arriero"]
+    with Serving(model, *flags, launcher=launcher) as server:
+        assert "Threads: 1" in server.log
+        info = server.http.get("/info").json()
+        assert (info["backend"], info["model_dtype"]) == ("jax", "int8")
+        body = {"prompt": "The", "max_tokens": 4, "ignore_eos": True}
+        assert (
+            server.http.post("/v1/completions", json=body).json()["usage"]["completion_tokens"] == 4
+        )
