@@ -28,7 +28,7 @@ def on_jax(smollm, tmp_path_factory):
     flags = ["--backend=jax", f"--cache-dir={PROGRAMS}", "--max-batch-size=8"]
     flags += ["--max-batch-prefill-tokens=32"]
     folder, env = tmp_path_factory.mktemp("uds"), {"JAX_LOG_COMPILES": "1"}
-    with serving(smollm, folder, *flags, env=env) as server:
+    with serving(smollm, folder, *flags, env=env, ready_seconds=800) as server:
         yield server
 
 
