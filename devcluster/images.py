@@ -28,7 +28,7 @@ def build(archives: Path) -> None:
 
     script = [sys.executable, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
     # Not through `run`, which would hide its progress.
-    compiled = subprocess.run([*script, "--portable"], stdout=subprocess.PIPE, text=True)
+    compiled = subprocess.run([*script, "--portable", "--quick"], stdout=subprocess.PIPE, text=True)
     if compiled.returncode:
         raise SetupError("The images need llama.cpp, which did not compile.")
     say("Building the operator and runtime images (the first time takes a few minutes)")

@@ -26,6 +26,20 @@ PORTABLE = [
     "-DCMAKE_INSTALL_BINDIR=llama_cpp/lib",
 ]
 
+# The package forces llama.cpp's `common` library on. We never load it, and it is two thirds of
+# the build. Only a variable set from inside the project overrides that.
+WITHOUT_COMMON = "set(LLAMA_BUILD_COMMON OFF)\n"
+# Each x86 library takes two CPU-minutes, and ggml has no option for choosing among its fourteen.
+ONLY_AVX2 = r"""
+if(PROJECT_NAME STREQUAL "ggml")
+  file(READ "${PROJECT_SOURCE_DIR}/src/CMakeLists.txt" text)
+  string(REGEX REPLACE "ggml_add_cpu_backend_variant\\(haswell " "KEPT(" text "${text}")
+  string(REGEX REPLACE "ggml_add_cpu_backend_variant\\([a-z0-9]+ +SSE42[^)]*\\)" "" text "${text}")
+  string(REPLACE "KEPT(" "ggml_add_cpu_backend_variant(haswell " text "${text}")
+  file(WRITE "${PROJECT_SOURCE_DIR}/src/CMakeLists.txt" "${text}")
+endif()
+"""
+
 
 def locked_version() -> str:
     lock = tomllib.loads((ROOT / "uv.lock").read_text())
@@ -39,14 +53,12 @@ def cpu_features() -> str:
     return found[0] if found else platform.processor()
 
 
-def compile_wheel(version: str, flags: list[str], folder: Path) -> None:
+def compile_wheel(version: str, flags: list[str], script: str, folder: Path) -> None:
     print(f"Compiling llama.cpp (llama-cpp-python {version}). This happens once.", file=sys.stderr)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        # The package forces llama.cpp's `common` library on. We never load it, and it is two
-        # thirds of the build. Only a variable set from inside the project overrides that.
         override = Path(scratch, "override.cmake")
-        override.write_text("set(LLAMA_BUILD_COMMON OFF)\n")
+        override.write_text(script)
         cmake_args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_INCLUDE={override}", *flags]
         command = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-cache-dir"]
         command += ["--no-binary", "llama-cpp-python", "-w", f"{scratch}/wheel"]
@@ -85,17 +97,23 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", type=Path, help="folder that keeps built wheels")
     parser.add_argument("--portable", action="store_true", help="for any CPU, not just this one")
+    parser.add_argument(
+        "--quick", action="store_true", help="with --portable: on x86, no kernels but AVX2's"
+    )
     args = parser.parse_args()
 
     version = locked_version()
     flags = PORTABLE if args.portable else ["-DGGML_NATIVE=ON"]
+    script = WITHOUT_COMMON + ONLY_AVX2 * args.quick
     key = [*flags, os.environ.get("CMAKE_ARGS", ""), platform.machine()]
+    if args.quick:
+        key.append(ONLY_AVX2)
     if not args.portable:
         key.append(cpu_features())
     digest = hashlib.sha256(repr(key).encode()).hexdigest()[:12]
     folder = args.cache.resolve() / f"llama-cpp-python-{version}-{digest}"
     if not any(folder.glob("*.whl")):
-        compile_wheel(version, flags, folder)
+        compile_wheel(version, flags, script, folder)
     print(next(folder.glob("*.whl")))
 
 
