@@ -1,6 +1,7 @@
 """Prints the milliseconds that the engine's thread works in a JAX decode step at batch 8.
 
-That is the whole step, with dispatching both programs, less the wait for the device's result.
+The first figure is the whole step, less the wait for the device's result. The second is the part
+of it inside JAX: launching both programs, and fetching their result.
 """
 
 import asyncio
@@ -13,13 +14,30 @@ from arriero.backends.jax.devices import start_jax
 from arriero.backends.loading import Sizes
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request, Update
-from arriero.engine.worker import StepReport
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint, text_of
 from benchmarks.peer import CACHE
 from benchmarks.servers import DEFAULT_MODEL
 
 BATCH = 8
+
+
+class TimedRunner:
+    def __init__(self, runner: Any) -> None:
+        self._runner = runner
+        self.seconds = 0.0
+
+    def launch(self, *arguments: Any) -> Any:
+        return self._timed(self._runner.launch, *arguments)
+
+    def fetch(self, launched: Any) -> Any:
+        return self._timed(self._runner.fetch, launched)
+
+    def _timed(self, call: Any, *arguments: Any) -> Any:
+        started = time.thread_time()
+        result = call(*arguments)
+        self.seconds += time.thread_time() - started
+        return result
 
 
 async def main() -> None:
@@ -31,20 +49,21 @@ async def main() -> None:
     tuning = loader.Tuning(64, least_bucket=BATCH, bucket_growth=64, stacked=False, run_ahead=False)
     sizes = Sizes(slots=BATCH, step_tokens=BATCH)
     backend: Any = loader.load(checkpoint, cache, "cpu", devices, sizes, "F32", tuning)
+    backend._runner = runner = TimedRunner(backend._runner)
     tokenizer, _ = text_of(checkpoint, lambda: NotImplemented)
     engine = Engine(backend, tokenizer)
 
     # The thread's own processor time leaves out the waiting, and the device's threads.
-    marks: list[tuple[StepReport, float]] = []
-    engine.on_step = lambda report: marks.append((report, time.thread_time()))
+    marks: list[tuple[float, float]] = []
+    engine.on_step = lambda _: marks.append((time.thread_time(), runner.seconds))
     updates: asyncio.Queue[Update] = asyncio.Queue()
     async with engine.running():
         requests = [Request([1000 + n], 100, ignore_eos=True) for n in range(BATCH)]
         engine.submit(requests, updates.put_nowait)
         while engine.in_flight:
             await updates.get()
-    steps = itertools.pairwise(marks)
-    print(1000 * statistics.median(now - then for (_, then), (_, now) in steps))
+    for clock in zip(*marks, strict=True):
+        print(1000 * statistics.median(now - then for then, now in itertools.pairwise(clock)))
 
 
 if __name__ == "__main__":

@@ -51,10 +51,10 @@ async def served_rate(url: str, batch: list[list[int]]) -> float:
     return float(sum(reply["usage"]["completion_tokens"] for reply in replies) / seconds)
 
 
-def host_milliseconds() -> float:
-    """A decode step at batch 8 through the engine and the paged backend, less the device's time."""
+def host_work() -> str:
     program = [sys.executable, "-m", "benchmarks.host_work"]
-    return float(subprocess.run(program, check=True, stdout=subprocess.PIPE).stdout)
+    whole, in_jax = map(float, subprocess.check_output(program).split())
+    return f"{whole:.2f} ms a step, of which {in_jax:.2f} inside JAX's calls"
 
 
 def main() -> None:
@@ -86,7 +86,7 @@ def main() -> None:
     for name in ("Arriero", "transformers"):
         print(f"| {name} | {' | '.join(spread(rates[name, clients]) for clients in CLIENTS)} |")
     print(f"\nReady after {cold.start_seconds:.1f} s cold, and {server.start_seconds:.1f} s warm.")
-    print(f"Peak memory: {peak:.0f} MB. Host work at batch 8: {host_milliseconds():.2f} ms a step.")
+    print(f"Peak memory: {peak:.0f} MB. Host work at batch 8: {host_work()}.")
 
 
 if __name__ == "__main__":

@@ -14,13 +14,14 @@ from tests.support.scripted import counting, text_tools
 class Bench:
     """An engine over the scripted backend, which raises on any breach of the contract."""
 
-    def __init__(self, tokenizer, script=counting, max_drafts=0, paged=False, **capacity):
+    def __init__(self, tokenizer, script=counting, max_drafts=0, run_ahead=None, **capacity):
+        """With `run_ahead` either way, the backend is the paged one."""
         sizes = {"slots": 4, "sequence_tokens": 512, "total_tokens": 2048, "step_tokens": 32}
         capacity = Capacity(**sizes | {"step_outputs": 8} | capacity)
         self.backend = ScriptedBackend(script, tokenizer.size, capacity)
-        if paged:
+        if run_ahead is not None:
             self.runner = ScriptedRunner(script, shapes := Shapes(capacity))
-            self.backend = PagedBackend(self.runner, shapes, self.backend.description, 8, True)
+            self.backend = PagedBackend(self.runner, shapes, self.backend.description, 8, run_ahead)
         self.engine = Engine(self.backend, tokenizer, max_drafts)
 
     def run(self, *waves):

@@ -3,6 +3,10 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from arriero.backends.contract import Capacity, Sampling
+from arriero.backends.paged.draws import Row, advance_draws, lay_out_draws
+from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
+from arriero.backends.paged.pages import Pages
 from arriero.engine.request import Request
 from tests.engine.test_scheduling import _requests, ids, prompt, repetitive
 from tests.support.scripted import continuation, counting
@@ -13,19 +17,38 @@ from tests.support.scripted import continuation, counting
     waves=st.lists(st.lists(_requests, min_size=1, max_size=6), min_size=1, max_size=3),
     script=st.sampled_from([counting, repetitive]),
     max_drafts=st.sampled_from([0, 3]),
+    run_ahead=st.booleans(),
     slots=st.integers(1, 5),
     page_tokens=st.sampled_from([1, 4, 16]),
     total_tokens=st.sampled_from([112, 160, 512]),
 )
 def test_any_mix_gives_each_request_its_own_tokens(bench, waves, script, max_drafts, **capacity):
-    paged = bench(script, max_drafts, paged=True, sequence_tokens=112, **capacity)
+    paged = bench(script, max_drafts, sequence_tokens=112, **capacity)
     requests = [request for wave in waves for request in wave]
     for request, updates in zip(requests, paged.run(*waves), strict=True):
         assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
 
 
 def test_the_next_step_is_launched_before_this_one_is_fetched(bench):
-    paged = bench(paged=True, page_tokens=4)
+    paged = bench(run_ahead=True, page_tokens=4)
     paged.run([Request(prompt(100, 5), 6), Request(prompt(200, 9), 6)])
     # The prompts; the first decode, with the second behind it; then always one ahead.
     assert paged.runner.events == ["launch", "fetch", "launch", *["launch", "fetch"] * 5]
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=5))
+def test_advancing_a_decode_step_equals_laying_out_the_next(lengths):
+    shapes, pages = Shapes(Capacity(5, 32, 160, 8, 8, 4)), Pages(5, 40, 4)
+    sampling = Sampling(repetition_penalty=1.2)
+
+    def laid_out(more):
+        for slot, length in enumerate(lengths):
+            pages.extend(slot, length + more + 1)
+        spans = [Span(n, at + more, [-1 - n], [at + more]) for n, at in enumerate(lengths)]
+        rows = [Row(n, at + more + 1, 1, sampling) for n, at in enumerate(lengths)]
+        return *lay_out(spans, pages, shapes), lay_out_draws(rows, pages, shapes, 8)
+
+    (bucket, step, draws), (_, next_step, next_draws) = laid_out(0), laid_out(1)
+    tables = {n: pages.of_slot[n] for n, at in enumerate(lengths) if (at + 1) % 4 == 0}
+    assert advance_step(step, shapes, bucket, len(lengths), tables).tolist() == next_step.tolist()
+    assert advance_draws(draws, shapes, tables).options.tolist() == next_draws.options.tolist()

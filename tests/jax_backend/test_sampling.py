@@ -25,11 +25,11 @@ def on_device():
     devices()
     import jax
 
-    from arriero.backends.jax import programs, sampling
+    from arriero.backends.jax import sampling
 
     @jax.jit
     def program(logits, options, *more):
-        return sampling.sample(logits, programs.unpack(draw_packing(SHAPES, ROWS), options), *more)
+        return sampling.sample(logits, draw_packing(SHAPES, ROWS).parts(options), *more)
 
     pages, history = Pages(ROWS, 16, PAGE), np.zeros((17, PAGE), np.int32)
     for slot in range(ROWS):

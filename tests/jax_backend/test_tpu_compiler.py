@@ -87,7 +87,7 @@ def test_the_kernels_inputs_give_jaxs_reference_what_plain_attention_gives(lengt
     devices()
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
-    from arriero.backends.jax import attention, programs
+    from arriero.backends.jax import attention
 
     shapes, pages = Shapes(Capacity(4, 64, 256, 64, 4, 8), least_bucket=16), Pages(4, 32, 8)
     spans = [Span(3 - n, start, [1] * count, []) for n, (start, count) in enumerate(lengths)]
@@ -95,7 +95,7 @@ def test_the_kernels_inputs_give_jaxs_reference_what_plain_attention_gives(lengt
         for span in spans:
             pages.extend(span.slot, min(length, span.start + len(span.tokens)))
     bucket, words = lay_out(spans, pages, shapes)
-    step = programs.unpack(step_packing(shapes, bucket), kernel.jnp.asarray(words))
+    step = step_packing(shapes, bucket).parts(kernel.jnp.asarray(words))
     chance = np.random.default_rng(0)
     queries = kernel.jnp.asarray(chance.normal(size=(bucket, 4, 128)), "float32")
     two_layers = kernel.jnp.asarray(chance.normal(size=(2 * 33, 8, 4, 128)), "float32")

@@ -6,10 +6,6 @@ from arriero.backends.paged.draws import INTEGERS, draw_packing
 from arriero.backends.paged.layout import step_packing
 
 
-def unpack(packing, words):
-    return {name: words[span].reshape(shape) for name, span, shape in packing}
-
-
 class ScriptedRunner:
     def __init__(self, script, shapes):
         self.events = []
@@ -21,12 +17,12 @@ class ScriptedRunner:
 
     def launch(self, bucket, words, draws):
         self.events.append("launch")
-        step = unpack(step_packing(self._shapes, bucket), words)
+        step = step_packing(self._shapes, bucket).parts(words)
         tokens = [self._drawn[-1 - token] if token < 0 else token for token in step["tokens"]]
         self._cache[step["pages"], step["positions"] % self._cache.shape[1]] = tokens
         if draws is None:
             return np.zeros((0, 2), np.int32)
-        options = unpack(draw_packing(self._shapes, draws.bucket), draws.options)["integers"]
+        options = draw_packing(self._shapes, draws.bucket).parts(draws.options)["integers"]
         result = np.zeros((draws.bucket, 2), np.int32)
         for row, (at, values) in enumerate(zip(step["outputs"], options, strict=False)):
             history = self._cache[step["page_table"][step["sequences"][at]]].ravel()

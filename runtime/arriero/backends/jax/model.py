@@ -1,6 +1,7 @@
 """Llama, Mistral, Qwen2 and Qwen3 as pure functions. Each sees one device's share of the arrays."""
 
 from functools import partial
+from operator import itemgetter
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +30,15 @@ def forward(plan: Plan, weights: Tree, cache: Tree, step: Step, drawn: Array) ->
             (weights["layers"], jnp.arange(plan.config.layers)),
         )
     else:
-        for number, own in enumerate(weights["layers"]):
+        for number in range(plan.config.layers):
+            own = jax.tree.map(itemgetter(number), weights["layers"], is_leaf=_is_tuple)
             state = layer(*state, own, jnp.int32(number), step, rotation)
     hidden, kv = state
     return _norm(plan, hidden[step["outputs"]], weights["norm"]), {"kv": kv, "tokens": history}
+
+
+def _is_tuple(node: object) -> bool:
+    return isinstance(node, tuple)
 
 
 def logits(plan: Plan, head: Array, hidden: Array) -> Array:
@@ -60,7 +66,9 @@ def _layer(
     count, size = len(x), plan.config.head_dim
     with jax.named_scope("attention"):
         normed = _norm(plan, x, own["input_layernorm"]["weight"])
-        q, k, v = (_project(plan, normed, own[f"{n}_proj"]).reshape(count, -1, size) for n in "qkv")
+        heads = _project(plan, normed, own["qkv_proj"]).reshape(count, -1, size)
+        groups = plan.heads.groups_per_device
+        q, k, v = heads[:, : -2 * groups], heads[:, -2 * groups : -groups], heads[:, -groups:]
         if "q_norm" in own:
             q, k = _norm(plan, q, own["q_norm"]["weight"]), _norm(plan, k, own["k_norm"]["weight"])
         q, k = _rotate(q, *rotation), _rotate(k, *rotation)
@@ -74,7 +82,7 @@ def _layer(
         x += _project(plan, mixed.reshape(count, -1), own["o_proj"], summed=True)
     with jax.named_scope("mlp"):
         normed = _norm(plan, x, own["post_attention_layernorm"]["weight"])
-        gate, up = (_project(plan, normed, own[name]) for name in ("gate_proj", "up_proj"))
+        gate, up = jnp.split(_project(plan, normed, own["gate_up_proj"]), 2, axis=1)
         return x + _project(plan, jax.nn.silu(gate) * up, own["down_proj"], summed=True), kv
 
 

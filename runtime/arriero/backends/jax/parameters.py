@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from arriero.backends.jax.plan import Plan, Tree
+from arriero.backends.jax.plan import FUSED, Plan, Tree
 from arriero.backends.jax.runner import zeros
 from arriero.model.config import EMBEDDING, HEAD
 from arriero.model.weights import Weights
@@ -28,20 +28,27 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         report(done := done + whole.size)
         return whole
 
+    def load_module(prefix: str, slots: Tree) -> dict[str, NDArray[Any]]:
+        name, quantized = f"{prefix}.weight", "scale" in slots
+        stored = read(name, np.float32 if quantized else slots["weight"].dtype)
+        weight = _arrange_heads(plan, name, stored)
+        parts = _to_int8(weight) if quantized else {"weight": weight}
+        if (name := f"{prefix}.bias") in shapes:
+            parts["bias"] = _arrange_heads(plan, name, read(name, slots["bias"].dtype))
+        elif "bias" in slots:  # Another part of the same matrix has one.
+            parts["bias"] = np.zeros(len(weight), slots["bias"].dtype)
+        return parts
+
     def load_layer(number: int) -> Tree:
+        modules = (n.rpartition(".")[0] for n in shapes if n.startswith(f"model.layers.{number}."))
+        prefixes = {module.rpartition(".")[2]: module for module in modules}
         layer: Tree = {}
-        for name in shapes:
-            if name.startswith(f"model.layers.{number}."):
-                *_, module, part = name.split(".")
-                slots = plan.layer()[module]
-                quantized = part == "weight" and "scale" in slots
-                tensor = _arrange_heads(
-                    plan, name, read(name, np.float32 if quantized else slots[part].dtype)
-                )
-                parts = _to_int8(tensor) if quantized else {part: tensor}
-                layer.setdefault(module, {}).update(
-                    {k: _put(v, slots[k]) for k, v in parts.items()}
-                )
+        for name, slots in plan.layer().items():
+            members = [load_module(prefixes[member], slots) for member in FUSED.get(name, [name])]
+            layer[name] = {
+                part: _put(_fuse(plan, [member[part] for member in members]), slot)
+                for part, slot in slots.items()
+            }
         return layer
 
     names = {"embedding": EMBEDDING, "norm": "model.norm.weight", "head": HEAD}
@@ -50,10 +57,12 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         for key, name in names.items()
         if key in wanted
     }
-    if not plan.stacked:
-        return loaded | {"layers": [load_layer(number) for number in range(plan.config.layers)]}
-    stack = zeros(wanted["layers"])
     shardings = jax.tree.map(lambda array: array.sharding, wanted["layers"])
+    if not plan.stacked:
+        layers = map(load_layer, range(plan.config.layers))
+        joined = jax.tree.map(lambda *each: each if each[0].ndim > 1 else np.stack(each), *layers)
+        return loaded | {"layers": jax.device_put(joined, shardings)}
+    stack = zeros(wanted["layers"])
     insert = jax.jit(_insert, donate_argnums=0, out_shardings=shardings)
     for number in range(plan.config.layers):
         # Waiting keeps at most one layer in flight.
@@ -65,6 +74,15 @@ def _insert(stack: Tree, layer: Tree, number: Array) -> Tree:
     update = partial(jax.lax.dynamic_update_index_in_dim, index=number, axis=0)
     result: Tree = jax.tree.map(update, stack, layer)
     return result
+
+
+def _fuse(plan: Plan, members: list[NDArray[Any]]) -> NDArray[Any]:
+    if len(members) == 1:
+        return members[0]
+    rest = members[0].shape[1:]
+    padded = (_pad(member, (plan.padded(len(member)), *rest)) for member in members)
+    by_device = [member.reshape(plan.devices, -1, *rest) for member in padded]
+    return np.concatenate(by_device, axis=1).reshape(-1, *rest)
 
 
 def _arrange_heads(plan: Plan, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
@@ -86,10 +104,13 @@ def _to_int8(matrix: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
     return {"weight": np.rint(matrix / scale[:, None]).astype(np.int8), "scale": scale}
 
 
+def _pad(tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
+    """With zeros, up to a multiple of the devices."""
+    if tensor.shape == shape:
+        return tensor
+    return np.pad(tensor, [(0, a - b) for a, b in zip(shape, tensor.shape, strict=True)])
+
+
 def _put(tensor: NDArray[Any], wanted: jax.ShapeDtypeStruct) -> Array:
-    if tensor.shape != wanted.shape:  # Zeros, up to a multiple of the devices.
-        tensor = np.pad(
-            tensor, [(0, a - b) for a, b in zip(wanted.shape, tensor.shape, strict=True)]
-        )
-    placed: Array = jax.device_put(tensor, wanted.sharding)
+    placed: Array = jax.device_put(_pad(tensor, wanted.shape), wanted.sharding)
     return placed.block_until_ready()

@@ -18,7 +18,8 @@ Tree = dict[str, Any]
 
 # Each projection's matrix is [outputs, inputs]. Those that widen are split by outputs, and those
 # that follow them by inputs, so that a layer needs two sums between devices.
-_WIDENING = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
+# Those that widen the same input are one matrix, in which each device has its share of each part.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Plan:
     """The TPU's, in place of plain XLA."""
     stacked: bool = False
     """Layers are one array each and run in a loop, which compiles in a fraction of the time. A CPU
-    would copy each layer's weights out of the stack, so there they are apart and unrolled."""
+    would copy each layer's matrices out of the stack, so there they are apart and unrolled."""
 
     @property
     def devices(self) -> int:
@@ -53,47 +54,46 @@ class Plan:
     def array(self, shape: tuple[int, ...], dtype: Any, *split: str | None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*split)))
 
-    def _padded(self, size: int) -> int:
+    def padded(self, size: int) -> int:
         return size + -size % self.devices
 
     def layer(self) -> Tree:
         """One layer's weights, by the last part of their names in transformers."""
         config, heads = self.config, self.heads
-        hidden, inner = config.hidden_size, self._padded(config.intermediate_size)
+        hidden, inner = config.hidden_size, self.padded(config.intermediate_size)
         keys = len(heads.kv_sources()) * config.head_dim
         queries = keys * heads.group_size
-        matrices = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
-        matrices |= {"o_proj": (hidden, queries), "down_proj": (hidden, inner)}
-        matrices |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden)}
+        matrices = {"qkv_proj": (queries + 2 * keys, hidden), "o_proj": (hidden, queries)}
+        matrices |= {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
         norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
         if config.family == "qwen3":
             norms |= {"q_norm": config.head_dim, "k_norm": config.head_dim}
 
         layer = {name: {"weight": self.array((size,), self.dtype)} for name, size in norms.items()}
         for name, shape in matrices.items():
-            rows, columns = (AXIS, None) if name in _WIDENING else (None, AXIS)
+            rows, columns = (AXIS, None) if name in FUSED else (None, AXIS)
             layer[name] = {
                 "weight": self.array(shape, jnp.int8 if self.int8 else self.dtype, rows, columns)
             }
             if self.int8:
                 layer[name]["scale"] = self.array(shape[:1], jnp.float32, rows)
-            if name in config.biased:
+            if config.biased.intersection(FUSED.get(name, [name])):
                 layer[name]["bias"] = self.array(shape[:1], self.dtype, rows)
         return layer
 
     def weights(self) -> Tree:
         config = self.config
 
-        def stack(one: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def of_all_layers(one: jax.ShapeDtypeStruct) -> Any:
+            # Vectors are always stacked, as each array adds to the cost of a launch.
+            if one.ndim > 1 and not self.stacked:
+                return (one,) * config.layers
             return self.array((config.layers, *one.shape), one.dtype, None, *one.sharding.spec)
 
         vocabulary = self.array(
-            (self._padded(config.vocab_size), config.hidden_size), self.dtype, AXIS
+            (self.padded(config.vocab_size), config.hidden_size), self.dtype, AXIS
         )
-        layers = (
-            jax.tree.map(stack, self.layer()) if self.stacked else [self.layer()] * config.layers
-        )
-        weights = {"embedding": vocabulary, "layers": layers}
+        weights = {"embedding": vocabulary, "layers": jax.tree.map(of_all_layers, self.layer())}
         weights["norm"] = self.array((config.hidden_size,), self.dtype)
         return weights if config.tied else weights | {"head": vocabulary}
 

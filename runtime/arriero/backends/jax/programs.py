@@ -16,11 +16,6 @@ from arriero.backends.jax import model, sampling
 from arriero.backends.jax.plan import Plan, Tree, specs
 from arriero.backends.paged.draws import draw_packing, mask_bytes
 from arriero.backends.paged.layout import step_packing
-from arriero.backends.paged.packing import Packing
-
-
-def unpack(packing: Packing, words: Array) -> dict[str, Array]:
-    return {name: words[span].reshape(shape) for name, span, shape in packing}
 
 
 def drawn_tokens(plan: Plan) -> jax.ShapeDtypeStruct:
@@ -42,7 +37,7 @@ def lower_forward(plan: Plan, tokens: int) -> Lowered:
     packing = step_packing(plan.shapes, tokens)
 
     def forward(weights: Tree, cache: Tree, step: Array, drawn: Array) -> tuple[Array, Tree]:
-        hidden, cache = model.forward(plan, weights, cache, unpack(packing, step), drawn)
+        hidden, cache = model.forward(plan, weights, cache, packing.parts(step), drawn)
         return jnp.pad(hidden, ((0, len(drawn) - len(hidden)), (0, 0))), cache
 
     inputs = (
@@ -62,7 +57,7 @@ def lower_sample(plan: Plan, rows: int) -> Lowered:
         head: Array, hidden: Array, history: Array, options: Array, biases: Array, masks: Array
     ) -> tuple[Array, Array, Array]:
         logits = model.logits(plan, head, hidden[:rows])
-        full = sampling.sample(logits, unpack(packing, options), biases, masks, history)
+        full = sampling.sample(logits, packing.parts(options), biases, masks, history)
         return jnp.pad(full[:, 0].clip(0), (0, len(hidden) - rows)), full[:, :2], full
 
     options = plan.array((packing.size,), jnp.int32)

@@ -1,9 +1,9 @@
 """The backend contract on any device that can launch a step without waiting for it.
 
 While sequences only decode, the next step is known but for its tokens, and those are on the device.
-So it is launched before this step's result is fetched, and the device works while the engine
-detokenizes and schedules. If the engine then asks for something else, that guess is dropped: it
-wrote only past the end of each sequence.
+So it is laid out while this one runs. With `run_ahead` it is launched then too, and the device works
+while the engine detokenizes and schedules. If the engine then asks for something else, that guess
+is dropped: it wrote only past the end of each sequence.
 """
 
 import math
@@ -21,8 +21,8 @@ from arriero.backends.contract import (
     ChunkResult,
     Description,
 )
-from arriero.backends.paged.draws import Draws, Row, lay_out_draws
-from arriero.backends.paged.layout import Shapes, Span, lay_out
+from arriero.backends.paged.draws import Draws, Row, advance_draws, lay_out_draws
+from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
 from arriero.backends.paged.packing import Words
 from arriero.backends.paged.pages import Pages
 
@@ -40,14 +40,17 @@ class Runner(Protocol[Launched]):
     def close(self) -> None: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class _Flight(Generic[Launched]):
-    launched: Launched
+    bucket: int
+    step: Words
+    draws: Draws | None
     rows: list[Row]
     first_row: dict[int, int]
     """By slot. A slot that changes is taken out."""
+    launched: Launched | None = None
     fed: dict[int, int] = field(default_factory=dict)
-    """Of a step that ran ahead: the token that each slot got, once it is known."""
+    """Of a guess: the token that each slot got, once it is known."""
 
 
 class PagedBackend(Generic[Launched]):
@@ -67,65 +70,95 @@ class PagedBackend(Generic[Launched]):
         self._run_ahead = run_ahead
         page = capacity.page_tokens
         self._pages = Pages(capacity.slots, capacity.total_tokens // page, page)
-        self._ahead: _Flight[Launched] | None = None
+        self._guess: _Flight[Launched] | None = None
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        ahead, self._ahead = self._ahead, None
-        flights = []
-        if ahead:
-            guessed = {chunk.slot for chunk in chunks if _was_guessed(chunk, ahead)}
-            for slot in ahead.first_row.keys() - guessed:
-                self._pages.truncate(slot, ahead.rows[ahead.first_row.pop(slot)].length - 1)
-            flights += [ahead] if guessed else []
-        if fresh := [c for c in chunks if not (ahead and c.slot in ahead.first_row)]:
+        flights, fresh = [], chunks
+        if guess := self._confirmed(chunks):
+            flights, fresh = [guess], [c for c in chunks if c.slot not in guess.first_row]
+        if fresh:
             spans = [Span(c.slot, c.start, c.tokens, c.outputs) for c in fresh]
-            flights.append(self._launch(spans, [row for c in fresh for row in _rows(c)]))
-        if self._run_ahead and len(flights) == 1 and all(map(_only_decodes, chunks)):
-            self._ahead = self._launch_next(chunks, flights[0])
+            flights.append(self._lay_out(spans, [row for c in fresh for row in _rows(c)]))
+        launches = [self._launch(flight) for flight in flights]
+        if not fresh or (not guess and all(map(_only_decodes, chunks))):
+            self._guess = self._following(chunks, flights[0])
+            if self._guess and self._run_ahead:
+                self._launch(self._guess)
 
         results = {}
-        for flight in flights:
-            words = self._runner.fetch(flight.launched)
+        for flight, launched in zip(flights, launches, strict=True):
+            words = self._runner.fetch(launched)
+            tokens = words[:, 0].tolist()
             for chunk in chunks:
-                if (first := flight.first_row.get(chunk.slot)) is not None:
+                if (first := flight.first_row.get(chunk.slot)) is None:
+                    continue
+                if flight is guess and tokens[first] >= 0 and chunk.sampling.logprobs == "none":
+                    results[chunk.slot] = ChunkResult([Choice(tokens[first])])
+                else:
                     results[chunk.slot] = _result(chunk, words[first:])
-        if self._ahead:
-            self._ahead.fed = {slot: r.drawn[0].token for slot, r in results.items() if r.drawn}
+                if self._guess:
+                    self._guess.fed[chunk.slot] = tokens[first]
         return [results[chunk.slot] for chunk in chunks]
 
-    def _launch(self, spans: list[Span], rows: list[Row]) -> _Flight[Launched]:
+    def _confirmed(self, chunks: Sequence[Chunk]) -> _Flight[Launched] | None:
+        """The guess, cut down to the chunks that it got right."""
+        guess, self._guess = self._guess, None
+        if guess is None:
+            return None
+        right = {chunk.slot for chunk in chunks if _was_guessed(chunk, guess)}
+        if guess.launched is None and not len(right) == len(chunks) == len(guess.rows):
+            right = set()  # Nothing is spent yet, and one step costs less than two.
+        for slot in guess.first_row.keys() - right:
+            self._pages.truncate(slot, guess.rows[guess.first_row.pop(slot)].length - 1)
+        return guess if right else None
+
+    def _launch(self, flight: _Flight[Launched]) -> Launched:
+        if flight.launched is None:
+            flight.launched = self._runner.launch(flight.bucket, flight.step, flight.draws)
+        return flight.launched
+
+    def _lay_out(self, spans: list[Span], rows: list[Row]) -> _Flight[Launched]:
         first_row, count = {}, 0
         for span in spans:
             self._pages.extend(span.slot, span.start + len(span.tokens))
             first_row[span.slot], count = count, count + len(span.outputs)
         bucket, step = lay_out(spans, self._pages, self._shapes)
         draws = lay_out_draws(rows, self._pages, self._shapes, self._vocab_size) if rows else None
-        return _Flight(self._runner.launch(bucket, step, draws), rows, first_row)
+        return _Flight(bucket, step, draws, rows, first_row)
 
-    def _launch_next(
+    def _following(
         self, chunks: Sequence[Chunk], flight: _Flight[Launched]
     ) -> _Flight[Launched] | None:
-        if max(chunk.end for chunk in chunks) >= self.capacity.sequence_tokens:
-            return None
-        if sum(self._pages.lacking(c.slot, c.end + 1) for c in chunks) > self._pages.free:
-            return None
-        spans = [Span(c.slot, c.end, [-1 - flight.first_row[c.slot]], [c.end]) for c in chunks]
+        pages, limit = self._pages, self.capacity.sequence_tokens
         rows = [Row(c.slot, c.end + 1, c.prompt_length, c.sampling) for c in chunks]
-        return self._launch(spans, rows)
+        turning = [n for n, c in enumerate(chunks) if not c.end % pages.page_tokens]
+        if len(turning) > pages.free or any(row.length > limit for row in rows):
+            return None
+        first_row = {row.slot: number for number, row in enumerate(rows)}
+        if first_row != flight.first_row or len(rows) != len(flight.rows) or not flight.draws:
+            spans = [Span(c.slot, c.end, [-1 - flight.first_row[c.slot]], [c.end]) for c in chunks]
+            return self._lay_out(spans, rows)
+        # The same sequences in the same rows, so nearly all of the arrays stay as they are.
+        for number in turning:
+            pages.extend(rows[number].slot, rows[number].length)
+        tables = {number: pages.of_slot[rows[number].slot] for number in turning}
+        step = advance_step(flight.step, self._shapes, flight.bucket, len(rows), tables)
+        draws = advance_draws(flight.draws, self._shapes, tables)
+        return _Flight(flight.bucket, step, draws, rows, first_row)
 
     def share(self, source: int, target: int, length: int) -> int:
         return self._pages.share(source, target, length)
 
     def truncate(self, slot: int, length: int) -> int:
-        if self._ahead:
-            self._ahead.first_row.pop(slot, None)
+        if self._guess:
+            self._guess.first_row.pop(slot, None)
         return self._pages.truncate(slot, length)
 
     def release(self, slot: int) -> None:
         self.truncate(slot, 0)
 
     def close(self) -> None:
-        self._ahead = None
+        self._guess = None
         self._runner.close()
 
 
@@ -135,12 +168,12 @@ def _only_decodes(chunk: Chunk) -> bool:
     return plain and chunk.draw and chunk.prompt_length < chunk.end == chunk.start + 1
 
 
-def _was_guessed(chunk: Chunk, ahead: _Flight[Launched]) -> bool:
-    if chunk.slot not in ahead.first_row or not _only_decodes(chunk):
+def _was_guessed(chunk: Chunk, guess: _Flight[Launched]) -> bool:
+    if chunk.slot not in guess.first_row or not _only_decodes(chunk):
         return False
-    guess = Row(chunk.slot, chunk.end, chunk.prompt_length, chunk.sampling)
-    same_token = ahead.fed.get(chunk.slot) == chunk.history[chunk.start]
-    return same_token and ahead.rows[ahead.first_row[chunk.slot]] == guess
+    row = guess.rows[guess.first_row[chunk.slot]]
+    same_token = guess.fed.get(chunk.slot) == chunk.history[chunk.start]
+    return same_token and row[1:4] == (chunk.end, chunk.prompt_length, chunk.sampling)
 
 
 def _rows(chunk: Chunk) -> list[Row]:

@@ -1,7 +1,6 @@
 """A step's sampling options as arrays of a fixed shape, for a sampler that runs on the device."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -43,8 +42,8 @@ class Row(NamedTuple):
     allowed: bytes | None = None
 
 
-@dataclass(frozen=True)
-class Draws:
+class Draws(NamedTuple):
+    rows: int
     bucket: int
     options: Words
     """As `draw_packing` describes it."""
@@ -103,7 +102,18 @@ def lay_out_draws(rows: Sequence[Row], pages: Pages, shapes: Shapes, vocab_size:
     part["integers"][: len(rows)] = np.array(integers, np.int64).astype(np.int32)
     part["floats"].view(np.float32)[: len(rows)] = np.clip(floats, -_FLOAT32_MAX, _FLOAT32_MAX)
     wants_top = any(row.sampling.top_logprobs for row in rows)
-    return Draws(bucket, options, biases, masks, wants_top)
+    return Draws(len(rows), bucket, options, biases, masks, wants_top)
+
+
+def advance_draws(draws: Draws, shapes: Shapes, tables: Mapping[int, list[int]]) -> Draws:
+    """What goes with `advance_step`."""
+    options = draws.options.copy()
+    options[: draws.rows * len(INTEGERS) : len(INTEGERS)] += 1  # The lengths.
+    if tables:
+        page_table = draw_packing(shapes, draws.bucket).parts(options)["page_table"]
+        for row, table in tables.items():
+            page_table[row, len(table) - 1] = table[-1]
+    return Draws(draws.rows, draws.bucket, options, *draws[3:])
 
 
 def _fill_masks(masks: NDArray[np.uint8], row: Row, sampling: Sampling, vocab_size: int) -> None:

@@ -1,10 +1,12 @@
 """A step's tokens as arrays of a fixed shape."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
+
+import numpy as np
 
 from arriero.backends.contract import Capacity
 from arriero.backends.paged.packing import Packing, Words
@@ -25,7 +27,7 @@ class Span(NamedTuple):
     """Positions."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # It keys caches in every step, and so is hashed by identity.
 class Shapes:
     """Every size that a program is compiled for."""
 
@@ -126,3 +128,27 @@ def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, W
     for name, count in (("sequence", len(spans)), ("single", len(singles)), ("tile", len(tiles))):
         part[f"{name}_count"][...] = count
     return bucket, buffer
+
+
+def advance_step(
+    step: Words, shapes: Shapes, bucket: int, count: int, tables: Mapping[int, list[int]]
+) -> Words:
+    """The step after one in which `count` sequences had a token each, on the tokens that it draws.
+
+    `tables` has the pages of each row that starts a new one.
+    """
+    change, tokens = _step_change(shapes, bucket, count)
+    step = step + change
+    step[:count] = tokens
+    if tables:
+        part = step_packing(shapes, bucket).parts(step)
+        for row, table in tables.items():
+            part["pages"][row] = part["page_table"][row, len(table) - 1] = table[-1]
+    return step
+
+
+@lru_cache(maxsize=16)
+def _step_change(shapes: Shapes, bucket: int, count: int) -> tuple[Words, Words]:
+    change, part = step_packing(shapes, bucket).new()
+    part["positions"][:count] = part["lengths"][:count] = 1
+    return change, -1 - np.arange(count, dtype=np.int32)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,4 +24,8 @@ class Packing:
     def new(self) -> tuple[Words, dict[str, Words]]:
         """A buffer of zeros, and views of its parts. Never reused: a device may still read it."""
         buffer = np.zeros(self.size, np.int32)
-        return buffer, {name: buffer[span].reshape(shape) for name, span, shape in self}
+        return buffer, self.parts(buffer)
+
+    def parts(self, buffer: Any) -> dict[str, Any]:
+        """Views of a buffer in any framework."""
+        return {name: buffer[span].reshape(shape) for name, span, shape in self}
