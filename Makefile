@@ -9,8 +9,8 @@ UV_VERSION := 0.13.15
 TOOLS := $(DEV_CACHE)/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
 BIN := .venv/bin
-# PORTABLE=1 compiles for any CPU, as the images do. It takes twice as long.
-LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels $(if $(PORTABLE),--portable)
+# PORTABLE=1 takes the build that the private cluster's images need, and so saves a second one.
+LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels $(if $(PORTABLE),--portable --quick)
 # llama-cpp-python is compiled by our own script: its default build takes three times as long.
 SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-package llama-cpp-python
 
@@ -19,7 +19,7 @@ export UV_SYSTEM_CERTS ?= 1
 # As pip does. Where Python may not write its own bytecode, every start would take seconds more.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test lint format protos bench bench-jax soak
+.PHONY: help run setup test test-xla lint format protos bench bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,6 +31,10 @@ setup: .venv/.everything ## Install all commands, backends and development tools
 
 test: setup ## Run the tests that need no cluster
 	$(BIN)/pytest $(ARGS)
+
+test-xla: .venv-xla/.everything ## Run the torch backend's tests on torch_xla, which pins its own torch
+	TEST_TORCH=torch-xla .venv-xla/bin/pytest tests/backends/test_conformance.py \
+	  tests/backends/test_device_samplers.py tests/torch_backend/test_numerics.py tests/xla $(ARGS)
 
 lint: setup ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .
@@ -49,7 +53,14 @@ bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
 
 bench-jax: setup ## Compare the JAX backend with transformers
-	$(BIN)/python -m benchmarks.jax_backend $(ARGS)
+	$(BIN)/python -m benchmarks.versus_transformers jax $(ARGS)
+
+bench-torch: setup ## Compare the torch backend with transformers
+	$(BIN)/python -m benchmarks.versus_transformers torch $(ARGS)
+
+bench-gpu: setup ## Check and time a GPU on Llama 3.1 8B's shape, with no download
+	$(BIN)/pytest tests/torch_backend/test_kernels.py
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 soak: setup ## Load a server for five minutes with clients that hang up
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -60,7 +71,7 @@ crds: setup ## Regenerate the CRD from the operator's typed spec
 	$(BIN)/python -m arriero_operator.crd > crds/inferenceservices.yaml
 	cp crds/inferenceservices.yaml charts/arriero/files/
 
-images: ## Build the images: REGISTRY=... [VARIANTS='cpu cuda tpu'] [TAG=...] [PUSH=1]
+images: ## Build the images: REGISTRY=... [VARIANTS='cpu cuda tpu xla'] [TAG=...] [PUSH=1]
 	@scripts/build_images.sh
 
 # The private cluster needs root and cgroup v1. See docs/kubernetes.md.
@@ -101,5 +112,10 @@ $(UV):
 	@touch $@
 
 .venv/.everything: .venv/.runtime
-	$(SYNC) --extra llamacpp --extra operator --extra jax --extra tpu
+	$(SYNC) --extra llamacpp --extra operator --extra jax --extra tpu --extra torch
+	@touch $@
+
+.venv-xla/.everything: pyproject.toml uv.lock scripts/build_llama_wheel.py | $(UV)
+	UV_PROJECT_ENVIRONMENT=.venv-xla $(SYNC) --no-dev --extra llamacpp --extra xla --group xla-tests
+	wheel=$$($(LLAMA_WHEEL)) && $(UV) pip install --python .venv-xla --no-deps --reinstall "$$wheel"
 	@touch $@

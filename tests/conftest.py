@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from arriero.backends.hardware import find_gpus
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile(
@@ -21,6 +23,9 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith("ARRIERO_") and name != "ARRIERO_DEV_CACHE":
         del os.environ[name]
+
+# Triton reads this when it is imported, which torch may do at any time.
+os.environ["TRITON_INTERPRET"] = "0" if find_gpus() else "1"
 
 
 @pytest.fixture(scope="session")

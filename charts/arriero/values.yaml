@@ -1,7 +1,7 @@
 image:
   # Required: where `make images REGISTRY=...` put arriero-operator and arriero-runtime.
   registry: ""
-  # Defaults to the chart's appVersion. The CUDA and TPU images have -cuda and -tpu after it.
+  # Defaults to the chart's appVersion. The other runtime images have -cuda, -tpu or -xla after it.
   tag: ""
   pullPolicy: IfNotPresent
   # Names of Secrets. They must exist in the operator's namespace and in each model's.
@@ -12,6 +12,7 @@ runtime:
   image: ""
   cudaImage: ""
   tpuImage: ""
+  xlaImage: ""
   # A mirror of the Hugging Face Hub.
   hubEndpoint: ""
   # How long a pod may take to download, convert and load its model.

@@ -8,6 +8,7 @@ class Config:
     runtime_image: str = "arriero-runtime:latest"
     cuda_image: str | None = None
     tpu_image: str | None = None
+    xla_image: str | None = None
     image_pull_policy: str = "IfNotPresent"
     image_pull_secrets: tuple[str, ...] = ()
     hub_endpoint: str | None = None
@@ -22,10 +23,13 @@ class Config:
     namespaces: tuple[str, ...] | None = None
     resync_seconds: int = 120
 
-    def image_for(self, kind: str) -> str:
-        if kind == "cpu":
+    def image_for(self, kind: str, backend: str = "llamacpp") -> str:
+        """The one that has the backend, which may be an accelerator's even for a CPU."""
+        by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
+        suffix = "cuda" if kind == "gpu" else by_backend.get(backend)
+        if suffix is None:
             return self.runtime_image
-        given, suffix = (self.cuda_image, "cuda") if kind == "gpu" else (self.tpu_image, "tpu")
+        given = {"cuda": self.cuda_image, "tpu": self.tpu_image, "xla": self.xla_image}[suffix]
         tagged = self.runtime_image.partition("@")[0]  # The CPU image's digest is not theirs.
         if ":" not in tagged.rpartition("/")[2]:
             tagged += ":latest"

@@ -40,6 +40,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--runtime-image", help="the image that inspects models, and serves them on a CPU")
     add("--cuda-image", help="for GPUs (default: the above, with -cuda after its tag)")
     add("--tpu-image", help="for TPUs (default: the above, with -tpu after its tag)")
+    add("--xla-image", help="for torch-xla (default: the above, with -xla after its tag)")
     add("--image-pull-policy", choices=["Always", "IfNotPresent", "Never"])
     add("--image-pull-secret", dest="image_pull_secrets", action="append", help="may be repeated")
     add("--hub-endpoint", help="a mirror of the Hugging Face Hub")

@@ -184,7 +184,7 @@ class Spec(Model):
     """What to serve."""
     hardware: list[HardwareOption] = Field([], max_length=16)
     """Options in order of preference. Default: tpu, gpu, and cpu if no accelerator could fit."""
-    backend: Literal["auto", "llamacpp", "jax"] = "auto"
+    backend: Literal["auto", "llamacpp", "jax", "torch", "torch-xla"] = "auto"
     """What runs the model. With auto, the runtime chooses."""
     limits: Limits = Limits()
     """Bounds on requests. The runtime chooses those that are not given."""

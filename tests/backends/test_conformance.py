@@ -14,8 +14,10 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from tests.support.jax_backend import load_jax
 from tests.support.scripted import noisy, text_tools
+from tests.support.torch_backend import ON_XLA, TORCH, load_torch
 
 VOCABULARY = 49152
+OTHERS = ["scripted", "scripted in pages", "llamacpp", "jax"]
 GREEDY = Sampling(logprobs="raw", top_logprobs=3)
 STORY = (
     "The mule driver counted his animals at dawn: one, two, three, four, five, six, seven. "
@@ -23,7 +25,7 @@ STORY = (
 )
 
 
-@pytest.fixture(scope="module", params=["scripted", "scripted in pages", "llamacpp", "jax"])
+@pytest.fixture(scope="module", params=[TORCH] if ON_XLA else [*OTHERS, TORCH])
 def loaded(request, smollm, cache_dir):
     sizes = Sizes(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
     if request.param == "llamacpp":
@@ -32,6 +34,8 @@ def loaded(request, smollm, cache_dir):
         backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
     elif request.param == "jax":
         backend = load_jax(smollm, sizes=sizes, run_ahead=True, tries_largest=True)
+    elif request.param == TORCH:
+        backend = load_torch(smollm, sizes=sizes, run_ahead=True)
     else:
         page = 8 if "pages" in request.param else 1
         capacity = Capacity(4, 256, 256, 128, 64, page)

@@ -39,8 +39,8 @@ def test_a_truncated_gguf(tiny_gguf, tmp_path):
 
 
 def test_an_unsupported_architecture_in_safetensors(tiny, tmp_path):
-    line = serve_fails(copy_with(tiny, tmp_path / "m", model_type="gpt_neox"))
-    assert "'gpt_neox' is not supported in safetensors; use a Llama" in line
+    line = serve_fails(copy_with(tiny, tmp_path / "m", architectures=["BertModel"]))
+    assert "'BertModel'] is not supported in safetensors; use a model that generates" in line
 
 
 def test_an_unsupported_architecture_in_gguf(tiny_gguf, tmp_path):

@@ -17,9 +17,10 @@ from arriero_operator.render.rollout import SURGE
 from tests.operator.specs import GOOD, model
 from tests.operator.world import CONFIG, World, demand_of
 from tests.support.llamas import FACTS_8B
-from tests.support.nodes import GKE, cpu, t4, tpu
+from tests.support.nodes import GKE, cpu, h100, t4, tpu
 
 OWNER = {"name": "llm", "namespace": "team", "uid": "u1"}
+GEMMA = dataclasses.replace(FACTS_8B, architecture="gemma2")
 ROOMY = {"resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2}}}
 
 
@@ -123,6 +124,22 @@ def test_two_gpus_get_shared_memory_of_the_size_that_was_requested_for_it():
     assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}} in pod["volumes"]
     assert "NVIDIA_VISIBLE_DEVICES" not in str(container["env"])
     assert (container["image"], pod["runtimeClassName"]) == ("r:latest-cuda", "nvidia")
+
+
+@pytest.mark.parametrize(
+    ("facts", "spec", "node", "backend", "image"),
+    [
+        (FACTS_8B, {}, h100(), "torch", "runtime:1-cuda"),
+        (FACTS_8B, model(quantization="Q8_0"), h100(), "llamacpp", "runtime:1-cuda"),
+        (FACTS_8B, {"backend": "jax"}, cpu(), "jax", "runtime:1-tpu"),
+        (GEMMA, {}, cpu(), "torch", "runtime:1-cuda"),
+        (GEMMA, {}, tpu("v6e", 1), "torch-xla", "runtime:1-xla"),
+    ],
+)
+def test_the_image_has_the_backend(facts, spec, node, backend, image):
+    placement = World(node).place(facts=facts, **spec).placement
+    pod = render_pod("llm", demand_of(facts, **spec), placement.pool, CONFIG)["spec"]
+    assert (placement.backend, pod["containers"][0]["image"]) == (backend, image)
 
 
 def test_a_template_adds_to_the_placement_and_cannot_undo_it():

@@ -50,6 +50,8 @@ def test_the_smallest_allocation_of_the_first_kind_that_fits(facts, nodes, hardw
         ({"hardware": [{"kind": "gpu", "type": "t4", "count": 1}, {"kind": "cpu"}]}, "cpu"),
         ({"limits": {"maxTotalTokens": 65536}}, "4 x v5e"),
         ({"backend": "llamacpp"}, "1 x l4"),
+        ({"backend": "torch"}, "1 x l4"),
+        ({"backend": "torch-xla"}, "1 x v6e"),  # It uses one chip, and a v5e is too small.
         (model(quantization="q4_k_m"), "1 x t4"),
         (model(quantization="int8"), "1 x v5e"),
         ({"podTemplate": {"spec": {"nodeSelector": {"pool": "h100"}}}}, "1 x h100"),
@@ -189,7 +191,7 @@ def test_nothing_fits_says_what_is_needed_what_there_is_and_what_would_help():
 
 
 def test_the_disk_counts_unless_a_claim_holds_the_cache():
-    small = l4(disk="20Gi")
+    small = l4(disk="12Gi")
     assert "set cache.claimName" in World(small).place().problem
     cached = World(small).place(cache={"claimName": "cache"})
     assert "ephemeral-storage" not in cached.placement.requests

@@ -32,7 +32,14 @@ def on_jax(smollm, tmp_path_factory):
         yield server
 
 
-@pytest.fixture(scope="session", params=["f16", "on_jax"])
+@pytest.fixture(scope="session")
+def on_torch(smollm, cache_dir, tmp_path_factory):
+    flags = ["--backend=torch", "--device=cpu", f"--cache-dir={cache_dir}"]
+    with serving(smollm, tmp_path_factory.mktemp("uds"), *flags) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["f16", "on_jax", "on_torch"])
 def real(request):
     """The real model on each backend."""
     return request.getfixturevalue(request.param)

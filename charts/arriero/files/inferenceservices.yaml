@@ -194,6 +194,8 @@ spec:
                 - auto
                 - llamacpp
                 - jax
+                - torch
+                - torch-xla
                 type: string
               limits:
                 properties:

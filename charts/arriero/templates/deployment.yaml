@@ -50,7 +50,7 @@ spec:
             - {{ print "--image-pull-secret=" . | quote }}
             {{- end }}
             {{- $runtime := .Values.runtime }}
-            {{- range $flag, $value := dict "cuda-image" $runtime.cudaImage "tpu-image" $runtime.tpuImage "hub-endpoint" $runtime.hubEndpoint "gpu-runtime-class" $runtime.gpuRuntimeClass }}
+            {{- range $flag, $value := dict "cuda-image" $runtime.cudaImage "tpu-image" $runtime.tpuImage "xla-image" $runtime.xlaImage "hub-endpoint" $runtime.hubEndpoint "gpu-runtime-class" $runtime.gpuRuntimeClass }}
             {{- if $value }}
             - {{ printf "--%s=%s" $flag $value | quote }}
             {{- end }}

@@ -78,9 +78,8 @@ def misfit(demand: Demand, pool: Pool) -> str | None:
         return _over_limit(demand, pool)
     if not pool.device_memory_bytes:
         return "no label tells its memory; install GPU feature discovery, or give its type"
-    # JAX pads heads and llama.cpp splits by layer, but safetensors are placed to suit any backend.
-    any_count = demand.backend(pool.kind) == "jax" or demand.facts.format == "gguf"
-    if not any_count and not memory.can_shard(demand.facts, pool.count):
+    # JAX pads heads, llama.cpp splits by layer, and torch-xla uses one chip.
+    if demand.backend(pool.kind) == "torch" and not memory.can_shard(demand.facts, pool.count):
         return f"the model's {demand.facts.heads} heads cannot be split {pool.count} ways"
     needed = demand.size(pool).needed_bytes
     if needed > pool.device_memory_bytes:

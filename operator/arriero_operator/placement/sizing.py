@@ -94,7 +94,10 @@ class Demand:
         return limits.max_total_tokens or max(usual, longest_prompt + 1)
 
     def backend(self, kind: memory.DeviceKind) -> str:
-        return memory.default_backend(kind) if self.spec.backend == "auto" else self.spec.backend
+        if self.spec.backend != "auto":
+            return self.spec.backend
+        facts, asked = self.facts, (self.spec.model.quantization or "").upper() or None
+        return memory.default_backend(kind, facts.format == "gguf", facts.needs_transformers, asked)
 
     def weight_type(self, kind: memory.DeviceKind) -> str:
         asked = self.spec.model.quantization
@@ -107,11 +110,12 @@ class Demand:
     def obstacle(self, kind: memory.DeviceKind) -> str | None:
         """Why no hardware of this kind can serve the spec."""
         backend, asked = self.backend(kind), (self.spec.model.quantization or "").upper()
-        if kind == "tpu" and backend == "llamacpp":
-            return "the llamacpp backend cannot use a TPU"
-        if asked and (
-            asked not in memory.JAX_WEIGHT_TYPES[kind] if backend == "jax" else asked == "INT8"
-        ):
+        if (backend, kind) in (("llamacpp", "tpu"), ("torch", "tpu"), ("torch-xla", "gpu")):
+            return f"the {backend} backend cannot use a {kind.upper()}"
+        if self.facts.needs_transformers and not backend.startswith("torch"):
+            return f"the {backend} backend lacks the architecture {self.facts.architecture}"
+        types = memory.JAX_WEIGHT_TYPES if backend == "jax" else memory.TORCH_WEIGHT_TYPES
+        if asked and (asked == "INT8" if backend == "llamacpp" else asked not in types[kind]):
             return f"the {backend} backend cannot serve the quantization {asked} there"
         return None
 
@@ -142,6 +146,7 @@ class Demand:
             budget = int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE)
             shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.count * (pool.count > 1)
             host = memory.host_bytes(facts, pool.kind, pool.count) + shared_memory
+            host += needs.weights * (backend == "torch-xla")  # It loads on the host first.
             cpu = 1000 * (1 + pool.count)
         else:
             budget = given.get("memory", 0)

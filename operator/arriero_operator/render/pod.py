@@ -31,14 +31,13 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
     port_name = "runtime" if spec.tgi_router else "http"
     port = _PORT_BEHIND_ROUTER if spec.tgi_router else names.HTTP_PORT
     runtime |= {
+        "image": config.image_for(pool.kind, size.backend),
         "args": _arguments(name, demand, pool, size),
         "ports": [_port(port_name, port), _port("grpc", names.GRPC_PORT)],
         "resources": size.resources,
         "lifecycle": _PRE_STOP,
         **_probes(port_name, config),
     }
-    if (size.backend, pool.kind) == ("jax", "cpu"):
-        runtime["image"] = config.image_for("tpu")  # The one that has JAX.
     runtime["env"] += common.from_secret("ARRIERO_API_KEY", spec.api_key_secret_ref)
     pod["terminationGracePeriodSeconds"] = UNROUTE_SECONDS + DRAIN_SECONDS + 10
     pod["topologySpreadConstraints"] = [
@@ -73,7 +72,7 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
 
 def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
     spec, limits = demand.spec, demand.spec.limits
-    # JAX sizes its cache from the memory that it finds free, which is safer than our estimate.
+    # The others size their cache from the memory that is free, which is safer than our estimate.
     sets_cache = size.backend == "llamacpp" or pool.kind == "cpu" or pool.fraction == "share"
     # Without a limit the runtime would start a thread for each of the node's cores.
     threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))

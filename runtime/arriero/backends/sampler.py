@@ -17,7 +17,7 @@ from arriero.backends.watermark import red_list
 
 Logits = NDArray[np.float32]
 
-_BLOCK = 256
+RACE_BLOCK = 256
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -138,14 +138,18 @@ def _race(weights: Logits, seed: int, position: int) -> int:
     The winner has the largest weight over exponential noise. Unlike a cumulative sum, that is
     moved by rounding in the logits only at near ties; two rounds need far less noise than one.
     """
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK))
-    key = np.array([seed, position], np.uint64)
-    # Philox's raw stream is fixed by its definition; numpy's distributions may change.
-    bits = np.random.Philox(key=key).random_raw(len(blocks) + _BLOCK)
-    noise = -np.log(((bits >> 12) + 0.5) / (1 << 52))
-    first = int((blocks / noise[_BLOCK:]).argmax()) * _BLOCK
-    inside = weights[first : first + _BLOCK]
+    blocks = np.add.reduceat(weights, np.arange(0, len(weights), RACE_BLOCK))
+    noise = race_noise(seed, position, len(blocks))
+    first = int((blocks / noise[RACE_BLOCK:]).argmax()) * RACE_BLOCK
+    inside = weights[first : first + RACE_BLOCK]
     return first + int((inside / noise[: len(inside)]).argmax())
+
+
+def race_noise(seed: int, position: int, blocks: int) -> NDArray[np.float64]:
+    """For the places in a block, and then for the blocks."""
+    # Philox's raw stream is fixed by its definition; numpy's distributions may change.
+    stream = np.random.Philox(key=np.array([seed, position], np.uint64))
+    return -np.log(((stream.random_raw(RACE_BLOCK + blocks) >> 12) + 0.5) / (1 << 52))
 
 
 def _choice(token: int, logits: Logits, top: int) -> Choice:

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 
 from arriero.backends.hardware import Accelerator
 from arriero.errors import OptionError
-from arriero.model.memory import DeviceKind, default_backend
+from arriero.model.memory import DeviceKind
+
+_UNFIT = {
+    ("llamacpp", "tpu"): "llama.cpp has no TPU support",
+    ("torch", "tpu"): "the torch backend has no TPU support, unlike torch-xla",
+    ("torch-xla", "gpu"): "torch-xla has no GPU support, unlike torch",
+}
 
 
 @dataclass(frozen=True)
@@ -17,32 +23,41 @@ class Selection:
     """An accelerator is here and stays idle, though nobody asked for that."""
 
 
-def select_backend(
-    backend: str, device: str, found: Accelerator | None, llamacpp_has_gpu: Callable[[], bool]
-) -> Selection:
-    """`backend` and `device` are the options of those names."""
-    if backend not in ("auto", "llamacpp", "jax"):
-        raise OptionError(f"--backend {backend} is not in this version; use auto, llamacpp or jax.")
-
-    def on(kind: DeviceKind) -> str:
-        return default_backend(kind) if backend == "auto" else backend
-
-    if device == "cpu":
-        return Selection(on("cpu"), "cpu", "--device is cpu")
-    if device != "auto" and (found is None or found.kind != device):
+def check_device(device: str, found: Accelerator | None) -> None:
+    if device not in ("auto", "cpu") and (found is None or found.kind != device):
         raise OptionError(
             f"--device is {device}, but no {device.upper()} can be opened here; "
             "give this process one and its driver, or pass --device cpu."
         )
-    if found is None:
-        return Selection(on("cpu"), "cpu", "no TPU or NVIDIA GPU can be opened")
-    if on(found.kind) == "jax" or (found.kind == "gpu" and llamacpp_has_gpu()):
-        return Selection(on(found.kind), found.kind, f"found {found}")
 
-    if found.kind == "gpu":
-        obstacle = "llama-cpp-python was built without CUDA (CMAKE_ARGS=-DGGML_CUDA=ON)"
-    else:
-        obstacle = "llama.cpp has no TPU support"
+
+def select_backend(
+    backend: str,
+    device: str,
+    found: Accelerator | None,
+    choices: Callable[[DeviceKind], list[str]],
+    obstacle: Callable[[str, DeviceKind], str | None],
+) -> Selection:
+    """`backend` and `device` are the options of those names.
+
+    `choices` gives the backends that could run this model on a device, best first. `obstacle` says
+    why one cannot use that accelerator as it is installed here.
+    """
+    check_device(device, found)
+
+    def on(kind: DeviceKind) -> list[str]:
+        return choices(kind) if backend == "auto" else [backend]
+
+    if device == "cpu":
+        return Selection(on("cpu")[0], "cpu", "--device is cpu")
+    if found is None:
+        return Selection(on("cpu")[0], "cpu", "no TPU or NVIDIA GPU can be opened")
+    obstacles: list[str] = []
+    for name in on(found.kind):
+        if not (why := _UNFIT.get((name, found.kind)) or obstacle(name, found.kind)):
+            return Selection(name, found.kind, ", but ".join([f"found {found}", *obstacles]))
+        obstacles.append(why)
+    why = " and ".join(obstacles)
     if device != "auto":
-        raise OptionError(f"Cannot use {found}, as {obstacle}; pass --device cpu to do without it.")
-    return Selection("llamacpp", "cpu", f"found {found}, but {obstacle}", wasteful=True)
+        raise OptionError(f"Cannot use {found}, as {why}; pass --device cpu to do without it.")
+    return Selection(on("cpu")[0], "cpu", f"found {found}, but {why}", wasteful=True)

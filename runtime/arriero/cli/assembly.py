@@ -31,9 +31,10 @@ def build_service(options: ServeOptions) -> Service:
         )
     api_key = _api_key(options.api_key)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
-    selection, load = choose_backend(options)
+    backend_for = choose_backend(options)
     cache = Cache(options.cache_dir)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
+    selection, load = backend_for(checkpoint)
     defaults = _generation_config(options.generation_config, checkpoint)
     log.log(
         logging.WARNING if selection.wasteful else logging.INFO,

@@ -1,9 +1,9 @@
 """Turns the options into a backend's own settings. A framework is imported only once chosen."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Callable
+from importlib.util import find_spec
 
 from arriero.backends import hardware, host
 from arriero.backends.llamacpp.settings import (
@@ -13,12 +13,15 @@ from arriero.backends.llamacpp.settings import (
     ggml_type_name,
 )
 from arriero.backends.loading import Loaded, Sizes
-from arriero.backends.selection import Selection, select_backend
-from arriero.cli.options import LLAMACPP_ONLY, ServeOptions
+from arriero.backends.selection import Selection, check_device, select_backend
+from arriero.backends.torch.start import start_torch
+from arriero.cli import entry
+from arriero.cli.options import ONLY_FOR, ServeOptions
 from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, text_of
+from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,18 +31,45 @@ Load = Callable[[Checkpoint, Cache, Sizes], Loaded]
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 
 
-def choose_backend(options: ServeOptions) -> tuple[Selection, Load]:
-    """Refuses a wrong option now, before anything is downloaded."""
+def choose_backend(options: ServeOptions) -> Callable[[Checkpoint], tuple[Selection, Load]]:
+    """Refuses a missing device now, and any other wrong option before weights are downloaded."""
+    found = None if options.device == "cpu" else hardware.find_accelerator()
+    check_device(options.device, found)
+    asked = _weight_type(options, (*WEIGHT_TYPES, "INT8"))
 
-    def llamacpp_has_gpu() -> bool:
+    def for_model(checkpoint: Checkpoint) -> tuple[Selection, Load]:
+        def choices(kind: memory.DeviceKind) -> list[str]:
+            is_gguf = isinstance(checkpoint, GgufCheckpoint)
+            best = memory.default_backend(kind, is_gguf, checkpoint.needs_transformers, asked)
+            converts = best == "torch" and not checkpoint.needs_transformers
+            return [best, "llamacpp"] if converts else [best]
+
+        selection = select_backend(options.backend, options.device, found, choices, _obstacle)
+        _refuse_others_options(options, selection.backend)
+        prepare = {"llamacpp": _llamacpp, "jax": _jax}.get(selection.backend, _torch)
+        return selection, prepare(options, selection)
+
+    return for_model
+
+
+def _refuse_others_options(options: ServeOptions, backend: str) -> None:
+    for name, owner in ONLY_FOR.items():
+        if owner != backend and getattr(options, name) != getattr(ServeOptions, name):
+            raise OptionError(
+                f"--{name.replace('_', '-')} is for {owner}, and the backend is {backend}; "
+                f"leave it out, or pass --backend {owner}."
+            )
+
+
+def _obstacle(backend: str, device: memory.DeviceKind) -> str | None:
+    if backend == "torch" and not (find_spec("torch") and find_spec("transformers")):
+        return "Arriero's torch extra is not installed"
+    if backend == "llamacpp":
         from arriero.backends.llamacpp import library
 
-        return library.has_gpu()
-
-    found = None if options.device == "cpu" else hardware.find_accelerator()
-    selection = select_backend(options.backend, options.device, found, llamacpp_has_gpu)
-    prepare = _jax if selection.backend == "jax" else _llamacpp
-    return selection, prepare(options, selection.device)
+        if not library.has_gpu():
+            return "llama-cpp-python was built without CUDA (CMAKE_ARGS=-DGGML_CUDA=ON)"
+    return None
 
 
 def _weight_type(options: ServeOptions, choices: tuple[str, ...]) -> str | None:
@@ -50,9 +80,9 @@ def _weight_type(options: ServeOptions, choices: tuple[str, ...]) -> str | None:
     return quantized or unquantized or None
 
 
-def _llamacpp(options: ServeOptions, device: memory.DeviceKind) -> Load:
+def _llamacpp(options: ServeOptions, selection: Selection) -> Load:
     weight_type = _weight_type(options, WEIGHT_TYPES)
-    settings = _llamacpp_settings(options, use_gpu=device == "gpu")
+    settings = _llamacpp_settings(options, use_gpu=selection.device == "gpu")
     from arriero.backends.llamacpp import loader
 
     def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
@@ -63,14 +93,16 @@ def _llamacpp(options: ServeOptions, device: memory.DeviceKind) -> Load:
     return load
 
 
-def _jax(options: ServeOptions, device: memory.DeviceKind) -> Load:
-    weight_type = _weight_type(options, memory.JAX_WEIGHT_TYPES[device])
-    if weight_type not in (None, *memory.JAX_WEIGHT_TYPES[device]):
+def _type_on(options: ServeOptions, choices: tuple[str, ...]) -> str | None:
+    weight_type = _weight_type(options, choices)
+    if weight_type not in (None, *choices):
         raise OptionError(f"--dtype {options.dtype} does not work on a TPU; use bfloat16.")
-    for field in dataclasses.fields(options):
-        if field.name in LLAMACPP_ONLY and getattr(options, field.name) != field.default:
-            flag = f"--{field.name.replace('_', '-')}"
-            raise OptionError(f"{flag} is for llama.cpp, and the backend is jax; leave it out.")
+    return weight_type
+
+
+def _jax(options: ServeOptions, selection: Selection) -> Load:
+    device = selection.device
+    weight_type = _type_on(options, memory.JAX_WEIGHT_TYPES[device])
     threads = options.n_threads or host.compute_threads()
     os.environ["NPROC"] = str(threads)  # XLA would count the host's cores, whatever the quota.
 
@@ -85,6 +117,27 @@ def _jax(options: ServeOptions, device: memory.DeviceKind) -> Load:
         served = weight_type or memory.default_weight_type(checkpoint.facts, device, "jax")
         backend = loader.load(checkpoint, cache, device, devices, sizes, served)
         return Loaded(backend, tokenizer, template)
+
+    return load
+
+
+def _torch(options: ServeOptions, selection: Selection) -> Load:
+    weight_type = _type_on(options, memory.TORCH_WEIGHT_TYPES[selection.device])
+    threads = max(1, (options.n_threads or host.compute_threads()) // (options.num_shard or 1))
+    device = start_torch(selection.backend, selection.device, threads)
+    ranks = options.num_shard or device.count
+    if device.kind == "gpu" and ranks > device.count:
+        raise OptionError(f"--num-shard is {ranks}, but there are {device.count} GPUs; lower it.")
+    from arriero.backends.torch import loader
+
+    settings = loader.TorchSettings(
+        weight_type or device.weight_type, ranks, threads, options.trust_remote_code, entry.abort
+    )
+
+    def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
+        log.info("Threads: %d", threads)
+        tokenizer, template = text_of(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
+        return Loaded(loader.load(checkpoint, cache, device, sizes, settings), tokenizer, template)
 
     return load
 

@@ -29,13 +29,23 @@ def run(app: typer.Typer) -> None:
     try:
         app()
     except ArrieroError as error:
-        message = " ".join(str(error).split())
-        if logs.is_json():
-            logging.getLogger("arriero").critical("%s", message)
-        else:
-            print(f"error: {message}", file=sys.stderr)
-        with contextlib.suppress(OSError):
-            # `inspect --output` may have put more there.
-            if _TERMINATION_LOG.is_file() and not _TERMINATION_LOG.stat().st_size:
-                _TERMINATION_LOG.write_text(message)
+        _report(str(error))
         sys.exit(1)
+
+
+def abort(reason: str) -> None:
+    """Ends the process from any thread, as a fatal error does."""
+    _report(reason)
+    os._exit(1)
+
+
+def _report(reason: str) -> None:
+    message = " ".join(reason.split())
+    if logs.is_json():
+        logging.getLogger("arriero").critical("%s", message)
+    else:
+        print(f"error: {message}", file=sys.stderr)
+    with contextlib.suppress(OSError):
+        # `inspect --output` may have put more there.
+        if _TERMINATION_LOG.is_file() and not _TERMINATION_LOG.stat().st_size:
+            _TERMINATION_LOG.write_text(message)

@@ -37,8 +37,13 @@ def print_report(
     checkpoint: Checkpoint, quantize: str | None, as_json: bool, output: Path | None = None
 ) -> None:
     facts = served = checkpoint.facts
+    backend = "torch" if checkpoint.needs_transformers else "llamacpp"
     if isinstance(checkpoint, GgufCheckpoint):
         settings.refuse_weight_type(quantize)
+    elif backend == "torch":
+        wanted = quantize or memory.default_weight_type(facts, "cpu", backend)
+        choices = memory.TORCH_WEIGHT_TYPES["cpu"]
+        served = memory.stored_as(facts, settings.ggml_type_name("--quantize", wanted, choices))
     else:
         wanted = quantize or memory.DEFAULT_WEIGHT_TYPE
         weight_type = settings.ggml_type_name("--quantize", wanted, settings.WEIGHT_TYPES)
@@ -46,7 +51,7 @@ def print_report(
         served = dataclasses.replace(
             served, context_length=converted_context_length(checkpoint.config)
         )
-    needs = memory.memory_needs(served)
+    needs = memory.needs_on(served, backend, "cpu", 1, memory.DEFAULT_SLOTS)
     contexts = sorted({min(_USUAL_CONTEXT, served.context_length), served.context_length})
 
     report = {"model": checkpoint.name, **dataclasses.asdict(facts)}
@@ -76,7 +81,7 @@ def print_report(
     for tokens in contexts:
         total = format_bytes(needs.total(tokens))
         rows[f"Memory at {tokens:,} tokens"] = (
-            f"about {total}, as {served.weight_type} on llama.cpp"
+            f"about {total}, as {served.weight_type} on {backend}"
         )
     width = max(map(len, rows))
     for name, value in rows.items():

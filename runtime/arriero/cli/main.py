@@ -53,7 +53,11 @@ app.command(context_settings=o.ENVIRONMENT)(serve)
 
 def serve_options(model: str, **given: Any) -> o.ServeOptions:
     """As `arriero serve` would take them: what is given, then the environment, then defaults."""
-    flags = [f"--{name.replace('_', '-')}={v}" for name, v in given.items() if v is not None]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in given.items()
+        if value is not None
+    ]
     parser = typer.Typer(add_completion=False)
     parser.command(context_settings=o.ENVIRONMENT)(o.ServeOptions)
     options: o.ServeOptions = parser([*flags, "--", model], standalone_mode=False)

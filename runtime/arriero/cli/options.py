@@ -10,11 +10,13 @@ from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
 from arriero.model.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
-LLAMACPP_ONLY = (
+_LLAMACPP_ONLY = (
     *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode", "numa"),
     *("disable_mmap", "use_mlock", "disable_offload_kqv", "disable_flash_attention"),
     *("type_k", "type_v"),
 )
+ONLY_FOR = dict.fromkeys(_LLAMACPP_ONLY, "llamacpp") | {"num_shard": "torch"}
+"""The options that only one backend takes."""
 
 
 def _options(panel: str) -> Any:
@@ -65,7 +67,7 @@ class ServeOptions:
     served_model_name: Annotated[str | None, _model("Its name in the APIs. Default: MODEL.")] = None
     backend: Annotated[
         Literal["auto", "llamacpp", "jax", "torch", "torch-xla"],
-        _model("Default: jax on a TPU, and llamacpp elsewhere. This version has no torch."),
+        _model("Default: by the device and the model, and the log says why."),
     ] = "auto"
     device: Annotated[
         Literal["auto", "cpu", "gpu", "tpu"], _model("Any but auto fails if it is not there.")
@@ -75,6 +77,13 @@ class ServeOptions:
         Literal["float16", "bfloat16", "float32"] | None,
         _model("Keeps the weights unquantized, in this type."),
     ] = None
+    num_shard: Annotated[
+        int | None,
+        _model("On torch, the devices to split it over. Default: all GPUs.", min=1, max=64),
+    ] = None
+    trust_remote_code: Annotated[
+        bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")
+    ] = False
     rope_scaling: RopeScaling = None
     rope_factor: RopeFactor = None
     generation_config: Annotated[
@@ -126,7 +135,7 @@ class ServeOptions:
     max_physical_batch_total_tokens: Annotated[
         int, _llama("The micro-batch that a step is computed in.", min=1, max=1 << 20)
     ] = DEFAULT_STEP_TOKENS
-    n_gpu_layers: Annotated[int | None, _llama("Default: all, on a GPU.", min=0, max=9999)] = None
+    n_gpu_layers: Annotated[int | None, _llama("Default: all that fit.", min=0, max=9999)] = None
     split_mode: Annotated[str, _llama("Over GPUs: layer, row, or one GPU's number.")] = "layer"
     numa: Annotated[
         Literal["disabled", "distribute", "isolate", "numactl", "mirror"],

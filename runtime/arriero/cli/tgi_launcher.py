@@ -21,7 +21,7 @@ _UNUSED_VARIABLES = ("ATTENTION", "PREFIX_CACHING", "CUDA_GRAPHS", "CUDA_MEMORY_
 
 _JsonOutput = Annotated[bool, typer.Option("--json-output")]
 _TrustRemoteCode = Annotated[
-    bool, typer.Option("--trust-remote-code", help="Allowed but never needed: no model code runs.")
+    bool, typer.Option("--trust-remote-code", help="On torch, lets the model's own code run.")
 ]
 
 
@@ -77,6 +77,7 @@ def serve(
         quantize=quantize,
         dtype=dtype,
         speculate=speculate,
+        trust_remote_code=trust_remote_code or None,
         watermark_gamma=watermark_gamma,
         watermark_delta=watermark_delta,
         cache_dir=_cache_dir(),

@@ -96,7 +96,12 @@ class ModelConfig:
 
 
 def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
-    family = supported_family(raw)
+    family = family_of(raw)
+    if family not in _FAMILY_DEFAULTS:
+        raise ModelError(
+            f"The architecture {family!r} runs only on the torch and torch-xla backends; "
+            "serve it with one of those, or use a GGUF file of it."
+        )
     try:
         config = _ConfigJson.model_validate(_FAMILY_DEFAULTS[family] | raw)
         # transformers 5 moved theta into rope_parameters, and still lets rope_scaling win.
@@ -149,15 +154,14 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
     )
 
 
-def supported_family(raw: dict[str, Any]) -> str:
+def family_of(raw: dict[str, Any]) -> str:
+    """Refuses what no backend can serve."""
     family = str(raw.get("model_type"))
     classes = raw.get("architectures") or ["ForCausalLM"]
-    generates = isinstance(classes, list) and str(classes[0]).endswith("ForCausalLM")
-    if family not in _FAMILY_DEFAULTS or not generates:
+    if not (isinstance(classes, list) and str(classes[0]).endswith(("ForCausalLM", "LMHeadModel"))):
         raise ModelError(
-            f"The architecture {family if family not in _FAMILY_DEFAULTS else classes!r} is not "
-            "supported in safetensors; use a Llama, Mistral, Qwen2 or Qwen3 text model, "
-            "or a GGUF file of this one."
+            f"The architecture {classes!r} is not supported in safetensors; "
+            "use a model that generates text from text, or a GGUF file of this one."
         )
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None

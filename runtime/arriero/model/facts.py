@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+NATIVE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+"""What our converter and our JAX model know. Other safetensors run on transformers' classes."""
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -21,6 +24,10 @@ class ModelFacts:
     vocab_size: int
     context_length: int
     rope_scaling: str
+
+    @property
+    def needs_transformers(self) -> bool:
+        return self.format == "safetensors" and self.architecture not in NATIVE_FAMILIES
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -18,6 +18,8 @@ from arriero.model.rope import Rope, RopeOverride, RopeType
 
 
 class GgufCheckpoint:
+    needs_transformers = False
+
     def __init__(self, files: ModelFiles, file: str, name: str, rope: RopeOverride) -> None:
         self.files = files
         self.name = name

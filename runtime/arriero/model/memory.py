@@ -20,6 +20,11 @@ JAX_WEIGHT_TYPES: dict[DeviceKind, tuple[str, ...]] = {
     "gpu": ("BF16", "INT8", "F16", "F32"),
     "cpu": ("BF16", "INT8", "F16", "F32"),
 }
+TORCH_WEIGHT_TYPES: dict[DeviceKind, tuple[str, ...]] = {
+    "tpu": ("BF16",),
+    "gpu": ("BF16", "F16", "F32"),
+    "cpu": ("BF16", "F16", "F32"),
+}
 DEFAULT_STEP_TOKENS = 512
 DEFAULT_SLOTS = 128  # TGI's router admits as many requests by default.
 USABLE_DEVICE_SHARE = 0.92  # The rest is for the driver, and for fragmentation.
@@ -32,6 +37,9 @@ _KV_GRANULE = 256  # Tokens. llama.cpp rounds its cache up to this.
 _DEFAULT_SHARE_OF_SPARE = 0.5
 _CUDA_CONTEXT_BYTES = 256 * MIB
 _JAX_PROCESS_BYTES = 1536 * MIB  # Most of it is the compiler's.
+_TORCH_PROCESS_BYTES = 1024 * MIB
+_TORCH_DEVICE_BYTES = 512 * MIB  # Graphs, workspaces and NCCL's buffers. The driver has its own.
+_TORCH_LOGIT_COPIES = 10  # Sorting adds indices of 64 bits.
 _LOGIT_COPIES = 6  # That sampling on the device holds at once.
 _QUANTIZER_BYTES = 512 * MIB  # Its blocks of rows, as read, in float32 and as written.
 
@@ -85,12 +93,18 @@ def whole_granules(tokens: int) -> int:
     return tokens + -tokens % _KV_GRANULE
 
 
-def default_backend(device: DeviceKind) -> str:
-    return "jax" if device == "tpu" else "llamacpp"
+def default_backend(
+    device: DeviceKind, is_gguf: bool, needs_transformers: bool, weight_type: str | None = None
+) -> str:
+    """`weight_type` is the one that was asked for."""
+    if device == "tpu":
+        return "torch-xla" if needs_transformers else "jax"
+    unquantized = not is_gguf and weight_type in (None, *TORCH_WEIGHT_TYPES[device])
+    return "torch" if needs_transformers or (device == "gpu" and unquantized) else "llamacpp"
 
 
 def default_weight_type(facts: ModelFacts, device: DeviceKind, backend: str) -> str:
-    if backend == "jax":
+    if backend != "llamacpp":
         return compute_type("INT8", device)
     if facts.format == "gguf":
         return facts.weight_type
@@ -159,6 +173,9 @@ def needs_on(
     """On each of `count` accelerators, or on the host."""
     if backend == "jax":
         return jax_needs(facts, device, max(1, count), slots, DEFAULT_STEP_TOKENS)
+    if backend != "llamacpp":
+        ranks = max(1, count) if backend == "torch" else 1  # torch-xla uses one chip.
+        return torch_needs(facts, device, ranks, slots, DEFAULT_STEP_TOKENS)
     whole = memory_needs(facts, slots=slots)
     if device == "cpu":
         return whole
@@ -187,6 +204,26 @@ def jax_needs(
         overhead += _JAX_PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
     return MemoryNeeds(
         weights=math.ceil(facts.layers * layer * stored + others * width),
+        overhead=overhead,
+        per_token=2 * facts.layers * heads.groups_per_device * heads.cached_head_dim * width,
+    )
+
+
+def torch_needs(
+    facts: ModelFacts, device: DeviceKind, count: int, outputs: int, step_tokens: int
+) -> MemoryNeeds:
+    """On each device. No accelerator has checked this estimate."""
+    heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, count, device == "tpu")
+    width = int(_BITS[facts.weight_type]) // 8
+    activations = 4 * step_tokens * (8 * facts.hidden_size + 3 * facts.intermediate_size)
+    overhead = activations + _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size
+    if device == "cpu":
+        overhead += _TORCH_PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
+        overhead += facts.vocab_size * facts.hidden_size * width  # oneDNN's copy of a tied head.
+    else:
+        overhead += _TORCH_DEVICE_BYTES
+    return MemoryNeeds(
+        weights=math.ceil(facts.parameters * width / count),
         overhead=overhead,
         per_token=2 * facts.layers * heads.groups_per_device * heads.cached_head_dim * width,
     )

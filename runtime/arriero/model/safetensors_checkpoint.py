@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 
 from arriero.errors import ModelError
-from arriero.model.config import EMBEDDING, HEAD, ModelConfig, parse_config, supported_family
-from arriero.model.facts import ModelFacts
+from arriero.model.config import EMBEDDING, HEAD, ModelConfig, family_of, parse_config
+from arriero.model.facts import NATIVE_FAMILIES, ModelFacts
 from arriero.model.files.base import ModelFiles, read_json
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
+from arriero.model.other_config import OtherConfig, parse_other_config
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_header import FLOAT_BYTES, StoredTensor, read_safetensors_header
 from arriero.model.text.tokenizer_json import TokenizerFiles, template_files
@@ -36,13 +37,15 @@ class SafetensorsCheckpoint:
             raise ModelError(f"{files.label} has no config.json; put the model's own there.")
         self.files = files
         self.name = name
-        self._rope = rope
+        self.rope_override = rope
         self._raw_config = read_json(files, "config.json")
-        supported_family(self._raw_config)
+        self.architecture = family_of(self._raw_config)
+        self.needs_transformers = self.architecture not in NATIVE_FAMILIES
 
     @cached_property
     def config(self) -> ModelConfig:
-        return parse_config(self._raw_config, self._rope)
+        """Of a native family. The same goes for `tensors`."""
+        return parse_config(self._raw_config, self.rope_override)
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -61,10 +64,7 @@ class SafetensorsCheckpoint:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The model's tensors in its own order, checked against the config."""
-        stored: dict[str, StoredTensor] = {}
-        for name in self.weight_files:
-            stored |= read_safetensors_header(self.files, name)
-        shapes = self.config.tensor_shapes()
+        shapes, stored = self.config.tensor_shapes(), self._stored()
         if self.config.tied and EMBEDDING not in stored and HEAD in stored:
             # safetensors' save_model keeps one name of a shared tensor, and it is the head's.
             stored[EMBEDDING] = stored.pop(HEAD)
@@ -87,30 +87,47 @@ class SafetensorsCheckpoint:
                 raise ModelError(f"{self.files.label} has the unexpected tensor {name}; {remedy}.")
         return {name: stored[name] for name in shapes}
 
+    def _stored(self) -> dict[str, StoredTensor]:
+        headers = (read_safetensors_header(self.files, name) for name in self.weight_files)
+        return {name: tensor for header in headers for name, tensor in header.items()}
+
+    @cached_property
+    def _dimensions(self) -> ModelConfig | OtherConfig:
+        if self.needs_transformers:
+            return parse_other_config(self._raw_config, self.rope_override)
+        return self.config
+
     @cached_property
     def facts(self) -> ModelFacts:
-        config = self.config
-        used = [self.tensors[name] for name in config.tensor_shapes()]
+        config = self._dimensions
+        if isinstance(config, ModelConfig):
+            scaling: str = config.rope.type
+            used = [self.tensors[name] for name in config.tensor_shapes()]
+        else:
+            used, scaling = list(self._stored().values()), config.rope_type
+        types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
+        if not types:
+            raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
         return ModelFacts(
             format="safetensors",
             architecture=config.family,
             revision=self.files.revision,
             parameters=sum(math.prod(tensor.shape) for tensor in used),
-            weight_type=Counter(t.dtype for t in used if len(t.shape) == 2).most_common(1)[0][0],
+            weight_type=types.most_common(1)[0][0],
             weight_bytes=sum(tensor.nbytes for tensor in used),
             layers=config.layers,
             hidden_size=config.hidden_size,
-            intermediate_size=config.intermediate_size,
+            intermediate_size=config.intermediate_size or 4 * config.hidden_size,
             heads=config.heads,
-            kv_heads=config.kv_heads,
-            head_dim=config.head_dim,
+            kv_heads=config.kv_heads or config.heads,
+            head_dim=config.head_dim or config.hidden_size // config.heads,
             vocab_size=config.vocab_size,
             context_length=config.context_length,
-            rope_scaling=config.rope.type,
+            rope_scaling=scaling,
         )
 
     def tokenizer_files(self) -> TokenizerFiles:
-        return TokenizerFiles(self.files, self.config.vocab_size)
+        return TokenizerFiles(self.files, self._dimensions.vocab_size)
 
     def generation_config(self) -> GenerationConfig:
         return parse_generation_config(read_json(self.files, "generation_config.json"))
@@ -118,12 +135,12 @@ class SafetensorsCheckpoint:
     def fingerprint(self) -> str:
         """Changes with any file or setting that a conversion depends on."""
         rope = dataclasses.astuple(self.config.rope)
-        parts = [*map(self.files.identity, self._needed_files()), rope, self.config.context_length]
+        parts = [*map(self.files.identity, self.needed_files()), rope, self.config.context_length]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
     def fetch(self) -> list[Path]:
-        return [self.files.fetch(name) for name in self._needed_files()]
+        return [self.files.fetch(name) for name in self.needed_files()]
 
-    def _needed_files(self) -> list[str]:
+    def needed_files(self) -> list[str]:
         metadata = (name for name in _METADATA_FILES if name in self.files.names)
         return [*metadata, *template_files(self.files).values(), *self.weight_files]

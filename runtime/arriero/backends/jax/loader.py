@@ -13,13 +13,14 @@ import numpy as np
 from jax.sharding import Mesh
 
 from arriero.backends import host
-from arriero.backends.contract import Backend, Capacity, Chunk, Description, Sampling
+from arriero.backends.contract import Backend, Chunk, Description, Sampling
 from arriero.backends.jax.parameters import load_parameters
 from arriero.backends.jax.plan import AXIS, Plan
 from arriero.backends.jax.runner import JaxRunner
 from arriero.backends.loading import Sizes, log_capacity, warm_up
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.sizing import paged_capacity
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
@@ -117,23 +118,9 @@ def make_plan(
     """`facts` are those of the weights as they are served, and `available` is on each device."""
     # Attention here has no window, which is right only inside it.
     longest = min(config.context_length, config.sliding_window or config.context_length)
-    kv = memory.plan_kv(
-        memory.jax_needs(facts, kind, len(devices), sizes.outputs, sizes.step_tokens),
-        available,
-        longest,
-        sizes.context_tokens,
-        sizes.pool_tokens,
-        sizes.min_context_tokens,
-        fill_for=0 if kind == "cpu" else sizes.slots,
-    )
-    page = tuning.page_tokens
-    while page * _MAX_PAGES_PER_SEQUENCE < kv.context_tokens:
-        page *= 2
-    pool = max(
-        kv.pool_tokens - kv.pool_tokens % page, kv.context_tokens + -kv.context_tokens % page
-    )
-    capacity = Capacity(
-        sizes.slots, kv.context_tokens, pool, sizes.step_tokens, sizes.outputs, page
+    needs = memory.jax_needs(facts, kind, len(devices), sizes.outputs, sizes.step_tokens)
+    capacity = paged_capacity(
+        needs, available, longest, sizes, kind, tuning.page_tokens, _MAX_PAGES_PER_SEQUENCE
     )
     return Plan(
         config,

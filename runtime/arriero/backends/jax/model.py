@@ -75,7 +75,7 @@ def _layer(
 
         padding = (0, 0), (0, 0), (0, plan.heads.cached_head_dim - size)
         new = jnp.pad(jnp.stack([k, v], axis=2).reshape(count, -1, size), padding)
-        first_page = number * plan.pages
+        first_page = number * plan.shapes.pages
         kv = kv.at[first_page + step["pages"], step["positions"] % kv.shape[1]].set(new)
         attend = attention.ragged_kernel if plan.ragged_kernel else attention.plain
         mixed = attend(jnp.pad(q, padding), kv, step, first_page, size**-0.5)[..., :size]

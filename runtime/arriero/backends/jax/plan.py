@@ -46,11 +46,6 @@ class Plan:
         sizes = config.heads, config.kv_heads, config.head_dim
         return HeadLayout(*sizes, self.devices, self.ragged_kernel)
 
-    @property
-    def pages(self) -> int:
-        """In each layer, with the scratch page."""
-        return self.shapes.capacity.total_tokens // self.shapes.capacity.page_tokens + 1
-
     def array(self, shape: tuple[int, ...], dtype: Any, *split: str | None) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*split)))
 
@@ -102,14 +97,14 @@ class Plan:
         heads, page = self.heads, self.shapes.capacity.page_tokens
         # Keys and values take turns on the third axis, as the TPU's kernel wants them.
         kv = (
-            self.config.layers * self.pages,
+            self.config.layers * self.shapes.pages,
             page,
             2 * len(heads.kv_sources()),
             heads.cached_head_dim,
         )
         return {
             "kv": self.array(kv, self.dtype, None, None, AXIS),
-            "tokens": self.array((self.pages, page), jnp.int32),  # For penalties.
+            "tokens": self.array((self.shapes.pages, page), jnp.int32),  # For penalties.
         }
 
 

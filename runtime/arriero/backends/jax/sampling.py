@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from arriero.backends.contract import MAX_TOP_LOGPROBS, MIN_TEMPERATURE
@@ -15,7 +16,7 @@ from arriero.backends.paged.draws import FLOATS, INTEGERS, LOGPROBS
 Options = dict[str, Array]  # Each is [rows, 1].
 
 _BLOCK = 256
-_LARGE = float(jnp.finfo(jnp.float32).max) / 2
+_LARGE = float(np.finfo(np.float32).max) / 2
 
 
 def sample(raw: Array, packed: Options, biases: Array, masks: Array, history: Array) -> Array:

@@ -1,6 +1,8 @@
 """From a checkpoint to a running llama.cpp backend: convert if need be, size, load, warm up."""
 
+import contextlib
 import logging
+from dataclasses import replace
 
 from arriero.backends import host
 from arriero.backends.contract import Capacity
@@ -13,6 +15,7 @@ from arriero.backends.llamacpp.settings import (
     refuse_weight_type,
 )
 from arriero.backends.loading import Loaded, Sizes, log_capacity, warm_up
+from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, text_of
@@ -25,6 +28,8 @@ from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
+
+_USEFUL_CONTEXT = 4096
 
 
 def load(
@@ -47,6 +52,13 @@ def load(
         gguf = checkpoint
 
     facts = gguf.facts
+    settings = offloading_what_fits(facts, settings, sizes)
+    if (
+        settings.use_gpu
+        and settings.n_gpu_layers is not None
+        and settings.n_gpu_layers < facts.layers
+    ):
+        log.warning("Only %d of %d layers are on the GPU", settings.n_gpu_layers, facts.layers)
     capacity = _capacity(facts, settings, sizes)  # From the header, before any long download.
     parts = gguf.fetch()
     loaded = without_aborting(lambda: _start(checkpoint, gguf, settings, capacity), str(parts[0]))
@@ -85,9 +97,26 @@ def _converted(
     path = conversion.cached_path(checkpoint, weight_type, cache)
     if not path.exists():
         # If it cannot fit even at the least that this type can weigh, say so before downloading.
-        _capacity(conversion.expected_facts(checkpoint, weight_type), settings, sizes)
+        facts = conversion.expected_facts(checkpoint, weight_type)
+        _capacity(facts, offloading_what_fits(facts, settings, sizes), sizes)
         conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
     return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
+
+
+def offloading_what_fits(
+    facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes
+) -> LlamaCppSettings:
+    """Unless told otherwise: as many layers as leave the GPUs room for a useful context."""
+    if not settings.use_gpu or settings.n_gpu_layers is not None:
+        return settings
+    if not (sizes.context_tokens or sizes.pool_tokens):
+        useful = max(sizes.min_context_tokens, min(_USEFUL_CONTEXT, facts.context_length))
+        sizes = replace(sizes, min_context_tokens=useful)
+    for layers in (None, *range(facts.layers - 1, 0, -1)):
+        with contextlib.suppress(OptionError):
+            _capacity(facts, fewer := replace(settings, n_gpu_layers=layers), sizes)
+            return fewer
+    return settings
 
 
 def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes) -> Capacity:

@@ -46,7 +46,7 @@ class LlamaCppSettings:
     physical_batch_tokens: int = 512
     use_gpu: bool = False
     n_gpu_layers: int | None = None
-    """None is all of them, on a GPU."""
+    """None is all that fit, on a GPU."""
     split_mode: str = "layer"
     """layer, row, or the number of the one GPU to use."""
     numa: str = "disabled"

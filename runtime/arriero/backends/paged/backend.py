@@ -1,9 +1,9 @@
 """The backend contract on any device that can launch a step without waiting for it.
 
 While sequences only decode, the next step is known but for its tokens, and those are on the device.
-So it is laid out while this one runs. With `run_ahead` it is launched then too, and the device works
-while the engine detokenizes and schedules. If the engine then asks for something else, that guess
-is dropped: it wrote only past the end of each sequence.
+So it is laid out while this one runs. With `run_ahead` it is launched then too, and the device
+works while the engine detokenizes and schedules. If the engine then asks for something else, that
+guess is dropped: it wrote only past the end of each sequence.
 """
 
 import math

@@ -47,11 +47,11 @@ class Draws(NamedTuple):
     bucket: int
     options: Words
     """As `draw_packing` describes it."""
-    biases: Words | None
+    biases: Words | None = None
     """[row, 2, MAX_LOGIT_BIASES]: tokens, and the bits of their float32 biases."""
-    masks: NDArray[np.uint8] | None
+    masks: NDArray[np.uint8] | None = None
     """[row, 2, vocabulary / 8]: bits for the allowed tokens, and for the watermark's green ones."""
-    wants_top: bool
+    wants_top: bool = False
 
 
 @cache

@@ -37,6 +37,15 @@ class Shapes:
     """From one bucket to the next."""
 
     @property
+    def page_tokens(self) -> int:
+        return self.capacity.page_tokens
+
+    @property
+    def pages(self) -> int:
+        """In each layer, with the scratch page."""
+        return self.capacity.total_tokens // self.page_tokens + 1
+
+    @property
     def pages_per_sequence(self) -> int:
         return -(-self.capacity.sequence_tokens // self.capacity.page_tokens)
 

@@ -1,4 +1,4 @@
-"""The device's sampler, held to the numpy reference on the same logits."""
+"""The samplers that run on a device, held to the numpy reference on the same logits."""
 
 import dataclasses
 
@@ -14,14 +14,14 @@ from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.pages import Pages
 from arriero.backends.sampler import finish_chunk
 from tests.support.jax_backend import devices
+from tests.support.torch_backend import ON_XLA, TORCH, device
 
 VOCABULARY, ROWS, PAGE = 701, 4, 8
 SHAPES = Shapes(Capacity(ROWS, 32, 128, 8, ROWS, PAGE), least_bucket=ROWS)
 HISTORY = [5, 9, 9, 700, 3, 9, 5, 11, 12, 9, 300]
 
 
-@pytest.fixture(scope="module")
-def on_device():
+def jax_sampler():
     devices()
     import jax
 
@@ -31,6 +31,30 @@ def on_device():
     def program(logits, options, *more):
         return sampling.sample(logits, draw_packing(SHAPES, ROWS).parts(options), *more)
 
+    def run(logits, draws, history):
+        biases = np.zeros((ROWS, 2, 1024), np.int32) if draws.biases is None else draws.biases
+        masks = np.zeros((ROWS, 2, mask_bytes(VOCABULARY)), np.uint8)
+        masks = masks if draws.masks is None else draws.masks
+        return np.asarray(program(logits, draws.options, biases, masks, history))
+
+    return run
+
+
+def torch_sampler():
+    own = device()
+    from arriero.backends.torch.sampling import Sampler, as_words
+
+    def run(logits, draws, history):
+        logits, history = own.send(logits), own.send(history.astype(np.int64))
+        result = Sampler(SHAPES, own.send, own.fixed_sampler)(logits, draws, history)
+        return as_words(own.receive(result)())
+
+    return run
+
+
+@pytest.fixture(scope="module", params=[TORCH] if ON_XLA else ["jax", TORCH])
+def on_device(request):
+    sample = jax_sampler() if request.param == "jax" else torch_sampler()
     pages, history = Pages(ROWS, 16, PAGE), np.zeros((17, PAGE), np.int32)
     for slot in range(ROWS):
         pages.extend(slot, len(HISTORY))
@@ -39,14 +63,10 @@ def on_device():
     def run(logits, chunks):
         rows = [row for chunk in chunks for row in backend._rows(chunk)]
         draws = lay_out_draws(rows, pages, SHAPES, VOCABULARY)
-        biases = np.zeros((ROWS, 2, 1024), np.int32) if draws.biases is None else draws.biases
-        masks = np.zeros((ROWS, 2, mask_bytes(VOCABULARY)), np.uint8)
-        masks = masks if draws.masks is None else draws.masks
-        words = np.asarray(
-            program(np.tile(logits, (ROWS, 1)), draws.options, biases, masks, history)
-        )
+        words = sample(np.tile(logits, (ROWS, 1)), draws, history)
         return [backend._result(chunk, words[row:]) for row, chunk in enumerate(chunks)]
 
+    run.has_the_references_noise = request.param != "jax"
     return run
 
 
@@ -92,7 +112,7 @@ def test_any_mix_of_options_gives_each_row_the_references_distribution(on_device
         [ours], [theirs] = result.drawn, finish_chunk(own, lambda _: logits).drawn
         assert dict(ours.top) == pytest.approx(dict(theirs.top), abs=1e-4)
         assert np.isfinite(ours.logprob)
-        if not own.sampling.temperature:
+        if not own.sampling.temperature or on_device.has_the_references_noise:
             assert ours.token == theirs.token
 
 

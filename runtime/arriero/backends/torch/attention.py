@@ -1,0 +1,81 @@
+"""Our entry in transformers' `AttentionInterface`, and attention in plain torch.
+
+A step is one flat sequence to the model. Only attention knows which token belongs to whom.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+PAGED = "arriero"
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's attention, on this rank."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    """The keys that a token sees, with its own."""
+    softcap: float | None = None
+
+
+Step = dict[str, Any]
+"""The parts of `step_packing`, as tensors or as numpy's arrays."""
+Attend = Callable[[Layer, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""(layer, its cache, queries, keys, values) -> output. Those four are [tokens, heads, size].
+
+A cache is [pages, page tokens, KV heads, 2, size], and gets the keys and values first.
+"""
+
+
+def _paged(
+    _module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object = None,
+    *,
+    next_layer: Callable[[Tensor, Tensor, Tensor], Tensor],
+    **_surveyed: object,
+) -> tuple[Tensor, None]:
+    return next_layer(*(part[0].transpose(0, 1) for part in (query, key, value)))[None], None
+
+
+AttentionInterface.register(PAGED, _paged)
+
+
+def visible(layer: Layer, queries: Tensor, keys: Tensor) -> Tensor:
+    """Whether a query sees a key, from their positions, which broadcast."""
+    seen = keys <= queries
+    return seen & (keys > queries - layer.window) if layer.window else seen
+
+
+def dense(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """The mask is [rows, queries, keys], and the others are [rows, tokens, heads, size]."""
+    rows, count, heads, size = queries.shape
+    group = heads // keys.shape[2]
+    # The heads of a group count as more queries of their KV head, so no key is copied.
+    if count == 1:  # The same in fewer operations, which is what decoding on a CPU costs.
+        grouped, mask = queries.reshape(rows, -1, group, size), mask.unsqueeze(1)
+    else:
+        grouped = queries.reshape(rows, count, -1, group, size).transpose(1, 2).flatten(2, 3)
+        mask = mask[:, None, :, None].expand(-1, -1, -1, group, -1).flatten(2, 3)
+    keys, values = keys.transpose(1, 2), values.transpose(1, 2)
+    if layer.softcap:
+        scores = (grouped @ keys.mT).float() * layer.scale
+        scores = (scores / layer.softcap).tanh() * layer.softcap
+        mixed = torch.where(mask, scores, -1e30).softmax(-1).to(values.dtype) @ values
+    else:
+        mixed = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
+    if count > 1:
+        mixed = mixed.unflatten(2, (count, group)).transpose(1, 2)
+    return mixed.reshape(queries.shape)

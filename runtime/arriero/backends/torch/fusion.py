@@ -1,0 +1,86 @@
+"""Fewer and faster operations, inside transformers' own modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+# Their norms scale by the weight as it is, and not by one more.
+_PLAIN_NORMS = {"llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
+# Their code only calls its projections, and takes outputs with any strides.
+_FAMILIES = _PLAIN_NORMS | {"gemma", "gemma2", "gemma3_text"}
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_USUAL_ROWS = 8  # What oneDNN chooses a layout for.
+
+
+class _Projection(nn.Module):
+    """One or more linear layers with the same input, as one matrix."""
+
+    def __init__(self, members: list[nn.Linear], packed: bool) -> None:
+        super().__init__()
+        weights = [_local(member.weight) for member in members]
+        biases = [_local(member.bias) for member in members if member.bias is not None]
+        self.sizes = [len(weight) for weight in weights]
+        self._packed = packed
+        weight = torch.cat(weights)
+        if packed:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+        self.weight = nn.Buffer(weight)
+        self.bias = nn.Buffer(torch.cat(biases)) if biases else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self._packed:
+            return linear(x, self.weight, self.bias)
+        y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+        return y
+
+
+class _Sibling(nn.Module):
+    """The first to be called with an input computes the outputs of all."""
+
+    def __init__(self, whole: _Projection, number: int, waiting: dict[int, Any]) -> None:
+        super().__init__()
+        self.whole, self._number, self._waiting = whole, number, waiting
+
+    def forward(self, x: Tensor) -> Tensor:
+        waiting = self._waiting
+        if self._number not in waiting or waiting[self._number][0] is not x:
+            for number, output in enumerate(self.whole(x).split(self.whole.sizes, dim=-1)):
+                waiting[number] = x, output
+        own: Tensor = waiting.pop(self._number)[1]
+        return own
+
+
+def _is_split(weight: Tensor) -> bool:
+    return hasattr(weight, "to_local")
+
+
+def _local(weight: Any) -> Tensor:
+    """This rank's rows. Their outputs need nothing from other ranks."""
+    own: Tensor = weight.to_local() if _is_split(weight) else weight
+    return own
+
+
+@torch.no_grad()
+def fuse(model: Any, norms: bool, packed: bool) -> None:
+    """`norms` takes torch's RMSNorm. `packed` lays matrices out for oneDNN, on a CPU."""
+    family = model.config.model_type
+    if family not in _FAMILIES:
+        return
+    # By name, so that each replaced weight is freed before the next is copied.
+    for path in [path for path, _ in model.named_modules()]:
+        parent = model.get_submodule(path)
+        for names in _SIBLINGS:
+            if all(type(getattr(parent, name, None)) is nn.Linear for name in names):
+                whole = _Projection([getattr(parent, name) for name in names], packed)
+                waiting: dict[int, Any] = {}
+                for number, name in enumerate(names):
+                    setattr(parent, name, _Sibling(whole, number, waiting))
+        for name, old in list(parent.named_children()):
+            if packed and type(old) is nn.Linear and not _is_split(old.weight):
+                setattr(parent, name, _Projection([old], packed))
+            elif norms and family in _PLAIN_NORMS and type(old).__name__.endswith("RMSNorm"):
+                new = nn.RMSNorm(len(old.weight), old.variance_epsilon, device="meta")
+                new.weight = old.weight
+                setattr(parent, name, new)

@@ -1,0 +1,154 @@
+"""From a checkpoint to a running torch backend: size, load, survey, compile, check."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from arriero.backends.contract import Backend, Capacity, Description
+from arriero.backends.loading import Sizes, log_capacity
+from arriero.backends.paged.backend import PagedBackend
+from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.sizing import paged_capacity
+from arriero.backends.torch import ranks
+from arriero.backends.torch.device import Device
+from arriero.backends.torch.fusion import fuse
+from arriero.backends.torch.pretrained import Pretrained
+from arriero.backends.torch.runner import TorchRunner
+from arriero.backends.torch.self_check import self_check
+from arriero.backends.torch.shard import Shard, bytes_per_token
+from arriero.backends.torch.survey import Survey, survey
+from arriero.model import memory
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.facts import ModelFacts
+from arriero.units import format_bytes
+
+log = logging.getLogger(__name__)
+
+_MAX_PAGES_PER_SEQUENCE = {"tpu": 256, "gpu": 1024, "cpu": 1024}  # Each step carries the table.
+
+
+@dataclass(frozen=True)
+class TorchSettings:
+    weight_type: str
+    """F32, F16 or BF16."""
+    ranks: int = 1
+    threads: int = 1
+    """Of each rank."""
+    trust_remote_code: bool = False
+    on_lost: Callable[[str], None] = log.error
+    """Gets the reason when another rank's process ends."""
+
+
+def load(
+    checkpoint: Checkpoint, cache: Cache, device: Device, sizes: Sizes, settings: TorchSettings
+) -> Backend:
+    pretrained = Pretrained(checkpoint, settings.trust_remote_code)
+    facts, count = memory.stored_as(checkpoint.facts, settings.weight_type), settings.ranks
+    if count > 1:
+        ranks.check_split(facts, pretrained.config, count)
+    programs = cache.compiled / device.backend
+    with contextlib.suppress(OSError):
+        programs.mkdir(parents=True, exist_ok=True)
+    if keeps_programs := os.access(programs, os.W_OK):
+        device.keep_programs_in(programs)
+    sharers = count if device.kind == "cpu" else 1
+    available = device.free_memory()
+    plan_capacity(facts, device, count, sizes, available // sharers)  # Before any long download.
+    checkpoint.fetch()
+
+    log.info("Loading %s", checkpoint.name)
+    with contextlib.ExitStack() as on_failure:
+        followers = None
+        placement: dict[str, Any] = {"device_map": device.loads_on}
+        if count > 1:
+            job = ranks.Job(
+                (checkpoint.rope_override.type, checkpoint.rope_override.factor),
+                settings.trust_remote_code,
+                device.kind,
+                settings.weight_type,
+                settings.threads,
+                count,
+                str(programs) if keeps_programs else None,
+            )
+            followers = ranks.Followers(job, pretrained, settings.on_lost)
+            on_failure.callback(followers.close)
+            placement = {"distributed_config": ranks.join(followers.job, device, pretrained.config)}
+            available = ranks.least(available, device)
+        model = pretrained.load(settings.weight_type, **placement)
+        backend = serve(model, facts, device, sizes, available // sharers, followers)
+        on_failure.pop_all()
+    log.info(
+        "Loaded %s: %s, %s of %s weights, on %d x %s",
+        checkpoint.name,
+        facts.architecture,
+        format_bytes(facts.weight_bytes),
+        backend.description.dtype,
+        count,
+        device.name,
+    )
+    log_capacity(backend.capacity, facts.context_length)
+    return backend
+
+
+def prepare(model: Any, device: Device, context: int) -> Survey:
+    """What every rank does between loading its weights and hearing the size of the cache."""
+    found = survey(model, context, device.loads_on)
+    # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
+    eager = device.backend == "torch"
+    on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    fuse(model, norms=eager, packed=eager and on_x86 and model.dtype == torch.float32)
+    if device.experts:
+        model.config._experts_implementation = device.experts
+    if device.target != device.loads_on:
+        model.to(device.target)
+    return found
+
+
+def serve(
+    model: Any,
+    facts: ModelFacts,
+    device: Device,
+    sizes: Sizes,
+    available: int,
+    followers: ranks.Followers | None = None,
+) -> Backend:
+    """Takes over a transformers model. `available` is a device's memory without its weights."""
+    found = prepare(model, device, facts.context_length)
+    count = followers.job.ranks if followers else 1
+    per_token = bytes_per_token(device, found.layers, model.dtype)
+    capacity = plan_capacity(facts, device, count, sizes, available, per_token)
+    if followers:
+        followers.send_sizes(capacity)
+    shapes = Shapes(capacity, device.least_bucket)
+    shard = Shard(model, found.layers, shapes, device)
+    shard.compile(lambda *numbers: log.info("Compiled %d of %d, for %d tokens", *numbers))
+    runner = TorchRunner(shard, followers)
+    if device.fixed_sampler:
+        runner.compile_sampler(lambda *n: log.info("Compiled %d of %d, for %d outputs", *n))
+    description = Description(device.backend, device.kind, str(model.dtype).removeprefix("torch."))
+    backend = PagedBackend(runner, shapes, description, facts.vocab_size, device.run_ahead)
+    self_check(backend, found, model.dtype, facts.architecture)
+    return backend
+
+
+def plan_capacity(
+    facts: ModelFacts, device: Device, count: int, sizes: Sizes, available: int, per_token: int = 0
+) -> Capacity:
+    """Without `per_token`, which only the loaded model can tell, it goes by the headers."""
+    needs = memory.torch_needs(facts, device.kind, count, sizes.outputs, sizes.step_tokens)
+    return paged_capacity(
+        dataclasses.replace(needs, per_token=per_token or needs.per_token),
+        available,
+        facts.context_length,
+        sizes,
+        device.kind,
+        device.page_tokens,
+        _MAX_PAGES_PER_SEQUENCE[device.kind],
+    )

@@ -1,0 +1,202 @@
+"""Token selection on the device. backends/sampler.py is the reference, and draws the same tokens.
+
+The host knows the options, so it picks the stages and never has to look at a tensor.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.functional import pad
+
+from arriero.backends.contract import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, MIN_TEMPERATURE
+from arriero.backends.paged.draws import (
+    FLOATS,
+    INTEGERS,
+    LOGPROBS,
+    Draws,
+    draw_packing,
+    mask_bytes,
+)
+from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.packing import Words
+from arriero.backends.sampler import RACE_BLOCK, race_noise
+
+Send = Callable[[NDArray[Any]], Tensor]
+Options = dict[str, Tensor]  # Each is [rows, 1].
+
+_LARGE = float(np.finfo(np.float32).max) / 2
+_SAMPLED = frozenset({"draw", "top_k", "top_p", "min_p", "logprobs"})
+_EVERY = _SAMPLED | {"bias", "watermark", "penalties", "grammar", "typical_p", "top_logprobs"}
+FIXED_STAGES = (frozenset({"logprobs"}), _SAMPLED, _EVERY)
+"""A device that compiles each sequence of operations runs the first of these that will do."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    shapes: Shapes
+    send: Send
+    fixed: bool
+
+    def __call__(
+        self, raw: Tensor, draws: Draws, history: Tensor, least: frozenset[str] = frozenset()
+    ) -> Tensor:
+        """The rows of `Runner.fetch`, all as floats. It runs the stages in `least` regardless."""
+        rows, width = raw.shape
+        raw = raw.float()
+        part = draw_packing(self.shapes, draws.bucket).parts(draws.options)
+        integers, floats = part["integers"], part["floats"].view(np.float32)
+        host = dict(zip(INTEGERS + FLOATS, (*integers.T, *floats.T), strict=True))
+        stages = least | _stages(host, draws)
+        if self.fixed:
+            stages = next(enough for enough in FIXED_STAGES if stages <= enough)
+
+        def send(array: NDArray[Any]) -> Tensor:
+            fitted = np.zeros((rows, *array.shape[1:]), array.dtype)
+            fitted[: draws.rows] = array[: draws.rows]
+            return self.send(fitted)
+
+        columns = (*send(integers).split(1, dim=1), *send(floats).split(1, dim=1))
+        o = dict(zip(INTEGERS + FLOATS, columns, strict=True))
+        x = raw
+        if "bias" in stages:
+            biases = _or_zeros(draws.biases, (rows, 2, MAX_LOGIT_BIASES), np.int32)
+            x = x.scatter_add(1, send(biases[:, 0]).long(), send(biases[:, 1].view(np.float32)))
+        masks = _or_zeros(draws.masks, (rows, 2, mask_bytes(width)), np.uint8)
+        if "watermark" in stages:
+            x = x + o["watermark_delta"] * _bits(send(masks[:, 1]), width)
+        if "penalties" in stages:
+            pages = None if self.fixed else -(-host["length"].max() // self.shapes.page_tokens)
+            x = _penalize(x, o, history[send(part["page_table"][:, :pages]).long()].flatten(1))
+        if "grammar" in stages:
+            x = torch.where(_bits(send(masks[:, 0]), width) | (o["masked"] == 0), x, -torch.inf)
+
+        peak, token = x.amax(dim=1, keepdim=True), x.argmax(dim=1, keepdim=True)
+        if "draw" in stages:
+            wanted = o["temperature"] >= MIN_TEMPERATURE
+            x = (x - peak) / torch.where(wanted, o["temperature"], 1)
+            x = _filter(x, o, wanted, stages, width if self.fixed else _sorted_width(host, width))
+            token = torch.where(wanted, _race(x.exp(), send(_noise(host, width))), token)
+        token = torch.where(o["given"] >= 0, o["given"].long(), token)
+
+        details = [torch.zeros_like(peak)]
+        if "logprobs" in stages:
+            logprobs = torch.where(o["logprobs"] == LOGPROBS["raw"], raw, x).log_softmax(dim=1)
+            details = [logprobs.gather(1, token)]
+            if "top_logprobs" in stages:
+                count = min(width, MAX_TOP_LOGPROBS if self.fixed else host["top_logprobs"].max())
+                values, best = logprobs.topk(count)
+                rest = 0, MAX_TOP_LOGPROBS - count
+                details += [pad(best.float(), rest), pad(values, rest, value=-torch.inf)]
+        # A maximum need not pass a NaN on, so look for one too.
+        sound = (peak.abs() < torch.inf) & (raw == raw).all(dim=1, keepdim=True)
+        return torch.cat([torch.where(sound, token, -1).float(), *details], dim=1)
+
+
+def as_words(result: NDArray[np.float32]) -> Words:
+    words = result.view(np.int32).copy()
+    for tokens in (slice(0, 1), slice(2, 2 + MAX_TOP_LOGPROBS)):
+        words[:, tokens] = result[:, tokens]
+    return words
+
+
+def _or_zeros(array: NDArray[Any] | None, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    return np.broadcast_to(dtype(0), shape) if array is None else array
+
+
+def _stages(o: dict[str, NDArray[Any]], draws: Draws) -> frozenset[str]:
+    drawn = o["temperature"] >= MIN_TEMPERATURE
+    wanted: dict[str, Any] = {
+        "bias": np.bool_(draws.biases is not None),
+        "watermark": o["watermark_delta"],
+        "penalties": o["penalized"],
+        "grammar": o["masked"],
+        "draw": drawn,
+        "top_k": drawn & (o["top_k"] > 0),
+        "top_p": drawn & (o["top_p"] < 1),
+        "min_p": drawn & (o["min_p"] > 0),
+        "typical_p": drawn & (o["typical_p"] < 1),
+        "logprobs": o["logprobs"],
+        "top_logprobs": o["top_logprobs"],
+    }
+    return frozenset(name for name, rows in wanted.items() if rows.any())
+
+
+def _sorted_width(o: dict[str, NDArray[Any]], width: int) -> int:
+    """How many of the likeliest tokens top-k and top-p need in order."""
+    drawn = o["temperature"] >= MIN_TEMPERATURE
+    needed = np.where((o["top_k"] == 0) & (o["top_p"] < 1), width, o["top_k"])
+    return int((needed * drawn).max())
+
+
+def _noise(o: dict[str, NDArray[Any]], width: int) -> NDArray[np.float32]:
+    """A few hundred numbers for each row. They depend on nothing that the device works out."""
+    blocks = -(-width // RACE_BLOCK)
+    noise = np.ones((len(o["length"]), RACE_BLOCK + blocks), np.float32)
+    for row in np.flatnonzero(o["temperature"] >= MIN_TEMPERATURE):
+        low, high = (int(o[half][row]) & 0xFFFFFFFF for half in ("seed_low", "seed_high"))
+        noise[row] = race_noise(high << 32 | low, int(o["length"][row]), blocks)
+    return noise
+
+
+def _bits(packed: Tensor, width: int) -> Tensor:
+    values = 2 ** torch.arange(8, dtype=torch.int32, device=packed.device)
+    return (packed.int()[:, :, None] & values).flatten(1)[:, :width] != 0
+
+
+def _penalize(x: Tensor, o: Options, history: Tensor) -> Tensor:
+    places = torch.arange(history.shape[1], device=x.device)
+    held = places < o["length"] * o["penalized"]
+    seen, output = (
+        torch.zeros_like(x).scatter_add(1, history, counted.float())
+        for counted in (held, held & (places >= o["prompt_length"]))
+    )
+    penalty = o["repetition_penalty"].clamp(min=4 / _LARGE)  # A smaller one reads as zero.
+    changed = torch.where(x < 0, x * penalty, x / penalty)
+    changed = changed - o["relative_frequency_penalty"] * (seen / o["length"])
+    x = torch.where(seen > 0, changed.clamp(-_LARGE, _LARGE), x)
+    return x - o["frequency_penalty"] * output - o["presence_penalty"] * (output > 0)
+
+
+def _filter(x: Tensor, o: Options, draws: Tensor, stages: frozenset[str], width: int) -> Tensor:
+    """`x` peaks at 0. Tokens that are dropped get minus infinity, and ties stay."""
+
+    def keep(wanted: Tensor, kept: Tensor) -> Tensor:
+        return torch.where(kept | ~(wanted & draws), x, -torch.inf)
+
+    def floor(ordered: Tensor, weights: Tensor, share: Tensor) -> Tensor:
+        """The first of `ordered` at which their `weights` make up `share` of the whole."""
+        short = weights.cumsum(dim=1) < share * x.exp().sum(dim=1, keepdim=True)
+        return ordered.gather(1, short.sum(dim=1, keepdim=True).clamp(max=ordered.shape[1] - 1))
+
+    if stages & {"top_k", "top_p"}:
+        ordered = x.topk(width).values
+        if "top_k" in stages:
+            x = keep(
+                o["top_k"] > 0, x >= ordered.gather(1, (o["top_k"].long() - 1).clamp(0, width - 1))
+            )
+        if "top_p" in stages:
+            x = keep(o["top_p"] < 1, x >= floor(ordered, ordered.exp(), o["top_p"]))
+    if "min_p" in stages:
+        x = keep(o["min_p"] > 0, x.exp() >= o["min_p"])
+    if "typical_p" in stages:
+        surprise = -x.log_softmax(dim=1)
+        terms = torch.where(x > -torch.inf, (-surprise).exp() * surprise, 0)
+        distance = (surprise - terms.sum(dim=1, keepdim=True)).abs()
+        nearest, order = distance.sort(dim=1)
+        reach = floor(nearest, x.gather(1, order).exp(), o["typical_p"])
+        x = keep(o["typical_p"] < 1, distance <= reach)
+    return x
+
+
+def _race(weights: Tensor, noise: Tensor) -> Tensor:
+    """As the reference does: first a block of the vocabulary, then a token in it."""
+    blocks = pad(weights, (0, -weights.shape[1] % RACE_BLOCK)).unflatten(1, (-1, RACE_BLOCK))
+    block: Tensor = (blocks.sum(dim=2) / noise[:, RACE_BLOCK:]).argmax(dim=1, keepdim=True)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, RACE_BLOCK))[:, 0]
+    place: Tensor = (inside / noise[:, :RACE_BLOCK]).argmax(dim=1, keepdim=True)
+    return block * RACE_BLOCK + place

@@ -1,0 +1,55 @@
+"""Before a backend serves, it must agree with the same model run plainly.
+
+That catches an architecture that mixes tokens outside attention or ignores their positions, and a
+kernel that is wrong on this very device.
+"""
+
+import logging
+import math
+import statistics
+
+import torch
+
+from arriero.backends.contract import NO_TOKEN, Backend, Chunk, Sampling
+from arriero.backends.torch.survey import Survey
+from arriero.errors import ModelError
+
+log = logging.getLogger(__name__)
+
+_LEAST_TOLERANCE = 0.01
+_ROUNDINGS = 4
+
+
+def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str) -> None:
+    capacity = backend.capacity
+    tokens = survey.tokens[: capacity.sequence_tokens]
+    room = min(capacity.step_tokens, capacity.step_outputs)
+    pages = -(-len(tokens) // capacity.page_tokens) * capacity.page_tokens
+    # Another sequence goes before it in each step, where there is room for two.
+    has_mate = capacity.slots > 1 and room > 1 and capacity.total_tokens >= 2 * pages
+    histories = [tokens[::-1], tokens] if has_mate else [tokens]
+    logprobs: list[float] = []
+    for stride in [9, 1, 1, *[2] * len(tokens)]:
+        start = len(logprobs)
+        span = range(start, min(start + min(stride, room // len(histories)), len(tokens) - 1))
+        if not span:
+            break
+        chunks = [
+            Chunk(slot, history, start, span.stop, len(history), Sampling(), scored=span)
+            for slot, history in enumerate(histories)
+        ]
+        if (result := backend.step(chunks)[-1]).error:
+            raise ModelError(NO_TOKEN)
+        logprobs += [choice.logprob or 0.0 for choice in result.scored]
+    for slot in range(len(histories)):
+        backend.release(slot)
+
+    # The median, as rounding may send a token to another expert.
+    error = statistics.median(abs(a - b) for a, b in zip(logprobs, survey.logprobs, strict=False))
+    tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps * survey.largest_logit)
+    log.debug("Paged and plain logprobs differ by %.2g, and may by %.2g", error, tolerance)
+    if math.isnan(error) or error > tolerance:
+        raise ModelError(
+            f"The architecture {family!r} cannot be served correctly here, as its logprobs are "
+            f"{error:.2g} off with a paged cache; use another backend or model."
+        )

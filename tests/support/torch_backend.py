@@ -1,0 +1,35 @@
+"""The torch backend in this process. `make test-xla` runs the same tests on torch-xla."""
+
+import copy
+import os
+from functools import cache
+
+from arriero.backends.torch.start import start_torch
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from tests.support.jax_backend import PROGRAMS, SMALL
+
+TORCH = os.environ.get("TEST_TORCH", "torch")
+ON_XLA = TORCH == "torch-xla"
+
+
+@cache
+def device():
+    before = dict(os.environ)
+    started = start_torch(TORCH, "cpu", threads=1)
+    for name in ("OMP_NUM_THREADS", "NPROC", "CUDA_VISIBLE_DEVICES"):  # Not for servers under test.
+        os.environ.pop(name)
+    os.environ.update(before)
+    return started
+
+
+def load_torch(model, weight_type="F32", sizes=SMALL, rope=None, settings=None, **traits):
+    """`traits` replace the device's own."""
+    changed = copy.copy(device())
+    from arriero.backends.torch import loader
+
+    # One bucket or two, so that XLA compiles little.
+    vars(changed).update({"page_tokens": 8, "least_bucket": 64 if ON_XLA else 1} | traits)
+    checkpoint = open_checkpoint(str(model), Cache(PROGRAMS), rope=rope)
+    settings = loader.TorchSettings(weight_type, **settings or {})
+    return loader.load(checkpoint, Cache(PROGRAMS), changed, sizes, settings)
