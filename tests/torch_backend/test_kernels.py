@@ -37,9 +37,25 @@ LENGTHS = st.lists(
 @example(Layer(6, 2, 24, 0.2, 70, 2.0), [(150, 1), (90, 40), (0, 1)], 8, torch.float32)
 @example(Layer(4, 1, 64, 0.2), [(140, 1), (3, 7)], 1, torch.float16)
 def test_ragged_steps_equal_plain_attention(layer, lengths, programs, dtype):
-    shapes, pages = Shapes(Capacity(3, 192, 576, 128, 4, 16)), Pages(3, 36, 16)
+    with pytest.MonkeyPatch.context() as patch:  # With one, no keys are split.
+        patch.setattr(kernels, "_BUSY_PROGRAMS", programs * programs)
+        patch.setattr(kernels, "_MAX_SPLITS", 4)
+        assert_equals_plain_attention(layer, lengths, dtype, context=192)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("layer", [Layer(32, 8, 128, 0.088), Layer(8, 4, 256, 0.06, 1024, 50.0)])
+@pytest.mark.parametrize("lengths", [[(4000, 1)], [(3000, 1), (1500, 100), (0, 7)]])
+def test_real_models_sizes_in_the_gpus_own_type(layer, lengths):
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability()[0] >= 8 else torch.float16
+    assert_equals_plain_attention(layer, lengths, dtype, context=4096)
+
+
+def assert_equals_plain_attention(layer, lengths, dtype, context):
+    shapes = Shapes(Capacity(3, context, 3 * context, 128, 4, 16))
+    pages = Pages(3, 3 * context // 16, 16)
     spans = [Span(2 - n, start, [1] * count, []) for n, (start, count) in enumerate(lengths)]
-    for length in range(1, 192, 8):  # In turns, so that no sequence's pages are in a row.
+    for length in range(1, context, 8):  # In turns, so that no sequence's pages are in a row.
         for span in spans:
             pages.extend(span.slot, min(length, span.start + len(span.tokens)))
     bucket, words = lay_out(spans, pages, shapes)
@@ -49,11 +65,8 @@ def test_ragged_steps_equal_plain_attention(layer, lengths, programs, dtype):
     sizes = [layer.heads, layer.kv_heads, layer.kv_heads]
     inputs = torch.cat(inputs, dim=1).to(DEVICE).split(sizes, dim=1)
 
-    with pytest.MonkeyPatch.context() as patch:  # With one, no keys are split.
-        patch.setattr(kernels, "_BUSY_PROGRAMS", programs * programs)
-        patch.setattr(kernels, "_MAX_SPLITS", 4)
-        output = kernels.paged_attention(step, layer, cache.to(DEVICE), *inputs).cpu()
-    tolerance = 1e-4 if dtype == torch.float32 else 1e-2
+    output = kernels.paged_attention(step, layer, cache.to(DEVICE), *inputs).cpu()
+    tolerance = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}[dtype]
     torch.testing.assert_close(output[: len(expected)].double(), expected, atol=tolerance, rtol=0)
     assert not output[len(expected) :].any()
 

@@ -91,9 +91,13 @@ def test_shards_and_files_from_a_windows_editor(tmp_path):
     assert_is(folder, load_torch(saved))
 
 
-def test_longrope_is_served_up_to_where_its_frequencies_would_change(tmp_path):
+@pytest.mark.parametrize("spelling", ["longrope", "yarn"])
+def test_longrope_is_served_up_to_where_its_frequencies_would_change(spelling, tmp_path):
     scaling = {"type": "longrope", "short_factor": [1.5] * 8, "long_factor": [9.0] * 8}
     folder = make_tiny(tmp_path, "phi3", rope_scaling=scaling, original_max_position_embeddings=64)
+    config = json.loads((folder / "config.json").read_text())
+    config["rope_parameters"] |= {"type": spelling, "rope_type": spelling}
+    (folder / "config.json").write_text(json.dumps(config))
     backend = load_torch(folder, sizes=Sizes(slots=2, pool_tokens=256, step_tokens=64))
     assert backend.capacity.sequence_tokens == 64
     assert_is(folder, backend, TOKENS[:64])
@@ -129,6 +133,35 @@ def test_a_missing_tensor_is_not_made_up(tmp_path):
     edit_tensors(folder, lambda tensors: tensors.pop("model.layers.1.mlp.down_proj.weight"))
     with pytest.raises(ModelError, match=r"lacks the tensor model\.layers\.1\.mlp\.down_proj"):
         load_torch(folder)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"hidden_act": "nope"}, {"pad_token_id": 99999}, {"num_experts_per_tok": 9}]
+)
+def test_a_config_that_transformers_trips_over_is_one_sentence(wrong, tmp_path):
+    folder = make_tiny(tmp_path, "mixtral", num_local_experts=2)
+    edit_json(folder / "config.json", **wrong)
+    with pytest.raises(ModelError, match="cannot set up the architecture 'mixtral'"):
+        load_torch(folder)
+
+
+def test_a_config_cannot_choose_how_the_model_is_run(tmp_path, monkeypatch):
+    from transformers.integrations import hub_kernels
+
+    monkeypatch.setattr(hub_kernels, "get_kernel", lambda *a, **_: pytest.fail(f"fetched {a}"))
+    folder = make_tiny(tmp_path / "plain", "mixtral", num_local_experts=2)
+    kernel = "kernels-community/flash-attn2@main"
+    keys = {"attn_implementation": kernel, "_attn_implementation": kernel, "return_dict": False}
+    keys |= {"experts_implementation": "sonicmoe", "output_attentions": True}
+    assert_is(folder, load_torch(copy_with(folder, tmp_path / "told", **keys)))
+
+
+def test_a_fault_that_shows_only_past_a_window_fails_the_longer_check(tmp_path, monkeypatch):
+    folder = make_tiny(tmp_path, "mistral", sliding_window=100)
+    load_torch(folder, checked_tokens=600)
+    monkeypatch.setattr("arriero.backends.torch.gathered.visible", lambda _, q, k: k <= q)
+    with pytest.raises(ModelError, match="cannot be served correctly"):
+        load_torch(folder, checked_tokens=600)
 
 
 def with_own_code(folder, positions):

@@ -35,6 +35,11 @@ def test_a_split_that_cannot_work_is_refused(tmp_path):
         load_torch(make_tiny(tmp_path), settings={"ranks": 3})
 
 
+def test_by_default_a_model_takes_the_devices_that_it_divides_over(tmp_path, caplog):
+    load_torch(make_tiny(tmp_path, num_attention_heads=1, num_key_value_heads=1), count=4)
+    assert "uses only 1 of 4 devices" in caplog.text
+
+
 def test_a_server_on_two_ranks_answers_as_one_and_ends_if_it_loses_the_other(tmp_path):
     folder = make_tiny(tmp_path, "gemma3_text", head_dim=16)
     expected, lead = Oracle(folder).greedy(TOKENS[:30], 12)

@@ -14,7 +14,7 @@ from arriero.backends.llamacpp.settings import (
 )
 from arriero.backends.loading import Loaded, Sizes
 from arriero.backends.selection import Selection, check_device, select_backend
-from arriero.backends.torch.start import start_torch
+from arriero.backends.torch.start import gpu_obstacle, start_torch
 from arriero.cli import entry
 from arriero.cli.options import ONLY_FOR, ServeOptions
 from arriero.errors import OptionError
@@ -64,6 +64,8 @@ def _refuse_others_options(options: ServeOptions, backend: str) -> None:
 def _obstacle(backend: str, device: memory.DeviceKind) -> str | None:
     if backend == "torch" and not (find_spec("torch") and find_spec("transformers")):
         return "Arriero's torch extra is not installed"
+    if backend == "torch":
+        return gpu_obstacle()
     if backend == "llamacpp":
         from arriero.backends.llamacpp import library
 
@@ -123,10 +125,9 @@ def _jax(options: ServeOptions, selection: Selection) -> Load:
 
 def _torch(options: ServeOptions, selection: Selection) -> Load:
     weight_type = _type_on(options, memory.TORCH_WEIGHT_TYPES[selection.device])
-    threads = max(1, (options.n_threads or host.compute_threads()) // (options.num_shard or 1))
+    threads, ranks = options.n_threads or host.compute_threads(), options.num_shard
     device = start_torch(selection.backend, selection.device, threads)
-    ranks = options.num_shard or device.count
-    if device.kind == "gpu" and ranks > device.count:
+    if device.kind == "gpu" and ranks and ranks > device.count:
         raise OptionError(f"--num-shard is {ranks}, but there are {device.count} GPUs; lower it.")
     from arriero.backends.torch import loader
 

@@ -79,7 +79,7 @@ class ServeOptions:
     ] = None
     num_shard: Annotated[
         int | None,
-        _model("On torch, the devices to split it over. Default: all GPUs.", min=1, max=64),
+        _model("On torch, the devices to split it over. Default: all that can.", min=1, max=64),
     ] = None
     trust_remote_code: Annotated[
         bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")

@@ -213,7 +213,8 @@ def torch_needs(
     facts: ModelFacts, device: DeviceKind, count: int, outputs: int, step_tokens: int
 ) -> MemoryNeeds:
     """On each device. No accelerator has checked this estimate."""
-    heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, count, device == "tpu")
+    ways = 1 if facts.architecture == "phi3" else count  # Each rank gathers its fused projection.
+    heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, ways, device == "tpu")
     width = int(_BITS[facts.weight_type]) // 8
     activations = 4 * step_tokens * (8 * facts.hidden_size + 3 * facts.intermediate_size)
     overhead = activations + _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size

@@ -38,6 +38,8 @@ class OtherConfig(pydantic.BaseModel):
     @property
     def rope_type(self) -> str:
         kind = str(self._rope.get("rope_type") or self._rope.get("type") or "default").lower()
+        if (self.family, kind) == ("phi3", "yarn"):  # Its early name for longrope.
+            return "longrope"
         return "none" if kind == "default" else kind
 
     @property

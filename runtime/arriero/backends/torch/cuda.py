@@ -26,6 +26,7 @@ _MAX_GRAPH_TOKENS = 1024  # Beyond this the GPU's work hides the launches, and a
 class Cuda(Device):
     kind = "gpu"
     fixed_shapes = run_ahead = True
+    checked_tokens = 600  # Several of the kernel's blocks of keys, and a large bucket.
 
     def __init__(self, number: int) -> None:
         torch.cuda.set_device(number)
@@ -34,7 +35,6 @@ class Cuda(Device):
         self.count = torch.cuda.device_count()
         self.weight_type = "BF16" if torch.cuda.get_device_capability(number)[0] >= 8 else "F16"
         self._pool = torch.cuda.graph_pool_handle()  # Graphs run one at a time, so they share one.
-        self._captures = True
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
@@ -63,7 +63,7 @@ class Cuda(Device):
     def compile(self, forward: Callable[[Tensor], Tensor], empty: Words, tokens: int) -> Program:
         eager = super().compile(forward, empty, tokens)  # Triton compiles outside the capture.
         fixed = self.send(empty)
-        if tokens > _MAX_GRAPH_TOKENS or not self._never_waits(partial(forward, fixed)):
+        if tokens > _MAX_GRAPH_TOKENS or self._waits(partial(forward, fixed), tokens):
             return eager
         graph = torch.cuda.CUDAGraph()
         # NCCL's watchdog polls from another thread, which the default mode takes for an error.
@@ -77,17 +77,19 @@ class Cuda(Device):
 
         return replay
 
-    def _never_waits(self, run: Callable[[], object]) -> bool:
-        """A capture that meets a wait leaves CUDA unusable, so look for one beforehand."""
+    def _waits(self, run: Callable[[], object], tokens: int) -> bool:
+        """A capture that meets a wait leaves CUDA unusable, so look for one beforehand.
+
+        For each bucket, as a mixture of experts takes another path with few tokens.
+        """
         torch.cuda.set_sync_debug_mode("error")
         try:
-            if self._captures:
-                run()
+            run()
         except RuntimeError as error:
             if "synchroniz" not in str(error):
                 raise
-            log.warning("This model waits for the GPU inside a step, so it gets no CUDA graphs")
-            self._captures = False
+            log.warning("Steps of %d tokens wait for the GPU, so they get no CUDA graphs", tokens)
+            return True
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        return self._captures
+        return False

@@ -35,6 +35,8 @@ class Device:
     fixed_sampler = False
     """Whether the sampler, too, must keep to a few programs."""
     run_ahead = False
+    checked_tokens = 24
+    """Of the text that is run at start, both plainly and through the cache."""
     experts: str | None = None
     """An implementation of mixtures of experts, in place of transformers' choice."""
 

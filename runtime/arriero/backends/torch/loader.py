@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,11 +18,12 @@ from arriero.backends.paged.sizing import paged_capacity
 from arriero.backends.torch import ranks
 from arriero.backends.torch.device import Device
 from arriero.backends.torch.fusion import fuse
-from arriero.backends.torch.pretrained import Pretrained
+from arriero.backends.torch.pretrained import Pretrained, blaming_the_model
 from arriero.backends.torch.runner import TorchRunner
 from arriero.backends.torch.self_check import self_check
 from arriero.backends.torch.shard import Shard, bytes_per_token
 from arriero.backends.torch.survey import Survey, survey
+from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
@@ -38,9 +39,10 @@ _MAX_PAGES_PER_SEQUENCE = {"tpu": 256, "gpu": 1024, "cpu": 1024}  # Each step ca
 class TorchSettings:
     weight_type: str
     """F32, F16 or BF16."""
-    ranks: int = 1
+    ranks: int | None = None
+    """None is as many of the devices as the model can be split over."""
     threads: int = 1
-    """Of each rank."""
+    """Of all ranks together."""
     trust_remote_code: bool = False
     on_lost: Callable[[str], None] = log.error
     """Gets the reason when another rank's process ends."""
@@ -50,9 +52,11 @@ def load(
     checkpoint: Checkpoint, cache: Cache, device: Device, sizes: Sizes, settings: TorchSettings
 ) -> Backend:
     pretrained = Pretrained(checkpoint, settings.trust_remote_code)
-    facts, count = memory.stored_as(checkpoint.facts, settings.weight_type), settings.ranks
+    facts = memory.stored_as(checkpoint.facts, settings.weight_type)
+    count = ranks.count_for(facts, pretrained.config, settings.ranks, device.count)
+    threads = max(1, settings.threads // count)
     if count > 1:
-        ranks.check_split(facts, pretrained.config, count)
+        torch.set_num_threads(threads)
     programs = cache.compiled / device.backend
     with contextlib.suppress(OSError):
         programs.mkdir(parents=True, exist_ok=True)
@@ -64,7 +68,7 @@ def load(
     checkpoint.fetch()
 
     log.info("Loading %s", checkpoint.name)
-    with contextlib.ExitStack() as on_failure:
+    with _explaining_memory(), contextlib.ExitStack() as on_failure:
         followers = None
         placement: dict[str, Any] = {"device_map": device.loads_on}
         if count > 1:
@@ -73,7 +77,7 @@ def load(
                 settings.trust_remote_code,
                 device.kind,
                 settings.weight_type,
-                settings.threads,
+                threads,
                 count,
                 str(programs) if keeps_programs else None,
             )
@@ -97,9 +101,21 @@ def load(
     return backend
 
 
+@contextlib.contextmanager
+def _explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise OptionError(
+            "The device ran out of memory while the model started; lower "
+            "--max-batch-total-tokens or --max-batch-size, or end whatever else uses it."
+        ) from error
+
+
 def prepare(model: Any, device: Device, context: int) -> Survey:
     """What every rank does between loading its weights and hearing the size of the cache."""
-    found = survey(model, context, device.loads_on)
+    with blaming_the_model(model.config.model_type):
+        found = survey(model, context, device.loads_on, device.checked_tokens)
     # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
     eager = device.backend == "torch"
     on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from arriero.backends.torch.survey import cannot_serve
-from arriero.errors import ModelError
+from arriero.errors import ArrieroError, ModelError
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.config import ModelConfig
 from arriero.model.files.base import read_json
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+# How to run the model is ours to say. An implementation may even name code on the Hub.
+_RUN_KEYS = re.compile(r"implementation|^(return_dict|transformers_weights|output_\w+s)$")
 
 
 class Pretrained:
@@ -57,23 +60,18 @@ class Pretrained:
                 f"transformers {transformers.__version__} lacks the architecture {family!r}; "
                 f"{remedy}."
             )
-        try:
+        with blaming_the_model(family):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_remote)
             if runs_remote:
                 loader = transformers.dynamic_module_utils.get_class_from_dynamic_module
                 return config, loader(str(remote), folder)
             return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        except Exception as error:  # Each architecture raises its own kinds.
-            raise ModelError(
-                f"transformers cannot set up the architecture {family!r} "
-                f"({type(error).__name__}: {error}); mend config.json."
-            ) from error
 
     @contextlib.contextmanager
     def _staged(self, checkpoint: SafetensorsCheckpoint, weights: bool = False) -> Iterator[Path]:
         """A folder with only what transformers is to read, and JSON as it can read it."""
         files = checkpoint.files
-        config = read_json(files, "config.json")
+        config = _without_run_keys(read_json(files, "config.json"))
         if self._weights:  # Ours is the one reading of their RoPE, which `load` puts in.
             config = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
         linked = checkpoint.weight_files if weights else []
@@ -113,7 +111,10 @@ class Pretrained:
             state = _dequantized(self._weights, self.config, _DTYPES[weight_type])
             model, report = self._class.from_pretrained(None, state_dict=state, **options)
         else:
-            with self._staged(checkpoint, weights=True) as folder:
+            with (
+                self._staged(checkpoint, weights=True) as folder,
+                blaming_the_model(checkpoint.architecture),
+            ):
                 model, report = self._class.from_pretrained(folder, use_safetensors=True, **options)
         # transformers fills these with random numbers.
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
@@ -137,6 +138,31 @@ class Pretrained:
             # They would look at the batch's highest position. The context ends before it matters.
             if getattr(module, "rope_type", None) in LENGTH_DEPENDENT_ROPE:
                 module.rope_type = "default"
+
+
+def _without_run_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_run_keys(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _RUN_KEYS.search(key)
+    }
+
+
+@contextlib.contextmanager
+def blaming_the_model(family: str) -> Iterator[None]:
+    """Each architecture raises its own kinds of error."""
+    try:
+        yield
+    except (ArrieroError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        log.debug("transformers failed", exc_info=True)
+        cause = str(error).partition("For details")[0]  # They would be in a log that is off.
+        raise ModelError(
+            f"transformers cannot set up the architecture {family!r} "
+            f"({type(error).__name__}: {cause}); mend config.json, or use the weights that belong "
+            "with it."
+        ) from error
 
 
 def _config_of_gguf(config: ModelConfig) -> Any:

@@ -52,17 +52,23 @@ class Job:
     rank: int = 0
 
 
-def check_split(facts: ModelFacts, config: Any, ranks: int) -> None:
+def count_for(facts: ModelFacts, config: Any, asked: int | None, devices: int) -> int:
+    if asked and (why := _obstacle(facts, config, asked)):
+        raise OptionError(f"The model cannot run on {asked} devices, as {why}; lower --num-shard.")
+    count = asked or next(n for n in range(devices, 0, -1) if not _obstacle(facts, config, n))
+    if not asked and count < devices:
+        why = _obstacle(facts, config, devices)
+        log.warning("The model uses only %d of %d devices, as %s", count, devices, why)
+    return count
+
+
+def _obstacle(facts: ModelFacts, config: Any, ranks: int) -> str | None:
     experts = getattr(config, "num_experts", None) or ranks
-    if not config.base_model_tp_plan:
-        why = f"transformers has no plan to split the architecture {facts.architecture!r}"
-    elif not memory.can_shard(facts, ranks):
-        why = f"its {facts.heads} query and {facts.kv_heads} KV heads cannot be split evenly"
-    elif experts % ranks:
-        why = f"its {experts} experts cannot be split evenly"
-    else:
-        return
-    raise OptionError(f"The model cannot run on {ranks} devices, as {why}; lower --num-shard.")
+    if ranks > 1 and not config.base_model_tp_plan:
+        return f"transformers has no plan to split the architecture {facts.architecture!r}"
+    if not memory.can_shard(facts, ranks):
+        return f"its {facts.heads} query and {facts.kv_heads} KV heads cannot be split evenly"
+    return f"its {experts} experts cannot be split evenly" if experts % ranks else None
 
 
 def join(job: Job, device: Device, config: Any) -> DistributedConfig:

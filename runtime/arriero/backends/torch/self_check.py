@@ -4,6 +4,7 @@ That catches an architecture that mixes tokens outside attention or ignores thei
 kernel that is wrong on this very device.
 """
 
+import itertools
 import logging
 import math
 import statistics
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _LEAST_TOLERANCE = 0.01
 _ROUNDINGS = 4
+_STRETCH = 24  # Tokens that are judged together.
 
 
 def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str) -> None:
@@ -29,8 +31,11 @@ def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str
     has_mate = capacity.slots > 1 and room > 1 and capacity.total_tokens >= 2 * pages
     histories = [tokens[::-1], tokens] if has_mate else [tokens]
     logprobs: list[float] = []
-    for stride in [9, 1, 1, *[2] * len(tokens)]:
+    for number in itertools.count():
         start = len(logprobs)
+        # Short chunks and single tokens at both ends, and the longest chunks between them.
+        middle = len(tokens) - _STRETCH - start if start >= _STRETCH else 0
+        stride = max(middle, (9, 1, 1, 2, 2, 2)[number % 6])
         span = range(start, min(start + min(stride, room // len(histories)), len(tokens) - 1))
         if not span:
             break
@@ -44,11 +49,13 @@ def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str
     for slot in range(len(histories)):
         backend.release(slot)
 
-    # The median, as rounding may send a token to another expert.
-    error = statistics.median(abs(a - b) for a, b in zip(logprobs, survey.logprobs, strict=False))
+    errors = [abs(a - b) for a, b in zip(logprobs, survey.logprobs, strict=False)]
+    # Medians, as rounding may send a token to another expert.
+    ends = range(len(errors), 0, -_STRETCH)
+    error = max(statistics.median(errors[max(0, end - _STRETCH) :][:_STRETCH]) for end in ends)
     tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps * survey.largest_logit)
     log.debug("Paged and plain logprobs differ by %.2g, and may by %.2g", error, tolerance)
-    if math.isnan(error) or error > tolerance:
+    if any(map(math.isnan, errors)) or error > tolerance:
         raise ModelError(
             f"The architecture {family!r} cannot be served correctly here, as its logprobs are "
             f"{error:.2g} off with a paged cache; use another backend or model."

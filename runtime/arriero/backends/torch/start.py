@@ -1,6 +1,7 @@
 """Starts PyTorch on exactly the kind of device that was chosen. Import this before torch itself."""
 
 import os
+import re
 from typing import TYPE_CHECKING
 
 from arriero.errors import OptionError
@@ -10,9 +11,25 @@ if TYPE_CHECKING:
     from arriero.backends.torch.device import Device
 
 
+def gpu_obstacle() -> str | None:
+    """Why the installed torch cannot use the GPU that is here."""
+    import torch
+
+    if not torch.version.cuda:
+        return "torch was built without CUDA"
+    if not torch.cuda.is_available():
+        return f"torch's CUDA {torch.version.cuda} does not start, perhaps as the driver is older"
+    major, minor = torch.cuda.get_device_capability(0)
+    built = [int(number) for number in re.findall(r"_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * major + minor < min(built, default=0):
+        return f"torch has no kernels for a GPU of compute capability {major}.{minor}"
+    return None
+
+
 def start_torch(backend: str, kind: DeviceKind, threads: int, rank: int = 0) -> "Device":
     """`backend` is torch or torch-xla. `rank` is the number of the GPU."""
     os.environ["OMP_NUM_THREADS"] = os.environ["NPROC"] = str(threads)
+    os.environ["USE_HUB_KERNELS"] = "0"  # Some architectures would download code for themselves.
     if kind != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # transformers would split a model over GPUs.
     if backend == "torch-xla":

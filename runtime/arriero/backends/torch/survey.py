@@ -17,7 +17,6 @@ from arriero.errors import ModelError
 
 SURVEY = "arriero_survey"
 
-_TOKENS = 24
 # What models pass to attention, and either the mask shows or has no bearing on the result.
 _HARMLESS = {"position_ids", "use_cache", "sliding_window", "output_attentions", "dropout"}
 _HARMLESS |= {"cache_position", "output_router_logits", "output_hidden_states", "return_dict"}
@@ -107,10 +106,10 @@ AttentionMaskInterface.register(SURVEY, _rule_as_mask)
 
 
 @torch.no_grad()
-def survey(model: Any, context: int, device: torch.device) -> Survey:
+def survey(model: Any, context: int, device: torch.device, length: int) -> Survey:
     """Leaves the model on paged attention."""
     config, observer = model.config, _Observer(context)
-    tokens = random.Random(0).choices(range(config.vocab_size), k=min(_TOKENS, context))
+    tokens = random.Random(0).choices(range(config.vocab_size), k=min(length, context))
     ids = torch.tensor(tokens, device=device)
     model.set_attn_implementation(SURVEY)
     try:
