@@ -92,8 +92,8 @@ class Sampler:
                 values, best = logprobs.topk(count)
                 rest = 0, MAX_TOP_LOGPROBS - count
                 details += [pad(best.float(), rest), pad(values, rest, value=-torch.inf)]
-        # A maximum need not pass a NaN on, so look for one too.
-        sound = (peak.abs() < torch.inf) & (raw == raw).all(dim=1, keepdim=True)
+        # On XLA a maximum need not pass a NaN on, and is never below the lowest finite number.
+        sound = (peak.abs() < 2 * _LARGE) & (raw == raw).all(dim=1, keepdim=True)
         return torch.cat([torch.where(sound, token, -1).float(), *details], dim=1)
 
 
