@@ -35,14 +35,16 @@ def random_logits(seed, size=SIZE):
 @given(
     seed=st.integers(0, 1000),
     temperature=st.sampled_from([0.3, 1.0, 1.7]),
-    top_k=st.sampled_from([0, 1, 20, 5000]),
+    size=st.sampled_from([SIZE, 2100]),
+    top_k=st.sampled_from([0, 1, 20, 600, 5000]),
     top_p=st.sampled_from([0.01, 0.5, 0.95, 1.0]),
     min_p=st.sampled_from([0.0, 0.05]),
     typical_p=st.sampled_from([0.3, 0.9, 1.0]),
     repetition_penalty=st.sampled_from([0.8, 1.0, 1.5]),
 )
-def test_the_distribution_is_transformers(seed, **options):
-    logits, history = random_logits(seed), [3, 3, *np.argsort(-random_logits(seed))[:2].tolist()]
+def test_the_distribution_is_transformers(seed, size, **options):
+    logits = random_logits(seed, size)
+    history = [3, 3, *np.argsort(-logits)[:2].tolist()]
     processors = [
         transformers.RepetitionPenaltyLogitsProcessor(options["repetition_penalty"]),
         transformers.TemperatureLogitsWarper(options["temperature"]),
@@ -140,3 +142,11 @@ def test_the_watermark_favours_the_green_tokens():
     ours = distribution(np.zeros(SIZE, np.float32), history=[7], watermark=Watermark(0.5, 2.0))
     red = np.isin(np.arange(SIZE), red_list(7, SIZE, 0.5))
     assert ours[~red] - ours[red] == pytest.approx(np.full(SIZE // 2, 2.0))
+
+
+def test_a_filter_changes_no_draw_among_the_tokens_that_it_keeps():
+    logits = random_logits(0, 5000) / 3
+    kept = np.where(logits >= np.sort(logits)[-40], logits, -np.inf)
+    for seed in range(50):
+        [filtered] = run(logits, temperature=1, top_k=40, seed=seed).drawn
+        assert filtered == run(kept, temperature=1, seed=seed).drawn[0]

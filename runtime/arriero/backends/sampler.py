@@ -1,6 +1,8 @@
 """Token selection in numpy, for backends whose logits are in host memory."""
 
+import threading
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +18,10 @@ from arriero.backends.contract import (
 from arriero.backends.watermark import red_list
 
 Logits = NDArray[np.float32]
+Ids = NDArray[np.intp]
 
 RACE_BLOCK = 256
+_GROUPS = 1024
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -53,16 +57,18 @@ def _draw(raw: Logits, history: list[int], chunk: Chunk) -> Choice:
     if not np.isfinite(logits[token]):
         raise _NoTokenError
     if sampling.temperature >= MIN_TEMPERATURE:
-        logits = logits - logits[token]
+        size, peak = len(logits), logits[token]
+        ids = _top_k(logits, sampling.top_k)  # All that follows is then cheap.
+        logits = (logits if ids is None else logits[ids]) - peak
         if sampling.temperature != 1:
             logits *= 1 / sampling.temperature
         weights = np.exp(logits)
-        kept = _filter(logits, weights, sampling)
-        if kept is not None:
-            weights *= kept
-            if sampling.logprobs == "processed":
-                logits[~kept] = -np.inf
-        token = _race(weights, sampling.seed, len(history))
+        if (kept := _filter(weights, sampling)) is not None:
+            ids, logits, weights = kept if ids is None else ids[kept], logits[kept], weights[kept]
+        token = _race(weights, ids, size, sampling.seed, len(history))
+        if ids is not None and sampling.logprobs == "processed":
+            few, logits = logits, np.full(size, -np.inf, np.float32)
+            logits[ids] = few
     if sampling.logprobs == "none":
         return Choice(token)
     return _choice(token, raw if sampling.logprobs == "raw" else logits, sampling.top_logprobs)
@@ -97,58 +103,90 @@ def _process(raw: Logits, history: list[int], chunk: Chunk) -> Logits:
     return logits
 
 
-def _filter(logits: Logits, weights: Logits, s: Sampling) -> NDArray[np.bool_] | None:
-    """The tokens that stay. `logits` peak at 0, and `weights` is their exponential.
-
-    Each filter but the last is a floor on the weight, so ties stay and no index is ever sorted.
-    """
+def _top_k(logits: Logits, k: int) -> Ids | None:
+    """The likeliest k, and those that tie with them. None is all."""
     size = len(logits)
-    kept = None
-    if 0 < s.top_k < size:
-        kept = logits >= np.partition(logits, size - s.top_k)[size - s.top_k]
+    if not 0 < k < size:
+        return None
+    if k > _GROUPS // 2 or size < _GROUPS:
+        return np.flatnonzero(logits >= _kth_largest(logits, k))
+    # At least k tokens reach the k-th largest of the groups' maxima, and few more do.
+    maxima = logits[: size - size % _GROUPS].reshape(-1, _GROUPS).max(axis=0)
+    ids = np.flatnonzero(logits >= _kth_largest(maxima, k))
+    few = logits[ids]
+    return ids[few >= _kth_largest(few, k)]
+
+
+def _kth_largest(values: Logits, k: int) -> float:
+    return float(np.partition(values, len(values) - k)[len(values) - k])
+
+
+def _filter(weights: Logits, s: Sampling) -> Ids | None:
+    """The places that stay, in order. None is all. `weights` peak at 1."""
+    floor = s.min_p  # Top-p is a floor too, so ties stay and no index is ever sorted.
     if s.top_p < 1:
-        pool = weights if kept is None else weights[kept]
-        total = float(pool.sum())
-        # Tokens under this floor weigh too little, even all together, to be in the nucleus.
-        likely = np.sort(pool[pool >= min(1.0, (1 - s.top_p) * total / len(pool))])[::-1]
-        count = int(np.searchsorted(likely.cumsum(dtype=np.float64), s.top_p * total))
-        kept = _both(kept, weights >= likely[min(count, len(likely) - 1)])
-    if s.min_p > 0:
-        kept = _both(kept, weights >= s.min_p)
-    if s.typical_p < 1:
-        ids = np.flatnonzero(_both(kept, weights > 0))
-        probabilities = weights[ids].astype(np.float64)
-        probabilities /= probabilities.sum()
-        surprise = -np.log(probabilities)
-        distance = np.abs(surprise - (probabilities * surprise).sum())
-        order = distance.argsort()
-        count = int(np.searchsorted(probabilities[order].cumsum(), s.typical_p))
-        kept = np.zeros(size, np.bool_)
-        kept[ids[distance <= distance[order[min(count, len(ids) - 1)]]]] = True
-    return kept
+        total = float(weights.sum())
+        # Tokens under this weigh too little, even all together, to be in the nucleus.
+        least = min(1.0, (1 - s.top_p) * total / len(weights))
+        likely = np.sort(weights.compress(weights >= least))[::-1]
+        count = int(likely.cumsum(dtype=np.float64).searchsorted(s.top_p * total))
+        floor = max(floor, float(likely[min(count, len(likely) - 1)]))
+    if s.typical_p >= 1:
+        return np.flatnonzero(weights >= floor) if floor else None
+    places = np.flatnonzero((weights >= floor) & (weights > 0))
+    probabilities = weights[places].astype(np.float64)
+    probabilities /= probabilities.sum()
+    surprise = -np.log(probabilities)
+    distance = np.abs(surprise - (probabilities * surprise).sum())
+    order = distance.argsort()
+    count = int(np.searchsorted(probabilities[order].cumsum(), s.typical_p))
+    typical: Ids = places[distance <= distance[order[min(count, len(places) - 1)]]]
+    return typical
 
 
-def _both(first: NDArray[np.bool_] | None, second: NDArray[np.bool_]) -> NDArray[np.bool_]:
-    return second if first is None else first & second
-
-
-def _race(weights: Logits, seed: int, position: int) -> int:
+def _race(weights: Logits, ids: Ids | None, size: int, seed: int, position: int) -> int:
     """Draws a token in proportion to its weight: first a block of the vocabulary, then one in it.
 
     The winner has the largest weight over exponential noise. Unlike a cumulative sum, that is
     moved by rounding in the logits only at near ties; two rounds need far less noise than one.
     """
-    blocks = np.add.reduceat(weights, np.arange(0, len(weights), RACE_BLOCK))
-    noise = race_noise(seed, position, len(blocks))
+    if ids is not None and len(ids) == 1:
+        return int(ids[0])
+    count = -(-size // RACE_BLOCK)
+    noise = race_noise(seed, position, count)
+    blocks: NDArray[Any]
+    if ids is None:
+        blocks = np.add.reduceat(weights, np.arange(0, size, RACE_BLOCK))
+    else:
+        blocks = np.bincount(ids // RACE_BLOCK, weights, count)
     first = int((blocks / noise[RACE_BLOCK:]).argmax()) * RACE_BLOCK
-    inside = weights[first : first + RACE_BLOCK]
-    return first + int((inside / noise[: len(inside)]).argmax())
+    if ids is None:
+        inside = weights[first : first + RACE_BLOCK]
+        return first + int((inside / noise[: len(inside)]).argmax())
+    span = slice(*ids.searchsorted((first, first + RACE_BLOCK)))
+    return int(ids[span][(weights[span] / noise[ids[span] - first]).argmax()])
+
+
+class _Noise(threading.local):
+    """Making a generator takes longer than the rest of a draw, so one is rewound."""
+
+    def __init__(self) -> None:
+        self._stream = np.random.Philox(key=0)
+        self._start = self._stream.state
+
+    def keyed(self, *key: int) -> np.random.Philox:
+        self._start["state"]["key"][:] = key
+        self._stream.state = self._start
+        return self._stream
+
+
+_NOISE = _Noise()
 
 
 def race_noise(seed: int, position: int, blocks: int) -> NDArray[np.float64]:
     """For the places in a block, and then for the blocks."""
     # Philox's raw stream is fixed by its definition; numpy's distributions may change.
-    stream = np.random.Philox(key=np.array([seed, position], np.uint64))
+    stream = _NOISE.keyed(seed, position)
     return -np.log(((stream.random_raw(RACE_BLOCK + blocks) >> 12) + 0.5) / (1 << 52))
 
 
