@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
 import gc
 import logging
@@ -9,6 +10,7 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_QUICK_REFUSAL_SECONDS = 0.1
 
 
 def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
@@ -36,13 +39,19 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     grpc = listeners.bind(options.host, options.grpc_port, "--grpc-port") if on_tcp else None
     shard_socket = listeners.shard_socket(options.uds_path) if options.uds_path else None
 
+    from arriero.cli.assembly import build_service
+
     # On a thread, because signals wait while the main one is inside llama.cpp.
     loading: concurrent.futures.Future[Service] = concurrent.futures.Future()
-    threading.Thread(target=_load, args=(options, loading), daemon=True).start()
+    threading.Thread(
+        target=_load, args=(lambda: build_service(options), loading), daemon=True
+    ).start()
+    with contextlib.suppress(TimeoutError):
+        loading.result(_QUICK_REFUSAL_SECONDS)
+
+    from arriero.api.server import Server, ServerSettings  # While the weights load.
+
     service = loading.result()
-
-    from arriero.api.server import Server, ServerSettings
-
     settings = ServerSettings(
         http,
         grpc,
@@ -57,11 +66,9 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     _exit()
 
 
-def _load(options: ServeOptions, loading: "concurrent.futures.Future[Service]") -> None:
+def _load(build: "Callable[[], Service]", loading: "concurrent.futures.Future[Service]") -> None:
     try:
-        from arriero.cli.assembly import build_service
-
-        loading.set_result(build_service(options))
+        loading.set_result(build())
     except BaseException as error:
         loading.set_exception(error)
 
