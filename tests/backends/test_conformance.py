@@ -38,7 +38,7 @@ def loaded(request, smollm, cache_dir):
         backend = load_torch(smollm, sizes=sizes, run_ahead=True)
     else:
         page = 8 if "pages" in request.param else 1
-        capacity = Capacity(4, 256, 256, 128, 64, page)
+        capacity = Capacity(4, 256, 256, 128, 64, page, host_tokens=256)
         backend = ScriptedBackend(noisy(VOCABULARY), VOCABULARY, capacity)
     yield backend
     backend.close()
@@ -118,6 +118,21 @@ def test_truncating_forgets_the_end(backend, story):
     kept = backend.truncate(0, 20)
     assert 20 - backend.capacity.page_tokens < kept <= 20
     assert_same(draw(backend, 0, other, kept), alone(backend, other))
+
+
+def test_a_saved_sequence_comes_back_in_any_slot_and_apart_from_its_sharers(backend, story):
+    if not backend.capacity.host_tokens:
+        assert backend.description.backend != "llamacpp"
+        return
+    other = story[:16] + story[:5]
+    backend.step([chunk(0, story, 0, len(story) - 1)])
+    backend.step([chunk(2, other, backend.share(0, 2, 16), len(other) - 1)])
+    saved = backend.save(0)
+    backend.release(0)
+    alone(backend, story[::-1])  # Over the cells that it had.
+    assert backend.restore(1, saved)
+    assert_same(draw(backend, 1, story, len(story) - 1), alone(backend, story))
+    assert_same(draw(backend, 2, other, len(other) - 1), alone(backend, other))
 
 
 def test_all_the_capacity_can_be_used_again_and_again(backend, story):

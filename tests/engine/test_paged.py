@@ -16,7 +16,7 @@ from tests.support.scripted import continuation, counting
 @given(
     waves=st.lists(st.lists(_requests, min_size=1, max_size=6), min_size=1, max_size=3),
     script=st.sampled_from([counting, repetitive]),
-    max_drafts=st.sampled_from([0, 3]),
+    max_drafts=st.sampled_from([0, 3, None]),
     run_ahead=st.booleans(),
     slots=st.integers(1, 5),
     page_tokens=st.sampled_from([1, 4, 16]),

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arriero.backends.contract import Sampling
+from arriero.engine.prefixes import common_prefix
 from arriero.engine.request import Request
-from arriero.engine.slots import common_prefix
 from arriero.errors import GenerationError, RequestError
 from tests.support.scripted import continuation, counting, noisy
 
@@ -46,7 +46,8 @@ _requests = st.builds(
 @given(
     waves=st.lists(st.lists(_requests, min_size=1, max_size=6), min_size=1, max_size=3),
     script=st.sampled_from([counting, repetitive]),
-    max_drafts=st.sampled_from([0, 3]),
+    max_drafts=st.sampled_from([0, 3, None]),
+    host_tokens=st.sampled_from([0, 100, 1000]),
     slots=st.integers(1, 5),
     total_tokens=st.sampled_from([112, 160, 1024]),
     step_tokens=st.sampled_from([1, 7, 64]),

@@ -91,7 +91,7 @@ def test_echoed_logprobs(real, oracle, max_tokens, as_ids):
 def test_earlier_requests_and_drafts_do_not_change_an_answer(smollm, cache_dir):
     stem = "The llama carried salt. The mule carried wool. The llama carried salt. The mule"
     options = (smollm, "--dtype=float32", f"--cache-dir={cache_dir}", "--max-total-tokens=512")
-    with Serving(*options) as server:
+    with Serving(*options, "--speculate=0") as server:
         cold = over_tgi(server, f"{stem} carried", 24)
     with Serving(*options, "--speculate=4") as server:
         over_tgi(server, f"{stem} ran", 24, stop=["."])

@@ -163,8 +163,8 @@ def test_logs_and_traces_have_the_request_but_no_prompt_or_key(q8_gguf):
 @pytest.mark.parametrize(
     ("flags", "env", "message"),
     [
-        (["--backend=torch"], {}, "--backend torch"),
-        (["--backend=jax", "--type-k=q8_0"], {}, "--type-k is for llama.cpp"),
+        (["--num-shard=2"], {}, "--num-shard is for torch"),
+        (["--backend=jax", "--type-k=q8_0"], {}, "--type-k is for llamacpp"),
         (["--backend=jax", "--quantize=Q4_0"], {}, "--quantize Q4_0"),
         (["--quantize=int8"], {}, "--quantize int8"),
         (["--device=tpu"], {}, "--device cpu"),

@@ -86,6 +86,8 @@ def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=size.context_tokens,
         max_batch_total_tokens=size.kv_tokens if sets_cache else None,
+        # The memory request has no room for it.
+        host_cache_tokens=0 if size.backend == "llamacpp" else None,
         max_new_tokens=limits.max_new_tokens,
         max_batch_size=limits.max_batch_size,
         max_concurrent_requests=limits.max_concurrent_requests,

@@ -1,6 +1,7 @@
 """Prometheus metrics, under TGI's names and those that Gateway API's endpoint picker reads."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -45,6 +46,8 @@ class Metrics:
         for kind in _FAILURES:
             self._failures.labels(kind)
         self._cached = counter("arriero_prompt_tokens_cached", "Prompt tokens that were reused")
+        self._drafts = counter("arriero_draft_tokens", "Drafts that a step verified")
+        self._accepted = counter("arriero_draft_tokens_accepted", "Drafts that were right")
 
         self.validation = histogram("tgi_request_validation_duration", "Seconds to prepare")
         self._duration = histogram("tgi_request_duration", "Seconds in the engine")
@@ -57,10 +60,15 @@ class Metrics:
         self._output = histogram("tgi_request_generated_tokens", "Output tokens", buckets=lengths)
         self._limit = histogram("tgi_request_max_new_tokens", "Output limit", buckets=lengths)
 
-        self._steps = counter("tgi_batch_inference_count", "Steps", "method")
-        self._good_steps = counter("tgi_batch_inference_success", "Steps that worked", "method")
-        self._step_time = histogram("tgi_batch_inference_duration", "Seconds a step", "method")
-        self._forward = histogram("tgi_batch_forward_duration", "Seconds in the backend", "method")
+        by_method = (
+            counter("tgi_batch_inference_count", "Steps", "method"),
+            counter("tgi_batch_inference_success", "Steps that worked", "method"),
+            histogram("tgi_batch_inference_duration", "Seconds a step", "method"),
+            histogram("tgi_batch_forward_duration", "Seconds in the backend", "method"),
+        )
+        # Looked up once, as this runs between two steps.
+        self._prefill: list[Any] = [metric.labels("prefill") for metric in by_method]
+        self._decode: list[Any] = [metric.labels("decode") for metric in by_method]
         sizes = _doubling(engine.capacity.slots)
         self._step_size = histogram("tgi_batch_next_size", "Sequences in a step", buckets=sizes)
 
@@ -80,12 +88,15 @@ class Metrics:
         self._limit.observe(request.max_new_tokens)
 
     def _step(self, report: StepReport) -> None:
-        method = "prefill" if report.prefill else "decode"
-        self._steps.labels(method).inc()
-        self._good_steps.labels(method).inc()
-        self._step_time.labels(method).observe(report.total_seconds)
-        self._forward.labels(method).observe(report.forward_seconds)
+        steps, good_steps, whole, forward = self._prefill if report.prefill else self._decode
+        steps.inc()
+        good_steps.inc()
+        whole.observe(report.total_seconds)
+        forward.observe(report.forward_seconds)
         self._step_size.observe(report.sequences)
+        if report.drafts:
+            self._drafts.inc(report.drafts)
+            self._accepted.inc(report.accepted_drafts)
 
     def render(self) -> bytes:
         text = prometheus.generate_latest(self._registry)
@@ -112,6 +123,7 @@ class _EngineCollector(Collector):
             ("tgi_batch_current_max_tokens", "KV tokens that they hold", load.held_tokens),
             ("tgi_batch_max_total_tokens", "KV tokens in all", capacity.total_tokens),
             ("arriero_prefix_cache_tokens", "KV tokens kept for reuse", load.cached_tokens),
+            ("arriero_host_cache_tokens", "Evicted KV tokens in host memory", load.host_tokens),
         ):
             yield GaugeMetricFamily(name, about, value)
         yield CounterMetricFamily("arriero_preemptions", "Sequences set back", load.preemptions)

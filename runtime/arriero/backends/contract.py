@@ -25,6 +25,8 @@ class Capacity:
     step_outputs: int
     """Positions in one step at which a token is drawn or scored."""
     page_tokens: int = 1
+    host_tokens: int = 0
+    """That `save` may hold in host memory at once. With 0, it and `restore` are never called."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,12 @@ class Backend(Protocol):
 
     def truncate(self, slot: int, length: int) -> int:
         """Cuts a slot back. Returns the new length, rounded down if it falls in a shared page."""
+
+    def save(self, slot: int) -> object:
+        """A copy of the slot's KV in host memory."""
+
+    def restore(self, slot: int, saved: object) -> bool:
+        """Fills an empty slot, for which there is room. It stays empty if this fails."""
 
     def release(self, slot: int) -> None: ...
 

@@ -46,10 +46,14 @@ class ScriptedBackend:
             _require(held == chunk.history[: chunk.start], "the slot holds other tokens")
             held += chunk.tokens
             _require(len(held) <= capacity.sequence_tokens, "a sequence is too long")
-        pages = sum(-(-len(held) // capacity.page_tokens) for held in self._held)
-        _require(pages * capacity.page_tokens <= capacity.total_tokens, "the KV cache overflowed")
+        self._require_room()
         self.steps.append(sizes)
         return [self._finish(chunk) for chunk in chunks]
+
+    def _require_room(self) -> None:
+        page = self.capacity.page_tokens
+        pages = sum(-(-len(held) // page) for held in self._held)
+        _require(pages * page <= self.capacity.total_tokens, "the KV cache overflowed")
 
     def _finish(self, chunk: Chunk) -> ChunkResult:
         def logits_at(position: int) -> Logits:
@@ -72,6 +76,17 @@ class ScriptedBackend:
         _require(length <= len(self._held[slot]), "truncating cannot lengthen a slot")
         del self._held[slot][length:]
         return length
+
+    def save(self, slot: int) -> object:
+        _require(len(self._held[slot]) <= self.capacity.host_tokens, "too much for host memory")
+        return tuple(self._held[slot])
+
+    def restore(self, slot: int, saved: object) -> bool:
+        _require(not self._held[slot], "the target of a restore is not empty")
+        assert isinstance(saved, tuple)
+        self._held[slot] = list(saved)
+        self._require_room()
+        return True
 
     def release(self, slot: int) -> None:
         self._held[slot] = []

@@ -54,7 +54,9 @@ def choose_backend(options: ServeOptions) -> Callable[[Checkpoint], tuple[Select
 
 def _refuse_others_options(options: ServeOptions, backend: str) -> None:
     for name, owner in ONLY_FOR.items():
-        if owner != backend and getattr(options, name) != getattr(ServeOptions, name):
+        value = getattr(options, name)
+        is_off = (name, value) == ("host_cache_tokens", 0)  # As on every other backend.
+        if owner != backend and value != getattr(ServeOptions, name) and not is_off:
             raise OptionError(
                 f"--{name.replace('_', '-')} is for {owner}, and the backend is {backend}; "
                 f"leave it out, or pass --backend {owner}."
@@ -168,4 +170,5 @@ def _llamacpp_settings(options: ServeOptions, use_gpu: bool) -> LlamaCppSettings
         flash_attention=not options.disable_flash_attention,
         type_k=ggml_type_name("--type-k", options.type_k, KV_TYPES),
         type_v=ggml_type_name("--type-v", options.type_v, KV_TYPES),
+        host_cache_tokens=options.host_cache_tokens,
     )

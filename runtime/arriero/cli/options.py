@@ -13,7 +13,7 @@ ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
 _LLAMACPP_ONLY = (
     *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode", "numa"),
     *("disable_mmap", "use_mlock", "disable_offload_kqv", "disable_flash_attention"),
-    *("type_k", "type_v"),
+    *("type_k", "type_v", "host_cache_tokens"),
 )
 ONLY_FOR = dict.fromkeys(_LLAMACPP_ONLY, "llamacpp") | {"num_shard": "torch"}
 """The options that only one backend takes."""
@@ -125,8 +125,9 @@ class ServeOptions:
         int, _limit("HTTP requests running or waiting; more get 429.", min=1)
     ] = 128
     speculate: Annotated[
-        int, _limit("Tokens to draft in each step, from the request's own text.", min=0, max=32)
-    ] = 0
+        int | None,
+        _limit("Tokens to draft from a request's own text. Default: as pays.", min=0, max=32),
+    ] = None
 
     n_threads: Threads = None
     n_threads_batch: Annotated[
@@ -153,6 +154,9 @@ class ServeOptions:
     ] = False
     type_k: Annotated[str, _llama("The type of cached keys, such as f16 or q8_0.")] = "f16"
     type_v: Annotated[str, _llama("The type of cached values.")] = "f16"
+    host_cache_tokens: Annotated[
+        int | None, _llama("Evicted prefixes to keep. Default: up to the KV cache's size.", min=0)
+    ] = None
 
     json_output: Annotated[bool, _operation("Logs as JSON lines.", "--json-output")] = False
     log_level: Annotated[str, _operation("DEBUG, INFO, WARN, ERROR or OFF.")] = "INFO"

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 
 from arriero.backends.contract import Backend
+from arriero.engine.drafting import Odds
 from arriero.engine.generation import Generation
 from arriero.engine.request import Request, Update
 from arriero.engine.worker import Delivery, Load, StepReport, Worker
@@ -21,9 +22,10 @@ class Engine:
         self,
         backend: Backend,
         tokenizer: Tokenizer,
-        max_drafts: int = 0,
+        max_drafts: int | None = 0,
         step_timeout: float = 600.0,
     ) -> None:
+        """With `max_drafts` None, each step gets as many drafts as pay."""
         self.capacity = backend.capacity
         self.description = backend.description
         self.failure: str | None = None
@@ -32,6 +34,7 @@ class Engine:
         """Called on the engine's thread."""
         self._tokenizer = tokenizer
         self._step_timeout = step_timeout
+        self._greedy_odds, self._sampled_odds = Odds(), Odds()
         self._live: set[Generation] = set()
         self._loop: asyncio.AbstractEventLoop
         self._worker = Worker(
@@ -75,7 +78,7 @@ class Engine:
         for request in requests:
             self._check(request)
         generations = [
-            Generation(request, index, deliver, self._tokenizer)
+            Generation(request, index, deliver, self._tokenizer, self._odds(request))
             for index, request in enumerate(requests)
         ]
         self._live.update(generations)
@@ -93,6 +96,9 @@ class Engine:
         if live := [generation for generation in generations if generation in self._live]:
             self._live.difference_update(live)
             self._worker.remove(live)
+
+    def _odds(self, request: Request) -> Odds:
+        return self._sampled_odds if request.sampling.temperature else self._greedy_odds
 
     def _check(self, request: Request) -> None:
         """What would make a step fail, and with it the other requests."""

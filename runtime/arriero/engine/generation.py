@@ -6,7 +6,7 @@ from typing import Literal
 
 from arriero.backends.contract import Choice, Chunk, ChunkResult
 from arriero.engine.detokenizer import Detokenizer, StopMatcher
-from arriero.engine.drafting import Drafter
+from arriero.engine.drafting import Drafter, Odds
 from arriero.engine.request import Finish, Request, Token, Update
 from arriero.engine.scheduler import Sequence, Work
 from arriero.errors import GenerationError
@@ -17,7 +17,12 @@ class Generation(Sequence):
     """To all but the engine's thread, only a handle."""
 
     def __init__(
-        self, request: Request, index: int, deliver: Callable[[Update], None], tokenizer: Tokenizer
+        self,
+        request: Request,
+        index: int,
+        deliver: Callable[[Update], None],
+        tokenizer: Tokenizer,
+        odds: Odds,
     ) -> None:
         super().__init__(
             list(request.prompt),
@@ -31,7 +36,7 @@ class Generation(Sequence):
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(request.stop)
-        self._drafter = Drafter()
+        self.drafter = Drafter(odds)
         self._scores: list[Choice] = []
         self._update = Update(index, prompt_scores=self._scores if request.score_prompt else None)
         self._arrived = time.monotonic()
@@ -52,14 +57,14 @@ class Generation(Sequence):
         )
         if work.draw and request.constraint:
             chunk.allowed = request.constraint.allowed()
-        elif work.draft_room:
-            chunk.drafts = self._drafter.draft(self.tokens, work.draft_room)
         return chunk
 
     def advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         """Takes in a step's result. Returns an update if one is due."""
         if result.error:
             raise GenerationError(result.error)
+        if self.drafter.guess:
+            self.drafter.learn([choice.token for choice in result.drawn])
         self._scores += result.scored
         self.unscored = self.unscored[len(result.scored) :]
         if chunk.end < len(self.tokens):

@@ -11,10 +11,12 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from arriero.backends.contract import Backend
-from arriero.engine.slots import Slots, common_prefix
+from arriero.engine.pacing import Pacing
+from arriero.engine.prefixes import common_prefix
+from arriero.engine.slots import Slots
 
 _HEADROOM_TOKENS = 256  # Growth that each running sequence must have room for, to admit another.
-_WORTH_WAITING_TOKENS = 32  # A prefix this long is not computed beside a sequence that is at it.
+_WORTH_WAITING_TOKENS = 8  # A prefix this long is not computed beside a sequence that is at it.
 
 _arrivals = itertools.count()
 
@@ -59,6 +61,7 @@ class Scheduler(Generic[S]):
         self._capacity = backend.capacity
         self._max_drafts = max_drafts
         self.slots = Slots(backend)
+        self.pacing = Pacing()
         self.running: list[S] = []  # Both are in order of rank.
         self.waiting: list[S] = []
         self.preemptions = 0
@@ -118,6 +121,10 @@ class Scheduler(Generic[S]):
             sequence.deferred = self._is_being_computed(sequence.tokens, wanted, limit)
             if sequence.deferred:
                 return
+            if self.slots.host.tokens and self.slots.recall(
+                sequence.tokens, limit, length, capacity.total_tokens - self.held_tokens()
+            ):
+                source, length = self.slots.best_prefix(sequence.tokens, limit)
             sequence.slot = self.slots.acquire(sequence.tokens, source, length)
             if sequence.reused is None:
                 sequence.reused = self.slots.lengths[sequence.slot]
@@ -159,6 +166,8 @@ class Scheduler(Generic[S]):
         ready = [(s, s.slot) for s in self.running if s.slot is not None and not s.paused]
         # Sequences in mid-answer go first, so that a long prompt slows them but never stops them.
         ready.sort(key=lambda pair: len(pair[0].tokens) - lengths[pair[1]] > 1)
+        if answers := sum(len(s.tokens) - lengths[slot] == 1 for s, slot in ready):
+            tokens = min(tokens, self.pacing.step_tokens(answers))
 
         plan = []
         for sequence, slot in ready:

@@ -1,21 +1,11 @@
 """Which tokens each slot of the backend holds. A finished sequence's stay, as a prefix cache."""
 
 from arriero.backends.contract import Backend
+from arriero.engine.prefixes import HostCache, Saved, common_prefix
 
 _TRIM_TOKENS = 256  # Cached prefixes shrink by this much at a time, to make eviction rare.
-
-
-def common_prefix(first: list[int], second: list[int], limit: int) -> int:
-    """The length of the common prefix, up to `limit`. Slices are compared at C speed."""
-    limit = min(limit, len(first), len(second))
-    length, stride = 0, 8
-    while stride and length < limit:
-        end = min(length + stride, limit)
-        if first[length:end] == second[length:end]:
-            length, stride = end, stride * 2
-        else:
-            limit, stride = end - 1, (end - length) // 2
-    return length
+_WORTH_COPYING_TOKENS = 32
+_COPIES_FOR_ONE_COMPUTED = 16  # At least: a token's KV is copied that much faster than computed.
 
 
 class Slots:
@@ -29,6 +19,7 @@ class Slots:
         """How many of its tokens each slot holds the KV of."""
         self.cached_tokens = 0
         """The room that idle slots take."""
+        self.host = HostCache(backend.capacity.host_tokens)
 
     def room(self, tokens: int) -> int:
         return -(-tokens // self._page) * self._page
@@ -42,6 +33,27 @@ class Slots:
                 best, longest = slot, length
         return best, longest
 
+    def recall(self, tokens: list[int], limit: int, found: int, room: int) -> bool:
+        """Brings a prefix back from host memory into an idle slot, if it beats `found` by enough.
+
+        `room` is what running sequences leave of the KV cache. A slot must be free or idle.
+        """
+        saved, length = self.host.best(tokens, limit)
+        if saved is None or (size := self.room(len(saved.tokens))) > room:
+            return False
+        if length - found < max(_WORTH_COPYING_TOKENS, size / _COPIES_FOR_ONE_COMPUTED):
+            return False
+        self.host.remove(saved)
+        self.shrink_cache(room - size)
+        if not self._free:
+            self._evict(next(iter(self._idle)))
+        if not self._backend.restore(self._free[-1], saved.kv):
+            return True  # The slots have changed all the same.
+        slot = self._free.pop()
+        self._tokens[slot], self.lengths[slot] = saved.tokens, len(saved.tokens)
+        self.retire(slot)
+        return True
+
     def acquire(self, tokens: list[int], source: int | None, length: int) -> int:
         """A slot for `tokens`, started on `best_prefix`'s answer. One must be free or idle."""
         if source in self._idle and source is not None and length == self.lengths[source]:
@@ -49,6 +61,7 @@ class Slots:
         else:
             slot = self._free.pop() if self._free else next(iter(self._idle))
         if slot in self._idle:
+            self._save(slot, length if slot == source else 0)
             del self._idle[slot]
             self.cached_tokens -= self.room(self.lengths[slot])
         if slot == source:
@@ -78,13 +91,35 @@ class Slots:
         """Evicts the ends of the least recently used prefixes, until `tokens` hold the rest."""
         while self.cached_tokens > tokens:
             slot = next(iter(self._idle))
-            before = self.room(self.lengths[slot])
             keep = self.lengths[slot] - max(_TRIM_TOKENS, self.cached_tokens - tokens)
             if keep > 0:
+                self._save(slot, keep)
+                self.cached_tokens -= self.room(self.lengths[slot])
                 self.truncate(slot, keep)
+                self.cached_tokens += self.room(self.lengths[slot])
             if keep <= 0 or not self.lengths[slot]:
-                self._backend.release(slot)
-                self.lengths[slot] = 0
-                del self._idle[slot], self._tokens[slot]
-                self._free.append(slot)
-            self.cached_tokens -= before - self.room(self.lengths[slot])
+                self._evict(slot)
+
+    def _evict(self, slot: int) -> None:
+        self._save(slot, 0)
+        self._backend.release(slot)
+        self.cached_tokens -= self.room(self.lengths[slot])
+        self.lengths[slot] = 0
+        del self._idle[slot], self._tokens[slot]
+        self._free.append(slot)
+
+    def _save(self, slot: int, keep: int) -> None:
+        """Before a slot is cut to `keep`: copies it to host memory, unless little would be lost."""
+        length = self.lengths[slot]
+        spared = length - _WORTH_COPYING_TOKENS  # If more than this stays anywhere, little is lost.
+        if keep > spared or length > self.host.capacity_tokens:
+            return
+        tokens = self._tokens[slot][:length]
+        elsewhere = (
+            common_prefix(tokens, held, self.lengths[other])
+            for other, held in self._tokens.items()
+            if other != slot
+        )
+        if max([self.host.best(tokens, length)[1], *elsewhere]) <= spared:
+            self.host.make_room(tokens)
+            self.host.add(Saved(tokens, self._backend.save(slot)))

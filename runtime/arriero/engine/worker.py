@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from arriero.backends.contract import Backend, Chunk
 from arriero.engine.generation import Generation
 from arriero.engine.request import Update
-from arriero.engine.scheduler import Scheduler
+from arriero.engine.scheduler import Scheduler, Work
+from arriero.engine.speculation import MAX_DRAFTS, MAX_SEQUENCES, Speculation
 from arriero.errors import GenerationError
 
 log = logging.getLogger(__name__)
 
 Delivery = list[tuple[Generation, Update]]
+_Batch = list[tuple[Work[Generation], Chunk]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Load:
     cached_tokens: int = 0
     """KV that is kept for reuse, and given up when the room is needed."""
     preemptions: int = 0
+    host_tokens: int = 0
+    """Evicted KV that is kept in host memory."""
 
 
 @dataclass(frozen=True)
@@ -36,20 +40,25 @@ class StepReport:
     """Whether any prompt was computed."""
     forward_seconds: float
     total_seconds: float
+    drafts: int
+    accepted_drafts: int
 
 
 class Worker:
     def __init__(
         self,
         backend: Backend,
-        max_drafts: int,
+        max_drafts: int | None,
         on_updates: Callable[[Delivery], None],
         on_step: Callable[[StepReport], None],
         on_failure: Callable[[str], None],
     ) -> None:
         """The callbacks run on the worker's thread."""
         self._backend = backend
-        self._scheduler = Scheduler[Generation](backend, max_drafts)
+        self._scheduler = Scheduler[Generation](
+            backend, MAX_DRAFTS if max_drafts is None else max_drafts
+        )
+        self._speculation = Speculation() if max_drafts is None else None
         self._on_updates = on_updates
         self._on_step = on_step
         self._on_failure = on_failure
@@ -105,10 +114,10 @@ class Worker:
         plan = self._scheduler.schedule()
         self._publish_load()
         delivery: Delivery = []
-        batch: list[tuple[Generation, Chunk]] = []
+        batch: _Batch = []
         for work in plan:
             try:
-                batch.append((work.sequence, work.sequence.chunk(work)))
+                batch.append((work, work.sequence.chunk(work)))
             except GenerationError as error:
                 delivery.append((work.sequence, Update(work.sequence.index, error=error)))
         if batch:
@@ -123,14 +132,32 @@ class Worker:
             self._on_updates(delivery)
         return bool(plan)
 
-    def _run_batch(
-        self, batch: list[tuple[Generation, Chunk]], delivery: Delivery, started: float
-    ) -> None:
-        slots = self._scheduler.slots
+    def _draft(self, batch: _Batch, only_decodes: bool) -> None:
+        speculation = self._speculation
+        if speculation and not (only_decodes and len(batch) <= MAX_SEQUENCES):
+            return
+        for work, chunk in batch:
+            # A lock-step client gets one token for each call, unless drafts were asked for.
+            barred = chunk.allowed or (speculation and work.sequence.lockstep)
+            if work.draft_room and not barred:
+                work.sequence.drafter.look(chunk.history, work.draft_room)
+                chunk.drafts = work.sequence.drafter.guess
+        if speculation:
+            counts = speculation.choose([work.sequence.drafter.chances() for work, _ in batch])
+            for (_, chunk), count in zip(batch, counts, strict=True):
+                chunk.drafts = chunk.drafts[:count]
+
+    def _run_batch(self, batch: _Batch, delivery: Delivery, started: float) -> None:
+        slots, chunks = self._scheduler.slots, [chunk for _, chunk in batch]
+        tokens = sum([chunk.end - chunk.start for chunk in chunks])
+        only_decodes = tokens == len(chunks)
+        self._draft(batch, only_decodes)
         before = time.perf_counter()
-        results = self._backend.step([chunk for _, chunk in batch])
+        results = self._backend.step(chunks)
         forward_seconds = time.perf_counter() - before
-        for (generation, chunk), result in zip(batch, results, strict=True):
+        drafts = accepted = 0
+        for (work, chunk), result in zip(batch, results, strict=True):
+            generation = work.sequence
             slots.lengths[chunk.slot] = chunk.end + len(chunk.drafts)
             try:
                 update = generation.advance(chunk, result)
@@ -139,12 +166,18 @@ class Worker:
             if result.error:
                 slots.truncate(chunk.slot, 0)  # What gave bad logits must not be reused.
             elif chunk.drafts:
+                drafts, accepted = drafts + len(chunk.drafts), accepted + len(result.drawn) - 1
                 slots.truncate(chunk.slot, len(generation.tokens) - 1)
             if update:
                 delivery.append((generation, update))
-        prefill = any(chunk.start < chunk.prompt_length for _, chunk in batch)
+        prefill = any(chunk.start < chunk.prompt_length for chunk in chunks)
         total_seconds = time.perf_counter() - started
-        self._on_step(StepReport(len(batch), prefill, forward_seconds, total_seconds))
+        if not only_decodes:
+            self._scheduler.pacing.record(tokens, forward_seconds)
+        elif self._speculation and not prefill:
+            self._speculation.record(len(chunks), drafts, total_seconds)
+        report = StepReport(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
+        self._on_step(report)
 
     def _publish_load(self) -> None:
         scheduler = self._scheduler
@@ -154,4 +187,5 @@ class Worker:
             scheduler.held_tokens(),
             scheduler.slots.cached_tokens,
             scheduler.preemptions,
+            scheduler.slots.host.tokens,
         )

@@ -1,6 +1,7 @@
-"""The backend contract on one llama.cpp context: every sequence of a step in one llama_decode."""
+"""The backend contract on one llama.cpp context, whose KV cache all sequences share."""
 
 import ctypes
+import mmap
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,11 +9,13 @@ import numpy as np
 from gguf.constants import GGMLQuantizationType
 
 from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
+from arriero.backends.llamacpp.batching import split_step
 from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.model import Model
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.sampler import Logits, finish_chunk
 from arriero.errors import ModelError, OptionError
+from arriero.model.facts import ModelFacts
 from arriero.model.rope import Rope
 
 _ROPE_TYPES = {
@@ -52,21 +55,28 @@ def context_params(
     return params
 
 
+def _bytes_of(buffer: mmap.mmap) -> "ctypes.Array[ctypes.c_uint8]":
+    return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)
+
+
 class LlamaCppBackend:
     def __init__(
         self,
         model: Model,
         capacity: Capacity,
         settings: LlamaCppSettings,
-        weight_type: str,
+        facts: ModelFacts,
         rope: Rope | None = None,
     ) -> None:
         """Takes over `model`. `rope` replaces the file's own scaling."""
         self.capacity = capacity
         self.description = Description(
-            "llamacpp", "gpu" if settings.use_gpu else "cpu", weight_type
+            "llamacpp", "gpu" if settings.use_gpu else "cpu", facts.weight_type
         )
         self._model = model
+        self._splits = settings.flash_attention and not settings.use_gpu
+        self._cells_per_token = facts.parameters / (2 * facts.layers * facts.heads * facts.head_dim)
+        self._borrowed = [0] * capacity.slots  # Tokens whose cells another slot may hold too.
         context = llama.llama_init_from_model(
             model.handle, context_params(capacity, settings, rope)
         )
@@ -100,7 +110,16 @@ class LlamaCppBackend:
         self._row_type = ctypes.c_float * model.vocab_size
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        self._wanted[:] = 0
+        if len(chunks) == 1 or not self._splits:
+            return self._decode(chunks)
+        sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
+        cells = [chunk.end - self._borrowed[chunk.slot] for chunk in chunks]
+        results: dict[int, ChunkResult] = {}
+        for call in split_step(sizes, cells, self._cells_per_token):
+            results.update(zip(call, self._decode([chunks[n] for n in call]), strict=True))
+        return [results[number] for number in range(len(chunks))]
+
+    def _decode(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         shifts, used = [], 0  # A chunk's position plus its shift is an index into the batch.
         for chunk in chunks:
             tokens = chunk.tokens
@@ -108,6 +127,7 @@ class LlamaCppBackend:
             self._tokens[span] = tokens
             self._positions[span] = range(chunk.start, chunk.start + len(tokens))
             self._slots[span] = chunk.slot
+            self._wanted[span] = 0
             shifts.append(used - chunk.start)
             for position in chunk.outputs:
                 self._wanted[position + shifts[-1]] = 1
@@ -128,16 +148,33 @@ class LlamaCppBackend:
 
     def share(self, source: int, target: int, length: int) -> int:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        self._borrowed[target] = length
         return length
 
     def truncate(self, slot: int, length: int) -> int:
         if llama.llama_memory_seq_rm(self._memory, slot, length, -1):
+            self._borrowed[slot] = min(self._borrowed[slot], length)
             return length
         self.release(slot)
         return 0
 
+    def save(self, slot: int) -> object:
+        size = llama.llama_state_seq_get_size(self._context, slot)
+        # Mapped apart from the heap, so that the system gets it back when it is dropped.
+        saved = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        llama.llama_state_seq_get_data(self._context, _bytes_of(saved), size, slot)
+        return saved
+
+    def restore(self, slot: int, saved: object) -> bool:
+        assert isinstance(saved, mmap.mmap)
+        if llama.llama_state_seq_set_data(self._context, _bytes_of(saved), len(saved), slot):
+            return True
+        self.release(slot)
+        return False
+
     def release(self, slot: int) -> None:
         llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
+        self._borrowed[slot] = 0
 
     def close(self) -> None:
         llama.llama_free(self._context)

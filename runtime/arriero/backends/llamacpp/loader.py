@@ -30,6 +30,7 @@ from arriero.units import format_bytes
 log = logging.getLogger(__name__)
 
 _USEFUL_CONTEXT = 4096
+_HOST_CACHE_SHARE_OF_SPARE = 0.25
 
 
 def load(
@@ -82,7 +83,7 @@ def _start(
     model = Model(gguf.fetch(), settings)
     tokenizer, template = text_of(checkpoint, model.tokenizer)
     rope = gguf.rope[0] if gguf.rope_override else None
-    backend = LlamaCppBackend(model, capacity, settings, gguf.facts.weight_type, rope)
+    backend = LlamaCppBackend(model, capacity, settings, gguf.facts, rope)
     warm_up(backend, tokenizer.bos_id or 0)
     return Loaded(backend, tokenizer, template)
 
@@ -136,7 +137,17 @@ def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes) -> Ca
         sizes.pool_tokens,
         sizes.min_context_tokens,
     )
-    return Capacity(sizes.slots, plan.context_tokens, plan.pool_tokens, sizes.step_tokens, outputs)
+    on_host = needs.overhead if settings.use_gpu else needs.total(plan.pool_tokens)
+    spare = max(0, host.available_memory() - on_host) // needs.per_token
+    saved = settings.host_cache_tokens
+    if saved and saved > spare:
+        raise OptionError(
+            f"--host-cache-tokens is {saved}, and the memory that is left holds {spare}; lower it."
+        )
+    if saved is None:
+        saved = min(plan.pool_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
+    sequence, pool = plan.context_tokens, plan.pool_tokens
+    return Capacity(sizes.slots, sequence, pool, sizes.step_tokens, outputs, host_tokens=saved)
 
 
 def _available_memory(facts: ModelFacts, settings: LlamaCppSettings) -> int:

@@ -56,6 +56,8 @@ class LlamaCppSettings:
     flash_attention: bool = True
     type_k: str = "F16"
     type_v: str = "F16"
+    host_cache_tokens: int | None = None
+    """None is as many as the KV cache holds, if the host can spare that."""
 
     def __post_init__(self) -> None:
         if self.split_mode not in ("layer", "row") and not self.split_mode.isdecimal():

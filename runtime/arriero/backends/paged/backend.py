@@ -154,6 +154,12 @@ class PagedBackend(Generic[Launched]):
             self._guess.first_row.pop(slot, None)
         return self._pages.truncate(slot, length)
 
+    def save(self, slot: int) -> object:
+        raise NotImplementedError("A paged backend's capacity has no host_tokens.")
+
+    def restore(self, slot: int, saved: object) -> bool:
+        return False
+
     def release(self, slot: int) -> None:
         self.truncate(slot, 0)
 

@@ -1,0 +1,112 @@
+"""What the engine decides by the cost of steps. The clock is made up, so nothing here is timed."""
+
+import random
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from arriero.engine import worker
+from arriero.engine.drafting import Drafter
+from arriero.engine.request import Request
+from tests.engine.test_scheduling import ids, prompt
+from tests.support.scripted import continuation, counting
+
+# Seconds for a step of so many tokens.
+COSTS = {
+    "accelerator": lambda tokens: 0.01 + 0.00001 * tokens,
+    "cpu": lambda tokens: 0.007 + 0.007 * tokens,
+    "tiles of four": lambda tokens: 0.02 * (tokens // 4) + 0.012 * (tokens % 4),
+    "no saving": lambda tokens: 0.01 * tokens**1.2,
+}
+
+
+@pytest.fixture
+def run(bench, monkeypatch):
+    """Returns the steps and the seconds that they took."""
+
+    def run(script, cost, requests, max_drafts=None, **capacity):
+        b = bench(script, max_drafts, **{"step_outputs": 64, "step_tokens": 64} | capacity)
+        step, clock = b.backend.step, SimpleNamespace(now=0.0, monotonic=time.monotonic)
+        clock.perf_counter = lambda: clock.now
+
+        def costly(chunks):
+            clock.now += COSTS[cost](sum(len(chunk.tokens) for chunk in chunks))
+            return step(chunks)
+
+        b.backend.step = costly
+        monkeypatch.setattr(worker, "time", clock)
+        for request, updates in zip(requests, b.run(requests), strict=True):
+            assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
+        return b.backend.steps, clock.now
+
+    return run
+
+
+def copying(tokens):
+    return tokens[-20]
+
+
+def guessable(tokens, choices=2):
+    """A few tokens at random: there is always a match, and a guess is right only by chance."""
+    return 1000 + random.Random(len(tokens)).randrange(choices)
+
+
+LONG = [Request(prompt(100, 20), 400)]
+
+
+@pytest.mark.parametrize(
+    ("script", "cost", "least_speedup"),
+    [
+        (copying, "accelerator", 5),
+        (copying, "cpu", 1.5),
+        (copying, "tiles of four", 2),
+        (copying, "no saving", 0.95),
+        (guessable, "accelerator", 1.5),
+        (guessable, "cpu", 0.95),
+        (guessable, "no saving", 0.95),
+        (counting, "cpu", 1),
+    ],
+)
+def test_drafts_gain_where_they_can_and_cost_little_elsewhere(run, script, cost, least_speedup):
+    (_, measured), (_, plain) = (run(script, cost, LONG, most) for most in (None, 0))
+    assert plain / measured >= least_speedup
+
+
+def test_fixed_drafts_would_lose_there(run):
+    assert run(guessable, "cpu", LONG, 7)[1] > 1.5 * run(guessable, "cpu", LONG)[1]
+
+
+def test_drafting_stops_when_the_text_stops_copying(run):
+    steps, _ = run(lambda t: copying(t) if len(t) < 150 else guessable(t, 4), "cpu", LONG)
+    assert [8] in steps[:30]
+    assert sum(map(sum, steps[-100:])) < 115
+
+
+def test_only_the_sequence_that_copies_gets_drafts(run):
+    requests = [Request(prompt(100, 20), 200), Request(prompt(500, 20), 200)]
+    steps, _ = run(lambda t: copying(t) if t[0] == 100 else counting(t), "accelerator", requests)
+    assert [8, 1] in steps
+    assert {step[-1] for step in steps[1:]} == {1}
+
+
+def test_a_lock_step_client_gets_one_token_for_each_call(run):
+    steps, _ = run(copying, "accelerator", [Request(prompt(100, 20), 60, pace="lockstep")])
+    assert steps[1:] == [[1]] * 59
+
+
+@pytest.mark.parametrize(("cost", "largest"), [("cpu", 64), ("accelerator", 256)])
+def test_a_long_prompt_holds_up_running_answers_only_briefly(run, cost, largest):
+    requests = [Request(prompt(100, 10), 40), Request(prompt(2000, 1500), 1)]
+    sizes = {"step_tokens": 256, "sequence_tokens": 2048, "total_tokens": 4096}
+    steps, _ = run(counting, cost, requests, **sizes)
+    assert steps[0] == [10, 246]  # Nobody is in mid-answer yet.
+    assert max(sum(step) for step in steps[1:] if len(step) == 2) == largest
+
+
+def test_a_guess_follows_the_longest_match_and_not_the_latest():
+    drafter, tokens = Drafter(), [1, 2, 3, 4, 9, 8, 5, 3, 4, 7, 2, 3, 4]
+    drafter.look(tokens, 2)
+    assert drafter.guess == [9, 8]
+    drafter.look([*tokens, 6], 2)
+    assert drafter.guess == []
