@@ -19,10 +19,10 @@ export UV_SYSTEM_CERTS ?= 1
 # As pip does. Where Python may not write its own bytecode, every start would take seconds more.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-xla lint format protos bench bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-xla lint format protos bench bench-overheads bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
-	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 run: .venv/.runtime ## Serve a small model with no cluster, stream one answer and stay up
 	@$(BIN)/python scripts/first_answer.py $(MODEL)
@@ -51,6 +51,10 @@ protos: setup ## Regenerate the Python modules of the shard API's .proto files
 
 bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
+
+bench-overheads: setup ## Time scheduling, a gRPC Decode, start-up and llama-cpp-python's server
+	$(SYNC) --group peer
+	$(BIN)/python -m benchmarks.overheads
 
 bench-jax: setup ## Compare the JAX backend with transformers
 	$(BIN)/python -m benchmarks.versus_transformers jax $(ARGS)

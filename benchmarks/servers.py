@@ -58,7 +58,7 @@ def running(command: Sequence[str]) -> Iterator[Running]:
                     if process.poll() is not None:
                         log.seek(0)
                         sys.exit(f"{command[0]} did not start:\n{log.read()}")
-                    time.sleep(0.05)
+                    time.sleep(0.03)
                 yield Running(url, process.pid, time.monotonic() - started)
             finally:
                 process.terminate()
@@ -66,5 +66,9 @@ def running(command: Sequence[str]) -> Iterator[Running]:
 
 def _is_healthy(client: httpx2.Client, url: str) -> bool:
     with contextlib.suppress(httpx2.TransportError):
-        return client.get(f"{url}/health").status_code == 200
+        status = client.get(f"{url}/health").status_code
+        return status in (
+            200,
+            404,
+        )  # llama-cpp-python's has no such route, and listens once loaded.
     return False

@@ -12,8 +12,8 @@ from collections import Counter
 
 import httpx2
 
+from arriero.client.workloads import story
 from benchmarks import servers
-from benchmarks.workload import chat_request
 
 _HANG_UP_SHARE = 0.2
 _FLAT_MEGABYTES = 10  # The most that memory may grow over the second half.
@@ -22,8 +22,13 @@ _SAMPLES = 10
 
 async def one_request(http: httpx2.AsyncClient, seed: int, hangs_up: bool) -> str:
     chance = random.Random(seed)
-    body = chat_request(seed, words=chance.randint(2, 64), output_tokens=chance.randint(4, 96))
-    body["stream"] = chance.random() < 0.5
+    body = {
+        "messages": [{"role": "user", "content": story(chance, chance.randint(2, 64))}],
+        "max_tokens": chance.randint(4, 96),
+        "ignore_eos": True,
+        "stream": chance.random() < 0.5,
+        "stream_options": {"include_usage": True},
+    }
     with contextlib.suppress(TimeoutError):
         # Short enough to strike requests that wait, that prefill and that decode.
         async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else None):

@@ -1,85 +1,106 @@
-"""Runs Arriero and llama-server in turns on one GGUF file, and prints a Markdown table."""
+"""Runs Arriero and llama-server in turns on the same GGUF files, and prints Markdown tables."""
 
 import argparse
-import asyncio
 import contextlib
 import json
+import shlex
 import statistics
 import sys
-import time
 from collections import defaultdict, deque
+from pathlib import Path
 
-import httpx2
+from arriero.client.connection import connect
+from arriero.client.load import run_workload
+from arriero.client.workloads import WORKLOADS, Workload, story
+from benchmarks import chart, servers
+from benchmarks.figures import spread, table
+from benchmarks.peer import ROOT, llama_server
+from benchmarks.peer_settings import BEST, CANDIDATES
 
-from benchmarks import servers
-from benchmarks.peer import llama_server
-from benchmarks.workload import chat_request
-
-PROMPT_WORDS = 32
-OUTPUT_TOKENS = 128
-# By the number of clients. Many short turns, as a shared machine's speed drifts by the minute.
-TURNS = {1: 15, 8: 5}
-
-
-async def output_rate(url: str, clients: int, first_seed: int) -> float:
-    """Output tokens per second, as the server counts them, with the time for prompts included."""
-
-    async def client(http: httpx2.AsyncClient, number: int) -> int:
-        body = chat_request(first_seed + number, PROMPT_WORDS, OUTPUT_TOKENS)
-        reply = await http.post("/v1/chat/completions", json=body)
-        last_event = reply.raise_for_status().text.split("data: ")[-2]
-        return int(json.loads(last_event)["usage"]["completion_tokens"])
-
-    async with httpx2.AsyncClient(base_url=url, timeout=600) as http:
-        started = time.perf_counter()
-        total = sum(await asyncio.gather(*(client(http, number) for number in range(clients))))
-        seconds = time.perf_counter() - started
-    if total != clients * OUTPUT_TOKENS:
-        sys.exit(f"{url} generated {total} tokens, which is not what was asked for.")
-    return total / seconds
+SIZES = {"135M": servers.DEFAULT_MODEL, "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
+TYPES = ("Q8_0", "Q4_0")
+TURNS = {"135M": 3, "1.7B": 2}
+ONE_CLIENT_TURNS = {"135M": 11, "1.7B": 3}  # They are short, and a machine's speed drifts.
+OURS, DEFAULTS, TUNED = "Arriero", "llama-server", "llama-server, tuned"
+# Spelt out, because the servers' defaults differ. These are llama-server's.
+SAMPLING = {"top_k": 40, "min_p": 0.05}
+WARM_UP = Workload(1, 8, story)
 
 
-def spread(values: list[float]) -> str:
-    digits = 1 if max(values) >= 2 else 2
-    low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
-    return f"{middle} ({low} to {high})"
+def output_rate(url: str, workload: Workload, seed: str) -> float:
+    with connect(url, None, None) as server:
+        report = run_workload(server, workload, seed, extra=SAMPLING).report()
+    if report["failed"]:
+        sys.exit(f"A request to {url} failed: {report['first_error']}")
+    return float(report["output_tokens_per_second"])
+
+
+def in_turns(
+    commands: dict[str, list[str]], workload: str, turns: int
+) -> tuple[dict[str, list[float]], dict[str, float]]:
+    """Each new server's rates, and its peak megabytes. An idle one takes no processor time."""
+    rates: dict[str, list[float]] = {name: [] for name in commands}
+    with contextlib.ExitStack() as stack:
+        up = {name: stack.enter_context(servers.running(line)) for name, line in commands.items()}
+        for server in up.values():
+            output_rate(server.url, WARM_UP, "warm-up")
+        order = deque(up)
+        for turn in range(turns):
+            for name in order:
+                rates[name].append(output_rate(up[name].url, WORKLOADS[workload], str(turn)))
+                print(f"{workload}, {name}: {rates[name][-1]:.2f}", file=sys.stderr)
+            order.rotate()
+        return rates, {name: server.megabytes("VmHWM") for name, server in up.items()}
+
+
+def peer_command(gguf: str, flags: str = "") -> list[str]:
+    return [str(llama_server()), "--model", gguf, *shlex.split(flags)]
+
+
+def search(gguf: str, workloads: list[str], turns: int) -> None:
+    for workload in workloads:
+        commands = {flags: peer_command(gguf, flags) for flags in ["", *CANDIDATES[workload]]}
+        rates, _ = in_turns(commands, workload, turns)
+        ranked = sorted(rates, key=lambda flags: -statistics.median(rates[flags]))
+        rows = [(f"`{flags}`" if flags else "defaults", spread(rates[flags])) for flags in ranked]
+        print(table((workload, "Tokens/s"), rows), end="\n\n", flush=True)
+
+
+def compare(gguf: str, workload: str, turns: int) -> tuple[dict[str, list[float]], list[str]]:
+    commands = {OURS: servers.arriero_command(gguf), DEFAULTS: peer_command(gguf)}
+    rates, peaks = in_turns(commands | {TUNED: peer_command(gguf, BEST[workload])}, workload, turns)
+    ours, defaults, tuned = map(statistics.median, rates.values())
+    ratios = f"{ours / defaults:.2f}", f"{ours / max(defaults, tuned):.2f}"
+    memory = " / ".join(f"{peak:,.0f}" for peak in peaks.values())
+    return rates, [*map(spread, rates.values()), *ratios, memory]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=servers.DEFAULT_MODEL, help="a checkpoint or GGUF file")
-    parser.add_argument("--quantize", default="Q8_0")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--types", nargs="+", default=TYPES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--turns", type=int, help="default: by the size and the workload")
+    parser.add_argument("--search", action="store_true", help="try the peer's settings instead")
+    parser.add_argument("--output", type=Path, default=ROOT / "build", help="for JSON and a chart")
     args = parser.parse_args()
 
-    gguf = servers.gguf_of(args.model, args.quantize)
-    peer = [str(llama_server()), "--model", gguf]
-    commands = {
-        "Arriero": servers.arriero_command(gguf),
-        "llama-server": peer,
-        "llama-server `-np 8`": [*peer, "-np", "8"],
-    }
-    rates: dict[tuple[str, int], list[float]] = defaultdict(list)
-    with contextlib.ExitStack() as stack:  # An idle server takes no processor time.
-        up = {name: stack.enter_context(servers.running(line)) for name, line in commands.items()}
-        order = deque(up)
-        for server in up.values():
-            asyncio.run(output_rate(server.url, 1, first_seed=0))
-        for clients, turns in TURNS.items():
-            for turn in range(turns):
-                order.rotate()
-                for name in order:
-                    rate = asyncio.run(
-                        output_rate(up[name].url, clients, 1000 * clients + 10 * turn)
-                    )
-                    rates[name, clients].append(rate)
-                    print(f"{name}, {clients} at once: {rate:.1f}", file=sys.stderr)
-
-        print("| Server | Tokens/s, 1 client | 8 clients | Peak memory, MB | Ready after, s |")
-        print("|---|---|---|---|---|")
-        for name, server in up.items():
-            cells = [name, *(spread(rates[name, clients]) for clients in TURNS)]
-            cells += [f"{server.megabytes('VmHWM'):.0f}", f"{server.start_seconds:.1f}"]
-            print(f"| {' | '.join(cells)} |")
+    args.output.mkdir(parents=True, exist_ok=True)
+    files = {(s, t): servers.gguf_of(SIZES[s], t) for s in args.sizes for t in args.types}
+    rates: chart.Rates = defaultdict(dict)
+    for (size, weight_type), gguf in files.items():
+        if args.search:
+            search(gguf, args.workloads, args.turns or 2)
+            continue
+        model, rows = f"{size} {weight_type}", []
+        for workload in args.workloads:
+            usual = (ONE_CLIENT_TURNS if WORKLOADS[workload].clients == 1 else TURNS)[size]
+            rates[model][workload], cells = compare(gguf, workload, args.turns or usual)
+            rows.append([f"`{workload}`", *cells])
+        heads = model, OURS, DEFAULTS, "Tuned", "Against defaults", "Against best", "Peak MB"
+        print(table(heads, rows), end="\n\n", flush=True)
+        (args.output / "speed.json").write_text(json.dumps(rates, indent=1))
+        chart.draw(rates, args.output / "speed.svg")
 
 
 if __name__ == "__main__":

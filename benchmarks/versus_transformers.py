@@ -13,7 +13,7 @@ from collections.abc import Callable
 import httpx2
 
 from benchmarks import servers
-from benchmarks.versus_llama_server import spread
+from benchmarks.figures import spread
 
 # The tokens of each client's prompt and answer.
 WORKLOADS = {

@@ -10,6 +10,7 @@ import typer
 from arriero import __version__
 from arriero.cli import entry, logs
 from arriero.cli import options as o
+from arriero.cli.bench import bench
 from arriero.model.memory import DEFAULT_WEIGHT_TYPE
 
 app = entry.new_app("Serves a language model on the hardware that it finds.")
@@ -124,9 +125,9 @@ def convert(
 
 @app.command(context_settings=o.ENVIRONMENT)
 def chat(
-    url: Annotated[str, typer.Option(help="Any OpenAI-style server.")] = "http://127.0.0.1:8080",
-    api_key: Annotated[str | None, typer.Option(help="The server's key, if it has one.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    url: o.Url = o.DEFAULT_URL,
+    api_key: o.ServerKey = None,
+    model: o.ServerModel = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the server's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="For each answer.")] = None,
@@ -135,6 +136,9 @@ def chat(
     from arriero.cli.chat import run_chat
 
     run_chat(url, api_key, model, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+app.command(context_settings=o.ENVIRONMENT)(bench)
 
 
 def main() -> None:

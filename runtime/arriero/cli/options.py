@@ -60,6 +60,12 @@ Threads = Annotated[
 ]
 
 
+DEFAULT_URL = "http://127.0.0.1:8080"
+Url = Annotated[str, typer.Option(help="Any OpenAI-style server.")]
+ServerKey = Annotated[str | None, typer.Option(help="The server's key, if it has one.")]
+ServerModel = Annotated[str | None, typer.Option(help="Default: the first that it lists.")]
+
+
 @dataclass(frozen=True)
 class ServeOptions:
     model: Model

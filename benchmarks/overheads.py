@@ -1,0 +1,94 @@
+"""Times what Arriero adds around the model, and compares it with llama-cpp-python's server."""
+
+import re
+import statistics
+import sys
+import tempfile
+import time
+
+import grpc
+import httpx2
+
+from arriero.api.shard.proto import generate_v3_pb2 as shard
+from arriero.backends.contract import Capacity
+from arriero.backends.scripted import ScriptedBackend
+from arriero.engine.scheduler import Scheduler, Sequence
+from arriero.engine.speculation import MAX_DRAFTS
+from benchmarks import servers
+from benchmarks.figures import spread, table
+from benchmarks.versus_llama_server import in_turns
+
+_STEPS = 200
+
+
+def scheduling_ms(sequences: int) -> list[float]:
+    """For a step in which all of them decode."""
+    backend = ScriptedBackend(lambda _: 0, 1, Capacity(sequences, 1024, 1 << 30, 4096, 4096))
+    scheduler = Scheduler[Sequence](backend, MAX_DRAFTS)
+    for number in range(sequences):
+        scheduler.add(Sequence([number], max_length=1024))
+    times = []
+    for _ in range(_STEPS + 1):
+        started = time.perf_counter()
+        plan = scheduler.schedule()
+        times.append(1000 * (time.perf_counter() - started))
+        for work in plan:
+            scheduler.slots.lengths[work.slot] = work.end
+            work.sequence.tokens.append(0)
+    return times[1:]  # The first admits them.
+
+
+def decode_overhead_ms(gguf: str) -> float:
+    """A Decode call as its client sees it, less the time in the backend."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*servers.arriero_command(gguf), f"--uds-path={folder}/s"]
+        with servers.running(command) as server, grpc.insecure_channel(f"unix://{folder}/s-0") as c:
+            path = "/generate.v3.TextGenerationService"
+            prefill = c.unary_unary(
+                f"{path}/Prefill",
+                shard.PrefillRequest.SerializeToString,
+                shard.PrefillResponse.FromString,
+            )
+            decode = c.unary_unary(
+                f"{path}/Decode",
+                shard.DecodeRequest.SerializeToString,
+                shard.DecodeResponse.FromString,
+            )
+            stop = shard.StoppingCriteriaParameters(max_new_tokens=999, ignore_eos_token=True)
+            request = shard.Request(inputs="Once upon a time", stopping_parameters=stop)
+            batch = prefill(shard.PrefillRequest(batch=shard.Batch(requests=[request]))).batch
+            started = time.perf_counter()
+            for _ in range(_STEPS):
+                batch = decode(shard.DecodeRequest(batches=[batch])).batch
+            seconds = time.perf_counter() - started
+            metrics = httpx2.get(f"{server.url}/metrics").text
+    [in_backend] = re.findall(r'forward_duration_sum{method="decode"} (\S+)', metrics)
+    return 1000 * (seconds - float(in_backend)) / _STEPS
+
+
+def start_seconds(model: str) -> float:
+    with servers.running(servers.arriero_command(model)) as server:
+        return server.start_seconds
+
+
+def main() -> None:
+    gguf = servers.gguf_of(servers.DEFAULT_MODEL, "Q8_0")
+    rows = [
+        (f"Scheduling {count} sequences, ms", f"{statistics.median(scheduling_ms(count)):.2f}")
+        for count in (64, 256, 1024)
+    ]
+    added = [decode_overhead_ms(gguf) for _ in range(3)]
+    rows.append(("A gRPC Decode beyond the backend's step, ms", spread(added)))
+    for name, model in (("a GGUF file", gguf), ("a cached Hub model", servers.DEFAULT_MODEL)):
+        starts = [start_seconds(model) for _ in range(6)]
+        rows.append((f"From start to ready with {name}, s", spread(starts[1:])))
+    theirs = [sys.executable, "-m", "llama_cpp.server", "--model", gguf, "--host", "127.0.0.1"]
+    theirs += ["--interrupt_requests", "false"]  # Or each request would end the one before.
+    commands = {"Arriero": servers.arriero_command(gguf), "llama-cpp-python's server": theirs}
+    for name, rates in in_turns(commands, "distinct", 3)[0].items():
+        rows.append((f"Tokens/s on `distinct`: {name}", spread(rates)))
+    print(table(("What", "Median (range)"), rows))
+
+
+if __name__ == "__main__":
+    main()

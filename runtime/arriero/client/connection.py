@@ -1,0 +1,90 @@
+"""Streams chat completions from any OpenAI-style server."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import httpx2
+
+from arriero.errors import ArrieroError, OptionError, RequestError
+
+Json = dict[str, Any]
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """A server must not steer the terminal."""
+    return _CONTROL.sub("", text)
+
+
+class Connection:
+    """Threads may share it."""
+
+    def __init__(self, http: httpx2.Client, model: str | None) -> None:
+        self._http = http
+        self.model: str = model or _checked(http.get("/v1/models")).json()["data"][0]["id"]
+
+    def chat(self, body: Json) -> Iterator[Json]:
+        body = body | {"model": self.model, "stream": True}
+        with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
+            pending = b""
+            # Not iter_lines, which also breaks at Unicode's line separators inside a string.
+            for block in _checked(response).iter_bytes():
+                *lines, pending = (pending + block).split(b"\n")
+                for line in lines:
+                    data = line.removeprefix(b"data:").strip()
+                    if line.startswith(b"data:") and data != b"[DONE]":
+                        event = json.loads(data)
+                        if "error" in event:
+                            raise RequestError(_message(event["error"]))
+                        yield event
+
+
+@contextlib.contextmanager
+def connect(
+    url: str, api_key: str | None, model: str | None, timeout: float | None = None
+) -> Iterator[Connection]:
+    """`timeout` is the longest silence, in seconds."""
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    key = (api_key or "").removeprefix("\ufeff").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise OptionError("The API key is not printable ASCII; give another.")
+    try:
+        with httpx2.Client(
+            base_url=base,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx2.Timeout(timeout, connect=10),
+            # Servers drop an idle connection, and a request that meets that would fail.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+        ) as http:
+            yield Connection(http, model)
+    except (httpx2.RequestError, httpx2.InvalidURL) as error:
+        raise ArrieroError(
+            f"Cannot reach {base} ({error}); start `arriero serve`, or give --url."
+        ) from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ArrieroError(f"{base} does not answer as OpenAI's API does; check --url.") from error
+
+
+def text_of(event: Json) -> str:
+    return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+
+
+def _checked(response: httpx2.Response) -> httpx2.Response:
+    if response.status_code != 200:
+        response.read()
+        try:
+            reason = _message(response.json()["error"])
+        except (ValueError, LookupError, TypeError):
+            if response.status_code == 404:
+                raise
+            reason = f"The server answered with status {response.status_code}."
+        raise RequestError(reason)
+    return response
+
+
+def _message(error: Any) -> str:
+    return printable(str(error["message"] if isinstance(error, dict) else error))

@@ -1,0 +1,135 @@
+"""Puts a workload on a server, and sums up what its clients saw."""
+
+import itertools
+import math
+import random
+import threading
+import time
+from dataclasses import dataclass, field
+
+import httpx2
+
+from arriero.client.connection import Connection, Json, text_of
+from arriero.client.workloads import Workload
+from arriero.errors import RequestError
+
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass
+class Answer:
+    sent: float
+    arrivals: list[float] = field(default_factory=list)
+    """Of each piece of text. A piece may hold several tokens."""
+    text: str = ""
+    usage: Json | None = None
+    error: str | None = None
+
+    @property
+    def tokens(self) -> int:
+        return int(self.usage["completion_tokens"]) if self.usage else len(self.arrivals)
+
+    def gaps(self) -> list[float]:
+        return [now - then for then, now in itertools.pairwise(self.arrivals)]
+
+
+@dataclass(frozen=True)
+class Run:
+    answers: list[Answer]
+    seconds: float
+
+    def report(self) -> Json:
+        good = [answer for answer in self.answers if not answer.error]
+        errors = [answer.error for answer in self.answers if answer.error]
+        spoken = [answer for answer in good if answer.arrivals]
+        usages = [answer.usage for answer in good if answer.usage]
+        tokens = sum(answer.tokens for answer in good)
+        cached = ((u.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for u in usages)
+        counted = len(usages) == len(good)
+        return {
+            "requests": len(self.answers),
+            "failed": len(errors),
+            "first_error": errors[0] if errors else None,
+            "seconds": self.seconds,
+            "prompt_tokens": sum(usage["prompt_tokens"] for usage in usages) if counted else None,
+            "cached_tokens": sum(cached) if counted else None,
+            "output_tokens": tokens,
+            "output_tokens_per_second": tokens / self.seconds,
+            "time_to_first_token_ms": _percentiles([a.arrivals[0] - a.sent for a in spoken]),
+            "time_between_tokens_ms": _percentiles([gap for a in spoken for gap in a.gaps()]),
+        }
+
+
+def _percentiles(seconds: list[float]) -> dict[str, float] | None:
+    """By nearest rank, so each is a time that was seen."""
+    ordered = sorted(seconds)
+    ranks = {f"p{p}": math.ceil(len(ordered) * p / 100) for p in PERCENTILES}
+    ranks["max"] = len(ordered)
+    return {name: 1000 * ordered[rank - 1] for name, rank in ranks.items()} if ordered else None
+
+
+def run_workload(
+    server: Connection,
+    workload: Workload,
+    seed: str,
+    rounds: int = 1,
+    ignore_eos: bool = True,
+    extra: Json | None = None,
+) -> Run:
+    """Each client holds `rounds` conversations, and asks again as soon as it is answered."""
+    answers: list[Answer] = []
+    crashes: list[Exception] = []
+
+    def converse(chance: random.Random) -> None:
+        messages = workload.opening(seed)
+        for _ in range(workload.turns):
+            messages.append({"role": "user", "content": workload.ask(chance)})
+            body = workload.options(chance, ignore_eos) | (extra or {}) | {"messages": messages}
+            answers.append(answer := _ask(server, body))
+            if answer.error:
+                return
+            messages.append({"role": "assistant", "content": answer.text})
+
+    def client(number: int) -> None:
+        try:
+            for round_ in range(rounds):
+                converse(random.Random(f"{seed}/{number}/{round_}"))
+        except Exception as error:
+            crashes.append(error)
+
+    # Daemons, so that Ctrl-C does not wait for them.
+    threads = [
+        threading.Thread(target=client, args=(n,), daemon=True) for n in range(workload.clients)
+    ]
+    started = time.perf_counter()
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if crashes:
+        raise crashes[0]
+    return Run(answers, time.perf_counter() - started)
+
+
+def _ask(server: Connection, body: Json) -> Answer:
+    answer, finished = Answer(time.perf_counter()), False
+    try:
+        for event in server.chat(body | {"stream_options": {"include_usage": True}}):
+            if (text := text_of(event)) or _reasoning(event):
+                answer.arrivals.append(time.perf_counter())
+            answer.text += text
+            answer.usage = event.get("usage") or answer.usage
+            finished = finished or any(choice.get("finish_reason") for choice in event["choices"])
+    except RequestError as error:
+        answer.error = str(error)
+    except httpx2.TransportError as error:
+        answer.error = f"The connection failed ({type(error).__name__})."
+    if not (finished or answer.error):
+        answer.error = "The stream ended before the answer did."
+    return answer
+
+
+def _reasoning(event: Json) -> str:
+    """Some servers send a model's thinking in a field of its own."""
+    deltas = (choice["delta"] for choice in event["choices"])
+    return "".join(d.get("reasoning_content") or d.get("reasoning") or "" for d in deltas)
