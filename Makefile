@@ -9,6 +9,7 @@ UV_VERSION := 0.13.15
 TOOLS := $(DEV_CACHE)/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
 BIN := .venv/bin
+PARALLEL := --numprocesses=2 --dist=loadgroup
 # PORTABLE=1 takes the build that the private cluster's images need, and so saves a second one.
 LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels $(if $(PORTABLE),--portable --quick)
 # llama-cpp-python is compiled by our own script: its default build takes three times as long.
@@ -30,10 +31,10 @@ run: .venv/.runtime ## Serve a small model with no cluster, stream one answer an
 setup: .venv/.everything ## Install all commands, backends and development tools into .venv
 
 test: setup ## Run the tests that need no cluster
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(PARALLEL) $(ARGS)
 
 test-xla: .venv-xla/.everything ## Run the torch backend's tests on torch_xla, which pins its own torch
-	TEST_TORCH=torch-xla .venv-xla/bin/pytest tests/backends/test_conformance.py \
+	TEST_TORCH=torch-xla .venv-xla/bin/pytest $(PARALLEL) tests/backends/test_conformance.py \
 	  tests/backends/test_device_samplers.py tests/torch_backend/test_numerics.py tests/xla $(ARGS)
 
 lint: setup ## Run ruff, mypy and import-linter

@@ -27,6 +27,19 @@ for name in list(os.environ):
 # Triton reads this when it is imported, which torch may do at any time.
 os.environ["TRITON_INTERPRET"] = "0" if find_gpus() else "1"
 
+# Each worker keeps to its own cores, as do its servers: ggml's threads spin while they wait.
+if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+    workers, cores = int(os.environ["PYTEST_XDIST_WORKER_COUNT"]), sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or a backend go to one worker."""
+    for item in items if worker else ():
+        group = "serving" if item.path.parent.name == "serving" else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+
 
 @pytest.fixture(scope="session")
 def smollm():
