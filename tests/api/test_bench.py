@@ -66,7 +66,7 @@ def answering(status, *events):
             self.send_response(status)
             self.end_headers()
             for event in events:
-                self.wfile.write(f"data:{json.dumps({'choices': [event]})}\r\n\r\n".encode())
+                self.wfile.write(f"data:{event}\r\n\r\n".encode())
 
         def log_message(self, *_):
             pass
@@ -80,13 +80,24 @@ def answering(status, *events):
             http.shutdown()
 
 
-WORD, END = {"delta": {"content": "a"}}, {"delta": {}, "finish_reason": "stop"}
+def event(**choice):
+    return json.dumps({"choices": [choice], "error": None})
+
+
+WORD, END = event(delta={"content": "a"}), event(finish_reason="stop")
+USAGE = '{"usage": {"prompt_tokens": 3, "completion_tokens": %s}}'
 
 
 @pytest.mark.parametrize(
     ("reply", "tokens", "error"),
     [
-        ((200, {"delta": {"reasoning_content": "so"}}, WORD, END), 2, None),
+        ((200, event(delta={"reasoning_content": "so"}), WORD, END), 2, None),
+        ((200, WORD, "", END, USAGE % 7, "[DONE]", "not read"), 7, None),
+        (
+            (200, END, USAGE % "1e999"),
+            0,
+            "The server does not answer as OpenAI's API does; check --url.",
+        ),
         ((200, WORD, WORD), 0, "The stream ended before the answer did."),
         ((502,), 0, "The server answered with status 502."),
     ],

@@ -45,6 +45,12 @@ def test_a_long_prefix_is_not_restored_for_a_few_of_its_tokens(bench):
     assert [updates[-1].finish.cached_tokens for updates in results] == [0, 0, 0, 0, 200]
 
 
+def test_nor_is_it_saved_for_a_few(bench):
+    b = bench(slots=2, sequence_tokens=1100, total_tokens=2200, host_tokens=8192)
+    b.run(*([Request(prompt(5000, 1000) + prompt(100 * n, 40), 1)] for n in range(1, 6)))
+    assert b.engine.load.host_tokens == 0
+
+
 def test_a_restore_that_fails_costs_only_time(bench):
     waves, _ = conversations(count=3, turns=2)
     b = bench(slots=1, host_tokens=4096)

@@ -25,13 +25,15 @@ COSTS = {
 def run(bench, monkeypatch):
     """Returns the steps and the seconds that they took."""
 
-    def run(script, cost, requests, max_drafts=None, **capacity):
+    def run(script, cost, requests, max_drafts=None, stall=0, **capacity):
         b = bench(script, max_drafts, **{"step_outputs": 64, "step_tokens": 64} | capacity)
         step, clock = b.backend.step, SimpleNamespace(now=0.0, monotonic=time.monotonic)
-        clock.perf_counter = lambda: clock.now
+        clock.perf_counter, stalls = lambda: clock.now, [stall]
 
         def costly(chunks):
             clock.now += COSTS[cost](sum(len(chunk.tokens) for chunk in chunks))
+            if any(chunk.drafts for chunk in chunks) and stalls:
+                clock.now += stalls.pop()
             return step(chunks)
 
         b.backend.step = costly
@@ -88,6 +90,17 @@ def test_only_the_sequence_that_copies_gets_drafts(run):
     steps, _ = run(lambda t: copying(t) if t[0] == 100 else counting(t), "accelerator", requests)
     assert [8, 1] in steps
     assert {step[-1] for step in steps[1:]} == {1}
+
+
+def test_the_last_of_many_sequences_gets_the_room_that_the_others_leave(run):
+    requests = [Request(prompt(1000 * n, 20), 100) for n in range(1, 17)]
+    script = lambda t: copying(t) if t[0] == 16000 else counting(t)  # noqa: E731
+    steps, _ = run(script, "accelerator", requests, slots=16, total_tokens=4096)
+    assert [1] * 15 + [8] in steps
+
+
+def test_one_step_that_is_held_up_does_not_end_drafting(run):
+    assert run(copying, "cpu", LONG, stall=0.1)[1] < 1.1 * run(copying, "cpu", LONG)[1]
 
 
 def test_a_lock_step_client_gets_one_token_for_each_call(run):

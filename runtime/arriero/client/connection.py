@@ -36,9 +36,11 @@ class Connection:
                 *lines, pending = (pending + block).split(b"\n")
                 for line in lines:
                     data = line.removeprefix(b"data:").strip()
-                    if line.startswith(b"data:") and data != b"[DONE]":
+                    if line.startswith(b"data:") and data == b"[DONE]":
+                        return
+                    if line.startswith(b"data:") and data:
                         event = json.loads(data)
-                        if "error" in event:
+                        if event.get("error"):
                             raise RequestError(_message(event["error"]))
                         yield event
 
@@ -69,8 +71,12 @@ def connect(
         raise ArrieroError(f"{base} does not answer as OpenAI's API does; check --url.") from error
 
 
-def text_of(event: Json) -> str:
-    return "".join(choice["delta"].get("content") or "" for choice in event["choices"])
+def text_of(event: Json, field: str = "content") -> str:
+    return "".join((choice.get("delta") or {}).get(field) or "" for choice in choices_of(event))
+
+
+def choices_of(event: Json) -> list[Json]:
+    return event.get("choices") or []
 
 
 def _checked(response: httpx2.Response) -> httpx2.Response:

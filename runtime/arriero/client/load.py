@@ -6,14 +6,22 @@ import random
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import httpx2
 
-from arriero.client.connection import Connection, Json, text_of
+from arriero.client.connection import Connection, Json, choices_of, text_of
 from arriero.client.workloads import Workload
 from arriero.errors import RequestError
 
 PERCENTILES = (50, 90, 99)
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")  # Some servers set thinking apart.
+
+
+class Usage(NamedTuple):
+    prompt: int
+    cached: int
+    output: int
 
 
 @dataclass
@@ -22,12 +30,12 @@ class Answer:
     arrivals: list[float] = field(default_factory=list)
     """Of each piece of text. A piece may hold several tokens."""
     text: str = ""
-    usage: Json | None = None
+    usage: Usage | None = None
     error: str | None = None
 
     @property
     def tokens(self) -> int:
-        return int(self.usage["completion_tokens"]) if self.usage else len(self.arrivals)
+        return self.usage.output if self.usage else len(self.arrivals)
 
     def gaps(self) -> list[float]:
         return [now - then for then, now in itertools.pairwise(self.arrivals)]
@@ -44,15 +52,14 @@ class Run:
         spoken = [answer for answer in good if answer.arrivals]
         usages = [answer.usage for answer in good if answer.usage]
         tokens = sum(answer.tokens for answer in good)
-        cached = ((u.get("prompt_tokens_details") or {}).get("cached_tokens") or 0 for u in usages)
         counted = len(usages) == len(good)
         return {
             "requests": len(self.answers),
             "failed": len(errors),
             "first_error": errors[0] if errors else None,
             "seconds": self.seconds,
-            "prompt_tokens": sum(usage["prompt_tokens"] for usage in usages) if counted else None,
-            "cached_tokens": sum(cached) if counted else None,
+            "prompt_tokens": sum(usage.prompt for usage in usages) if counted else None,
+            "cached_tokens": sum(usage.cached for usage in usages) if counted else None,
             "output_tokens": tokens,
             "output_tokens_per_second": tokens / self.seconds,
             "time_to_first_token_ms": _percentiles([a.arrivals[0] - a.sent for a in spoken]),
@@ -115,21 +122,23 @@ def _ask(server: Connection, body: Json) -> Answer:
     answer, finished = Answer(time.perf_counter()), False
     try:
         for event in server.chat(body | {"stream_options": {"include_usage": True}}):
-            if (text := text_of(event)) or _reasoning(event):
+            answer.text += text_of(event)
+            if any(text_of(event, field) for field in _TEXT_FIELDS):
                 answer.arrivals.append(time.perf_counter())
-            answer.text += text
-            answer.usage = event.get("usage") or answer.usage
-            finished = finished or any(choice.get("finish_reason") for choice in event["choices"])
+            if event.get("usage"):
+                answer.usage = _usage(event["usage"])
+            finished = finished or any(choice.get("finish_reason") for choice in choices_of(event))
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
+        answer.error = "The server does not answer as OpenAI's API does; check --url."
     except RequestError as error:
         answer.error = str(error)
-    except httpx2.TransportError as error:
+    except httpx2.RequestError as error:
         answer.error = f"The connection failed ({type(error).__name__})."
     if not (finished or answer.error):
         answer.error = "The stream ended before the answer did."
     return answer
 
 
-def _reasoning(event: Json) -> str:
-    """Some servers send a model's thinking in a field of its own."""
-    deltas = (choice["delta"] for choice in event["choices"])
-    return "".join(d.get("reasoning_content") or d.get("reasoning") or "" for d in deltas)
+def _usage(usage: Json) -> Usage:
+    cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    return Usage(int(usage["prompt_tokens"]), int(cached), int(usage["completion_tokens"]))

@@ -65,6 +65,8 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # Both are in order of rank.
         self.waiting: list[S] = []
         self.preemptions = 0
+        self.draft_room = 0
+        """In the last plan, for all its sequences together."""
 
     def add(self, sequence: S) -> None:
         bisect.insort(self.waiting, sequence, key=Sequence.rank)
@@ -181,10 +183,8 @@ class Scheduler(Generic[S]):
             tokens -= end - start
             outputs -= len(scored) + draw
 
+        self.draft_room = min(tokens, outputs)
         for work in plan if self._max_drafts else ():
             if work.draw:
-                left = work.sequence.max_length - work.end - 1
-                work.draft_room = min(self._max_drafts, left, tokens, outputs)
-                tokens -= work.draft_room
-                outputs -= work.draft_room
+                work.draft_room = min(self._max_drafts, work.sequence.max_length - work.end - 1)
         return plan

@@ -8,6 +8,11 @@ _WORTH_COPYING_TOKENS = 32
 _COPIES_FOR_ONE_COMPUTED = 16  # At least: a token's KV is copied that much faster than computed.
 
 
+def _worth_copying(length: int) -> int:
+    """The tokens that copying a prefix of this length must save."""
+    return max(_WORTH_COPYING_TOKENS, length // _COPIES_FOR_ONE_COMPUTED)
+
+
 class Slots:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
@@ -41,7 +46,7 @@ class Slots:
         saved, length = self.host.best(tokens, limit)
         if saved is None or (size := self.room(len(saved.tokens))) > room:
             return False
-        if length - found < max(_WORTH_COPYING_TOKENS, size / _COPIES_FOR_ONE_COMPUTED):
+        if length - found < _worth_copying(len(saved.tokens)):
             return False
         self.host.remove(saved)
         self.shrink_cache(room - size)
@@ -111,7 +116,9 @@ class Slots:
     def _save(self, slot: int, keep: int) -> None:
         """Before a slot is cut to `keep`: copies it to host memory, unless little would be lost."""
         length = self.lengths[slot]
-        spared = length - _WORTH_COPYING_TOKENS  # If more than this stays anywhere, little is lost.
+        spared = length - _worth_copying(
+            length
+        )  # If more stays anywhere, little is lost.
         if keep > spared or length > self.host.capacity_tokens:
             return
         tokens = self._tokens[slot][:length]

@@ -50,8 +50,8 @@ class Speculation:
         self._costs: dict[_Shape, _Recent] = {}
         """Of one draft for each sequence, as a share of such a step."""
 
-    def choose(self, chances: Sequence[Sequence[float]]) -> list[int]:
-        """From each sequence's `Drafter.chances` to its number of drafts."""
+    def choose(self, chances: Sequence[Sequence[float]], most: int) -> list[int]:
+        """From each sequence's `Drafter.chances` to its number of drafts, of `most` in all."""
         sequences = len(chances)
         counts = [0] * sequences
         if not any(chances) or self._plain_seconds(sequences) is None:
@@ -60,12 +60,14 @@ class Speculation:
         costs = {
             shape: cost.median
             for shape, cost in self._costs.items()
-            if shape[0] == sequences.bit_length() and self._step - cost.step <= _COST_STEPS
+            if shape[0] == sequences.bit_length()
+            and self._step - cost.step <= _COST_STEPS
+            and len(cost.values) > 1  # One alone may have been held up.
         }
         # A shape that has not run is taken for cheaper than the others, so that it gets a try.
         untried = 0.8 * min(costs.values()) if costs else _FIRST_COST
         best, best_gain, tokens = 0, _LEAST_GAIN, float(sequences)
-        for drafts, (chance, _) in enumerate(ranked, 1):
+        for drafts, (chance, _) in enumerate(ranked[:most], 1):
             tokens += chance
             gain = tokens / (sequences + drafts * costs.get(_shape(sequences, drafts), untried))
             if gain > best_gain:

@@ -133,8 +133,8 @@ class Worker:
         return bool(plan)
 
     def _draft(self, batch: _Batch, only_decodes: bool) -> None:
-        speculation = self._speculation
-        if speculation and not (only_decodes and len(batch) <= MAX_SEQUENCES):
+        speculation, room = self._speculation, self._scheduler.draft_room
+        if not room or (speculation and not (only_decodes and len(batch) <= MAX_SEQUENCES)):
             return
         for work, chunk in batch:
             # A lock-step client gets one token for each call, unless drafts were asked for.
@@ -142,10 +142,12 @@ class Worker:
             if work.draft_room and not barred:
                 work.sequence.drafter.look(chunk.history, work.draft_room)
                 chunk.drafts = work.sequence.drafter.guess
-        if speculation:
-            counts = speculation.choose([work.sequence.drafter.chances() for work, _ in batch])
-            for (_, chunk), count in zip(batch, counts, strict=True):
-                chunk.drafts = chunk.drafts[:count]
+        counts = [len(chunk.drafts) for _, chunk in batch]
+        if speculation and any(counts):
+            counts = speculation.choose([w.sequence.drafter.chances() for w, _ in batch], room)
+        for (_, chunk), count in zip(batch, counts, strict=True):
+            chunk.drafts = chunk.drafts[: min(count, room)]
+            room -= len(chunk.drafts)
 
     def _run_batch(self, batch: _Batch, delivery: Delivery, started: float) -> None:
         slots, chunks = self._scheduler.slots, [chunk for _, chunk in batch]

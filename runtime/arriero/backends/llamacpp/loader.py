@@ -82,6 +82,10 @@ def _start(
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
     tokenizer, template = text_of(checkpoint, model.tokenizer)
+    if model.has_sliding_window and capacity.host_tokens:
+        # llama.cpp saves only the last window, so a restored prefix could not be cut back.
+        log.info("Evicted prefixes are not kept in host memory, as the model has a sliding window")
+        capacity = replace(capacity, host_tokens=0)
     rope = gguf.rope[0] if gguf.rope_override else None
     backend = LlamaCppBackend(model, capacity, settings, gguf.facts, rope)
     warm_up(backend, tokenizer.bos_id or 0)

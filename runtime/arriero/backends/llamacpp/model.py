@@ -106,6 +106,7 @@ class Model:
         assert vocab is not None
         self._vocab = vocab
         self.vocab_size = llama.llama_vocab_n_tokens(vocab)
+        self.has_sliding_window = llama.llama_model_n_swa(handle) > 0
 
     def tokenizer(self) -> Tokenizer:
         """Valid until the model is closed."""

@@ -1,0 +1,69 @@
+"""A prefix that comes back from host memory gives what computing it gives, on real llama.cpp."""
+
+import gguf
+import numpy as np
+import pytest
+
+from arriero.backends.contract import Chunk, Sampling
+from arriero.backends.llamacpp import loader
+from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.loading import Sizes
+from arriero.engine.slots import Slots
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from tests.support.checkpoints import TOKENS, make_tiny, to_gguf
+
+
+def as_gemma3(qwen3, path):
+    """The same tensors, with the two more norms of each layer, and a window."""
+    reader, writer = gguf.GGUFReader(qwen3), gguf.GGUFWriter(path, "gemma3")
+    for key, field in reader.fields.items():
+        if key.startswith(("qwen3.", "tokenizer.")):
+            writer.add_key_value(key.replace("qwen3.", "gemma3."), field.contents(), *field.types)
+    writer.add_sliding_window(16)
+    for tensor in reader.tensors:
+        writer.add_tensor(tensor.name, tensor.data)
+        for name in ("post_attention_norm", "post_ffw_norm") if "ffn_norm" in tensor.name else ():
+            writer.add_tensor(tensor.name.replace("ffn_norm", name), np.ones_like(tensor.data))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+@pytest.mark.parametrize(
+    ("settings", "window"),
+    [
+        ({}, False),
+        ({"flash_attention": False}, False),
+        ({"type_k": "Q8_0", "type_v": "Q8_0"}, False),
+        ({}, True),
+    ],
+)
+def test_half_of_an_evicted_prefix(settings, window, tmp_path):
+    path = to_gguf(make_tiny(tmp_path / "model", "qwen3", head_dim=32), tmp_path / "q.gguf")
+    path = as_gemma3(path, tmp_path / "g.gguf") if window else path
+    cache, settings = Cache(tmp_path / "cache"), LlamaCppSettings(1, 1, **settings)
+    checkpoint = open_checkpoint(str(path), cache)
+    backend = loader.load(checkpoint, cache, settings, Sizes(256, slots=1)).backend
+    slots = Slots(backend)
+
+    def answer(tokens):
+        slots.recall(tokens, len(tokens) - 1, 0, 256)
+        slot = slots.acquire(tokens, *slots.best_prefix(tokens, len(tokens) - 1))
+        start, end = slots.lengths[slot], len(tokens)
+        sampling = Sampling(logprobs="raw", top_logprobs=3)
+        [result] = backend.step([Chunk(slot, tokens, start, end, end, sampling, draw=True)])
+        slots.lengths[slot] = end
+        slots.retire(slot)
+        return start, [logprob for _, logprob in result.drawn[0].top]
+
+    half = [*TOKENS[:70], 7, 8]
+    _, fresh = answer(half)
+    for other in (TOKENS[:140], TOKENS[::-1]):
+        answer(other)
+    reused, found = answer(half)
+    backend.close()
+    assert found == pytest.approx(fresh, abs=0.1)
+    assert reused >= 70 or window
