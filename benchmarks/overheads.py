@@ -10,6 +10,7 @@ import grpc
 import httpx2
 
 from arriero.api.shard.proto import generate_v3_pb2 as shard
+from arriero.backends import host
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.scheduler import Scheduler, Sequence
@@ -84,6 +85,7 @@ def main() -> None:
         rows.append((f"From start to ready with {name}, s", spread(starts[1:])))
     theirs = [sys.executable, "-m", "llama_cpp.server", "--model", gguf, "--host", "127.0.0.1"]
     theirs += ["--interrupt_requests", "false"]  # Or each request would end the one before.
+    theirs += ["--n_threads", str(host.compute_threads())]  # Its default is half as many.
     commands = {"Arriero": servers.arriero_command(gguf), "llama-cpp-python's server": theirs}
     for name, rates in in_turns(commands, "distinct", 3)[0].items():
         rows.append((f"Tokens/s on `distinct`: {name}", spread(rates)))

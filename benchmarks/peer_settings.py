@@ -2,31 +2,31 @@
 
 _DRAFTS = "--spec-type ngram-simple"
 _EAGER_DRAFTS = f"{_DRAFTS} --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
+# Without -c, each slot would get the model's whole context, which the larger one has no room for.
+_EIGHT, _SIXTEEN = "-np 8 -c 8192", "-np 16 -c 8192"
 
 CANDIDATES = {
     "single": ["-np 1", "-np 1 -fa off", "-np 1 -bs", f"-np 1 {_DRAFTS}"],
     "distinct": [
-        "-np 8",
-        "-np 8 -kvu",
-        "-np 8 -fa off",
-        "-np 8 -kvu -ub 128",
-        f"-np 8 {_EAGER_DRAFTS}",
+        _EIGHT,
+        f"{_EIGHT} -kvu",
+        f"{_EIGHT} -fa off",
+        f"{_EIGHT} -kvu -ub 128",
+        f"{_EIGHT} {_EAGER_DRAFTS}",
     ],
     "shared-prefix": [
         "-np 1",
         "-np 1 -fa off",
         "-np 2",
-        "-np 4",
-        "-np 8",
-        "-np 8 -kvu",
+        f"{_EIGHT} -kvu",
         f"-np 1 {_EAGER_DRAFTS}",
     ],
     "conversations": [
-        "-np 16",
-        "-np 16 -kvu --no-cache-idle-slots",
-        "-np 16 -fa off",
-        "-np 8",
-        f"-np 16 {_EAGER_DRAFTS}",
+        _SIXTEEN,
+        f"{_SIXTEEN} -kvu --no-cache-idle-slots",
+        f"{_SIXTEEN} -fa off",
+        _EIGHT,
+        f"{_SIXTEEN} {_EAGER_DRAFTS}",
     ],
     "rewrite": [
         f"-np 1 {_DRAFTS}",
@@ -38,8 +38,8 @@ CANDIDATES = {
 }
 BEST = {
     "single": "-np 1",
-    "distinct": "-np 8",
+    "distinct": _EIGHT,
     "shared-prefix": "-np 1",
-    "conversations": "-np 16",
+    "conversations": _SIXTEEN,
     "rewrite": f"-np 1 {_EAGER_DRAFTS}",
 }

@@ -91,6 +91,7 @@ def main() -> None:
         theirs = transformers_rate(args.model, args.dtype)  # Also downloads the model.
         command = [*servers.arriero_command(args.model), f"--backend={args.backend}"]
         command += [f"--dtype={args.dtype}", f"--cache-dir={cache}"]
+        command.append("--speculate=0")  # Random prompts get answers that repeat themselves.
         with servers.running(command) as cold:
             pass
         with servers.running(command) as server:

@@ -116,9 +116,7 @@ class Slots:
     def _save(self, slot: int, keep: int) -> None:
         """Before a slot is cut to `keep`: copies it to host memory, unless little would be lost."""
         length = self.lengths[slot]
-        spared = length - _worth_copying(
-            length
-        )  # If more stays anywhere, little is lost.
+        spared = length - _worth_copying(length)  # If more stays anywhere, little is lost.
         if keep > spared or length > self.host.capacity_tokens:
             return
         tokens = self._tokens[slot][:length]
