@@ -51,13 +51,14 @@ def test_missing_and_misspelt_values_are_refused(settings, words):
 def test_values_reach_the_operator_as_flags_that_it_knows():
     settings = ["image.registry=r/", "image.pullSecrets={a,b}", "runtime.startupSeconds=60"]
     settings += ["runtime.tpuImage=t", "runtime.gpuRuntimeClass=n", "placement.provisionSeconds=9"]
-    items = yaml.safe_load_all(template(*settings))
+    items = yaml.safe_load_all(template(*settings, "runtime.xlaImage=x"))
     (deployment,) = (item for item in items if item["kind"] == "Deployment")
     [container] = deployment["spec"]["template"]["spec"]["containers"]
     config = config_from(parse_arguments(container["args"]))
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
     image = f"r/arriero-runtime:{version}"
-    assert list(map(config.image_for, ("cpu", "gpu", "tpu"))) == [image, f"{image}-cuda", "t"]
+    uses = [("cpu", "llamacpp"), ("gpu", "torch"), ("tpu", "jax"), ("tpu", "torch-xla")]
+    assert [config.image_for(*use) for use in uses] == [image, f"{image}-cuda", "t", "x"]
     assert (config.image_pull_secrets, config.gpu_runtime_class) == (("a", "b"), "n")
     assert (config.startup_seconds, config.provision_seconds) == (60, 9)
 
