@@ -23,7 +23,7 @@ class Config:
     namespaces: tuple[str, ...] | None = None
     resync_seconds: int = 120
 
-    def image_for(self, kind: str, backend: str) -> str:
+    def image_for(self, kind: str, backend: str = "llamacpp") -> str:
         """The one that has the backend, which may be an accelerator's even for a CPU."""
         by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
         suffix = "cuda" if kind == "gpu" else by_backend.get(backend)
