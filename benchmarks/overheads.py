@@ -13,6 +13,7 @@ from arriero.api.shard.proto import generate_v3_pb2 as shard
 from arriero.backends import host
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
+from arriero.client.workloads import WORKLOADS
 from arriero.engine.scheduler import Scheduler, Sequence
 from arriero.engine.speculation import MAX_DRAFTS
 from benchmarks import servers
@@ -87,7 +88,7 @@ def main() -> None:
     theirs += ["--interrupt_requests", "false"]  # Or each request would end the one before.
     theirs += ["--n_threads", str(host.compute_threads())]  # Its default is half as many.
     commands = {"Arriero": servers.arriero_command(gguf), "llama-cpp-python's server": theirs}
-    for name, rates in in_turns(commands, "distinct", 3)[0].items():
+    for name, rates in in_turns(commands, WORKLOADS["distinct"], 3)[0].items():
         rows.append((f"Tokens/s on `distinct`: {name}", spread(rates)))
     print(table(("What", "Median (range)"), rows))
 

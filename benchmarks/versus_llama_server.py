@@ -7,6 +7,7 @@ import shlex
 import statistics
 import sys
 from collections import defaultdict, deque
+from dataclasses import replace
 from pathlib import Path
 
 from arriero.client.connection import connect
@@ -27,6 +28,12 @@ SAMPLING = {"top_k": 40, "min_p": 0.05}
 WARM_UP = Workload(1, 8, story)
 
 
+def workload_for(size: str, name: str) -> Workload:
+    """The large model's conversations are half as long."""
+    workload = WORKLOADS[name]
+    return replace(workload, turns=min(workload.turns, 2)) if size == "1.7B" else workload
+
+
 def output_rate(url: str, workload: Workload, seed: str) -> float:
     with connect(url, None, None) as server:
         report = run_workload(server, workload, seed, extra=SAMPLING).report()
@@ -36,7 +43,7 @@ def output_rate(url: str, workload: Workload, seed: str) -> float:
 
 
 def in_turns(
-    commands: dict[str, list[str]], workload: str, turns: int
+    commands: dict[str, list[str]], workload: Workload, turns: int
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
     """Each new server's rates, and its peak megabytes. An idle one takes no processor time."""
     rates: dict[str, list[float]] = {name: [] for name in commands}
@@ -47,8 +54,8 @@ def in_turns(
         order = deque(up)
         for turn in range(turns):
             for name in order:
-                rates[name].append(output_rate(up[name].url, WORKLOADS[workload], str(turn)))
-                print(f"{workload}, {name}: {rates[name][-1]:.2f}", file=sys.stderr)
+                rates[name].append(output_rate(up[name].url, workload, str(turn)))
+                print(f"{name}: {rates[name][-1]:.2f}", file=sys.stderr)
             order.rotate()
         return rates, {name: server.megabytes("VmHWM") for name, server in up.items()}
 
@@ -57,18 +64,21 @@ def peer_command(gguf: str, flags: str = "") -> list[str]:
     return [str(llama_server()), "--model", gguf, *shlex.split(flags)]
 
 
-def search(gguf: str, workloads: list[str], turns: int) -> None:
+def search(gguf: str, size: str, workloads: list[str], turns: int) -> None:
     for workload in workloads:
         commands = {flags: peer_command(gguf, flags) for flags in ["", *CANDIDATES[workload]]}
-        rates, _ = in_turns(commands, workload, turns)
+        rates, _ = in_turns(commands, workload_for(size, workload), turns)
         ranked = sorted(rates, key=lambda flags: -statistics.median(rates[flags]))
         rows = [(f"`{flags}`" if flags else "defaults", spread(rates[flags])) for flags in ranked]
         print(table((workload, "Tokens/s"), rows), end="\n\n", flush=True)
 
 
-def compare(gguf: str, workload: str, turns: int) -> tuple[dict[str, list[float]], list[str]]:
+def compare(
+    gguf: str, size: str, workload: str, turns: int
+) -> tuple[dict[str, list[float]], list[str]]:
     commands = {OURS: servers.arriero_command(gguf), DEFAULTS: peer_command(gguf)}
-    rates, peaks = in_turns(commands | {TUNED: peer_command(gguf, BEST[workload])}, workload, turns)
+    commands[TUNED] = peer_command(gguf, BEST[workload])
+    rates, peaks = in_turns(commands, workload_for(size, workload), turns)
     ours, defaults, tuned = map(statistics.median, rates.values())
     ratios = f"{ours / defaults:.2f}", f"{ours / max(defaults, tuned):.2f}"
     memory = " / ".join(f"{peak:,.0f}" for peak in peaks.values())
@@ -90,12 +100,12 @@ def main() -> None:
     rates: chart.Rates = defaultdict(dict)
     for (size, weight_type), gguf in files.items():
         if args.search:
-            search(gguf, args.workloads, args.turns or 2)
+            search(gguf, size, args.workloads, args.turns or 2)
             continue
         model, rows = f"{size} {weight_type}", []
         for workload in args.workloads:
             usual = (ONE_CLIENT_TURNS if WORKLOADS[workload].clients == 1 else TURNS)[size]
-            rates[model][workload], cells = compare(gguf, workload, args.turns or usual)
+            rates[model][workload], cells = compare(gguf, size, workload, args.turns or usual)
             rows.append([f"`{workload}`", *cells])
         heads = model, OURS, DEFAULTS, "Tuned", "Against defaults", "Against best", "Peak MB"
         print(table(heads, rows), end="\n\n", flush=True)

@@ -31,6 +31,7 @@ _QUICK_REFUSAL_SECONDS = 0.1
 
 def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     started = time.monotonic()
+    gc.disable()  # Imports make many objects and little garbage.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: _exit())
     if on_tcp and options.port and options.port == options.grpc_port:
@@ -51,6 +52,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
 
     from arriero.api.server import Server, ServerSettings  # While the weights load.
 
+    gc.enable()  # Converting or compiling may go on for long, and does make garbage.
     service = loading.result()
     settings = ServerSettings(
         http,

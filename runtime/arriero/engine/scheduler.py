@@ -86,11 +86,12 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Work[S]]:
         """The next step; empty when nothing can advance."""
         total = self._capacity.total_tokens
-        while self.held_tokens() > total:
+        while (held := self.held_tokens()) > total:
             self._preempt(self._victim() or self.running[-1])
         if self.waiting:
             self._admit()
-        self.slots.shrink_cache(total - self.held_tokens())
+            held = self.held_tokens()
+        self.slots.shrink_cache(total - held)
         return self._plan()
 
     def _claim(self, sequence: S) -> int:
@@ -165,14 +166,17 @@ class Scheduler(Generic[S]):
     def _plan(self) -> list[Work[S]]:
         lengths = self.slots.lengths
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
-        ready = [(s, s.slot) for s in self.running if s.slot is not None and not s.paused]
-        # Sequences in mid-answer go first, so that a long prompt slows them but never stops them.
-        ready.sort(key=lambda pair: len(pair[0].tokens) - lengths[pair[1]] > 1)
-        if answers := sum(len(s.tokens) - lengths[slot] == 1 for s, slot in ready):
-            tokens = min(tokens, self.pacing.step_tokens(answers))
+        answers: list[tuple[S, int]] = []
+        prompts: list[tuple[S, int]] = []
+        for s in self.running:
+            if s.slot is not None and not s.paused:
+                (prompts if len(s.tokens) - lengths[s.slot] > 1 else answers).append((s, s.slot))
+        if answers:
+            tokens = min(tokens, self.pacing.step_tokens(len(answers)))
 
         plan = []
-        for sequence, slot in ready:
+        # Sequences in mid-answer go first, so that a long prompt slows them but never stops them.
+        for sequence, slot in answers + prompts:
             if not tokens or not outputs:
                 break
             start, known, unscored = lengths[slot], len(sequence.tokens), sequence.unscored

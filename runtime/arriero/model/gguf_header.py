@@ -97,9 +97,26 @@ class _Reader:
     def string(self) -> str:
         return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="replace")
 
+    def _strings(self, count: int) -> list[str]:
+        """A vocabulary has some 100,000, so those that are loaded are read with few calls."""
+        strings: list[str] = []
+        data, at, length_at = self._data, self.offset, _LENGTH.unpack_from
+        size = len(data)
+        for _ in range(count):
+            start = at + 8
+            if start <= size and (end := start + length_at(data, at)[0]) <= size:
+                strings.append(data[start:end].decode("utf-8", "replace"))
+                at = end
+            else:
+                self.offset = at
+                strings.append(self.string())
+                data, at, size = self._data, self.offset, len(self._data)
+        self.offset = at
+        return strings
+
     def values(self, kind: int, count: int) -> list[Any]:
         if kind == _STRING:
-            return [self.string() for _ in range(count)]
+            return self._strings(count)
         if kind not in _SCALARS:
             raise self.damaged(f"it has a value of unknown type {kind}")
         return list(self.numbers(_SCALARS[kind], count))
