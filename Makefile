@@ -20,7 +20,7 @@ export UV_SYSTEM_CERTS ?= 1
 # As pip does. Where Python may not write its own bytecode, every start would take seconds more.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-xla lint format protos bench bench-overheads bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,7 +31,14 @@ run: .venv/.runtime ## Serve a small model with no cluster, stream one answer an
 setup: .venv/.everything ## Install all commands, backends and development tools into .venv
 
 test: setup ## Run the tests that need no cluster
-	$(BIN)/pytest $(PARALLEL) $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not libtpu' $(ARGS)
+
+test-hosts: setup ## Run a model over several processes, as over several hosts
+	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)
+
+test-tpu: setup ## Install libtpu, and compile the JAX step for real TPUs with it
+	$(SYNC) --extra tpu
+	$(BIN)/pytest $(PARALLEL) -m libtpu $(ARGS)
 
 test-xla: .venv-xla/.everything ## Run the torch backend's tests on torch_xla, which pins its own torch
 	TEST_TORCH=torch-xla .venv-xla/bin/pytest $(PARALLEL) tests/backends/test_conformance.py \
@@ -56,6 +63,12 @@ bench: setup ## Compare with llama-server, which is compiled on first use
 bench-overheads: setup ## Time scheduling, a gRPC Decode, start-up and llama-cpp-python's server
 	$(SYNC) --group peer
 	$(BIN)/python -m benchmarks.overheads
+
+bench-gateway: setup ## Measure the gateway's routing, added latency and memory
+	$(BIN)/python -m benchmarks.gateway
+
+bench-hosts: setup ## Measure what a step costs over several hosts
+	$(BIN)/python -m benchmarks.hosts
 
 bench-jax: setup ## Compare the JAX backend with transformers
 	$(BIN)/python -m benchmarks.versus_transformers jax $(ARGS)
@@ -94,7 +107,7 @@ demo:
 endif
 
 e2e: setup ## Run the cluster tests, as root: [ONLY=name]
-	$(BIN)/python -m devcluster $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
+	$(BIN)/python -m devcluster --jax $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
 
 bench-operator: setup ## Time the operator on 1,000 resources, as root
 	$(BIN)/python -m devcluster --parts api-server $(BIN)/python -m benchmarks.operator_scale $(ARGS)
@@ -117,7 +130,7 @@ $(UV):
 	@touch $@
 
 .venv/.everything: .venv/.runtime
-	$(SYNC) --extra llamacpp --extra operator --extra jax --extra tpu --extra torch
+	$(SYNC) --extra llamacpp --extra operator --extra jax --extra torch
 	@touch $@
 
 .venv-xla/.everything: pyproject.toml uv.lock scripts/build_llama_wheel.py | $(UV)

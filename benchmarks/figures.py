@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 
 
-def spread(values: Sequence[float]) -> str:
+def spread(values: Sequence[float], digits: int | None = None) -> str:
     """The median and the range."""
-    digits = 1 if max(values) >= 2 else 2
+    if digits is None:
+        digits = 1 if max(values) >= 2 else 2
     low, middle, high = (f"{f(values):.{digits}f}" for f in (min, statistics.median, max))
     return f"{middle} ({low} to {high})"
 

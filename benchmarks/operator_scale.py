@@ -21,8 +21,7 @@ import httpx2
 
 from arriero_operator import names
 from arriero_operator.cluster.kube import Kube
-from arriero_operator.config import Config
-from arriero_operator.main import connect
+from arriero_operator.cluster.login import connect
 from arriero_operator.names import Json
 from benchmarks.servers import Running
 from devcluster.common import ROOT, VALUES_VARIABLE, run
@@ -146,7 +145,7 @@ def main() -> None:
     run("kubectl", "apply", f"--filename={ROOT}/crds")
     run("kubectl", "wait", f"--filename={ROOT}/crds", "--for=condition=Established")
     add_nodes(args.nodes)
-    kube = connect(Config())
+    kube = connect(None)
     print("| Resources | Seconds | Writes | Peak memory, MB | Once settled | An edit, s (most) |")
     print(f"|{'---|' * 6}", flush=True)
     for count in args.resources:

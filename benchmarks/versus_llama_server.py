@@ -20,8 +20,8 @@ from benchmarks.peer_settings import BEST, CANDIDATES
 
 SIZES = {"135M": servers.DEFAULT_MODEL, "1.7B": "HuggingFaceTB/SmolLM2-1.7B-Instruct"}
 TYPES = ("Q8_0", "Q4_0")
-TURNS = {"135M": 3, "1.7B": 2}
-ONE_CLIENT_TURNS = {"135M": 11, "1.7B": 3}  # They are short, and a machine's speed drifts.
+TURNS = {"135M": 5, "1.7B": 3}
+ONE_CLIENT_TURNS = {"135M": 21, "1.7B": 11}  # They are short, and a machine's speed drifts.
 OURS, DEFAULTS, TUNED = "Arriero", "llama-server", "llama-server, tuned"
 # Spelt out, because the servers' defaults differ. These are llama-server's.
 SAMPLING = {"top_k": 40, "min_p": 0.05}

@@ -157,6 +157,12 @@ spec:
                       type: integer
                       description: 'Devices for each replica, or cores for cpu. Default: the fewest that
                         the model fits.'
+                    hosts:
+                      maximum: 1024
+                      minimum: 1
+                      type: integer
+                      description: 'Pods that a replica spans, each with an equal part of count. Default:
+                        the fewest that do.'
                     topology:
                       maxLength: 16
                       type: string
@@ -185,6 +191,8 @@ spec:
                     rule: self.kind != 'cpu' || !has(self.type)
                   - message: 'remove topology: only a tpu has one'
                     rule: self.kind == 'tpu' || !has(self.topology)
+                  - message: 'make count a multiple of hosts: it is for the whole replica'
+                    rule: '!has(self.hosts) || !has(self.count) || self.count % self.hosts == 0'
                 maxItems: 16
                 type: array
               backend:
@@ -234,10 +242,43 @@ spec:
                 description: Bounds on requests. The runtime chooses those that are not given.
               replicas:
                 default: 1
-                description: How many pods serve the model. Also set through the scale subresource.
+                description: How many copies serve the model. Also set through the scale subresource.
                 maximum: 2147483647
                 minimum: 0
                 type: integer
+              autoscaling:
+                properties:
+                  minReplicas:
+                    default: 1
+                    description: With 0, an idle model stops, and a request through the gateway wakes
+                      it.
+                    maximum: 2147483647
+                    minimum: 0
+                    type: integer
+                  maxReplicas:
+                    description: The most pods that load may ask for.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  targetConcurrency:
+                    default: 16
+                    description: Requests, running or waiting, for each replica.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                  idleSeconds:
+                    default: 300
+                    description: How long a replica must have been unneeded before it is stopped.
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                required:
+                - maxReplicas
+                type: object
+                x-kubernetes-validations:
+                - message: make maxReplicas at least minReplicas
+                  rule: self.minReplicas <= self.maxReplicas
+                description: Has the gateway scale the pods by their load. Then replicas is ignored.
               apiKeySecretRef:
                 properties:
                   name:
@@ -359,6 +400,8 @@ spec:
                   x-kubernetes-validations:
                   - message: 'remove this argument: the operator sets the model, the address and the ports'
                     rule: '!self.matches(r''^(?:--((host|port|grpc-port)(=.*)?)?)$'')'
+                  - message: remove this argument, and set hosts in hardware
+                    rule: '!self.matches(r''^(?:--(hosts|host-index|coordinator)(=.*)?)$'')'
                   - message: keep the key in a Secret, and name it in apiKeySecretRef
                     rule: '!self.matches(r''^(?:--api-key(=.*)?)$'')'
                 maxItems: 64
@@ -388,6 +431,11 @@ spec:
             required:
             - model
             type: object
+            x-kubernetes-validations:
+            - message: make autoscaling.targetConcurrency less than limits.maxConcurrentRequests (128
+                unless set), or no load could ever exceed it
+              rule: '!has(self.autoscaling) || self.autoscaling.targetConcurrency < (has(self.limits)
+                && has(self.limits.maxConcurrentRequests) ? self.limits.maxConcurrentRequests : 128)'
           status:
             description: What the operator last saw.
             properties:
@@ -541,6 +589,10 @@ spec:
                   kvCacheTokens:
                     type: integer
                     description: The KV cache of a replica.
+                  neededBytes:
+                    type: integer
+                    description: The least memory that the model needs on each device, or in each pod
+                      without one.
                   requests:
                     description: What the runtime's container requests.
                     type: object
@@ -561,9 +613,12 @@ spec:
                       count:
                         description: Accelerators for each replica.
                         type: integer
+                      hosts:
+                        description: The pods of each replica, over which those are spread evenly.
+                        type: integer
                       topology:
                         type: string
-                        description: A TPU host's.
+                        description: A TPU slice's.
                       fraction:
                         enum:
                         - slice
@@ -597,7 +652,7 @@ spec:
                           type: string
                       millicores:
                         type: integer
-                        description: The CPU that a replica was given, without an accelerator.
+                        description: The CPU that a pod was given, without an accelerator.
                       countsDisk:
                         description: Whether the nodes let pods request ephemeral storage.
                         type: boolean
@@ -658,13 +713,16 @@ spec:
                 description: Where the model runs, and why there.
               replicas:
                 type: integer
-                description: How many pods exist.
+                description: How many exist. A replica is one pod, or a group of them.
               readyReplicas:
                 type: integer
-                description: How many pods serve requests, of this spec or an earlier one.
+                description: How many serve requests, of this spec or an earlier one.
+              wantedGroups:
+                type: integer
+                description: Under autoscaling, how many replicas the gateway asks for, if they span hosts.
               selector:
                 type: string
-                description: Selects the pods, for autoscalers.
+                description: Selects one pod of each replica, for autoscalers.
             type: object
             default:
               observedGeneration: -1

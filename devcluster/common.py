@@ -18,6 +18,7 @@ NODE_NAME = "node1"
 NODE_ADDRESS = "10.77.0.1"
 SERVICE_RANGE = "10.78.0.0/16"
 POD_RANGE = "10.79.0.0/24"
+DOMAIN = "cluster.local"
 
 # Set for the command that runs in the cluster, beside KUBECONFIG.
 VALUES_VARIABLE = "DEVCLUSTER_VALUES"  # Helm values that name the loaded images and the Hub stub.

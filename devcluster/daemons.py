@@ -8,7 +8,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from devcluster.common import NODE_ADDRESS, NODE_NAME, POD_RANGE, SERVICE_RANGE, SetupError, run
+from devcluster.common import (
+    DOMAIN,
+    NODE_ADDRESS,
+    NODE_NAME,
+    POD_RANGE,
+    SERVICE_RANGE,
+    SetupError,
+    run,
+)
 
 ETCD_URL = "http://127.0.0.1:2379"
 START_TIMEOUT_SECONDS = 300
@@ -121,6 +129,8 @@ class Cluster:
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
             "resolvConf": "",
+            "clusterDNS": [NODE_ADDRESS],
+            "clusterDomain": DOMAIN,
             "volumePluginDir": f"{self.state}/volume-plugins",
             # The node is a guest on a host that it does not manage.
             "cgroupsPerQOS": False,

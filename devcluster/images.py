@@ -19,14 +19,16 @@ def base_image() -> str:
     return f"{REGISTRY}/arriero-base:{platform.freedesktop_os_release()['VERSION_CODENAME']}"
 
 
-def build(archives: Path) -> None:
+def build(archives: Path, with_jax: bool) -> None:
     """Writes one archive for each image into `archives`."""
     _configure_store()
     base = base_image()
     if base not in _buildah("images", "--format", "{{.Name}}:{{.Tag}}").split():
         _build_base(base)
 
-    script = [sys.executable, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
+    # The Makefile's own environment, as .venv has no pip.
+    with_pip = max(map(str, CACHE.glob("uv-*/bin/python")), default=sys.executable)
+    script = [with_pip, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
     # Not through `run`, which would hide its progress.
     compiled = subprocess.run([*script, "--portable", "--quick"], stdout=subprocess.PIPE, text=True)
     if compiled.returncode:
@@ -38,7 +40,7 @@ def build(archives: Path) -> None:
         "TAG": TAG,
         "BASE": base,
         "WHEEL": compiled.stdout.strip(),
-        "VARIANTS": "cpu",
+        "VARIANTS": "cpu tpu" if with_jax else "cpu",
         "PUSH": "",
         "PLATFORM": "",
         # The host's certificates, in case it reaches package indexes through a proxy.
@@ -47,6 +49,7 @@ def build(archives: Path) -> None:
     run(ROOT / "scripts/build_images.sh", env=BUILDAH_ENV | settings)
 
     names = [base, *(f"{REGISTRY}/arriero-{name}:{TAG}" for name in ("operator", "runtime"))]
+    names += [f"{names[-1]}-tpu"] * with_jax
     for number, name in enumerate(names):
         _buildah("push", name, f"docker-archive:{archives}/{number}.tar:{name}")
 

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from devcluster import common, images, isolation
+from devcluster import common, dns, images, isolation
 from devcluster.daemons import Cluster
 from tests.support.hub_stub import HubStub
 
@@ -22,6 +22,7 @@ def main(state: Path, logs: Path, parts: str, command: list[str]) -> int:
         cluster.start_api_server()
         return _run(command)
     cluster.start(state / "archives", pause_image=images.base_image())
+    dns.serve()
 
     # Pods have no way out, so the host's copy of the model is served at the node's address.
     with HubStub({common.MODEL: os.environ[common.MODEL_VARIABLE]}, common.NODE_ADDRESS) as hub:

@@ -48,6 +48,9 @@ networkPolicy:
   clients: []
   # Who may reach the operator's and the models' metrics.
   monitoring: []
+  # Where a policy of your own says who may reach models, enabled or not. The policy of a model
+  # that spans hosts then leaves its API's ports to yours; elsewhere it opens them to all.
+  guardedNamespaces: []
 
 podMonitor:
   # Needs the Prometheus operator's CRDs.
@@ -64,6 +67,32 @@ dashboard:
 operator:
   resources:
     requests: {cpu: 50m, memory: 192Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  podAnnotations: {}
+
+gateway:
+  # One endpoint for all models. spec.autoscaling needs it.
+  enabled: false
+  replicas: 2
+  # Where a model name without a namespace is looked up.
+  defaultNamespace: default
+  # The Secrets that it may read, as {NAMESPACE: [NAME, ...]}. A model with an API key sleeps only
+  # if its Secret is here, as the gateway must check the key before it wakes the model.
+  apiKeySecrets: {}
+  # How long a request may wait for a model's first replica, and how many may at each gateway pod.
+  holdSeconds: 300
+  maxHeld: 128
+  # How long a gateway pod that is stopping lets its requests go on.
+  drainSeconds: 90
+  # More flags for arriero-gateway.
+  args: []
+  service:
+    type: ClusterIP
+    annotations: {}
+  resources:
+    requests: {cpu: 100m, memory: 192Mi}
     limits: {memory: 1Gi}
   nodeSelector: {}
   tolerations: []

@@ -12,8 +12,9 @@ def read_claims(kube: Kube, namespace: str, spec: Spec) -> dict[str, Json]:
         if not (claim := kube.get("PersistentVolumeClaim", namespace, name)):
             message = f'There is no PersistentVolumeClaim "{name}" in this namespace: create it.'
             raise BlockedError(Verdict(Phase.STALLED, "ClaimNotFound", message))
-        if spec.replicas > 1 and "ReadWriteOncePod" in claim["spec"]["accessModes"]:
-            raise InvalidSpecError(f'spec.replicas: only one pod can mount the claim "{name}".')
+        if spec.most_replicas > 1 and "ReadWriteOncePod" in claim["spec"]["accessModes"]:
+            field = "autoscaling.maxReplicas" if spec.autoscaling else "replicas"
+            raise InvalidSpecError(f'spec.{field}: only one pod can mount the claim "{name}".')
         claims[name] = claim
     return claims
 

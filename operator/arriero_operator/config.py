@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# These come before the start-up probe begins to count.
+_SCHEDULE_AND_PULL_SECONDS = 1200
+
 
 @dataclass(frozen=True)
 class Config:
@@ -19,11 +22,18 @@ class Config:
     unschedulable_seconds: int = 120
     provision_seconds: int = 600
     allow_custom_pods: bool = True
+    has_gateway: bool = True
     # None is all of them.
     namespaces: tuple[str, ...] | None = None
+    # Where another NetworkPolicy says who may reach models.
+    guarded_namespaces: tuple[str, ...] = ()
     resync_seconds: int = 120
 
-    def image_for(self, kind: str, backend: str = "llamacpp") -> str:
+    @property
+    def progress_deadline_seconds(self) -> int:
+        return self.startup_seconds + _SCHEDULE_AND_PULL_SECONDS
+
+    def image_for(self, kind: str, backend: str) -> str:
         """The one that has the backend, which may be an accelerator's even for a CPU."""
         by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
         suffix = "cuda" if kind == "gpu" else by_backend.get(backend)

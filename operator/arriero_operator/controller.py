@@ -65,7 +65,7 @@ class Controller:
                     task.cancel()
 
     def _is_unplaced(self, key: Key) -> bool:
-        return self._state.get("Deployment", (key[0], names.child_name(key[1]))) is None
+        return self._state.record_holder(key) is None
 
     def _wake(self, keys: Iterable[Key]) -> None:
         for key in keys:

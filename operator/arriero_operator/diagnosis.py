@@ -3,14 +3,17 @@
 import enum
 import re
 from dataclasses import dataclass
+from datetime import datetime
 
 from arriero_operator import names
 from arriero_operator import pods as pod_state
 from arriero_operator.names import Json
+from arriero_operator.spec import Spec
 
 # One exit may be a node's reboot. Stalled makes GitOps tools give up, so it waits for a pattern.
 RESTARTS_BEFORE_STALLED = 2
 FATAL_ERROR, USAGE_ERROR = 1, 2  # The runtime's exit codes.
+PAST_DEADLINE = "ProgressDeadlineExceeded"
 IMAGE_REASONS = {"ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"}
 
 
@@ -38,7 +41,24 @@ class BlockedError(Exception):
         self.verdict = verdict
 
 
-def diagnose(deployment: Json, pods: list[Json]) -> Verdict:
+def is_autoscaled(deployment: Json) -> bool:
+    return names.AUTOSCALING_KEY in deployment["metadata"].get("annotations", {})
+
+
+def can_answer(spec: Spec, pods: list[Json], since: datetime) -> bool:
+    """Whether a pod is ready, or the model may sleep and no pod has been waking before `since`."""
+    staying = [pod for pod in pods if not (pod_state.is_leaving(pod) or pod_state.has_ended(pod))]
+    if any(map(pod_state.is_ready, staying)):
+        return True
+    made = (datetime.fromisoformat(pod["metadata"]["creationTimestamp"]) for pod in staying)
+    may_sleep = spec.autoscaling is not None and not spec.autoscaling.min_replicas
+    return may_sleep and all(time >= since for time in made)
+
+
+def diagnose(
+    deployment: Json, pods: list[Json], was_ready: bool = False, hosts: int = 1
+) -> Verdict:
+    """`was_ready` is whether the last verdict on this very spec was Ready, and `can_answer`."""
     wanted = deployment["spec"]["replicas"]
     status = deployment.get("status", {})
     available = status.get("availableReplicas", 0)
@@ -48,7 +68,9 @@ def diagnose(deployment: Json, pods: list[Json]) -> Verdict:
     ready = sum(pod_state.is_ready(pod) and not pod_state.is_leaving(pod) for pod in pods)
     if observed and ready >= wanted == available == updated == status.get("replicas", 0):
         if wanted == 0:
-            return Verdict(Phase.READY, "ScaledToZero", "No replicas are asked for.")
+            idle = is_autoscaled(deployment)
+            why = "It is idle, until a request wakes it." if idle else "No replicas are asked for."
+            return Verdict(Phase.READY, "ScaledToZero", why)
         return Verdict(Phase.READY, "Serving", f"{wanted} of {wanted} replicas are serving.")
 
     # Pods of an earlier spec say nothing about this one.
@@ -59,22 +81,35 @@ def diagnose(deployment: Json, pods: list[Json]) -> Verdict:
     if observed and failure.get("status") == "True":
         causes.append(Verdict(Phase.STALLED, "PodsRefused", failure.get("message", "")))
 
-    serving = sum(map(pod_state.is_ready, current))
+    serving = sum(map(pod_state.is_ready, current)) // hosts
     progress = f"{min(serving, wanted)} of {wanted} replicas are serving the current spec."
-    verdict = max(
-        causes,
-        key=lambda cause: cause.phase,
-        default=Verdict(Phase.PROGRESSING, "Progressing", progress),
-    )
-    expired = (
-        pod_state.condition(deployment, "Progressing").get("reason") == "ProgressDeadlineExceeded"
-    )
-    if not (observed and expired):
+    # Load is no news to whoever waits for a rollout, as GitOps tools do.
+    scaling = was_ready and is_autoscaled(deployment)
+    if scaling and all(pod_state.digest(pod) == digest for pod in pods):
+        untroubled = Verdict(Phase.READY, "Scaling", progress)
+    else:
+        untroubled = Verdict(Phase.PROGRESSING, "Progressing", progress)
+    verdict = max(causes, key=lambda cause: cause.phase, default=untroubled)
+    expired = pod_state.condition(deployment, "Progressing").get("reason") == PAST_DEADLINE
+    if verdict.phase is Phase.READY or not (observed and expired):
         return verdict
     if causes:
         return Verdict(Phase.STALLED, verdict.reason, verdict.message)
     advice = "The rollout is past its deadline: see the pods' events and logs."
-    return Verdict(Phase.STALLED, "ProgressDeadlineExceeded", f"{progress} {advice}")
+    return Verdict(Phase.STALLED, PAST_DEADLINE, f"{progress} {advice}")
+
+
+def with_hindrance(verdict: Verdict, hindrance: Verdict | None) -> Verdict:
+    """`hindrance` is why pods are missing, which `diagnose` cannot see."""
+    if hindrance is None:
+        return verdict
+    is_trouble = hindrance.phase >= Phase.TROUBLED
+    if verdict.reason == PAST_DEADLINE and is_trouble:
+        return Verdict(Phase.STALLED, hindrance.reason, hindrance.message)
+    # That pods are on their way is no news while a model that is Ready scales.
+    if verdict.phase is Phase.PROGRESSING or (verdict.phase is Phase.READY and is_trouble):
+        return hindrance
+    return verdict
 
 
 def pod_trouble(pod: Json) -> Verdict | None:

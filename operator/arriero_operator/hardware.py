@@ -24,6 +24,8 @@ class HardwareOption(Model):
     """A short name, such as v5e or l4. With count, it is tried even if no such node exists yet."""
     count: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Devices for each replica, or cores for cpu. Default: the fewest that the model fits."""
+    hosts: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Pods that a replica spans, each with an equal part of count. Default: the fewest that do."""
     topology: (
         Annotated[
             str, Field(max_length=16), matching("[0-9]+(x[0-9]+){1,2}", "write it as 2x4 or 2x2x1")
@@ -47,6 +49,11 @@ class HardwareOption(Model):
             lambda self: self.kind == "tpu" or not self.topology,
             "remove topology: only a tpu has one",
         ),
+        Rule(
+            "!has(self.hosts) || !has(self.count) || self.count % self.hosts == 0",
+            lambda self: not (self.count or 0) % (self.hosts or 1),
+            "make count a multiple of hosts: it is for the whole replica",
+        ),
     )
 
     @property
@@ -60,5 +67,6 @@ class HardwareOption(Model):
 
     def __str__(self) -> str:
         what = " ".join(filter(None, [self.short_name or self.kind, self.topology]))
+        what += f" on {self.hosts} hosts" * ((self.hosts or 1) > 1)
         where = ",".join(f"{key}={value}" for key, value in sorted(self.node_selector.items()))
         return (f"{self.count} x " if self.count else "") + what + (f" ({where})" if where else "")

@@ -7,13 +7,8 @@ import errno
 import logging
 import sys
 
-from kubernetes.client.api_client import ApiClient
-from kubernetes.config.config_exception import ConfigException
-from kubernetes.config.incluster_config import load_incluster_config
-from kubernetes.config.kube_config import load_kube_config
-
 from arriero_operator import names
-from arriero_operator.cluster.kube import ApiError, Kube
+from arriero_operator.cluster.login import connect
 from arriero_operator.config import Config
 from arriero_operator.controller import Controller
 
@@ -46,6 +41,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--hub-endpoint", help="a mirror of the Hugging Face Hub")
     add("--gpu-runtime-class", help="the RuntimeClass of pods on a GPU, where one is needed")
     add("--namespace", dest="namespaces", action="append", help="may be repeated (default: all)")
+    add(
+        "--guarded-namespace",
+        dest="guarded_namespaces",
+        action="append",
+        help="one in which another NetworkPolicy says who may reach models; may be repeated",
+    )
     for name, about in (
         ("startup", "how long a pod may take to load its model"),
         ("unschedulable", "how long pods may have no node before other hardware is tried"),
@@ -59,6 +60,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         dest="allow_custom_pods",
         action="store_false",
         help="refuse InferenceServices that set args, podTemplate or tgiRouter",
+    )
+    add(
+        "--no-gateway",
+        dest="has_gateway",
+        action="store_false",
+        help="refuse InferenceServices that set autoscaling, which only the gateway can do",
     )
     add(
         "--health-address",
@@ -76,26 +83,6 @@ def config_from(arguments: argparse.Namespace) -> Config:
     return Config(**{k: tuple(v) if isinstance(v, list) else v for k, v in given.items()})  # type: ignore[arg-type]
 
 
-def connect(config: Config) -> Kube:
-    # The same order as kopf's own login, so that both talk to the same cluster.
-    try:
-        load_incluster_config()  # type: ignore[no-untyped-call]
-    except ConfigException:
-        try:
-            load_kube_config()  # type: ignore[no-untyped-call]
-        except ConfigException:
-            sys.exit("No cluster was found: set KUBECONFIG, or run the operator in a pod.")
-    kube = Kube(ApiClient())
-    # kopf looks for the CRD once, and would idle forever without it.
-    try:
-        next(kube.pages(names.KIND, config.namespaces[0] if config.namespaces else None))
-    except ApiError as error:
-        if error.code == 404:
-            sys.exit("The InferenceService CRD is not installed: run `kubectl apply -f crds/`.")
-        sys.exit(f"Cannot list InferenceServices. {error}")
-    return kube
-
-
 def main() -> None:
     arguments = parse_arguments()
     logging.basicConfig(
@@ -105,7 +92,7 @@ def main() -> None:
     logger = logging.getLogger("arriero_operator")
     logger.setLevel(logging.INFO)
     config = config_from(arguments)
-    controller = Controller(connect(config), config)
+    controller = Controller(connect(config.namespaces), config)
     logger.info("Watching InferenceServices, to serve them with %s.", config.runtime_image)
     host, port = arguments.health_address
     try:

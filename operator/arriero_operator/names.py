@@ -24,17 +24,32 @@ OWNER_KEY = f"{GROUP}/inference-service"
 DIGEST_KEY = f"{GROUP}/digest"
 # On pods: the id of the pool that they were made for.
 POOL_KEY = f"{GROUP}/pool"
-# On the Deployment: copies of status.model and status.placement, as a restore loses the status.
+# On the Deployment, or the groups' Service: copies from the status, which a restore loses.
 MODEL_KEY = f"{GROUP}/model"
 PLACEMENT_KEY = f"{GROUP}/placement"
+# On a Deployment whose count is left to the gateway: a copy of spec.autoscaling.
+AUTOSCALING_KEY = f"{GROUP}/autoscaling"
+# On the pods of a replica that spans hosts: the name of its StatefulSet.
+GROUP_KEY = f"{GROUP}/group"
+# The same, but unique among namespaces.
+GROUP_ID_KEY = f"{GROUP}/group-id"
+# On that StatefulSet: the TPU slices that had room when it was made.
+SLICES_KEY = f"{GROUP}/slices"
+POD_INDEX_KEY = "apps.kubernetes.io/pod-index"  # Kubernetes sets it.
 # Users change this on an InferenceService to have it placed afresh.
 REPLACE_KEY = f"{GROUP}/replace"
 COMPONENT_KEY = "app.kubernetes.io/component"
+
+GROUP_SUFFIX = "-group"
+WANTED_GROUPS = "wantedGroups"  # The one field of the status that the gateway writes.
 
 CONTAINER = "runtime"
 ROUTER = "router"
 HTTP_PORT = 8080
 GRPC_PORT = 50051
+COORDINATOR_PORT = 7077
+
+_MAX_GROUP_STEM = 46  # A StatefulSet has 52 characters, as its name goes in a label with a hash.
 
 
 def digest(value: object) -> str:
@@ -56,5 +71,17 @@ def pod_labels(name: str) -> dict[str, str]:
     return {OWNER_KEY: child_name(name), COMPONENT_KEY: "server"}
 
 
-def pod_selector(name: str) -> str:
-    return ",".join(f"{key}={value}" for key, value in sorted(pod_labels(name).items()))
+def group_name(name: str, number: int) -> str:
+    stem = child_name(name)
+    if len(stem) > _MAX_GROUP_STEM:
+        stem = f"{stem[: _MAX_GROUP_STEM - 9].rstrip('-')}-{digest(name)[:8]}"
+    return f"{stem}-{number}"
+
+
+def leader_labels(name: str, hosts: int) -> dict[str, str]:
+    """Selects the pods that take requests: one for each replica."""
+    return pod_labels(name) | ({POD_INDEX_KEY: "0"} if hosts > 1 else {})
+
+
+def pod_selector(name: str, hosts: int) -> str:
+    return ",".join(f"{key}={value}" for key, value in sorted(leader_labels(name, hosts).items()))

@@ -113,7 +113,7 @@ class Planner:
     def __init__(self, kube: Kube) -> None:
         self._kube, self._state = kube, ClusterState()
         self._now = datetime.now(UTC).replace(microsecond=0)
-        for kind in ("Node", "Pod", "Deployment", names.KIND):
+        for kind in ("Node", "Pod", "Deployment", "Service", names.KIND):
             try:
                 self._state.relist(kube, kind, None)
             except ApiError as error:
@@ -137,19 +137,22 @@ class Planner:
         spec = parse_spec(manifest.get("spec"))
         stored = self._state.get(names.KIND, key) or {"metadata": {}}
         deployment = self._state.get("Deployment", (key[0], names.child_name(key[1])))
+        holder = self._state.record_holder(key)
         # `kubectl apply` leaves an annotation that was set by hand.
         marks = (each["metadata"].get("annotations", {}) for each in (stored, manifest))
         applied = {"metadata": {"annotations": {k: v for each in marks for k, v in each.items()}}}
         inspection = resolution.inspection_key(applied, spec)
-        model = model or resolution.recorded_model(stored, deployment, inspection)
+        model = model or resolution.recorded_model(stored, holder, inspection)
         facts = (model or inspect_locally(spec)).facts
         try:
             one_node = is_tied_to_one_node(read_claims(self._kube, key[0], spec))
         except BlockedError:  # The same file may be about to create it.
             one_node = False
-        demand = Demand(spec, facts, resolution.replace_mark(applied), one_node)
+        demand = Demand(
+            spec.as_scaled(deployment, stored), facts, resolution.replace_mark(applied), one_node
+        )
         scheduling = Scheduling(self._state, Config(), key, demand, deployment, self._now)
-        return demand, scheduling.place(resolution.recorded_placement(stored, deployment))
+        return demand, scheduling.place(resolution.recorded_placement(stored, holder))
 
 
 def _connect(arguments: argparse.Namespace) -> tuple[Kube, str]:

@@ -3,6 +3,7 @@
 import json
 
 from arriero_operator.names import Key
+from arriero_operator.placement.record import Pool
 from arriero_operator.placement.sizing import Demand
 from arriero_operator.placement.tenure import Decision
 from arriero_operator.quantities import GIB
@@ -41,6 +42,7 @@ def _report(key: Key, demand: Demand, decision: Decision) -> str:
         rows.append((str(pool), "waited for" if placement.waiting else "chosen", fit))
         requests = ", ".join(f"{name} {quantity}" for name, quantity in placement.requests.items())
         notes[:0] = [
+            f"Replica:   {_shape(pool)}",
             f"Backend:   {size.backend}, with {size.weight_type} weights",
             f"Context:   {size.context_tokens} tokens, in a KV cache of {size.kv_tokens}",
             f"Requests:  {requests}",
@@ -49,3 +51,9 @@ def _report(key: Key, demand: Demand, decision: Decision) -> str:
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     table = [f"{hardware:{first}}   {verdict:{second}}   {why}" for hardware, verdict, why in rows]
     return "\n".join([title, "", *table, "", *notes])
+
+
+def _shape(pool: Pool) -> str:
+    hosts = f"{pool.hosts} host{'s' * (pool.hosts > 1)}"
+    each = " each" * (pool.hosts > 1)
+    return f"{hosts} with {pool.per_host} x {pool.type or pool.kind}{each}" if pool.count else hosts

@@ -24,6 +24,11 @@ def is_server(pod: Json) -> bool:
     return bool(pod["metadata"].get("labels", {}).get(names.COMPONENT_KEY) == "server")
 
 
+def group_of(pod: Json) -> str | None:
+    name: str | None = pod["metadata"].get("labels", {}).get(names.GROUP_KEY)
+    return name
+
+
 def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 

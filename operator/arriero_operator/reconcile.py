@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from arriero_operator import names, pods, resolution
 from arriero_operator.claims import cache_for_inspection, is_tied_to_one_node, read_claims
@@ -10,13 +10,28 @@ from arriero_operator.cluster.children import Children
 from arriero_operator.cluster.kube import ApiError, Kube
 from arriero_operator.cluster.state import ClusterState
 from arriero_operator.config import Config
-from arriero_operator.diagnosis import BlockedError, Phase, Verdict, diagnose
+from arriero_operator.diagnosis import (
+    BlockedError,
+    Phase,
+    Verdict,
+    can_answer,
+    diagnose,
+    is_autoscaled,
+    with_hindrance,
+)
+from arriero_operator.group_workload import converge_groups, known_groups
+from arriero_operator.groups import as_deployment
 from arriero_operator.names import Json, Key
 from arriero_operator.placement.constraints import Constraints
 from arriero_operator.placement.record import InspectedModel
 from arriero_operator.placement.sizing import Demand
 from arriero_operator.render import inspect_job
-from arriero_operator.render.children import render_companions, render_deployment
+from arriero_operator.render.children import (
+    Records,
+    render_companions,
+    render_deployment,
+    render_group_companions,
+)
 from arriero_operator.render.pod import render_pod
 from arriero_operator.render.rollout import SURGE, choose_strategy
 from arriero_operator.scheduling import Scheduling
@@ -47,8 +62,9 @@ class _Reconcile:
         self._children = Children(kube, state, resource["metadata"])
         self._recheck: float | None = None
         # Each stage adds to this, so that a failure reports all that was known before it.
-        deployment = self._children.known("Deployment")
-        self._found = Findings(placement=resolution.recorded_placement(resource, deployment))
+        known = self._children.known
+        self._holder = known("Deployment") or known("Service", names.GROUP_SUFFIX)
+        self._found = Findings(placement=resolution.recorded_placement(resource, self._holder))
 
     def run(self) -> float | None:
         """The children of the last good spec are left serving when a stage fails."""
@@ -69,9 +85,16 @@ class _Reconcile:
         spec = parse_spec(
             self._resource.get("spec"), allow_custom_pods=self._config.allow_custom_pods
         )
+        if spec.autoscaling and not self._config.has_gateway:
+            raise InvalidSpecError(
+                "spec.autoscaling: remove it, or set the chart's gateway.enabled."
+            )
         inspection = resolution.inspection_key(self._resource, spec)
         live = self._children.known("Deployment")
-        model = self._found.model = resolution.recorded_model(self._resource, live, inspection)
+        spec = spec.as_scaled(live, self._resource)
+        model = self._found.model = resolution.recorded_model(
+            self._resource, self._holder, inspection
+        )
         claims = read_claims(self._kube, self._key[0], spec)
         if model is None:
             result = self._inspect(spec, claims, inspection)
@@ -115,14 +138,21 @@ class _Reconcile:
 
         servers = [pod for pod in self._state.pods_of(self._key) if pods.is_server(pod)]
         template = render_pod(owner["name"], demand, pool, config)
-        strategy = choose_strategy(
-            demand, pool, template, live, servers, lambda: scheduling.headroom(pool)
-        )
-        companions = render_companions(owner, spec)
+        companions = render_companions(owner, spec, pool.hosts)
+        for_groups = render_group_companions(owner, (model, placement), config)
+        companions += [(child, pool.hosts > 1) for child in for_groups]
         wanted = [child for child, exists in companions if exists]
-        deployment = render_deployment(owner, spec, template, strategy, (model, placement), config)
+        self._recheck_in(decision.recheck_seconds)
+        hindrance = None
         try:
-            *_, live = self._children.apply([*wanted, deployment])
+            if pool.hosts == 1:
+                live = self._deploy(scheduling, (model, placement), template, wanted, servers)
+            else:
+                self._children.apply(wanted)
+                outcome = converge_groups(self._children, scheduling, owner, pool, template)
+                self._children.remove("Deployment", names.child_name(owner["name"]))
+                live, hindrance = outcome.deployment, outcome.hindrance
+                self._recheck_in(outcome.recheck_seconds)
         except (BlockedError, ApiError) as error:
             if isinstance(error, BlockedError) or error.is_refusal:
                 self._state.release(self._key)  # Others may have the room meanwhile.
@@ -132,19 +162,53 @@ class _Reconcile:
             if not exists:
                 self._children.remove(child["kind"], child["metadata"]["name"])
 
-        waits = [decision.recheck_seconds, self._recheck]
-        if strategy == SURGE and any(map(pods.unschedulable_since, servers)):
-            waits.append(_STUCK_SURGE_SECONDS)
-        self._recheck = min((wait for wait in waits if wait is not None), default=None)
-        verdict = diagnose(live, servers)
+        verdict = diagnose(live, servers, self._stays_ready(spec, servers), pool.hosts)
+        verdict = with_hindrance(verdict, hindrance)
         return verdict if verdict.phase is Phase.STALLED else self._found.unplaced or verdict
+
+    def _deploy(
+        self,
+        scheduling: Scheduling,
+        records: Records,
+        template: Json,
+        companions: list[Json],
+        servers: list[Json],
+    ) -> Json:
+        demand, pool, live = scheduling.demand, records[1].pool, scheduling.deployment
+        assert pool
+        strategy = choose_strategy(
+            demand, pool, template, live, servers, lambda: scheduling.headroom(pool)
+        )
+        owner, spec = self._resource["metadata"], demand.spec
+        deployment = render_deployment(owner, spec, template, strategy, records, self._config)
+        if spec.autoscaling and live and not is_autoscaled(live):
+            self._children.share_replicas(live)
+        *_, applied = self._children.apply([*companions, deployment])
+        for group in self._children.all("StatefulSet"):
+            self._children.remove("StatefulSet", group["metadata"]["name"])
+        if strategy == SURGE and any(map(pods.unschedulable_since, servers)):
+            self._recheck_in(_STUCK_SURGE_SECONDS)
+        return applied
+
+    def _recheck_in(self, seconds: float | None) -> None:
+        waits = (wait for wait in (seconds, self._recheck) if wait is not None)
+        self._recheck = min(waits, default=None)
+
+    def _stays_ready(self, spec: Spec, servers: list[Json]) -> bool:
+        ready = pods.condition(self._resource, "Ready")
+        current = ready.get("observedGeneration") == self._resource["metadata"]["generation"]
+        since = self._now - timedelta(seconds=self._config.startup_seconds)
+        return current and ready.get("status") == "True" and can_answer(spec, servers, since)
 
     def _report(self, verdict: Verdict) -> None:
         resource = self._resource
         deployment, service = map(self._children.known, ("Deployment", "Service"))
+        if groups := known_groups(self._children, self._state, self._key):
+            deployment = as_deployment(groups, {"metadata": {}}, 0, False)  # For its counts.
         found = dataclasses.replace(self._found, deployment=deployment, service=service)
         status = build_status(resource, verdict, found, self._now)
-        if status == resource.get("status"):
+        ours = {k: v for k, v in resource.get("status", {}).items() if k != names.WANTED_GROUPS}
+        if status == ours:
             return
         identity = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
         body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": identity}
@@ -167,4 +231,5 @@ class _Reconcile:
 
 
 def _asked_for(resource: Json) -> object:
-    return resource["metadata"]["generation"], resolution.replace_mark(resource)
+    groups = resource.get("status", {}).get(names.WANTED_GROUPS)
+    return resource["metadata"]["generation"], resolution.replace_mark(resource), groups

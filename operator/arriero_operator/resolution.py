@@ -34,23 +34,21 @@ def inspection_key(resource: Json, spec: Spec) -> str:
     )
 
 
-def recorded_model(resource: Json, deployment: Json | None, key: str) -> InspectedModel | None:
-    models = _records(InspectedModel, resource, deployment, "model", names.MODEL_KEY)
+def recorded_model(resource: Json, holder: Json | None, key: str) -> InspectedModel | None:
+    models = _records(InspectedModel, resource, holder, "model", names.MODEL_KEY)
     return next((model for model in models if model.inspected_for == key), None)
 
 
-def recorded_placement(resource: Json, deployment: Json | None) -> Placement | None:
-    return next(
-        iter(_records(Placement, resource, deployment, "placement", names.PLACEMENT_KEY)), None
-    )
+def recorded_placement(resource: Json, holder: Json | None) -> Placement | None:
+    return next(iter(_records(Placement, resource, holder, "placement", names.PLACEMENT_KEY)), None)
 
 
 def _records(
-    kind: type[R], resource: Json, deployment: Json | None, field: str, annotation: str
+    kind: type[R], resource: Json, holder: Json | None, field: str, annotation: str
 ) -> list[R]:
-    """The Deployment's comes first: it is written first, and it is what runs."""
+    """A child's copy comes first: it is written first, and it is what runs."""
     found = []
-    annotations = (deployment or {}).get("metadata", {}).get("annotations", {})
+    annotations = (holder or {}).get("metadata", {}).get("annotations", {})
     with contextlib.suppress(pydantic.ValidationError):
         found.append(kind.model_validate_json(annotations.get(annotation, "")))
     with contextlib.suppress(pydantic.ValidationError):

@@ -1,5 +1,6 @@
 """Runs the pure placement against the cluster as it is, and keeps the ledger's promises true."""
 
+from collections import Counter
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -8,10 +9,11 @@ from arriero_operator import pods as pod_state
 from arriero_operator.cluster.state import ClusterState
 from arriero_operator.config import Config
 from arriero_operator.names import Json, Key
+from arriero_operator.placement.accelerators import GKE_SLICE
 from arriero_operator.placement.record import Placement, Pool
 from arriero_operator.placement.search import is_declared
 from arriero_operator.placement.sizing import Demand
-from arriero_operator.placement.survey import survey
+from arriero_operator.placement.survey import Survey, survey
 from arriero_operator.placement.tenure import Decision, Situation, decide
 from arriero_operator.render.rollout import Headroom
 
@@ -31,7 +33,8 @@ class Scheduling:
         state, ledger = self.state, self.state.ledger
         with state.lock:
             pool = current.pool if current else None
-            if pool and self._has_node_in(pool):
+            asleep = not self.demand.spec.replicas  # Its time for a node starts when it wakes.
+            if asleep or (pool and self._has_node_in(pool)):
                 state.homeless.pop(self.key, None)
             else:
                 state.homeless.setdefault(self.key, self.now)
@@ -39,12 +42,12 @@ class Scheduling:
                 ledger.nodes.values(),
                 lambda: ledger.rooms(self.key, without_its_pods=True),
                 self.now,
-                serving=any(map(pod_state.is_ready, self._servers)),
+                serving=any(map(pod_state.is_ready, self.servers)),
                 homeless_since=state.homeless.get(self.key),
                 stuck_since=self._stuck_since(pool) if pool else None,
             )
             decision = decide(self.demand, current, situation, self.config)
-            if decision.is_new:
+            if decision.is_new and not asleep:
                 state.homeless[self.key] = self.now
             promised, pool = ledger.promised(self.key), decision.placement.pool
             has_room = decision.deploy and pool is not None and self._promise(pool)
@@ -58,12 +61,17 @@ class Scheduling:
                 state.hungry.add(self.key)
             return decision
 
-    def headroom(self, pool: Pool) -> Headroom:
+    def surveys(self, pool: Pool) -> tuple[Survey, Survey]:
+        """Beside the service's own pods, and in their place."""
         with self.state.lock:
             beside, instead = (
-                survey(self.demand, pool, self.state.ledger.rooms(self.key, freed)).replicas
+                survey(self.demand, pool, self.state.ledger.rooms(self.key, freed))
                 for freed in (False, True)
             )
+        return beside, instead
+
+    def headroom(self, pool: Pool) -> Headroom:
+        beside, instead = (seen.replicas for seen in self.surveys(pool))
         waited = (self.now - (self._stuck_since(pool) or self.now)).total_seconds()
         if is_declared(self.demand, pool):  # An autoscaler may make a node.
             may_surge = waited < self.config.provision_seconds
@@ -72,36 +80,66 @@ class Scheduling:
         return Headroom(may_surge, freeing_helps=instead > beside, replicas=instead)
 
     @cached_property
-    def _servers(self) -> list[Json]:
+    def servers(self) -> list[Json]:
         own = filter(pod_state.is_server, self.state.pods_of(self.key))
         return [pod for pod in own if not pod_state.has_ended(pod)]
 
     def _pods_of(self, pool: Pool) -> list[Json]:
         pool_id = pool.id
-        return [pod for pod in self._servers if pod_state.pool_id(pod) == pool_id]
+        return [pod for pod in self.servers if pod_state.pool_id(pod) == pool_id]
 
     def _promise(self, pool: Pool) -> bool:
         demand, ledger = self.demand, self.state.ledger
         bound = sum(pod["spec"]["nodeName"] in ledger.nodes for pod in self._pods_of(pool))
         requests = demand.pod_requests(demand.size(pool))
-        missing = max(0, demand.spec.replicas - bound)
-        return ledger.promise(self.key, demand.constraints(pool), requests, missing)
+        wanted, constraints = demand.spec.replicas, demand.constraints(pool)
+        templates = (each["spec"]["template"] for each in self.state.owned("StatefulSet", self.key))
+        wanted = max(
+            wanted, sum(pod_state.pool_id(each) == pool.id for each in templates)
+        )  # A surge.
+        if pool.hosts == 1 or bound >= wanted * pool.hosts:
+            missing = max(0, wanted * pool.hosts - bound)
+            return ledger.promise(self.key, constraints, requests, missing)
+        # Only whole groups, and first the rest of any slice that one has begun to fill.
+        seen, clocks = self.surveys(pool)[1], self.state.group_clocks.get(self.key)
+        groups = 0 if clocks and clocks.is_paused(self.now) else min(wanted, seen.replicas)
+        begun = {
+            ledger.nodes[name].labels.get(GKE_SLICE)
+            for name in self.state.ready_nodes(self.servers)
+        }
+        among = sorted(
+            seen.places, key=lambda n: ledger.nodes[n].labels.get(GKE_SLICE) not in begun
+        )
+        missing = max(0, groups * pool.hosts - bound)
+        return ledger.promise(self.key, constraints, requests, missing, among) and groups == wanted
 
     def _has_node_in(self, pool: Pool) -> bool:
         """An older pod on the pool's devices counts too: the rollout will free them."""
         selects, pool_id = self.demand.constraints(pool).selects, pool.id
-        for pod in self._servers:
+        bound: Counter[str | None] = Counter()
+        for pod in self.servers:
             node = self.state.ledger.nodes.get(pod["spec"]["nodeName"])
-            if node and node.ready:
-                in_the_way = pool.resource in node.allocatable and selects(node)
-                if in_the_way or pod_state.pool_id(pod) == pool_id:
-                    return True
-        return False
+            if node and node.ready and pod_state.pool_id(pod) == pool_id:
+                bound[pod_state.group_of(pod)] += 1
+            elif node and node.ready and pool.resource in node.allocatable and selects(node):
+                return True
+        return max(bound.values(), default=0) >= pool.hosts
 
     def _stuck_since(self, pool: Pool) -> datetime | None:
         unbound = (pod for pod in self._pods_of(pool) if not pod["spec"]["nodeName"])
         times = list(map(pod_state.unschedulable_since, unbound))
+        if not times and pool.hosts > 1:
+            return self._podless_since(pool)
         refused = pod_state.condition(self.deployment or {}, "ReplicaFailure")
         if not times and refused.get("status") == "True":  # A quota on the devices, perhaps.
             return datetime.fromisoformat(refused["lastTransitionTime"])
         return max(filter(None, times)) if times and all(times) else None
+
+    def _podless_since(self, pool: Pool) -> datetime | None:
+        """A group that has no room is not made, and a StatefulSet does not say it is refused."""
+        if self.key not in self.state.homeless or not self.surveys(pool)[1].replicas:
+            return self.state.homeless.get(self.key)
+        made = Counter(map(pod_state.group_of, self.servers))
+        groups = (each["metadata"] for each in self.state.owned("StatefulSet", self.key))
+        short = [each["creationTimestamp"] for each in groups if made[each["name"]] < pool.hosts]
+        return datetime.fromisoformat(max(short)) if short else None

@@ -26,6 +26,7 @@ _URL_SOURCE = rf"https://[-A-Za-z0-9.:\[\]]+/[!-~]*{_GGUF}(\?[!-~]*)?"
 _GGUF_SOURCE = rf"https://.*|hf://[^:]*:.*|.*{_GGUF}"
 _QUANTITY = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?"
 _MAX_INT32 = 2**31 - 1
+_CONCURRENT_REQUESTS = 128  # The default of the runtime, and of TGI's router.
 
 ObjectName = Annotated[
     str,
@@ -66,6 +67,9 @@ Argument = Annotated[
     not_matching(
         "--((host|port|grpc-port)(=.*)?)?",
         "remove this argument: the operator sets the model, the address and the ports",
+    ),
+    not_matching(
+        "--(hosts|host-index|coordinator)(=.*)?", "remove this argument, and set hosts in hardware"
     ),
     not_matching("--api-key(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"),
 ]
@@ -179,6 +183,28 @@ class TgiRouter(Model):
     """An image that has text-generation-router on its PATH."""
 
 
+class Autoscaling(Model):
+    min_replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1
+    """With 0, an idle model stops, and a request through the gateway wakes it."""
+    max_replicas: Count
+    """The most pods that load may ask for."""
+    target_concurrency: Count = 16
+    """Requests, running or waiting, for each replica."""
+    idle_seconds: Count = 300
+    """How long a replica must have been unneeded before it is stopped."""
+
+    rules = (
+        Rule(
+            "self.minReplicas <= self.maxReplicas",
+            lambda self: self.min_replicas <= self.max_replicas,
+            "make maxReplicas at least minReplicas",
+        ),
+    )
+
+    def clamp(self, replicas: int) -> int:
+        return min(max(replicas, self.min_replicas), self.max_replicas)
+
+
 class Spec(Model):
     model: ModelSpec
     """What to serve."""
@@ -189,7 +215,9 @@ class Spec(Model):
     limits: Limits = Limits()
     """Bounds on requests. The runtime chooses those that are not given."""
     replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1
-    """How many pods serve the model. Also set through the scale subresource."""
+    """How many copies serve the model. Also set through the scale subresource."""
+    autoscaling: Autoscaling | None = None
+    """Has the gateway scale the pods by their load. Then replicas is ignored."""
     api_key_secret_ref: SecretKey | None = None
     """A key that HTTP and gRPC clients must send as a bearer token."""
     cache: Cache | None = None
@@ -204,6 +232,33 @@ class Spec(Model):
     """More flags for `arriero serve`. They override those that the other fields set."""
     pod_template: PodTemplate | None = None
     """A strategic-merge patch for the pods. Ours is the container named runtime."""
+
+    rules = (
+        Rule(
+            "!has(self.autoscaling) || self.autoscaling.targetConcurrency < (has(self.limits)"
+            " && has(self.limits.maxConcurrentRequests) ? self.limits.maxConcurrentRequests"
+            f" : {_CONCURRENT_REQUESTS})",
+            lambda self: (
+                not self.autoscaling
+                or self.autoscaling.target_concurrency
+                < (self.limits.max_concurrent_requests or _CONCURRENT_REQUESTS)
+            ),
+            "make autoscaling.targetConcurrency less than limits.maxConcurrentRequests "
+            f"({_CONCURRENT_REQUESTS} unless set), or no load could ever exceed it",
+        ),
+    )
+
+    @property
+    def most_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas
+
+    def as_scaled(self, deployment: names.Json | None, resource: names.Json) -> "Spec":
+        """Under autoscaling, with the count that the gateway has set. A new model starts awake."""
+        if not self.autoscaling:
+            return self
+        groups = resource.get("status", {}).get(names.WANTED_GROUPS, 1)
+        count = deployment["spec"]["replicas"] if deployment else groups
+        return self.model_copy(update={"replicas": self.autoscaling.clamp(count)})
 
     @property
     def template_spec(self) -> names.Json:

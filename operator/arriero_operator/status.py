@@ -47,11 +47,13 @@ class Status(Model):
     placement: Placement | None = None
     """Where the model runs, and why there."""
     replicas: int | None = None
-    """How many pods exist."""
+    """How many exist. A replica is one pod, or a group of them."""
     ready_replicas: int | None = None
-    """How many pods serve requests, of this spec or an earlier one."""
+    """How many serve requests, of this spec or an earlier one."""
+    wanted_groups: int | None = None
+    """Under autoscaling, how many replicas the gateway asks for, if they span hosts."""
     selector: str | None = None
-    """Selects the pods, for autoscalers."""
+    """Selects one pod of each replica, for autoscalers."""
 
 
 @dataclass
@@ -86,13 +88,14 @@ def build_status(resource: Json, verdict: Verdict, found: Findings, now: datetim
         )
     counts = (found.deployment or {}).get("status", {})
     host = f"{names.child_name(metadata['name'])}.{metadata['namespace']}.svc"
+    pool = found.placement and found.placement.pool
     status = Status(
         observed_generation=metadata["generation"],
         conditions=conditions,
         url=f"http://{host}:{names.HTTP_PORT}" if found.service else None,
         replicas=counts.get("replicas", 0),
         ready_replicas=counts.get("readyReplicas", 0),
-        selector=names.pod_selector(metadata["name"]),
+        selector=names.pod_selector(metadata["name"], pool.hosts if pool else 1),
     ).to_json()
     # The pin outlives a bad edit, so that undoing the edit serves the same weights.
     model = found.model.to_json() if found.model else resource.get("status", {}).get("model")

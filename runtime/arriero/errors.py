@@ -20,6 +20,10 @@ class OptionError(ArrieroError):
     """An option cannot take effect."""
 
 
+class GroupError(ArrieroError):
+    """Another host of the model is missing."""
+
+
 class RequestError(ArrieroError):
     """The request is at fault, and would fail again."""
 

@@ -41,6 +41,24 @@ def test_warmup_names_a_limit_that_cannot_be_met(server, asked):
         shard.Warmup(**{asked: 5000})
 
 
+def test_a_router_that_fills_its_budget_with_part_pages_has_nothing_computed_twice(serve):
+    server = serve(slots=4, context=64, pool=256, page=32)
+    with Shard(server.socket) as shard:
+        budget = shard.Warmup(max_prefill_tokens=64).max_supported_total_tokens
+        assert budget == 256 - 3 * 31
+        lengths = [33, 33, 33, budget - 99]
+        requests = [shard.request(n, "abcd"[n], length - 1) for n, length in enumerate(lengths)]
+        reply = shard.prefill(0, *requests)
+        while reply.HasField("batch"):
+            reply = shard.Decode(batches=[reply.batch])
+    assert server.metric("arriero_preemptions_total") == 0
+
+
+def test_the_budget_is_never_less_than_the_router_starts_with(serve):
+    with Shard(serve(slots=8, context=64, pool=128, page=32).socket) as shard:
+        assert shard.Warmup(max_prefill_tokens=80).max_supported_total_tokens == 80
+
+
 def test_a_prefill_without_room_is_refused_and_the_health_prefill_is_not(serve):
     server = serve(slots=2, context=64, pool=64)
     with Shard(server.socket) as shard:

@@ -47,7 +47,7 @@ def loaded(request, smollm, cache_dir):
 @pytest.fixture
 def backend(loaded):
     yield loaded
-    for slot in range(loaded.capacity.slots):
+    for slot in range(loaded.capacity.all_slots):
         loaded.release(slot)
 
 
@@ -67,7 +67,7 @@ def draw(backend, *args, **fields):
 
 def alone(backend, history, **fields):
     """In the last slot, which it leaves empty."""
-    slot = backend.capacity.slots - 1
+    slot = backend.capacity.all_slots - 1
     choice = draw(backend, slot, history, **fields)
     backend.release(slot)
     return choice
@@ -133,6 +133,10 @@ def test_a_saved_sequence_comes_back_in_any_slot_and_apart_from_its_sharers(back
     assert backend.restore(1, saved)
     assert_same(draw(backend, 1, story, len(story) - 1), alone(backend, story))
     assert_same(draw(backend, 2, other, len(other) - 1), alone(backend, other))
+
+
+def test_a_real_backend_can_keep_more_sequences_than_it_runs(backend):
+    assert backend.capacity.host_tokens or backend.capacity.spare_slots
 
 
 def test_all_the_capacity_can_be_used_again_and_again(backend, story):

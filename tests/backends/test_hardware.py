@@ -96,7 +96,7 @@ def choose(backend, device, found, lacking=(), model="llama", quantize=None):
         best = default_backend(kind, model == "gguf", model == "gemma", quantize)
         return [best, "llamacpp"] if (best, model) == ("torch", "llama") else [best]
 
-    return select_backend(backend, device, found, choices, lambda b, _: f"no {b}" * (b in lacking))
+    return select_backend(backend, device, found, choices, lambda b: f"no {b}" * (b in lacking))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import subprocess
 import time
 
 from arriero_operator.placement.record import InspectedModel
@@ -40,6 +41,12 @@ def uninstall_chart():
 
 def operator_log():
     return Namespace(OPERATOR_NAMESPACE).kubectl("logs", f"deployment/{RELEASE}-operator")
+
+
+def allowed(user, verb, resource, namespace="default"):
+    command = ["kubectl", "auth", "can-i", verb, resource, f"--as={user}", "-n", namespace]
+    answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+    return {"yes": True, "no": False}[answer]
 
 
 def manifest(name, spec, **metadata):
@@ -111,6 +118,22 @@ class Namespace:
         self.wait_for(name, "Reconciling", "Inspecting")
         self.kubectl("patch", "aisvc", name, *flags)
         return applied
+
+    def bind_claim(self, name, folder, mode="ReadWriteOnce"):
+        """The restricted level forbids hostPath in a pod, but not behind a claim."""
+        volume = f"{self.name}-{name}"
+        common = {"accessModes": [mode], "storageClassName": ""}
+        size = {"storage": "1Gi"}
+        specs = {
+            ("PersistentVolume", volume): {"capacity": size, "hostPath": {"path": str(folder)}},
+            ("PersistentVolumeClaim", name): {
+                "resources": {"requests": size},
+                "volumeName": volume,
+            },
+        }
+        for (kind, title), spec in specs.items():
+            body = {"kind": kind, "metadata": {"name": title}, "spec": common | spec}
+            self.apply({"apiVersion": "v1", **body})
 
     def address(self, service):
         return self.get("service", service)["spec"]["clusterIP"]

@@ -18,6 +18,8 @@ class FaultyProxy:
         self.flowing = threading.Event()  # Clear it to stall everything.
         self.flowing.set()
         self.deaf = False  # Watches stay open, and bring nothing.
+        self.curt = False  # Watches end at once, with no error and no event.
+        self.cut = False  # Each connection is closed in place of its next bytes.
         self.after_write = lambda: None  # Runs when a write is stored, before the reply.
         self.writes = []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -56,6 +58,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.flowing.wait()
         with contextlib.suppress(ConnectionError, httpx.TransportError):
+            if proxy.cut:
+                return
             if proxy.refusing:
                 self.send_response(429)
                 self.send_header("Retry-After", "1")
@@ -71,8 +75,12 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_response(reply.status_code)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
+                if proxy.curt and "watch=true" in self.path:
+                    return
                 for block in reply.iter_bytes():
                     proxy.flowing.wait()
+                    if proxy.cut:
+                        return
                     if not (proxy.deaf and "watch=true" in self.path):
                         self.wfile.write(block)
 

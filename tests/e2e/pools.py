@@ -71,7 +71,7 @@ class Pools:
 
     def clear(self):
         print(self._ns.kubectl("get", "aisvc,pods", "-owide"))  # Shown only on a failure.
-        self._ns.kubectl("delete", "aisvc,deployments,replicasets", "--all")
+        self._ns.kubectl("delete", "aisvc,deployments,replicasets,statefulsets", "--all")
         self._ns.kubectl("delete", "pods", "--all", "--force")
         for name in self._pools:
             run(

@@ -1,11 +1,11 @@
 import json
 import re
-import subprocess
 
 import httpx
 import pytest
 import yaml
 
+from arriero_gateway import main as gateway_main
 from arriero_operator.main import config_from, parse_arguments
 from devcluster.common import SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
@@ -13,6 +13,7 @@ from tests.e2e.cluster import (
     CHART,
     SOURCE,
     Namespace,
+    allowed,
     eventually,
     install_chart,
     manifest,
@@ -26,12 +27,6 @@ OPERATOR = f"system:serviceaccount:{OPERATOR_NAMESPACE}:{RELEASE}-operator"
 
 def template(*settings):
     return run("helm", "template", RELEASE, CHART, *(f"--set={setting}" for setting in settings))
-
-
-def allowed(user, verb, resource):
-    command = ["kubectl", "auth", "can-i", verb, resource, f"--as={user}", "--namespace=default"]
-    answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    return {"yes": True, "no": False}[answer]
 
 
 def test_the_chart_passes_lint():
@@ -99,6 +94,24 @@ def test_the_operator_can_read_no_secret_and_edit_no_spec(chart):
     assert not allowed(OPERATOR, "get", "secrets")
     assert not allowed(OPERATOR, "create", "pods")
     assert not allowed(OPERATOR, "patch", "inferenceservices")
+
+
+def test_autoscaling_without_a_gateway_is_refused(ns):
+    ns.apply(manifest("llm", IDLE | {"autoscaling": {"maxReplicas": 2}}))
+    assert "gateway.enabled" in ns.wait_for("llm", "Stalled", "InvalidSpec")
+
+
+def test_the_gateways_objects_are_valid_and_its_flags_known(chart):
+    settings = ["image.registry=r", "watchNamespaces={default}", "gateway.args={--max-retries=1}"]
+    settings += ["gateway.enabled=true", "networkPolicy.enabled=true", "gateway.holdSeconds=9"]
+    items = [item for item in yaml.safe_load_all(template(*settings)) if item]
+    ours = [item for item in items if item["metadata"]["name"].endswith(("-gateway", "-models"))]
+    assert "ClusterRole" not in {item["kind"] for item in ours}
+    text = yaml.safe_dump_all(ours)
+    run("kubectl", "apply", "--dry-run=server", "--filename=-", stdin=text)
+    [pod] = (item["spec"]["template"]["spec"] for item in ours if item["kind"] == "Deployment")
+    flags = gateway_main.parse_arguments(pod["containers"][0]["args"])
+    assert (flags.namespaces, flags.hold_seconds, flags.max_retries) == (["default"], 9, 1)
 
 
 def test_a_namespaces_editors_can_create_inference_services(chart):

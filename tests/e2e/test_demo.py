@@ -14,5 +14,7 @@ def test_the_demo_prints_the_models_answer():
         assert done.returncode == 0
         assert "Paris" in done.stdout.partition(demo.QUESTION)[2]
     finally:
+        # A namespace goes slowly, and the gateway's tests would list the model in it.
+        demo.kubectl("delete", "aisvc", "--all")
         run("kubectl", "delete", "namespace", demo.NAMESPACE, "--wait=false", "--ignore-not-found")
         uninstall_chart()

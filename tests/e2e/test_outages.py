@@ -1,4 +1,4 @@
-"""The operator is killed, cut off and deafened. A model must answer throughout."""
+"""The controllers are killed, cut off and deafened. A model must answer throughout."""
 
 import contextlib
 import itertools
@@ -116,6 +116,33 @@ def test_with_dead_watches_it_works_from_lists_and_fails_liveness(ns, proxy):
         ns.edit("llm", {"limits": {"maxNewTokens": 5}})
         ns.wait_for("llm", "Ready", "ScaledToZero")
         assert "has been behind" in eventually(lambda: process.health().text.removeprefix("ok"))
+
+
+def test_a_gateway_that_is_cut_off_says_so_and_then_catches_up(ns, tmp_path):
+    ns.apply(manifest("gone", IDLE))
+    env, flags = {"KUBECONFIG": tmp_path / "kubeconfig"}, ["--port=0", f"--namespace={ns.name}"]
+    with (
+        FaultyProxy(env["KUBECONFIG"]) as proxy,
+        Process(BIN / "arriero-gateway", *flags, env=env) as process,
+    ):
+        url = process.wait_for(r"is on (http://[\d.:]+)")[1]
+
+        def seen():
+            models = [model["id"] for model in httpx.get(f"{url}/v1/models").json()["data"]]
+            is_current = "_failing_watches 0.0" in httpx.get(f"{url}/metrics").text
+            return models, is_current
+
+        assert seen() == ([f"{ns.name}/gone"], True)
+        proxy.cut = True
+        ns.kubectl("delete", "aisvc/gone")
+        ns.apply(manifest("new", IDLE))
+        eventually(lambda: seen() == ([f"{ns.name}/gone"], False), seen)
+        proxy.curt, proxy.cut = True, False
+        eventually(lambda: seen()[0] == [f"{ns.name}/new"], seen)
+        ns.kubectl("delete", "aisvc/new")
+        eventually(lambda: seen() == ([], False), seen)
+        proxy.curt = False
+        eventually(lambda: seen() == ([], True), seen)
 
 
 def test_the_api_server_restarts_in_the_middle_of_a_reconcile(ns):

@@ -97,20 +97,6 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     eventually(lambda: not ns.find("deployments,replicasets,pods,services,pdb"))
 
 
-def bind_claim(ns, name, folder):
-    """The restricted level forbids hostPath in a pod, but not behind a claim."""
-    volume = f"{ns.name}-{name}"
-    common = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}
-    size = {"storage": "1Gi"}
-    specs = {
-        ("PersistentVolume", volume): {"capacity": size, "hostPath": {"path": str(folder)}},
-        ("PersistentVolumeClaim", name): {"resources": {"requests": size}, "volumeName": volume},
-    }
-    for (kind, title), spec in specs.items():
-        body = {"kind": kind, "metadata": {"name": title}, "spec": common | spec}
-        ns.apply({"apiVersion": "v1", **body})
-
-
 def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_path):
     models, cache = tmp_path / "models", tmp_path / "cache"
     shutil.copytree(os.environ[MODEL_VARIABLE], models / "smol")
@@ -126,8 +112,8 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
     }
     ns.apply(manifest("llm", spec))
     ns.wait_for("llm", "Stalled", "ClaimNotFound")
-    bind_claim(ns, "models", models)
-    bind_claim(ns, "cache", cache)
+    ns.bind_claim("models", models)
+    ns.bind_claim("cache", cache)
     ns.wait_for("llm", "Ready", "Serving")
 
     http = client(ns, "llm")

@@ -8,7 +8,8 @@ from arriero.backends.paged.draws import Row, advance_draws, lay_out_draws
 from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
 from arriero.backends.paged.pages import Pages
 from arriero.engine.request import Request
-from tests.engine.test_scheduling import _requests, ids, prompt, repetitive
+from tests.engine.test_host_cache import conversations
+from tests.engine.test_scheduling import _requests, computed, ids, prompt, repetitive
 from tests.support.scripted import continuation, counting
 
 
@@ -19,6 +20,7 @@ from tests.support.scripted import continuation, counting
     max_drafts=st.sampled_from([0, 3, None]),
     run_ahead=st.booleans(),
     slots=st.integers(1, 5),
+    spare_slots=st.sampled_from([0, 2, 64]),
     page_tokens=st.sampled_from([1, 4, 16]),
     total_tokens=st.sampled_from([112, 160, 512]),
 )
@@ -34,6 +36,22 @@ def test_the_next_step_is_launched_before_this_one_is_fetched(bench):
     paged.run([Request(prompt(100, 5), 6), Request(prompt(200, 9), 6)])
     # The prompts; the first decode, with the second behind it; then always one ahead.
     assert paged.runner.events == ["launch", "fetch", "launch", *["launch", "fetch"] * 5]
+
+
+def test_a_cache_full_of_prefixes_does_not_stop_running_ahead(bench):
+    paged = bench(run_ahead=True, page_tokens=4, total_tokens=512, spare_slots=128)
+    finished = [[Request(prompt(1000 + 10 * n, 4), 1)] for n in range(128)]
+    paged.run(*finished, [Request(prompt(100, 5), 20)])
+    events = paged.runner.events[2 * len(finished) :]
+    assert events == ["launch", "fetch", "launch", *["launch", "fetch"] * 19]
+
+
+def test_more_conversations_than_run_at_once_compute_each_token_once(bench):
+    waves, distinct = conversations(count=6, turns=3)
+    with_spare, without = bench(slots=2, spare_slots=4), bench(slots=2)
+    assert list(map(ids, with_spare.run(*waves))) == list(map(ids, without.run(*waves)))
+    assert computed(with_spare.backend) == distinct
+    assert computed(without.backend) > 1.5 * distinct
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=5))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arriero.backends.contract import Sampling
-from arriero.engine.prefixes import common_prefix
+from arriero.engine.prefixes import common_prefix, longest_prefix
 from arriero.engine.request import Request
 from arriero.errors import GenerationError, RequestError
 from tests.support.scripted import continuation, counting, noisy
@@ -49,6 +49,7 @@ _requests = st.builds(
     max_drafts=st.sampled_from([0, 3, None]),
     host_tokens=st.sampled_from([0, 100, 1000]),
     slots=st.integers(1, 5),
+    spare_slots=st.sampled_from([0, 3]),
     total_tokens=st.sampled_from([112, 160, 1024]),
     step_tokens=st.sampled_from([1, 7, 64]),
     step_outputs=st.sampled_from([1, 8]),
@@ -69,6 +70,17 @@ def test_common_prefix(first, keep, limit):
     second = [*first[:keep], 1, 0, 1]
     expected = max(n for n in range(len(first) + 1) if first[:n] == second[:n])
     assert common_prefix(first, second, limit) == min(expected, limit)
+
+
+_bits = st.lists(st.integers(0, 1), max_size=6)
+
+
+@given(_bits, st.lists(st.tuples(_bits, st.integers(0, 7)), max_size=6))
+def test_longest_prefix_is_the_first_of_the_best(tokens, candidates):
+    lengths = [common_prefix(tokens, *candidate) for candidate in candidates]
+    best = max(lengths, default=0)
+    named = ((number, *candidate) for number, candidate in enumerate(candidates))
+    assert longest_prefix(tokens, named) == (lengths.index(best) if best else None, best)
 
 
 def test_requests_share_steps(bench):

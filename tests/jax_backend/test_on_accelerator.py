@@ -41,6 +41,7 @@ def check(server, oracle, tolerance, repeats):
     assert first == second
 
 
+@pytest.mark.libtpu
 @pytest.mark.skipif(find_tpus() is None, reason="needs a TPU")
 @pytest.mark.timeout(3600)
 def test_on_a_tpu(smollm, oracle, cache_dir):

@@ -13,8 +13,8 @@ from arriero.backends.paged.pages import Pages
 from arriero.model import memory
 from tests.operator.world import World
 from tests.support.jax_backend import devices
-from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, facts_of
-from tests.support.nodes import tpu
+from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, LLAMA31_405B, facts_of
+from tests.support.nodes import tpu, tpu_slice
 from tests.support.process import arriero
 
 # With these, libtpu asks no metadata server about the machine.
@@ -32,9 +32,11 @@ ODD = LLAMA31_8B | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value
 def compiled(config, generation, chips, weight_type="BF16", bucket=-1, program="forward"):
     """Returns the compiler's report, and what the operator makes of the same model."""
     spec = {"model": {"source": "hf://a/b", "quantization": weight_type}}
-    placement = World(tpu(generation, chips)).place(facts=facts_of(config), **spec).placement
+    topology = {8: "2x4", 16: "4x4", 32: "4x8"}.get(chips, "2x2")
+    nodes = tpu_slice(generation, topology, "slice") if chips > 8 else [tpu(generation, chips)]
+    placement = World(*nodes).place(facts=facts_of(config), **spec).placement
     case = {"config": config, "chips": chips, "weight_type": weight_type}
-    case |= {"topology": f"{generation}:{'2x4' if chips == 8 else '2x2'}", "bucket": bucket}
+    case |= {"topology": f"{generation}:{topology}", "bucket": bucket}
     case |= {"device_bytes": placement.pool.device_memory_bytes, "program": program}
     offline = ["unshare", "--net"]
     offline *= subprocess.run([*offline, "true"], capture_output=True).returncode == 0
@@ -50,6 +52,7 @@ def sampling_bytes():
     return compiled(LLAMA31_8B, "v5e", 4, program="sample")[0]["temporary"]
 
 
+@pytest.mark.libtpu
 @pytest.mark.parametrize(
     ("config", "generation", "chips", "weight_type"),
     [
@@ -57,8 +60,17 @@ def sampling_bytes():
         (LLAMA31_8B, "v6e", 1, "BF16"),
         (LLAMA31_70B, "v6e", 8, "BF16"),
         (LLAMA31_8B, "v5e", 1, "INT8"),
+        (LLAMA31_70B, "v5e", 16, "BF16"),
+        (LLAMA31_405B, "v6e", 32, "INT8"),
     ],
-    ids=["8B on v5e-4", "8B on v6e-1", "70B on v6e-8", "8B in int8 on v5e-1"],
+    ids=[
+        "8B on v5e-4",
+        "8B on v6e-1",
+        "70B on v6e-8",
+        "8B in int8 on v5e-1",
+        "70B on v5e-16",
+        "405B in int8 on v6e-32",
+    ],
 )
 def test_the_step_has_the_kernel_keeps_its_cache_in_place_and_fits(
     config, generation, chips, weight_type, sampling_bytes
@@ -78,6 +90,12 @@ def test_the_step_has_the_kernel_keeps_its_cache_in_place_and_fits(
     assert peak - cache == pytest.approx(needs.total(0), rel=0.15)
 
 
+@pytest.mark.libtpu
+def test_sampling_compiles_for_a_slice_of_several_hosts():
+    assert compiled(LLAMA31_70B, "v5e", 16, program="sample")[0]["temporary"] < 1 << 30
+
+
+@pytest.mark.libtpu
 def test_heads_that_the_kernel_cannot_take_are_padded_in_the_smallest_bucket():
     assert compiled(ODD, "v5e", 1, bucket=0)[0]["has_kernel"]
 

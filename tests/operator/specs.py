@@ -27,6 +27,7 @@ GOOD = {
         "resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2, "ephemeral-storage": "1G"}},
         "args": ["--n-threads", "2", "--port-like=1"],
     },
+    "autoscaling": {**model(), "autoscaling": {"minReplicas": 0, "maxReplicas": 3}},
     "hardware": {
         **model(),
         "hardware": [
@@ -77,6 +78,16 @@ BAD = {
     ),
     "backend": ({**model(), "backend": "vllm"}, "spec.backend", "llamacpp"),
     "replicas": ({**model(), "replicas": -1}, "spec.replicas", "greater than or equal to 0"),
+    "most replicas": (
+        {**model(), "autoscaling": {"minReplicas": 2, "maxReplicas": 1}},
+        "spec.autoscaling",
+        "at least minReplicas",
+    ),
+    "unreachable target": (
+        {**model(), "autoscaling": {"maxReplicas": 2}, "limits": {"maxConcurrentRequests": 16}},
+        "spec",
+        "less than limits.maxConcurrentRequests",
+    ),
     "batch": ({**model(), "limits": {"maxBatchSize": 257}}, "spec.limits.maxBatchSize", "256"),
     "no room to answer": (
         {**model(), "limits": {"maxInputTokens": 8, "maxTotalTokens": 8}},
@@ -95,6 +106,7 @@ BAD = {
     "gpu type": (on(kind="gpu", type="v5e"), "spec.hardware", "t4, l4"),
     "tpu type": (on(kind="tpu", type="v9"), "spec.hardware", "v5e"),
     "cpu type": (on(kind="cpu", type="xeon"), "spec.hardware", "remove type"),
+    "uneven hosts": (on(kind="gpu", count=8, hosts=3), "spec.hardware", "multiple of hosts"),
     "gpu topology": (on(kind="gpu", topology="2x2"), "spec.hardware", "remove topology"),
     "topology": (on(kind="tpu", topology="2 by 2"), "spec.hardware", "2x4"),
     "strategy": ({**model(), "rollout": {"strategy": "Recreate"}}, "spec.rollout", "Replace"),

@@ -263,3 +263,13 @@ class TestDrift:
     def test_a_field_that_we_stop_setting_is_drift(self, live):
         smaller = {"resources": {"requests": ROOMY["resources"]["requests"]}}
         assert not drift.is_current(live, rendered(smaller))
+
+
+def test_under_autoscaling_the_count_is_left_to_the_gateway():
+    raw = GOOD["autoscaling"] | {"replicas": 7}
+    deployment, spec = rendered(raw), demand_of(**raw).spec
+    assert "replicas" not in deployment["spec"]
+    assert '"maxReplicas":3' in deployment["metadata"]["annotations"][names.AUTOSCALING_KEY]
+    assert pod_of(rendered(GOOD["autoscaling"])) == pod_of(rendered(model()))
+    live = [None, *({"spec": {"replicas": count}} for count in (0, 2, 9))]
+    assert [spec.as_scaled(each, {}).replicas for each in live] == [1, 0, 2, 3]

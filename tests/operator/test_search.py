@@ -163,8 +163,8 @@ def test_a_pool_that_is_scaled_to_zero_is_tried_only_with_a_type_and_a_count():
         World(l4()).hardware(hardware=[{"kind": "tpu", "type": "v5e"}, {"kind": "gpu"}]) == "1 x l4"
     )
     assert World(cpu(2, "4Gi")).hardware(hardware=[{"kind": "cpu", "count": 8}]) == "cpu"
-    several_hosts = World().place(hardware=[{"kind": "tpu", "type": "v5e", "count": 16}])
-    assert "cannot span hosts" in several_hosts.problem
+    no_slice = World().place(hardware=[{"kind": "tpu", "type": "v5e", "count": 12}])
+    assert "no TPU slice has that shape" in no_slice.problem
 
 
 @pytest.mark.parametrize("made", [t4(), l4(), h100()], ids=["t4", "l4", "h100"])

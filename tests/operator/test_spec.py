@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from arriero_operator import crd
+from arriero_operator import crd, names
 from arriero_operator.spec import InvalidSpecError, parse_spec
 from tests.operator.specs import BAD, GOOD, model
 
@@ -80,3 +80,10 @@ def test_every_field_is_explained_and_documented():
     top = crd.build()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
     check(top["spec"], 3)
     check(top["status"], 1)
+
+
+def test_the_inference_pool_example_selects_the_pods_that_serve():
+    pool, route = yaml.safe_load_all((ROOT / "examples/inference-pool/smollm2.yaml").read_text())
+    assert pool["spec"]["selector"]["matchLabels"] == names.pod_labels("smollm2")
+    assert pool["spec"]["targetPorts"] == [{"number": names.HTTP_PORT}]
+    assert route["spec"]["rules"][0]["backendRefs"][0]["name"] == pool["metadata"]["name"]

@@ -3,8 +3,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from arriero_operator import names
-from arriero_operator.diagnosis import Phase, Verdict, diagnose
+from arriero_operator.diagnosis import Phase, Verdict, can_answer, diagnose
 from arriero_operator.status import Findings, build_events, build_status
+from tests.operator.world import demand_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)
@@ -146,3 +147,29 @@ def test_only_conditions_that_flip_get_a_new_time():
         "Placed": "00",
     }
     assert build_events(resource, stalled, Findings(), LATER)[0]["type"] == "Warning"
+
+
+def test_an_autoscaled_model_stays_ready_while_it_wakes_unless_something_is_wrong():
+    live = deployment()
+    assert diagnose(live, [pod()], was_ready=True).phase is Phase.PROGRESSING
+    live["metadata"]["annotations"] = {names.AUTOSCALING_KEY: "{}"}
+    waking = diagnose(live, [pod()], was_ready=True)
+    assert (waking.phase, waking.reason) == (Phase.READY, "Scaling")
+    late = live | {"status": live["status"] | {"conditions": [EXPIRED]}}
+    assert diagnose(late, [pod()], was_ready=True).reason == "Scaling"
+    assert diagnose(live, [pod()], was_ready=False).phase is Phase.PROGRESSING
+    assert diagnose(live, [pod("old")], was_ready=True).phase is Phase.PROGRESSING
+    assert diagnose(live, [exited()], was_ready=True).phase is Phase.STALLED
+
+
+def test_with_no_ready_pod_only_a_model_that_may_sleep_can_answer_and_not_for_ever():
+    sleeps, never = (
+        demand_of(autoscaling={"minReplicas": least, "maxReplicas": 2}).spec for least in (0, 1)
+    )
+    waking, ready = pod(), pod(conditions=[{"type": "Ready", "status": "True"}])
+    waking["metadata"]["creationTimestamp"] = NOW.isoformat()
+    assert can_answer(sleeps, [], NOW)
+    assert can_answer(sleeps, [waking], NOW)
+    assert not can_answer(sleeps, [waking], LATER)
+    assert not can_answer(never, [waking], NOW)
+    assert can_answer(never, [waking, ready], LATER)

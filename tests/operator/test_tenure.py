@@ -185,3 +185,12 @@ def test_cores_follow_the_model_and_not_a_moments_shortage():
     assert world.place().placement.requests["cpu"] == "8"
     world.delete(other)
     assert world.place(facts=FACTS_70B).placement.requests["cpu"] == "16"
+
+
+def test_time_asleep_does_not_count_towards_the_wait_for_an_accelerator():
+    world, pod = running_on(node := l4(), cpu())
+    world.delete(pod)
+    world.place(replicas=0)
+    world.delete(node)
+    world.wait(10 * CONFIG.provision_seconds)
+    assert world.hardware() == "1 x l4"

@@ -1,8 +1,11 @@
 """What holds for the JAX backend as a process."""
 
+import importlib.util
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import pytest
 
 from tests.jax_backend.test_on_accelerator import check
 from tests.support.checkpoints import make_tiny, to_gguf
@@ -33,12 +36,25 @@ def test_nothing_compiles_after_ready(on_jax):
     assert not COMPILING.search(after)
 
 
+def test_more_prompts_than_run_at_once_stay_in_the_prefix_cache(on_jax):
+    def cached(number):
+        body = {"prompt": list(range(9000 + number, 9065 + number)), "max_tokens": 1}
+        usage = on_jax.http.post("/v1/completions", json=body).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    numbers = range(on_jax.http.get("/info").json()["max_batch_size"] + 2)
+    assert set(map(cached, numbers)) == {0}
+    assert set(map(cached, numbers)) == {64}  # One page.
+
+
 def test_the_check_that_tpu_owners_run(on_jax, oracle):
     check(on_jax, oracle, tolerance=1e-3, repeats=6)
 
 
+@pytest.mark.libtpu
 def test_without_a_tpu_its_library_is_never_loaded(on_jax):
-    """libtpu is what would ask a cloud's metadata server. It is installed here."""
+    """libtpu is what would ask a cloud's metadata server."""
+    assert importlib.util.find_spec("libtpu"), "Without libtpu this test would show nothing."
     libraries = Path(f"/proc/{on_jax.popen.pid}/maps").read_text()
     assert "jaxlib" in libraries
     assert "libtpu" not in libraries

@@ -36,6 +36,12 @@ LLAMA31_70B = LLAMA31_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+LLAMA31_405B = LLAMA31_8B | {
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+}
 
 
 def facts_of(raw, **changes):
@@ -48,7 +54,7 @@ def facts_of(raw, **changes):
     return ModelFacts(**fields | {"rope_scaling": "llama3"} | changes)
 
 
-FACTS_8B, FACTS_70B = facts_of(LLAMA31_8B), facts_of(LLAMA31_70B)
+FACTS_8B, FACTS_70B, FACTS_405B = map(facts_of, (LLAMA31_8B, LLAMA31_70B, LLAMA31_405B))
 FACTS_Q4 = facts_of(LLAMA31_8B, format="gguf", weight_type="Q4_K_M", weight_bytes=4_912_898_048)
 
 

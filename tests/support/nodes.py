@@ -1,6 +1,7 @@
 """Node objects with the labels, taints and sizes of real machines."""
 
 import itertools
+import math
 
 GKE = "cloud.google.com/gke-"
 _numbers = itertools.count(1)
@@ -65,3 +66,12 @@ def h100(count=8):
 
 def cpu(cores=16, memory="64Gi", **sizes):
     return node("cpu", cpu=cores, memory=memory, **sizes)
+
+
+def tpu_slice(generation, topology, name):
+    """The nodes of one slice of several hosts."""
+    chips = math.prod(map(int, topology.split("x")))
+    nodes = [tpu(generation, 4, topology) for _ in range(chips // 4)]
+    for each in nodes:
+        each["metadata"]["labels"] |= {f"{GKE}nodepool": name, "pool": name}
+    return nodes

@@ -78,6 +78,7 @@ class ScriptedServer:
         context=1024,
         pool=4096,
         step_tokens=64,
+        page=1,
         template=None,
         engine=None,
         limits=None,
@@ -85,7 +86,7 @@ class ScriptedServer:
         **service,
     ):
         self.tokenizer, templates = text_tools(folder)
-        capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32)
+        capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32, page_tokens=page)
         self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
         self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
         self.service = Service(
@@ -120,8 +121,11 @@ class ScriptedServer:
         return float(re.search(rf"^{re.escape(name)}(?:{{[^}}]*}})? (\S+)$", text, re.M)[1])
 
     def wait_until_idle(self):
-        wait_until(lambda: not (self.engine.in_flight or self.engine.load.held_tokens))
-        assert self.engine.load.running == self.engine.load.waiting == 0
+        def idle():
+            load = self.engine.load
+            return not (self.engine.in_flight or load.held_tokens or load.running or load.waiting)
+
+        wait_until(idle)
 
     def begin_drain(self):
         with contextlib.suppress(RuntimeError):  # It has drained already.

@@ -9,6 +9,24 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{- define "arriero.labels" -}}
 {{ include "arriero.selector" . }}
+{{ include "arriero.release" . }}
+{{- end }}
+
+{{- define "arriero.gateway" -}}
+{{ .Release.Name | trunc 54 | trimSuffix "-" }}-gateway
+{{- end }}
+
+{{- define "arriero.gatewaySelector" -}}
+app.kubernetes.io/name: arriero-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "arriero.gatewayLabels" -}}
+{{ include "arriero.gatewaySelector" . }}
+{{ include "arriero.release" . }}
+{{- end }}
+
+{{- define "arriero.release" -}}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
@@ -28,4 +46,60 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- define "arriero.servers" -}}
 app.kubernetes.io/name: arriero-runtime
 app.kubernetes.io/component: server
+{{- end }}
+
+{{/* What the operator's and the gateway's pods share. Both take the root context and the part's values. */}}
+{{- define "arriero.pod" -}}
+{{- $root := index . 0 -}}
+{{- $part := index . 1 -}}
+securityContext:
+  runAsNonRoot: true
+  seccompProfile:
+    type: RuntimeDefault
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- with $part.nodeSelector }}
+nodeSelector: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $part.tolerations }}
+tolerations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "arriero.container" -}}
+{{- $root := index . 0 -}}
+image: {{ include "arriero.image" (list $root "operator") | quote }}
+imagePullPolicy: {{ $root.Values.image.pullPolicy }}
+resources: {{- toYaml (index . 1).resources | nindent 2 }}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{/* A role and its binding to one of our service accounts. Cluster-wide without a namespace. */}}
+{{- define "arriero.grant" -}}
+{{- $kind := empty .namespace | ternary "ClusterRole" "Role" -}}
+{{- $metadata := dict "name" .name "labels" (fromYaml .labels) -}}
+{{- with .namespace }}{{ $_ := set $metadata "namespace" . }}{{ end -}}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}
+metadata: {{- toYaml $metadata | nindent 2 }}
+rules: {{- .rules | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ $kind }}Binding
+metadata: {{- toYaml $metadata | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ .name }}}
+subjects:
+  - kind: ServiceAccount
+    name: {{ .account }}
+    namespace: {{ quote .home }}
 {{- end }}

@@ -19,26 +19,10 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: {{ include "arriero.operator" . }}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
-      {{- with .Values.operator.nodeSelector }}
-      nodeSelector: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      {{- with .Values.operator.tolerations }}
-      tolerations: {{- toYaml . | nindent 8 }}
-      {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        seccompProfile:
-          type: RuntimeDefault
+      {{- include "arriero.pod" (list . .Values.operator) | nindent 6 }}
       containers:
         - name: operator
-          image: {{ include "arriero.image" (list . "operator") | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "arriero.container" (list . .Values.operator) | nindent 10 }}
           args:
             - --health-address=0.0.0.0:8080
             - {{ .Values.runtime.image | default (include "arriero.image" (list . "runtime")) | print "--runtime-image=" | quote }}
@@ -58,8 +42,16 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}
+            {{- $policy := .Values.networkPolicy }}
+            {{- $ours := $policy.enabled | ternary (concat $policy.modelNamespaces .Values.watchNamespaces) list }}
+            {{- range concat $ours $policy.guardedNamespaces | uniq }}
+            - --guarded-namespace={{ . }}
+            {{- end }}
             {{- if not .Values.allowCustomPods }}
             - --no-custom-pods
+            {{- end }}
+            {{- if not .Values.gateway.enabled }}
+            - --no-gateway
             {{- end }}
           ports:
             - name: health
@@ -73,10 +65,3 @@ spec:
             httpGet: {path: /health, port: health}
             periodSeconds: 20
             timeoutSeconds: 10
-          resources: {{- toYaml .Values.operator.resources | nindent 12 }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities:
-              drop: [ALL]

@@ -14,6 +14,21 @@ spec:
       interval: {{ .Values.podMonitor.interval }}
       # The namespace of a service's series is that service's own.
       honorLabels: true
+{{- if .Values.gateway.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ include "arriero.gateway" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- toYaml $labels | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "arriero.gatewaySelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: http
+      interval: {{ .Values.podMonitor.interval }}
+{{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

@@ -16,6 +16,25 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: health}]
   {{- end }}
+{{- if .Values.gateway.enabled }}
+---
+# It reaches every model, so it admits only those who may do so themselves.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "arriero.gateway" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "arriero.gatewayLabels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "arriero.gatewaySelector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  {{- with concat $policy.clients $policy.monitoring }}
+  ingress:
+    - from: {{- toYaml . | nindent 8 }}
+      ports: [{port: http}]
+  {{- end }}
+{{- end }}
 {{- range concat $policy.modelNamespaces .Values.watchNamespaces | uniq }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -35,6 +54,15 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       ports: [{port: 8080}, {port: 50051}]
+    {{- if $.Values.gateway.enabled }}
+    - from:
+        - namespaceSelector:
+            matchLabels:
+              kubernetes.io/metadata.name: {{ quote $.Release.Namespace }}
+          podSelector:
+            matchLabels: {{- include "arriero.gatewaySelector" $ | nindent 14 }}
+      ports: [{port: 8080}]
+    {{- end }}
     {{- with $policy.monitoring }}
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: 8080}]

@@ -11,10 +11,13 @@
   verbs: [update]
 # Those clusters also ask for delete, of whoever gives a restored object its owner back.
 - apiGroups: [apps]
-  resources: [deployments]
+  resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [batch]
   resources: [jobs]
+  verbs: [get, list, watch, create, patch, delete]
+- apiGroups: [networking.k8s.io]
+  resources: [networkpolicies]
   verbs: [get, list, watch, create, patch, delete]
 - apiGroups: [policy]
   resources: [poddisruptionbudgets]
@@ -33,56 +36,17 @@
   verbs: [create]
 {{- end }}
 
-{{- define "arriero.subjects" -}}
-- kind: ServiceAccount
-  name: {{ include "arriero.operator" . }}
-  namespace: {{ .Release.Namespace | quote }}
-{{- end }}
-
-{{- $role := print (include "arriero.global" .) "-operator" -}}
+{{- $name := include "arriero.operator" . }}
+{{- $grant := dict "home" .Release.Namespace "account" $name "labels" (include "arriero.labels" .) "name" (print (include "arriero.global" .) "-operator") }}
+{{- $rules := include "arriero.rules" . }}
+{{- $nodes := `- {apiGroups: [""], resources: [nodes], verbs: [list, watch]}` }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "arriero.operator" . }}
+  name: {{ $name }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "arriero.labels" . | nindent 4 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata:
-  name: {{ $role }}
-  labels: {{- include "arriero.labels" . | nindent 4 }}
-rules:
-  - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
-  {{- if not .Values.watchNamespaces }}
-  {{- include "arriero.rules" . | nindent 2 }}
-  {{- end }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: {{ $role }}
-  labels: {{- include "arriero.labels" . | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $role }}}
-subjects: {{- include "arriero.subjects" . | nindent 2 }}
+  labels: {{- $grant.labels | nindent 4 }}
+{{ include "arriero.grant" (merge (dict "rules" (empty .Values.watchNamespaces | ternary (print $nodes "\n" $rules) $nodes)) $grant) }}
 {{- range .Values.watchNamespaces }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata:
-  name: {{ $role }}
-  namespace: {{ quote . }}
-  labels: {{- include "arriero.labels" $ | nindent 4 }}
-rules: {{- include "arriero.rules" $ | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata:
-  name: {{ $role }}
-  namespace: {{ quote . }}
-  labels: {{- include "arriero.labels" $ | nindent 4 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $role }}}
-subjects: {{- include "arriero.subjects" $ | nindent 2 }}
+{{ include "arriero.grant" (merge (dict "namespace" . "rules" $rules) $grant) }}
 {{- end }}

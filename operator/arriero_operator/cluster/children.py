@@ -25,10 +25,21 @@ class Children:
         live = self._state.get(kind, key)
         return live if live and drift.is_owned(live, self._owner) else None
 
+    def all(self, kind: str) -> list[Json]:
+        marked = self._state.owned(kind, (self._owner["namespace"], self._owner["name"]))
+        return [live for live in marked if drift.is_owned(live, self._owner)]
+
     def apply(self, objects: list[Json]) -> list[Json]:
         """Writes none of them if any name is taken. Returns the live ones."""
         found = [self._find(desired) for desired in objects]
         return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+
+    def share_replicas(self, deployment: Json) -> None:
+        """Gives the count a second owner. Or it would fall to 1 when we stop applying it."""
+        metadata = {key: deployment["metadata"][key] for key in ("name", "namespace", "uid")}
+        body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata}
+        body["spec"] = {"replicas": deployment["spec"]["replicas"]}
+        self._kube.apply(body, force=False, manager=f"{names.OPERATOR}-handover")
 
     def remove(self, kind: str, name: str) -> None:
         live = self._state.get(kind, (self._owner["namespace"], name))

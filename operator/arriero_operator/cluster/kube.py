@@ -1,5 +1,6 @@
-"""The few calls that the operator makes to the API server, on plain JSON. They block."""
+"""The operator's and the gateway's few calls to the API server, on plain JSON. They block."""
 
+import contextlib
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -14,17 +15,23 @@ from arriero_operator.names import Json
 
 TIMEOUT_SECONDS = (10, 30)
 PAGE_SIZE = 250
+_WATCH_SECONDS = 60
+_MERGE_PATCH = "application/merge-patch+json"
 # Each kind's group, version and plural.
 RESOURCES = {
     names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
     "Deployment": ("apps", "v1", "deployments"),
+    "EndpointSlice": ("discovery.k8s.io", "v1", "endpointslices"),
     "Event": ("", "v1", "events"),
     "Job": ("batch", "v1", "jobs"),
+    "NetworkPolicy": ("networking.k8s.io", "v1", "networkpolicies"),
     "Node": ("", "v1", "nodes"),
     "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
     "Pod": ("", "v1", "pods"),
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "Secret": ("", "v1", "secrets"),
     "Service": ("", "v1", "services"),
+    "StatefulSet": ("apps", "v1", "statefulsets"),
 }
 
 
@@ -64,14 +71,38 @@ class Kube:
                 return
             query["continue"] = token
 
+    def watch(self, kind: str, namespace: str | None, selector: str, since: str) -> Iterator[Json]:
+        """A minute's events, so that a connection that has silently died is soon noticed."""
+        query = {"labelSelector": selector, "resourceVersion": since, "watch": "true"}
+        query |= {"allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
+        timeout = TIMEOUT_SECONDS[0], _WATCH_SECONDS + 15
+        with self._call("GET", _path(kind, namespace), query, timeout=timeout) as response:
+            for line in response.response:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    raise ApiError(event["object"].get("code"), event["object"].get("message", ""))
+                yield event
+
+    def scale(self, kind: str, metadata: Json, replicas: int, manager: str) -> None:
+        """A Deployment, or an InferenceService's groups. Fails with 409 if it has changed since."""
+        path = f"{_path(kind, metadata['namespace'])}/{metadata['name']}"
+        body: Json = {"metadata": {"resourceVersion": metadata["resourceVersion"]}}
+        if kind == names.KIND:
+            path, body["status"] = f"{path}/status", {names.WANTED_GROUPS: replicas}
+        else:
+            path, body["spec"] = f"{path}/scale", {"replicas": replicas}
+        self._request("PATCH", path, {"fieldManager": manager}, body, _MERGE_PATCH)
+
     def create(self, body: Json) -> Json:
         return self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body=body)
 
-    def apply(self, body: Json, *, force: bool, subresource: str = "") -> Json:
+    def apply(
+        self, body: Json, *, force: bool, subresource: str = "", manager: str = names.OPERATOR
+    ) -> Json:
         """Server-side apply. With `force`, our fields are taken back from whoever changed them."""
         metadata = body["metadata"]
         path = f"{_path(body['kind'], metadata['namespace'])}/{metadata['name']}/{subresource}"
-        query = {"fieldManager": names.OPERATOR, "force": str(force).lower()}
+        query = {"fieldManager": manager, "force": str(force).lower()}
         # The server parses this as YAML, which lacks JSON's escapes for surrogate pairs.
         text = json.dumps(body, ensure_ascii=False).encode()
         return self._request("PATCH", path.rstrip("/"), query, text, "application/apply-patch+yaml")
@@ -79,7 +110,7 @@ class Kube:
     def overwrite(self, body: Json) -> Json:
         """A merge patch, which replaces lists whole."""
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
-        return self._request("PATCH", path, None, body, "application/merge-patch+json")
+        return self._request("PATCH", path, None, body, _MERGE_PATCH)
 
     def delete(self, kind: str, metadata: Json) -> None:
         """That very object, with its pods. One that is gone already is no error."""
@@ -99,6 +130,19 @@ class Kube:
         body: Json | bytes | None = None,
         content_type: str = "application/json",
     ) -> Json:
+        with self._call(method, path, query, body, content_type) as response:
+            return dict(json.loads(response.read()))
+
+    @contextlib.contextmanager
+    def _call(
+        self,
+        method: str,
+        path: str,
+        query: dict[str, str] | None = None,
+        body: Json | bytes | None = None,
+        content_type: str = "application/json",
+        timeout: tuple[int, int] = TIMEOUT_SECONDS,
+    ) -> Iterator[Any]:
         client: Any = self._client  # Its generic request methods have no annotations.
         request = client.param_serialize(
             method,
@@ -110,13 +154,12 @@ class Kube:
         )
         self.requests[method] += 1
         try:
-            response = client.call_api(*request, _request_timeout=TIMEOUT_SECONDS)
-            data = response.read()
+            response = client.call_api(*request, _request_timeout=timeout)
+            if not 200 <= response.status < 300:
+                raise ApiError(response.status, _message(response.status, response.read()))
+            yield response
         except (urllib3.exceptions.HTTPError, ApiException) as error:
             raise ApiError(None, f"The API server did not answer: {error}") from error
-        if not 200 <= response.status < 300:
-            raise ApiError(response.status, _message(response.status, data))
-        return dict(json.loads(data))
 
 
 def _path(kind: str, namespace: str | None) -> str:

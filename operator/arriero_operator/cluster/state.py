@@ -5,17 +5,26 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from arriero_operator import names, pods
 from arriero_operator.cluster.kube import Kube
 from arriero_operator.cluster.mirror import Mirror, key_of, version_of
+from arriero_operator.groups import Clocks
 from arriero_operator.names import Json, Key
 from arriero_operator.placement.ledger import Ledger, Tenant
 from arriero_operator.placement.nodes import Node, read_node
 from arriero_operator.quantities import pod_requests
 
-CHILD_KINDS = ("Deployment", "Service", "Job", "PodDisruptionBudget")
+CHILD_KINDS = (
+    "Deployment",
+    "StatefulSet",
+    "Service",
+    "Job",
+    "PodDisruptionBudget",
+    "NetworkPolicy",
+)
 KINDS = ("Node", "Pod", *CHILD_KINDS, names.KIND)
 
 
@@ -41,13 +50,17 @@ class ClusterState:
         """Services that lack room, and so hear of each change in capacity."""
         self.homeless: dict[Key, datetime] = {}
         """Since when each service has had no node. A restart gives them all their time again."""
-        self._pods_of: defaultdict[Key, set[Key]] = defaultdict(set)
+        self.group_clocks: dict[Key, Clocks] = {}
+        self._owned: defaultdict[tuple[str, Key], set[Key]] = defaultdict(set)  # By kind and owner.
         self._capacity_changed = False
         self._mirrors: dict[str, Mirror[Any]] = {
             "Node": Mirror(read_node, self._node_changed),
             "Pod": Mirror(_read_pod, self._pod_changed),
             names.KIND: Mirror(_read_object, lambda key, *_: {key}),
-            **{kind: Mirror(_read_object, _owners) for kind in CHILD_KINDS},
+            **{
+                kind: Mirror(_read_object, partial(self._child_changed, kind))
+                for kind in CHILD_KINDS
+            },
         }
 
     def put(self, kind: str, body: Json) -> set[Key]:
@@ -76,14 +89,29 @@ class ClusterState:
         stored = self._mirrors[kind].values.get(key)
         return dict(json.loads(stored.text)) if stored and stored.text else None
 
+    def record_holder(self, owner: Key) -> Json | None:
+        """The child that has copies of the model and the placement."""
+        namespace, name = owner
+        deployment = self.get("Deployment", (namespace, names.child_name(name)))
+        return deployment or self.get(
+            "Service", (namespace, names.child_name(name + names.GROUP_SUFFIX))
+        )
+
     def resources(self) -> list[Key]:
         with self.lock:
             return list(self._mirrors[names.KIND].values)
 
-    def pods_of(self, owner: Key) -> list[Json]:
+    def owned(self, kind: str, owner: Key) -> list[Json]:
         with self.lock:
-            keys = sorted(self._pods_of.get(owner, ()))
-        return [pod for key in keys if (pod := self.get("Pod", key))]
+            keys = sorted(self._owned.get((kind, owner), ()))
+        return [body for key in keys if (body := self.get(kind, key))]
+
+    def pods_of(self, owner: Key) -> list[Json]:
+        return self.owned("Pod", owner)
+
+    def ready_nodes(self, of_pods: list[Json]) -> set[str]:
+        nodes = (self.ledger.nodes.get(pod["spec"]["nodeName"]) for pod in of_pods)
+        return {node.name for node in nodes if node and node.ready}
 
     def take_hungry(self) -> set[Key]:
         """Those to wake, if capacity has changed since the last call."""
@@ -98,6 +126,7 @@ class ClusterState:
             self.ledger.release(owner)
             self.hungry.discard(owner)
             self.homeless.pop(owner, None)
+            self.group_clocks.pop(owner, None)
 
     def note_freed(self) -> None:
         self._capacity_changed = True
@@ -118,17 +147,18 @@ class ClusterState:
                 self._capacity_changed = True
             if after:
                 self.ledger.add(after)
+        return self._child_changed("Pod", key, old, new)
+
+    def _child_changed(
+        self, kind: str, key: Key, old: _Stored | None, new: _Stored | None
+    ) -> set[Key]:
         if old and old.owner:
-            self._pods_of[old.owner].discard(key)
-            if not self._pods_of[old.owner]:
-                del self._pods_of[old.owner]
+            self._owned[kind, old.owner].discard(key)
+            if not self._owned[kind, old.owner]:
+                del self._owned[kind, old.owner]
         if new and new.owner:
-            self._pods_of[new.owner].add(key)
-        return _owners(key, old, new)
-
-
-def _owners(key: Key, old: _Stored | None, new: _Stored | None) -> set[Key]:
-    return {stored.owner for stored in (old, new) if stored and stored.owner}
+            self._owned[kind, new.owner].add(key)
+        return {stored.owner for stored in (old, new) if stored and stored.owner}
 
 
 def _owner(metadata: Json) -> Key | None:

@@ -7,6 +7,7 @@ TPU_RESOURCE = "google.com/tpu"
 
 GKE_TPU = "cloud.google.com/gke-tpu-accelerator"
 GKE_TOPOLOGY = "cloud.google.com/gke-tpu-topology"
+GKE_SLICE = "cloud.google.com/gke-nodepool"  # A slice of several hosts is one node pool.
 GKE_GPU = "cloud.google.com/gke-accelerator"
 GKE_COUNT = "cloud.google.com/gke-accelerator-count"
 GKE_PARTITION = "cloud.google.com/gke-gpu-partition-size"
@@ -26,6 +27,8 @@ class Tpu:
     labels: tuple[str, ...]
     topologies: dict[int, str]
     """Those that are one host, by its chips."""
+    slices: dict[int, str]
+    """The usual ones of several hosts."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,17 @@ class Gpu:
     aws_families: tuple[str, ...] = ()
 
 
-_FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}
+SLICE_HOST_CHIPS = 4
+USUAL_HOST_GPUS = 8
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}, {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1"}, {8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
 TPUS = {
-    "v4": Tpu(31_488, ("tpu-v4-podslice",), {4: "2x2x1"}),
-    "v5e": Tpu(16_128, ("tpu-v5-lite-podslice", "tpu-v5-lite-device"), _FLAT),
-    "v5p": Tpu(97_280, ("tpu-v5p-slice",), {4: "2x2x1"}),
-    "v6e": Tpu(32_000, ("tpu-v6e-slice",), _FLAT),
-    "7x": Tpu(194_000, ("tpu7x",), {4: "2x2x1"}),
+    "v4": Tpu(31_488, ("tpu-v4-podslice",), *_CUBIC),
+    "v5e": Tpu(16_128, ("tpu-v5-lite-podslice", "tpu-v5-lite-device"), *_FLAT),
+    "v5p": Tpu(97_280, ("tpu-v5p-slice",), *_CUBIC),
+    "v6e": Tpu(32_000, ("tpu-v6e-slice",), *_FLAT),
+    "7x": Tpu(194_000, ("tpu7x",), *_CUBIC),
 }
 
 # A name's first part is what Karpenter and NVIDIA call the card, whatever its memory.

@@ -27,6 +27,7 @@ class Tenant:
 class _Promise:
     constraints: Constraints
     requests: Amounts
+    among: list[str] | None
     nodes: list[str] = field(default_factory=list)
 
 
@@ -84,12 +85,26 @@ class Ledger:
             rooms.append(Room(node, free))
         return rooms
 
-    def promise(self, owner: Key, constraints: Constraints, requests: Amounts, pods: int) -> bool:
-        """Holds room for this many more pods. Returns whether there is room for them all."""
+    def promise(
+        self,
+        owner: Key,
+        constraints: Constraints,
+        requests: Amounts,
+        pods: int,
+        among: list[str] | None = None,
+    ) -> bool:
+        """Holds room for this many more pods. Returns whether there is room for them all.
+
+        `among` has the only nodes to take, in order.
+        """
         promise = self._promises.get(owner)
-        if promise is None or (promise.constraints, promise.requests) != (constraints, requests):
+        if promise is None or (promise.constraints, promise.requests, promise.among) != (
+            constraints,
+            requests,
+            among,
+        ):
             self.release(owner)
-            promise = self._promises[owner] = _Promise(constraints, requests)
+            promise = self._promises[owner] = _Promise(constraints, requests, among)
         while len(promise.nodes) > pods:
             self._unpromise(promise)
         self._fill(promise, pods)
@@ -106,11 +121,11 @@ class Ledger:
             self._unpromise(promise)
 
     def _fill(self, promise: _Promise, pods: int) -> None:
-        for name, node in self.nodes.items():
+        for name in self.nodes if promise.among is None else promise.among:
             if len(promise.nodes) >= pods:
                 return
-            rules = promise.constraints
-            if node.schedulable and rules.selects(node) and not rules.foreign_taint(node):
+            node, rules = self.nodes.get(name), promise.constraints
+            if node and node.schedulable and rules.selects(node) and not rules.foreign_taint(node):
                 room = how_many(promise.requests, self._free(name))
                 for _ in range(min(room, pods - len(promise.nodes))):
                     promise.nodes.append(name)

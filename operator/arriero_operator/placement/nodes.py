@@ -34,10 +34,11 @@ class Devices:
     """Two parts of a GPU are not two GPUs, so a replica takes at most one."""
 
     @property
-    def is_whole_slice(self) -> bool:
-        """2x4 is one host of eight chips, or two of four."""
+    def hosts(self) -> int:
+        """Of a TPU slice, or 0 if its shape makes no sense. 2x4 is one of eight, or two of four."""
         sides = (self.topology or "").split("x")
-        return all(map(str.isdecimal, sides)) and math.prod(map(int, sides)) == self.count
+        chips = math.prod(map(int, sides)) if all(map(str.isdecimal, sides)) else 0
+        return 0 if chips % self.count else chips // self.count
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,8 @@ def _announced(labels: Labels) -> Amounts:
     if known.GKE_TPU in labels:
         sides = labels.get(known.GKE_TOPOLOGY, "").split("x")
         chips = math.prod(int(side) for side in sides if side.isdecimal())
-        return {known.TPU_RESOURCE: _number(labels, known.GKE_COUNT) or min(chips, 8)}
+        usual = chips if chips <= 8 else known.SLICE_HOST_CHIPS
+        return {known.TPU_RESOURCE: _number(labels, known.GKE_COUNT) or usual}
     return {known.GPU_RESOURCE: count} if _cloud_gpu(labels)[0] else {}
 
 

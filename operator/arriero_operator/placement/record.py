@@ -71,8 +71,10 @@ class Pool(Record):
     """Its short name, if it has one."""
     count: int = 0
     """Accelerators for each replica."""
+    hosts: int = 1
+    """The pods of each replica, over which those are spread evenly."""
     topology: str | None = None
-    """A TPU host's."""
+    """A TPU slice's."""
     fraction: Literal["slice", "share"] | None = None
     """Set for a MIG slice of a GPU, or a share of one."""
     resource: str | None = None
@@ -88,19 +90,34 @@ class Pool(Record):
     node_selector: dict[str, str] = {}
     """The hardware option's own."""
     millicores: int | None = None
-    """The CPU that a replica was given, without an accelerator."""
+    """The CPU that a pod was given, without an accelerator."""
     counts_disk: bool = True
     """Whether the nodes let pods request ephemeral storage."""
 
     @property
+    def per_host(self) -> int:
+        return self.count // self.hosts
+
+    @property
+    def ways(self) -> int:
+        """That the model is split."""
+        return self.count or self.hosts
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether a replica's nodes must be those of one TPU slice."""
+        return self.kind == "tpu" and self.hosts > 1
+
+    @property
     def id(self) -> str:
         where = self.labels, self.match_type and self.type, self.node_selector
-        return names.digest([self.kind, self.resource, self.count, *where])
+        return names.digest([self.kind, self.resource, self.count, self.hosts, *where])
 
     def __str__(self) -> str:
-        if self.kind == "cpu":
-            return "cpu"
-        return f"{self.count} x {self.type or self.kind} {self.fraction or ''}".rstrip()
+        what = f"{self.count} x {self.type or self.kind} {self.fraction or ''}".rstrip()
+        return ("cpu" if self.kind == "cpu" else what) + f" on {self.hosts} hosts" * (
+            self.hosts > 1
+        )
 
 
 class PassedOver(Record):
@@ -130,6 +147,8 @@ class Placement(Record):
     """The longest prompt and answer together."""
     kv_cache_tokens: int | None = None
     """The KV cache of a replica."""
+    needed_bytes: int | None = None
+    """The least memory that the model needs on each device, or in each pod without one."""
     requests: dict[str, str] = {}
     """What the runtime's container requests."""
     pool: Pool | None = None

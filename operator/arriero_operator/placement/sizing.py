@@ -1,4 +1,4 @@
-"""What one replica of a model needs on a given pool. The arithmetic is the runtime's own."""
+"""What one pod of a model needs on a given pool. The arithmetic is the runtime's own."""
 
 import math
 from dataclasses import dataclass
@@ -93,27 +93,35 @@ class Demand:
         usual = min(max(USUAL_CONTEXT, longest_prompt + _ROOM_TO_ANSWER), self.facts.context_length)
         return limits.max_total_tokens or max(usual, longest_prompt + 1)
 
-    def backend(self, kind: memory.DeviceKind) -> str:
+    def backend(self, kind: memory.DeviceKind, hosts: int = 1) -> str:
         if self.spec.backend != "auto":
             return self.spec.backend
         facts, asked = self.facts, (self.spec.model.quantization or "").upper() or None
-        return memory.default_backend(kind, facts.format == "gguf", facts.needs_transformers, asked)
+        return memory.default_backend(
+            kind, facts.format == "gguf", facts.needs_transformers, asked, hosts
+        )
 
-    def weight_type(self, kind: memory.DeviceKind) -> str:
+    def weight_type(self, kind: memory.DeviceKind, hosts: int = 1) -> str:
         asked = self.spec.model.quantization
         return (
             asked.upper()
             if asked
-            else memory.default_weight_type(self.facts, kind, self.backend(kind))
+            else memory.default_weight_type(self.facts, kind, self.backend(kind, hosts))
         )
 
-    def obstacle(self, kind: memory.DeviceKind) -> str | None:
+    def obstacle(self, kind: memory.DeviceKind, hosts: int = 1) -> str | None:
         """Why no hardware of this kind can serve the spec."""
-        backend, asked = self.backend(kind), (self.spec.model.quantization or "").upper()
-        if (backend, kind) in (("llamacpp", "tpu"), ("torch", "tpu"), ("torch-xla", "gpu")):
-            return f"the {backend} backend cannot use a {kind.upper()}"
+        backend, asked = self.backend(kind, hosts), (self.spec.model.quantization or "").upper()
+        if unfit := memory.UNFIT.get((backend, kind)):
+            return unfit
         if self.facts.needs_transformers and not backend.startswith("torch"):
             return f"the {backend} backend lacks the architecture {self.facts.architecture}"
+        if hosts > 1 and backend not in memory.GROUP_BACKENDS:
+            return f"the {backend} backend cannot span hosts"
+        if hosts > 1 and self.spec.tgi_router:
+            return "a replica with tgiRouter cannot span hosts"
+        if hosts > 1 and self.one_node:
+            return "its claims must be ReadWriteMany or ReadOnlyMany to span hosts"
         types = memory.JAX_WEIGHT_TYPES if backend == "jax" else memory.TORCH_WEIGHT_TYPES
         if asked and (asked == "INT8" if backend == "llamacpp" else asked not in types[kind]):
             return f"the {backend} backend cannot serve the quantization {asked} there"
@@ -132,7 +140,10 @@ class Demand:
     def size(self, pool: Pool) -> Size:
         """It may not fit the pool: compare `needed_bytes`, and the requests, with what there is."""
         facts, spec = self.facts, self.spec
-        backend, weight_type = self.backend(pool.kind), self.weight_type(pool.kind)
+        backend, weight_type = (
+            self.backend(pool.kind, pool.hosts),
+            self.weight_type(pool.kind, pool.hosts),
+        )
         slots = spec.limits.max_batch_size or memory.DEFAULT_SLOTS
         converts = backend == "llamacpp" and facts.format == "safetensors"
         served = memory.stored_as(facts, weight_type)
@@ -140,14 +151,14 @@ class Demand:
         given = limits | amounts(spec.resources.requests.to_json())
         kv_tokens = memory.whole_granules(CONTEXTS * self.context_tokens)
         shared_memory = 0
-        needs = memory.needs_on(served, backend, pool.kind, pool.count, slots)
+        needs = memory.needs_on(served, backend, pool.kind, pool.ways, slots)
         if pool.device_memory_bytes:
             needed = math.ceil(needs.total(kv_tokens) / memory.USABLE_DEVICE_SHARE)
             budget = int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE)
-            shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.count * (pool.count > 1)
-            host = memory.host_bytes(facts, pool.kind, pool.count) + shared_memory
+            shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.per_host * (pool.count > 1)
+            host = memory.host_bytes(facts, pool.kind, pool.per_host) + shared_memory
             host += needs.weights * (backend == "torch-xla")  # It loads on the host first.
-            cpu = 1000 * (1 + pool.count)
+            cpu = 1000 * (1 + pool.per_host)
         else:
             budget = given.get("memory", 0)
             if "memory" in limits:  # The user's limit wins, down to one context.
@@ -168,7 +179,7 @@ class Demand:
             computed[resource] += -computed[resource] % _REQUEST_GRANULE
         requests = {name: min(n, limits.get(name, n)) for name, n in computed.items()}
         requests |= amounts(spec.resources.requests.to_json())
-        devices = {pool.resource: pool.count} if pool.resource else {}
+        devices = {pool.resource: pool.per_host} if pool.resource else {}
         return Size(
             backend,
             weight_type,

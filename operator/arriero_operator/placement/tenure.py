@@ -141,6 +141,7 @@ def _described(demand: Demand, placement: Placement) -> Placement:
         "weight_type": size.weight_type,
         "context_tokens": size.context_tokens,
         "kv_cache_tokens": size.kv_tokens,
+        "needed_bytes": size.needed_bytes,
         "requests": size.resources["requests"],
     }
     return placement.model_copy(update=summary)

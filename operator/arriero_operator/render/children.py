@@ -7,11 +7,12 @@ from arriero_operator.config import Config
 from arriero_operator.names import Json
 from arriero_operator.placement.record import InspectedModel, Placement
 from arriero_operator.render.common import child
-from arriero_operator.spec import Spec
+from arriero_operator.render.group import render_group_policy, render_group_service
+from arriero_operator.spec import Autoscaling, Spec
 
-# Scheduling and pulling the image come before the start-up probe begins to count.
-SCHEDULE_AND_PULL_SECONDS = 1200
 HEADLESS_SUFFIX = "-headless"
+
+Records = tuple[InspectedModel, Placement]
 
 
 def render_deployment(
@@ -19,27 +20,39 @@ def render_deployment(
     spec: Spec,
     template: Json,
     strategy: Json,
-    records: tuple[InspectedModel, Placement],
+    records: Records,
     config: Config,
 ) -> Json:
     content = {
-        "replicas": spec.replicas,
+        **({} if spec.autoscaling else {"replicas": spec.replicas}),
         "selector": {"matchLabels": names.pod_labels(owner["name"])},
         "strategy": {"type": "RollingUpdate", "rollingUpdate": strategy},
-        "progressDeadlineSeconds": config.startup_seconds + SCHEDULE_AND_PULL_SECONDS,
+        "progressDeadlineSeconds": config.progress_deadline_seconds,
         "revisionHistoryLimit": 2,
         "template": template,
     }
     deployment = child("apps/v1", "Deployment", owner, content)
-    for key, record in zip((names.MODEL_KEY, names.PLACEMENT_KEY), records, strict=True):
-        text = json.dumps(record.to_json(), separators=(",", ":"), sort_keys=True)
-        deployment["metadata"]["annotations"][key] = text
+    _keep(deployment, records, spec.autoscaling)
     return deployment
 
 
-def render_companions(owner: Json, spec: Spec) -> list[tuple[Json, bool]]:
+def _keep(holder: Json, records: Records, autoscaling: Autoscaling | None = None) -> None:
+    keys = names.MODEL_KEY, names.PLACEMENT_KEY, names.AUTOSCALING_KEY
+    for key, record in zip(keys, (*records, autoscaling), strict=True):
+        if record:
+            text = json.dumps(record.to_json(), separators=(",", ":"), sort_keys=True)
+            holder["metadata"]["annotations"][key] = text
+
+
+def render_group_companions(owner: Json, records: Records, config: Config) -> list[Json]:
+    service = render_group_service(owner)
+    _keep(service, records)
+    return [service, render_group_policy(owner, config)]
+
+
+def render_companions(owner: Json, spec: Spec, hosts: int = 1) -> list[tuple[Json, bool]]:
     """The Service first. Each object comes with whether it should exist."""
-    labels = names.pod_labels(owner["name"])
+    labels = names.leader_labels(owner["name"], hosts)
     ports = [
         {"name": name, "port": port, "targetPort": name, "appProtocol": name, "protocol": "TCP"}
         for name, port in (("http", names.HTTP_PORT), ("grpc", names.GRPC_PORT))
@@ -48,12 +61,12 @@ def render_companions(owner: Json, spec: Spec) -> list[tuple[Json, bool]]:
     # Its name resolves to the pods, so that a gRPC client can keep to the one with its batches.
     headless = {"selector": labels, "ports": ports, "clusterIP": "None"}
     budget = {
-        "selector": {"matchLabels": labels},
+        "selector": {"matchLabels": names.pod_labels(owner["name"])},
         "maxUnavailable": 1,
         "unhealthyPodEvictionPolicy": "AlwaysAllow",  # Or a crashing pod would block a drain.
     }
     return [
         (child("v1", "Service", owner, service), True),
         (child("v1", "Service", owner, headless, HEADLESS_SUFFIX), not spec.tgi_router),
-        (child("policy/v1", "PodDisruptionBudget", owner, budget), spec.replicas > 1),
+        (child("policy/v1", "PodDisruptionBudget", owner, budget), spec.most_replicas > 1),
     ]

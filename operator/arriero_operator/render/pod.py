@@ -26,13 +26,13 @@ _PRE_STOP = {"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}}
 def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
     """A pod template: ours, then the user's patch, then what no patch may take away."""
     spec, size = demand.spec, demand.size(pool)
-    pod = common.base_pod(spec, config, pool.kind, spec.cache.claim_name if spec.cache else None)
+    cache_claim = spec.cache.claim_name if spec.cache else None
+    pod = common.base_pod(spec, config, pool.kind, size.backend, cache_claim)
     runtime = pod["containers"][0]
     port_name = "runtime" if spec.tgi_router else "http"
     port = _PORT_BEHIND_ROUTER if spec.tgi_router else names.HTTP_PORT
     runtime |= {
-        "image": config.image_for(pool.kind, size.backend),
-        "args": _arguments(name, demand, pool, size),
+        "args": _arguments(name, demand, pool, size, config),
         "ports": [_port(port_name, port), _port("grpc", names.GRPC_PORT)],
         "resources": size.resources,
         "lifecycle": _PRE_STOP,
@@ -49,6 +49,8 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
         }
         for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
     ]
+    if pool.hosts > 1:  # A group's pods belong close together.
+        del pod["topologySpreadConstraints"]
     if size.shared_memory_bytes:
         shared = {"medium": "Memory", "sizeLimit": to_quantity("memory", size.shared_memory_bytes)}
         pod["volumes"].append({"name": "shm", "emptyDir": shared})
@@ -70,7 +72,7 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
     return merge(template, {"metadata": marks})
 
 
-def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
+def _arguments(name: str, demand: Demand, pool: Pool, size: Size, config: Config) -> list[str]:
     spec, limits = demand.spec, demand.spec.limits
     # The others size their cache from the memory that is free, which is safer than our estimate.
     sets_cache = size.backend == "llamacpp" or pool.kind == "cpu" or pool.fraction == "share"
@@ -93,6 +95,8 @@ def _arguments(name: str, demand: Demand, pool: Pool, size: Size) -> list[str]:
         max_concurrent_requests=limits.max_concurrent_requests,
         drain_timeout=DRAIN_SECONDS,
     )
+    if pool.hosts > 1:  # One host may download for as long as the start-up probe allows.
+        given += common.flags(hosts=pool.hosts, join_timeout=config.startup_seconds)
     if spec.tgi_router:
         given += common.flags(uds_path=f"{_SOCKET_FOLDER}/shard", port=_PORT_BEHIND_ROUTER)
     own = map(common.literal, spec.args)

@@ -46,6 +46,8 @@ class Service:
     limits: Limits
     defaults: GenerationConfig = field(default_factory=GenerationConfig)
     revision: str | None = None
+    identity: str = ""
+    """The same on all servers that may go on with each other's answers."""
     watermark: Watermark = field(default_factory=Watermark)
     api_key: str | None = field(default=None, repr=False)
     tracing: Tracing = field(default_factory=Tracing)

@@ -17,7 +17,7 @@ NO_TOKEN = "The model gave no token a finite score; try other weights or KV type
 @dataclass(frozen=True)
 class Capacity:
     slots: int
-    """Sequences that can hold KV at once. Slots are numbered from 0."""
+    """Sequences that can run at once."""
     sequence_tokens: int
     total_tokens: int
     """Over all slots, each rounded up to whole pages. A shared prefix counts for each holder."""
@@ -27,6 +27,13 @@ class Capacity:
     page_tokens: int = 1
     host_tokens: int = 0
     """That `save` may hold in host memory at once. With 0, it and `restore` are never called."""
+    spare_slots: int = 0
+    """More slots, so that finished sequences can keep their KV. Any slot may be in a step."""
+
+    @property
+    def all_slots(self) -> int:
+        """Slots are numbered from 0."""
+        return self.slots + self.spare_slots
 
 
 @dataclass(frozen=True)

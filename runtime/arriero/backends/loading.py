@@ -8,6 +8,7 @@ from arriero.errors import ModelError
 from arriero.model import memory
 from arriero.model.text.chat_template import ChatTemplate
 from arriero.model.text.tokenizer import Tokenizer
+from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,13 @@ def warm_up(backend: Backend, token: int = 0) -> None:
     backend.release(0)
     if result.error:
         raise ModelError(result.error)
+
+
+def log_share(held: int, whole: int) -> None:
+    """In bytes, as counted in the arrays that were loaded."""
+    log.info(
+        "This host holds %s of the layers' weights (%.0f%%)", format_bytes(held), 100 * held / whole
+    )
 
 
 def log_capacity(capacity: Capacity, model_context: int) -> None:

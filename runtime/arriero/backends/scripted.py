@@ -32,12 +32,13 @@ class ScriptedBackend:
         self.steps: list[list[int]] = []
         """For each step so far, the sizes of its chunks."""
         self._vocab_size = vocab_size
-        self._held: list[list[int]] = [[] for _ in range(capacity.slots)]
+        self._held: list[list[int]] = [[] for _ in range(capacity.all_slots)]
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         capacity = self.capacity
         sizes = [len(chunk.tokens) for chunk in chunks]
         _require(bool(sizes) and min(sizes) > 0, "an empty step or chunk")
+        _require(len(chunks) <= capacity.slots, "too many sequences in a step")
         _require(sum(sizes) <= capacity.step_tokens, "too many tokens in a step")
         _require(sum(len(c.outputs) for c in chunks) <= capacity.step_outputs, "too many outputs")
         _require(len({chunk.slot for chunk in chunks}) == len(chunks), "a slot appears twice")

@@ -5,13 +5,7 @@ from dataclasses import dataclass
 
 from arriero.backends.hardware import Accelerator
 from arriero.errors import OptionError
-from arriero.model.memory import DeviceKind
-
-_UNFIT = {
-    ("llamacpp", "tpu"): "llama.cpp has no TPU support",
-    ("torch", "tpu"): "the torch backend has no TPU support, unlike torch-xla",
-    ("torch-xla", "gpu"): "torch-xla has no GPU support, unlike torch",
-}
+from arriero.model.memory import UNFIT, DeviceKind
 
 
 @dataclass(frozen=True)
@@ -36,12 +30,12 @@ def select_backend(
     device: str,
     found: Accelerator | None,
     choices: Callable[[DeviceKind], list[str]],
-    obstacle: Callable[[str, DeviceKind], str | None],
+    obstacle: Callable[[str], str | None],
 ) -> Selection:
     """`backend` and `device` are the options of those names.
 
     `choices` gives the backends that could run this model on a device, best first. `obstacle` says
-    why one cannot use that accelerator as it is installed here.
+    why one cannot use the accelerator as it is installed here.
     """
     check_device(device, found)
 
@@ -54,7 +48,7 @@ def select_backend(
         return Selection(on("cpu")[0], "cpu", "no TPU or NVIDIA GPU can be opened")
     obstacles: list[str] = []
     for name in on(found.kind):
-        if not (why := _UNFIT.get((name, found.kind)) or obstacle(name, found.kind)):
+        if not (why := UNFIT.get((name, found.kind)) or obstacle(name)):
             return Selection(name, found.kind, ", but ".join([f"found {found}", *obstacles]))
         obstacles.append(why)
     why = " and ".join(obstacles)

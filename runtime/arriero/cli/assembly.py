@@ -5,7 +5,9 @@ from pathlib import Path
 
 from arriero.api.service import Limits, Service
 from arriero.api.tracing import Tracing
+from arriero.api_key import clean_key
 from arriero.backends.contract import Watermark
+from arriero.backends.group.group import Group
 from arriero.backends.loading import Sizes
 from arriero.cli.backends import choose_backend
 from arriero.cli.options import ServeOptions
@@ -21,8 +23,8 @@ from arriero.model.rope import RopeOverride
 log = logging.getLogger(__name__)
 
 
-def build_service(options: ServeOptions) -> Service:
-    """Blocks for as long as downloading, converting and loading take."""
+def build_service(options: ServeOptions, group: Group | None = None) -> Service:
+    """Blocks for as long as downloading, converting and loading take; on a follower, for ever."""
     inputs, total = options.max_input_tokens, options.max_total_tokens
     if inputs and total and inputs >= total:
         raise OptionError(
@@ -31,7 +33,7 @@ def build_service(options: ServeOptions) -> Service:
         )
     api_key = _api_key(options.api_key)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
-    backend_for = choose_backend(options)
+    backend_for = choose_backend(options, group)
     cache = Cache(options.cache_dir)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
     selection, load = backend_for(checkpoint)
@@ -67,6 +69,7 @@ def build_service(options: ServeOptions) -> Service:
         limits=Limits(inputs or context - 1, context, cap, options.max_concurrent_requests),
         defaults=defaults,
         revision=checkpoint.files.revision,
+        identity=checkpoint.facts.identity,
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_key=api_key,
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
@@ -74,12 +77,10 @@ def build_service(options: ServeOptions) -> Service:
 
 
 def _api_key(given: str | None) -> str | None:
-    """A key from a Secret often ends in a newline. An empty one must not open the door."""
-    if given is None:
-        return None
-    key = given.removeprefix("\ufeff").strip()
-    if not (key and key.isascii() and key.isprintable()):
-        raise OptionError("The API key is empty or not printable ASCII; set another, or none.")
+    """An empty one must not open the door."""
+    key = given and clean_key(given)
+    if key == "":
+        raise OptionError("The API key is empty; set another, or none.")
     return key
 
 

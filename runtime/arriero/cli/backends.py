@@ -6,6 +6,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 
 from arriero.backends import hardware, host
+from arriero.backends.group.group import Group
 from arriero.backends.llamacpp.settings import (
     KV_TYPES,
     WEIGHT_TYPES,
@@ -16,7 +17,7 @@ from arriero.backends.loading import Loaded, Sizes
 from arriero.backends.selection import Selection, check_device, select_backend
 from arriero.backends.torch.start import gpu_obstacle, start_torch
 from arriero.cli import entry
-from arriero.cli.options import ONLY_FOR, ServeOptions
+from arriero.cli.options import ONLY_FOR, SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
@@ -31,7 +32,9 @@ Load = Callable[[Checkpoint, Cache, Sizes], Loaded]
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 
 
-def choose_backend(options: ServeOptions) -> Callable[[Checkpoint], tuple[Selection, Load]]:
+def choose_backend(
+    options: ServeOptions, group: Group | None = None
+) -> Callable[[Checkpoint], tuple[Selection, Load]]:
     """Refuses a missing device now, and any other wrong option before weights are downloaded."""
     found = None if options.device == "cpu" else hardware.find_accelerator()
     check_device(options.device, found)
@@ -40,16 +43,35 @@ def choose_backend(options: ServeOptions) -> Callable[[Checkpoint], tuple[Select
     def for_model(checkpoint: Checkpoint) -> tuple[Selection, Load]:
         def choices(kind: memory.DeviceKind) -> list[str]:
             is_gguf = isinstance(checkpoint, GgufCheckpoint)
-            best = memory.default_backend(kind, is_gguf, checkpoint.needs_transformers, asked)
-            converts = best == "torch" and not checkpoint.needs_transformers
+            best = memory.default_backend(
+                kind, is_gguf, checkpoint.needs_transformers, asked, options.hosts
+            )
+            converts = best == "torch" and not (checkpoint.needs_transformers or group)
             return [best, "llamacpp"] if converts else [best]
 
         selection = select_backend(options.backend, options.device, found, choices, _obstacle)
         _refuse_others_options(options, selection.backend)
-        prepare = {"llamacpp": _llamacpp, "jax": _jax}.get(selection.backend, _torch)
-        return selection, prepare(options, selection)
+        if group:
+            _join(group, options, selection, checkpoint)
+        if selection.backend == "llamacpp":
+            return selection, _llamacpp(options, selection)
+        prepare = _jax if selection.backend == "jax" else _torch
+        return selection, prepare(options, selection, group)
 
     return for_model
+
+
+def _join(
+    group: Group, options: ServeOptions, selection: Selection, checkpoint: Checkpoint
+) -> None:
+    if selection.backend not in memory.GROUP_BACKENDS:
+        raise OptionError(
+            f"The {selection.backend} backend cannot span hosts; use jax or torch, or one host."
+        )
+    settings = {"the backend": selection.backend, "the device": selection.device}
+    settings["the model"] = f"{checkpoint.facts.identity} in {checkpoint.facts.weight_type}"
+    flags = {f"--{name.replace('_', '-')}": getattr(options, name) for name in SAME_ON_ALL_HOSTS}
+    group.join(settings | flags)
 
 
 def _refuse_others_options(options: ServeOptions, backend: str) -> None:
@@ -63,7 +85,7 @@ def _refuse_others_options(options: ServeOptions, backend: str) -> None:
             )
 
 
-def _obstacle(backend: str, device: memory.DeviceKind) -> str | None:
+def _obstacle(backend: str) -> str | None:
     if backend == "torch" and not (find_spec("torch") and find_spec("transformers")):
         return "Arriero's torch extra is not installed"
     if backend == "torch":
@@ -104,7 +126,7 @@ def _type_on(options: ServeOptions, choices: tuple[str, ...]) -> str | None:
     return weight_type
 
 
-def _jax(options: ServeOptions, selection: Selection) -> Load:
+def _jax(options: ServeOptions, selection: Selection, group: Group | None) -> Load:
     device = selection.device
     weight_type = _type_on(options, memory.JAX_WEIGHT_TYPES[device])
     threads = options.n_threads or host.compute_threads()
@@ -112,20 +134,20 @@ def _jax(options: ServeOptions, selection: Selection) -> Load:
 
     from arriero.backends.jax.devices import start_jax
 
-    devices = start_jax(device)
+    devices = start_jax(device, group)
     from arriero.backends.jax import loader
 
     def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
         log.info("Threads: %d", threads)
         tokenizer, template = text_of(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
         served = weight_type or memory.default_weight_type(checkpoint.facts, device, "jax")
-        backend = loader.load(checkpoint, cache, device, devices, sizes, served)
+        backend = loader.load(checkpoint, cache, device, devices, sizes, served, group=group)
         return Loaded(backend, tokenizer, template)
 
     return load
 
 
-def _torch(options: ServeOptions, selection: Selection) -> Load:
+def _torch(options: ServeOptions, selection: Selection, group: Group | None) -> Load:
     weight_type = _type_on(options, memory.TORCH_WEIGHT_TYPES[selection.device])
     threads, ranks = options.n_threads or host.compute_threads(), options.num_shard
     device = start_torch(selection.backend, selection.device, threads)
@@ -134,7 +156,12 @@ def _torch(options: ServeOptions, selection: Selection) -> Load:
     from arriero.backends.torch import loader
 
     settings = loader.TorchSettings(
-        weight_type or device.weight_type, ranks, threads, options.trust_remote_code, entry.abort
+        weight_type or device.weight_type,
+        ranks,
+        threads,
+        options.trust_remote_code,
+        group.end if group else entry.abort,
+        group,
     )
 
     def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:

@@ -17,6 +17,10 @@ _LLAMACPP_ONLY = (
 )
 ONLY_FOR = dict.fromkeys(_LLAMACPP_ONLY, "llamacpp") | {"num_shard": "torch"}
 """The options that only one backend takes."""
+SAME_ON_ALL_HOSTS = (
+    *("rope_scaling", "rope_factor", "max_total_tokens", "max_input_tokens", "max_batch_size"),
+    *("max_batch_total_tokens", "max_batch_prefill_tokens"),
+)
 
 
 def _options(panel: str) -> Any:
@@ -29,6 +33,7 @@ def _options(panel: str) -> Any:
 
 _model, _network, _limit = _options("Model"), _options("Network"), _options("Limits")
 _llama, _operation = _options("llama.cpp"), _options("Operation")
+_hosts = _options("Several hosts")
 
 Model = Annotated[
     str,
@@ -85,7 +90,7 @@ class ServeOptions:
     ] = None
     num_shard: Annotated[
         int | None,
-        _model("On torch, the devices to split it over. Default: all that can.", min=1, max=64),
+        _model("On torch, a host's devices to split it over. Default: all.", min=1, max=64),
     ] = None
     trust_remote_code: Annotated[
         bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")
@@ -108,6 +113,18 @@ class ServeOptions:
     api_key: Annotated[str | None, _network("Required as a bearer token, on HTTP and TCP.")] = None
     cors_allow_origin: Annotated[list[str] | None, _network("Repeatable. Default: any.")] = None
     payload_limit: Annotated[int, _network("Bytes in an HTTP body.", min=1)] = 2_000_000
+
+    hosts: Annotated[int, _hosts("How many share the model.", min=1, max=1024)] = 1
+    host_index: Annotated[
+        int | None, _hosts("Which this one is. Host 0 serves the APIs.", min=0)
+    ] = None
+    coordinator: Annotated[str | None, _hosts("Where host 0 is, as HOST:PORT.")] = None
+    join_timeout: Annotated[
+        float, _hosts("Seconds to wait for the others, at each stage of a start.", min=0.1, max=1e6)
+    ] = 600.0
+    host_timeout: Annotated[
+        float, _hosts("Seconds of silence after which a host counts as gone.", min=2)
+    ] = 20.0
 
     max_total_tokens: Annotated[
         int | None, _limit("The context: prompt plus output. Default: what fits in memory.", min=2)

@@ -10,7 +10,6 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 import uvloop
@@ -22,6 +21,7 @@ from arriero.errors import OptionError
 if TYPE_CHECKING:
     from arriero.api.server import Server
     from arriero.api.service import Service
+    from arriero.backends.group.group import Group
 
 log = logging.getLogger(__name__)
 
@@ -34,25 +34,32 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     gc.disable()  # Imports make many objects and little garbage.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: _exit())
+    group = None
+    if options.hosts > 1 or options.host_index or options.coordinator:
+        from arriero.cli import hosts
+
+        group = hosts.group_of(options)
+    if group:
+        hosts.take_signals(group)
+    if group and not group.leads:
+        gc.enable()
+        hosts.follow(group, _start_loading(options, group), options)
     if on_tcp and options.port and options.port == options.grpc_port:
         raise OptionError(f"--port and --grpc-port are both {options.port}; change one.")
     http = listeners.bind(options.host, options.port, "--port") if on_tcp else None
     grpc = listeners.bind(options.host, options.grpc_port, "--grpc-port") if on_tcp else None
     shard_socket = listeners.shard_socket(options.uds_path) if options.uds_path else None
 
-    from arriero.cli.assembly import build_service
-
-    # On a thread, because signals wait while the main one is inside llama.cpp.
-    loading: concurrent.futures.Future[Service] = concurrent.futures.Future()
-    threading.Thread(
-        target=_load, args=(lambda: build_service(options), loading), daemon=True
-    ).start()
-    with contextlib.suppress(TimeoutError):
-        loading.result(_QUICK_REFUSAL_SECONDS)
+    loading = _start_loading(options, group)
+    if not group:
+        with contextlib.suppress(TimeoutError):
+            loading.result(_QUICK_REFUSAL_SECONDS)
 
     from arriero.api.server import Server, ServerSettings  # While the weights load.
 
     gc.enable()  # Converting or compiling may go on for long, and does make garbage.
+    if group:
+        hosts.wait_for_load(group, loading)
     service = loading.result()
     settings = ServerSettings(
         http,
@@ -64,15 +71,27 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.drain_timeout,
     )
     _settle_memory()
-    uvloop.run(_run(Server(service, settings), started))
+    uvloop.run(_run(Server(service, settings), service, started, group))
+    if group:
+        hosts.leave(group)
     _exit()
 
 
-def _load(build: "Callable[[], Service]", loading: "concurrent.futures.Future[Service]") -> None:
-    try:
-        loading.set_result(build())
-    except BaseException as error:
-        loading.set_exception(error)
+def _start_loading(
+    options: ServeOptions, group: "Group | None"
+) -> "concurrent.futures.Future[Service]":
+    """On a thread, because signals wait while the main one is inside llama.cpp."""
+    from arriero.cli.assembly import build_service
+
+    def load() -> None:
+        try:
+            loading.set_result(build_service(options, group))
+        except BaseException as error:
+            loading.set_exception(error)
+
+    loading: concurrent.futures.Future[Service] = concurrent.futures.Future()
+    threading.Thread(target=load, daemon=True).start()
+    return loading
 
 
 def _settle_memory() -> None:
@@ -83,19 +102,28 @@ def _settle_memory() -> None:
         trim(0)
 
 
-async def _run(server: "Server", started: float) -> None:
-    stop = asyncio.Event()
+async def _run(server: "Server", service: "Service", started: float, group: "Group | None") -> None:
+    stop, signalled = asyncio.Event(), False
 
     def on_signal() -> None:
-        if stop.is_set():
+        nonlocal signalled
+        if signalled:  # Not `stop`, which another host's signal may have set a moment ago.
             server.hurry()
+        signalled = True
         stop.set()
 
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     async with server.running():
+        if group:
+            from arriero.cli.hosts import end_with
+
+            watcher = asyncio.create_task(end_with(group, service.engine, stop))
+            group.announce_ready()
         log.info("Ready after %.1f s", time.monotonic() - started)
         await stop.wait()
+    if group:
+        watcher.cancel()
 
 
 def _exit() -> NoReturn:

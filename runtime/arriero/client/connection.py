@@ -8,7 +8,8 @@ from typing import Any
 
 import httpx2
 
-from arriero.errors import ArrieroError, OptionError, RequestError
+from arriero.api_key import clean_key
+from arriero.errors import ArrieroError, RequestError
 
 Json = dict[str, Any]
 
@@ -51,9 +52,7 @@ def connect(
 ) -> Iterator[Connection]:
     """`timeout` is the longest silence, in seconds."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    key = (api_key or "").removeprefix("\ufeff").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise OptionError("The API key is not printable ASCII; give another.")
+    key = clean_key(api_key or "")
     try:
         with httpx2.Client(
             base_url=base,

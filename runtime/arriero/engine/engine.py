@@ -9,12 +9,15 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from arriero.backends.contract import Backend
 from arriero.engine.drafting import Odds
 from arriero.engine.generation import Generation
+from arriero.engine.outbox import Outbox
 from arriero.engine.request import Request, Update
 from arriero.engine.worker import Delivery, Load, StepReport, Worker
 from arriero.errors import RequestError, UnavailableError
 from arriero.model.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+SHUTTING_DOWN = "The server is shutting down."
 
 
 class Engine:
@@ -36,13 +39,13 @@ class Engine:
         self._step_timeout = step_timeout
         self._greedy_odds, self._sampled_odds = Odds(), Odds()
         self._live: set[Generation] = set()
-        self._loop: asyncio.AbstractEventLoop
+        self._outbox = Outbox(self._deliver)
         self._worker = Worker(
             backend,
             max_drafts,
-            on_updates=lambda delivery: self._from_worker(lambda: self._deliver(delivery)),
+            on_updates=self._outbox.post,
             on_step=lambda report: self.on_step(report),
-            on_failure=lambda reason: self._from_worker(lambda: self._fail(reason)),
+            on_failure=lambda reason: self._outbox.call(lambda: self._fail(reason)),
         )
 
     @property
@@ -55,7 +58,7 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._loop = asyncio.get_running_loop()
+        self._outbox.loop = asyncio.get_running_loop()
         self._worker.thread.start()
         watchdog = asyncio.create_task(self._watch())
         try:
@@ -65,24 +68,33 @@ class Engine:
             self.stop()
             await asyncio.to_thread(self._worker.thread.join, 5)
 
-    def stop(self) -> None:
+    def stop(self, reason: str = SHUTTING_DOWN) -> None:
         """Ends whatever is still in flight, with an error."""
-        self._fail("The server is shutting down.")
+        self._fail(reason)
 
     def submit(
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
     ) -> list[Generation]:
         """Starts all of them or none. Each one's last update has a finish or an error."""
-        if self.failure:
-            raise UnavailableError(self.failure)
+        return self.start(self.prepare(requests, deliver))
+
+    def prepare(
+        self, requests: Sequence[Request], deliver: Callable[[Update], None]
+    ) -> list[Generation]:
+        """The first half of `submit`, for any thread. It is slow for a long `Request.said`."""
         for request in requests:
             self._check(request)
-        generations = [
+        return [
             Generation(request, index, deliver, self._tokenizer, self._odds(request))
             for index, request in enumerate(requests)
         ]
+
+    def start(self, generations: list[Generation]) -> list[Generation]:
+        if self.failure:
+            raise UnavailableError(self.failure)
         self._live.update(generations)
-        self._worker.add(generations)
+        self._deliver([(g, g.replayed) for g in generations if g.replayed])
+        self._worker.add([g for g in generations if g in self._live])
         return generations
 
     def resume(self, generations: Iterable[Generation]) -> None:
@@ -105,15 +117,12 @@ class Engine:
         size, prompt = self._tokenizer.size, request.prompt
         if not prompt:
             raise RequestError("The prompt is empty; give at least one token.", "prompt")
-        for param, tokens in (("prompt", prompt), ("logit_bias", request.sampling.logit_bias)):
+        given = {"prompt": prompt, "logit_bias": request.sampling.logit_bias, "said": request.said}
+        for param, tokens in given.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 raise RequestError(f"Token ids in {param} must be from 0 to {size - 1}.", param)
         if not 0 <= request.max_new_tokens <= self.capacity.sequence_tokens - len(prompt):
             raise RequestError(f"The request exceeds {self.capacity.sequence_tokens} tokens.")
-
-    def _from_worker(self, callback: Callable[[], None]) -> None:
-        with contextlib.suppress(RuntimeError):  # A step may outlast the loop at shutdown.
-            self._loop.call_soon_threadsafe(callback)
 
     def _deliver(self, delivery: Delivery) -> None:
         for generation, update in delivery:
@@ -125,6 +134,7 @@ class Engine:
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self._worker.stop()
+        self._outbox.flush()
         self._deliver([(g, Update(g.index, error=UnavailableError(reason))) for g in self._live])
 
     async def _watch(self) -> None:

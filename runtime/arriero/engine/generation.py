@@ -1,7 +1,7 @@
 """One request on its way through the engine: from the backend's results to its client's updates."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 from arriero.backends.contract import Choice, Chunk, ChunkResult
@@ -9,7 +9,7 @@ from arriero.engine.detokenizer import Detokenizer, StopMatcher
 from arriero.engine.drafting import Drafter, Odds
 from arriero.engine.request import Finish, Request, Token, Update
 from arriero.engine.scheduler import Sequence, Work
-from arriero.errors import GenerationError
+from arriero.errors import GenerationError, RequestError
 from arriero.model.text.tokenizer import Tokenizer
 
 
@@ -41,6 +41,11 @@ class Generation(Sequence):
         self._update = Update(index, prompt_scores=self._scores if request.score_prompt else None)
         self._arrived = time.monotonic()
         self._started = self._first_token = 0.0
+        self.replayed = None if request.said is None else self._replay(request.said)
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
 
     def chunk(self, work: Work["Generation"]) -> Chunk:
         self._started = self._started or time.monotonic()
@@ -72,27 +77,43 @@ class Generation(Sequence):
 
         self._first_token = self._first_token or time.monotonic()
         update = self._update
+        self._extend(result.drawn, update)
+        if not update.finish and self.request.pace == "whole":
+            return None
+        self.paused = self.lockstep
+        self._update = Update(self.index)
+        return update
+
+    def _replay(self, said: Iterable[int]) -> Update:
+        """Text, stop strings and the grammar follow from the tokens, and end up as they were."""
+        update, choices = Update(self.index, replayed=True), [Choice(token) for token in said]
+        self.unscored, self._update = range(0), Update(self.index)
+        try:
+            self._extend(choices, update)
+        except GenerationError as error:
+            raise RequestError(str(error)) from None
+        if len(update.tokens) < len(choices) or len(self.tokens) > self.max_length:
+            raise RequestError("The answer to resume goes on past its own end.")
+        return update
+
+    def _extend(self, choices: list[Choice], update: Update) -> None:
         reason: Literal["length", "eos", "stop"] | None = None
-        for choice in result.drawn:
+        for choice in choices:
             if reason := self._append(choice, update):
                 break
         if reason is None and len(self.tokens) == self.max_length:
             reason = "length"
         if reason:
+            started = self._started or self._arrived
             update.text += self._stops.flush()
             update.finish = Finish(
                 reason,
-                generated_tokens=len(self.tokens) - len(self.request.prompt),
-                cached_tokens=self.reused or 0,
-                queue_seconds=self._started - self._arrived,
-                inference_seconds=time.monotonic() - self._started,
-                first_token_seconds=self._first_token - self._arrived,
+                generated_tokens=self.output_length,
+                cached_tokens=min(self.reused or 0, len(self.request.prompt)),
+                queue_seconds=started - self._arrived,
+                inference_seconds=time.monotonic() - started,
+                first_token_seconds=(self._first_token or started) - self._arrived,
             )
-        elif self.request.pace == "whole":
-            return None
-        self.paused = self.lockstep
-        self._update = Update(self.index)
-        return update
 
     def _append(self, choice: Choice, update: Update) -> Literal["eos", "stop"] | None:
         token, request = choice.token, self.request

@@ -1,8 +1,12 @@
 """Compares prefixes, and keeps those that have left the KV cache in host memory."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TypeVar
 
 _MAX_PREFIXES = 1024  # Each new request is compared with all of them.
+
+T = TypeVar("T")
 
 
 def common_prefix(first: list[int], second: list[int], limit: int) -> int:
@@ -16,6 +20,20 @@ def common_prefix(first: list[int], second: list[int], limit: int) -> int:
         else:
             limit, stride = end - 1, (end - length) // 2
     return length
+
+
+def longest_prefix(
+    tokens: list[int], candidates: Iterable[tuple[T, list[int], int]]
+) -> tuple[T | None, int]:
+    """Each candidate has a name, its tokens and a limit. The first of the best, and its length."""
+    best, longest = None, 0
+    for name, held, limit in candidates:
+        # One token rules out most, however long the system prompt that they all share.
+        if limit <= longest or held[longest : longest + 1] != tokens[longest : longest + 1]:
+            continue
+        if (length := common_prefix(tokens, held, limit)) > longest:
+            best, longest = name, length
+    return best, longest
 
 
 @dataclass(eq=False)
@@ -33,12 +51,7 @@ class HostCache:
 
     def best(self, tokens: list[int], limit: int) -> tuple[Saved | None, int]:
         """What holds most of `tokens[:limit]`, and how much of it."""
-        best, longest = None, 0
-        for saved in self._saved:
-            length = common_prefix(tokens, saved.tokens, limit)
-            if length > longest:
-                best, longest = saved, length
-        return best, longest
+        return longest_prefix(tokens, ((saved, saved.tokens, limit) for saved in self._saved))
 
     def make_room(self, tokens: list[int]) -> None:
         """Comes before `add`, so that the bound holds while the copy is made."""

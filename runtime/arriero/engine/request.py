@@ -28,6 +28,8 @@ class Request:
     score_prompt: bool = False
     pace: Literal["stream", "whole", "lockstep"] = "stream"
     """An update for each step; one at the end; or one for each `Engine.resume`, after the first."""
+    said: Sequence[int] | None = None
+    """The output that another server has already delivered, if it began the answer."""
 
 
 @dataclass(slots=True)
@@ -63,3 +65,5 @@ class Update:
     """In the first update, if asked for: one for each prompt token but the first."""
     finish: Finish | None = None
     error: ArrieroError | None = None
+    replayed: bool = False
+    """This is all of `Request.said`, which the client has seen."""

@@ -60,6 +60,7 @@ class Scheduler(Generic[S]):
     def __init__(self, backend: Backend, max_drafts: int = 0) -> None:
         self._capacity = backend.capacity
         self._max_drafts = max_drafts
+        self._ahead = max(max_drafts, 1)  # Without drafts, a backend may start on the next step.
         self.slots = Slots(backend)
         self.pacing = Pacing()
         self.running: list[S] = []  # Both are in order of rank.
@@ -95,7 +96,7 @@ class Scheduler(Generic[S]):
         return self._plan()
 
     def _claim(self, sequence: S) -> int:
-        return self.slots.room(min(len(sequence.tokens) + self._max_drafts, sequence.max_length))
+        return self.slots.room(min(len(sequence.tokens) + self._ahead, sequence.max_length))
 
     def _outlook(self, sequence: S) -> int:
         soon = len(sequence.tokens) + _HEADROOM_TOKENS

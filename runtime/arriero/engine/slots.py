@@ -1,7 +1,7 @@
 """Which tokens each slot of the backend holds. A finished sequence's stay, as a prefix cache."""
 
 from arriero.backends.contract import Backend
-from arriero.engine.prefixes import HostCache, Saved, common_prefix
+from arriero.engine.prefixes import HostCache, Saved, longest_prefix
 
 _TRIM_TOKENS = 256  # Cached prefixes shrink by this much at a time, to make eviction rare.
 _WORTH_COPYING_TOKENS = 32
@@ -17,10 +17,10 @@ class Slots:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._page = backend.capacity.page_tokens
-        self._free = list(reversed(range(backend.capacity.slots)))
+        self._free = list(reversed(range(backend.capacity.all_slots)))
         self._tokens: dict[int, list[int]] = {}  # A running sequence's own list, borrowed.
         self._idle: dict[int, None] = {}  # An ordered set, least recently used first.
-        self.lengths = [0] * backend.capacity.slots
+        self.lengths = [0] * backend.capacity.all_slots
         """How many of its tokens each slot holds the KV of."""
         self.cached_tokens = 0
         """The room that idle slots take."""
@@ -29,14 +29,12 @@ class Slots:
     def room(self, tokens: int) -> int:
         return -(-tokens // self._page) * self._page
 
-    def best_prefix(self, tokens: list[int], limit: int) -> tuple[int | None, int]:
+    def best_prefix(
+        self, tokens: list[int], limit: int, without: int | None = None
+    ) -> tuple[int | None, int]:
         """The slot that holds most of `tokens[:limit]`, and how much of it."""
-        best, longest = None, 0
-        for slot, held in self._tokens.items():
-            length = common_prefix(tokens, held, min(limit, self.lengths[slot]))
-            if length > longest:
-                best, longest = slot, length
-        return best, longest
+        slots = ((slot, held) for slot, held in self._tokens.items() if slot != without)
+        return longest_prefix(tokens, ((s, held, min(limit, self.lengths[s])) for s, held in slots))
 
     def recall(self, tokens: list[int], limit: int, found: int, room: int) -> bool:
         """Brings a prefix back from host memory into an idle slot, if it beats `found` by enough.
@@ -120,11 +118,7 @@ class Slots:
         if keep > spared or length > self.host.capacity_tokens:
             return
         tokens = self._tokens[slot][:length]
-        elsewhere = (
-            common_prefix(tokens, held, self.lengths[other])
-            for other, held in self._tokens.items()
-            if other != slot
-        )
-        if max([self.host.best(tokens, length)[1], *elsewhere]) <= spared:
+        elsewhere = self.host.best(tokens, length)[1], self.best_prefix(tokens, length, slot)[1]
+        if max(elsewhere) <= spared:
             self.host.make_room(tokens)
             self.host.add(Saved(tokens, self._backend.save(slot)))

@@ -1,9 +1,12 @@
 """From the MODEL argument to a checkpoint in one of the two formats."""
 
+import hashlib
+import json
 from collections.abc import Callable
 
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
+from arriero.model.files.base import read_json
 from arriero.model.files.source import open_source
 from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.gguf_names import choose_gguf, is_gguf
@@ -14,6 +17,8 @@ from arriero.model.text.gguf_tokenizer import chat_templates_from_gguf, tokenize
 from arriero.model.text.tokenizer import Tokenizer
 
 Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
+
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
 def open_checkpoint(
@@ -47,3 +52,20 @@ def text_of(
         tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpps)
         templates = chat_templates_from_gguf(checkpoint.metadata)
     return tokenizer, ChatTemplate(templates, tokenizer)
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Tells fine-tunes of one shape apart, by samples of their files. Fetches the weights."""
+    digest = hashlib.sha256()
+    if isinstance(checkpoint, GgufCheckpoint):
+        names = checkpoint.parts
+    else:
+        names = sorted(checkpoint.weight_files)
+        config = read_json(checkpoint.files, "config.json")
+        digest.update(json.dumps(config, sort_keys=True).encode())
+    for path in map(checkpoint.files.fetch, names):
+        with path.open("rb") as file:
+            for part in range(_SAMPLES):
+                file.seek(path.stat().st_size * part // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()[:12]

@@ -30,6 +30,11 @@ class ModelFacts:
         return self.format == "safetensors" and self.architecture not in NATIVE_FAMILIES
 
     @property
+    def identity(self) -> str:
+        """Tells models apart without reading their weights, whatever type those are served in."""
+        return f"{self.architecture}:{self.parameters}:{self.vocab_size}@{self.revision or ''}"
+
+    @property
     def kv_bytes_per_token(self) -> int:
         """Keys and values of all layers, at 16 bits."""
         return 2 * self.layers * self.kv_heads * self.head_dim * 2

@@ -14,6 +14,14 @@ from arriero.units import GIB, MIB, format_bytes
 
 DeviceKind = Literal["cpu", "gpu", "tpu"]
 
+UNFIT = {  # Why a backend cannot use a kind of device.
+    ("llamacpp", "tpu"): "llama.cpp has no TPU support",
+    ("torch", "tpu"): "the torch backend has no TPU support, unlike torch-xla",
+    ("torch-xla", "gpu"): "torch-xla has no GPU support, unlike torch",
+}
+
+GROUP_BACKENDS = ("jax", "torch")  # Those that can span hosts.
+
 DEFAULT_WEIGHT_TYPE = "Q8_0"
 JAX_WEIGHT_TYPES: dict[DeviceKind, tuple[str, ...]] = {
     "tpu": ("BF16", "INT8"),
@@ -94,9 +102,15 @@ def whole_granules(tokens: int) -> int:
 
 
 def default_backend(
-    device: DeviceKind, is_gguf: bool, needs_transformers: bool, weight_type: str | None = None
+    device: DeviceKind,
+    is_gguf: bool,
+    needs_transformers: bool,
+    weight_type: str | None = None,
+    hosts: int = 1,
 ) -> str:
     """`weight_type` is the one that was asked for."""
+    if hosts > 1 and device != "tpu":
+        return "torch" if needs_transformers or device == "gpu" else "jax"
     if device == "tpu":
         return "torch-xla" if needs_transformers else "jax"
     unquantized = not is_gguf and weight_type in (None, *TORCH_WEIGHT_TYPES[device])

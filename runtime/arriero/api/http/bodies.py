@@ -30,6 +30,7 @@ def check_entries(value: object, most: int) -> object:
     return value
 
 
+TokenIds = Annotated[list[pydantic.StrictInt], pydantic.Field(fail_fast=True)]
 StopStrings = Annotated[
     list[Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]],
     limited(MAX_STOP_STRINGS),

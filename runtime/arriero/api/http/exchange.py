@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from starlette.requests import Request as HttpRequest
@@ -25,8 +25,11 @@ class Occupancy:
 
 
 class Exchange:
-    def __init__(self, service: Service, occupancy: Occupancy, path: str) -> None:
+    def __init__(
+        self, service: Service, occupancy: Occupancy, path: str, headers: Mapping[str, str]
+    ) -> None:
         self.service = service
+        self.headers = headers
         self.body = b""
         self.failure: Failure | None = None
         self.finishes: dict[int, Finish] = {}
@@ -58,12 +61,25 @@ class Exchange:
             raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
 
     def start(self, requests: Sequence[Request]) -> None:
+        self._check_room(requests)
+        self._start(requests, self.service.engine.prepare(requests, self._updates.put_nowait))
+
+    async def resume(self, requests: Sequence[Request]) -> None:
+        """As `start`, for requests that have `said` something."""
+        prepare = self.service.engine.prepare
+        generations = await asyncio.to_thread(prepare, requests, self._updates.put_nowait)
+        self._check_room(requests)
+        self._start(requests, generations)
+
+    def _check_room(self, requests: Sequence[Request]) -> None:
         limit = self.service.limits.max_concurrent_sequences
         if self._occupancy.sequences + len(requests) > limit:
             raise OverloadedError(
                 f"Model is overloaded: this would put over {limit} sequences in flight; retry."
             )
-        self._generations = self.service.engine.submit(requests, self._updates.put_nowait)
+
+    def _start(self, requests: Sequence[Request], generations: list[Generation]) -> None:
+        self._generations = self.service.engine.start(generations)
         self.requests = requests
         self._occupancy.sequences += len(requests)
         self.validation_seconds = time.monotonic() - self.arrived
@@ -76,6 +92,7 @@ class Exchange:
                 raise update.error
             if update.finish:
                 self.finishes[update.index] = update.finish
+            if update.finish and not update.replayed:
                 self.service.metrics.finished(self.requests[update.index], update.finish)
             yield update
 

@@ -36,8 +36,9 @@ class Guard:
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
         exchange = scope["arriero.exchange"] = Exchange(
-            self._service, self._occupancy, scope["path"]
+            self._service, self._occupancy, scope["path"], headers
         )
         if scope["method"] in ("GET", "HEAD") and scope["path"] in _PUBLIC:
             return await self._app(scope, receive, send)
@@ -49,7 +50,6 @@ class Guard:
             status = message.get("status", status)
             await send(message)
 
-        headers = Headers(scope=scope)
         # Any other path is the client's own text, which stays out of logs.
         name = f"{scope['method']} {scope['path'] if scope['path'] in self._routes else '?'}"
         with self._service.tracing.span(name, headers) as attributes:

@@ -16,6 +16,10 @@ def _to_json(content: object) -> bytes:
     return pydantic_core.to_json(content, inf_nan_mode="null")
 
 
+def event(content: object) -> bytes:
+    return b"data: " + _to_json(content) + b"\n\n"
+
+
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
     return Response(_to_json(content), headers=headers, media_type="application/json")
 
@@ -26,7 +30,7 @@ class EventStream(Response):
     def __init__(
         self,
         exchange: Exchange,
-        events: AsyncIterator[object],
+        events: AsyncIterator[bytes],
         ending: bytes = b"",
         headers: Mapping[str, str] | None = None,
     ) -> None:
@@ -56,11 +60,11 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         pinger = asyncio.create_task(keep_alive())
         try:
-            async for event in self._events:
+            async for events in self._events:
                 silent = False
-                await write(b"data: " + _to_json(event) + b"\n\n")
+                await write(events)
         except Exception as error:
-            await write(b"data: " + _to_json(self._exchange.fail(error).body) + b"\n\n")
+            await write(event(self._exchange.fail(error).body))
         finally:
             pinger.cancel()
         await write(self._ending, more=False)

@@ -22,18 +22,20 @@ async def chat(exchange: Exchange, body: ChatBody) -> Response:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     style = tools.style_of(service.chat_template)
     grammar = tools.grammar_for(body, style)
-    # A template is a program of the model's, and may be slow on a long conversation.
-    text = await asyncio.to_thread(tools.render_prompt, service.chat_template, body, style)
-    prompt = await service.encode(text)
+
+    async def encode() -> list[list[int]]:
+        # A template is a program of the model's, and may be slow on a long conversation.
+        text = await asyncio.to_thread(tools.render_prompt, service.chat_template, body, style)
+        return [await service.encode(text)]
+
+    ticket = await common.ticket_for(service, body, "chatcmpl", 1, encode)
     top_logprobs = body.top_logprobs if body.logprobs else None
-    await common.start_sequences(exchange, body, [prompt], grammar, top_logprobs)
+    await common.start_sequences(exchange, body, ticket, grammar, top_logprobs)
     # A grammar checks calls in its own form. Any other is free text to it, and must stay so.
     form: Form = "any" if grammar is None else "bare" if style == "llama" else "tagged"
     writers = [_ChoiceWriter(service.tokenizer, body, form) for _ in range(body.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return await common.respond(
-        exchange, body, "chatcmpl", kind, lambda u: writers[u.index].write(u)
-    )
+    return await common.respond(exchange, body, ticket, kind, lambda u: writers[u.index].write(u))
 
 
 class _ChoiceWriter:

@@ -4,38 +4,63 @@ import asyncio
 import dataclasses
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 from starlette.responses import Response
 
 from arriero import __version__
 from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
-from arriero.api.http.responses import EventStream, json_response
+from arriero.api.http.responses import EventStream, event, json_response
+from arriero.api.openai import resume
+from arriero.api.openai.resume import Ticket
 from arriero.api.openai.schema import Options
+from arriero.api.service import Service
 from arriero.engine.grammar import Grammar
 from arriero.engine.request import Request, Update
-from arriero.errors import RequestError
+from arriero.errors import RequestError, UnavailableError
 
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
+_STRIDE = 0x9E3779B97F4A7C15  # Large and odd, so that seed 1's second choice is not seed 2's first.
 _INLINE_TOKENS = 1000  # A reply about more than this is built off the event loop.
+
+
+async def ticket_for(
+    service: Service,
+    options: Options,
+    id_prefix: str,
+    count: int,
+    encode: Callable[[], Awaitable[list[list[int]]]],
+) -> Ticket:
+    """`encode` gives the request's `count` prompts."""
+    if count * options.n > MAX_SEQUENCES:
+        raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}.", "n")
+    if options.arriero_resume:
+        options.arriero_resume.check(service, count, options.n)
+        return options.arriero_resume.ticket
+    prompts = await encode()
+    return Ticket.model_construct(
+        model=service.identity,
+        id=f"{id_prefix}-{secrets.token_hex(12)}",
+        created=int(time.time()),
+        seed=secrets.randbits(64) if options.seed is None else options.seed % (1 << 64),
+        prompts=prompts,
+        limits=[service.output_limit(prompt, options.token_limit) for prompt in prompts],
+    )
 
 
 async def start_sequences(
     exchange: Exchange,
     options: Options,
-    prompts: list[list[int]],
+    ticket: Ticket,
     grammar: Grammar | None,
     top_logprobs: int | None,
     score_prompt: bool = False,
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
-    service, n = exchange.service, options.n
-    if len(prompts) * n > MAX_SEQUENCES:
-        raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}.", "n")
-    limits = [service.output_limit(prompt, options.token_limit) for prompt in prompts]
+    service, n, prompts = exchange.service, options.n, ticket.prompts
     constraints = await service.constraints(grammar, len(prompts) * n)
     sampling = service.sampling(
         temperature=options.temperature,
@@ -50,42 +75,39 @@ async def start_sequences(
         logprobs="none" if top_logprobs is None else "raw",
         top_logprobs=top_logprobs,
     )
-
-    def seed(choice: int) -> int:
-        if options.seed is None:
-            return secrets.randbits(64)
-        # A large odd stride, so that seed 1's second choice is not seed 2's first.
-        return (options.seed + choice * 0x9E3779B97F4A7C15) % (1 << 64)
-
-    exchange.start(
-        [
-            Request(
-                prompts[index // n],
-                limits[index // n],
-                dataclasses.replace(sampling, seed=seed(index % n)),
-                options.stop,
-                options.ignore_eos,
-                constraint,
-                score_prompt,
-                pace="stream" if options.stream else "whole",
-            )
-            for index, constraint in enumerate(constraints)
-        ]
-    )
+    said = options.arriero_resume.said if options.arriero_resume else {}
+    requests = [
+        Request(
+            prompts[index // n],
+            ticket.limits[index // n],
+            dataclasses.replace(sampling, seed=(ticket.seed + index % n * _STRIDE) % (1 << 64)),
+            options.stop,
+            options.ignore_eos,
+            constraint,
+            score_prompt,
+            pace="stream" if options.stream else "whole",
+            said=said.get(index),
+        )
+        for index, constraint in enumerate(constraints)
+    ]
+    if said:
+        await exchange.resume(requests)
+    else:
+        exchange.start(requests)
 
 
 async def respond(
     exchange: Exchange,
     options: Options,
-    id_prefix: str,
+    ticket: Ticket,
     kind: str,
     choices_of: Callable[[Update], Iterable[Json]],
 ) -> Response:
     """`choices_of` gives an update's one choice, or any number of chunks when streaming."""
     envelope = {
-        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "id": ticket.id,
         "object": kind,
-        "created": int(time.time()),
+        "created": ticket.created,
         "model": exchange.service.name,
         "system_fingerprint": f"arriero-{__version__}",
     }
@@ -100,19 +122,34 @@ async def respond(
         tokens = usage["prompt_tokens"] * options.n + usage["completion_tokens"]
         return reply() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(reply)
 
-    async def events() -> AsyncIterator[Json]:
+    resumable = exchange.headers.get(resume.HEADER) == resume.VERSION
+
+    async def events() -> AsyncIterator[bytes]:
         with_usage = options.stream_options.include_usage
         head = envelope | {"usage": None} if with_usage else envelope
-        async for update in exchange.updates():
-            choices = choices_of(update)
-            if len(update.prompt_scores or ()) > _INLINE_TOKENS:
-                choices = await asyncio.to_thread(list, choices)
-            for choice in choices:
-                yield head | {"choices": [choice]}
+        if resumable and not options.arriero_resume:
+            yield ticket.comment()
+        try:
+            async for update in exchange.updates():
+                choices = choices_of(update)
+                if update.replayed or len(update.prompt_scores or ()) > _INLINE_TOKENS:
+                    choices = await asyncio.to_thread(list, choices)
+                if update.replayed:  # Its writer has caught up, which is all that was needed.
+                    continue
+                data = b"".join([event(head | {"choices": [choice]}) for choice in choices])
+                if resumable:
+                    data += resume.progress(update)
+                if data:
+                    yield data
+        except UnavailableError:
+            if resumable:
+                yield resume.HANDOVER
+            raise
         if with_usage:
-            yield envelope | {"choices": [], "usage": _usage(exchange, options.n)}
+            yield event(envelope | {"choices": [], "usage": _usage(exchange, options.n)})
 
-    return EventStream(exchange, events(), ending=b"data: [DONE]\n\n")
+    headers = {resume.HEADER: resume.VERSION} if resumable else None
+    return EventStream(exchange, events(), b"data: [DONE]\n\n", headers)
 
 
 def _usage(exchange: Exchange, n: int) -> Json:

@@ -18,7 +18,12 @@ MAX_PROMPT_SCORES = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as
 
 async def complete(exchange: Exchange, body: CompletionBody) -> Response:
     service = exchange.service
-    prompts = [await service.encode(p) if isinstance(p, str) else p for p in body.prompt]
+
+    async def encode() -> list[list[int]]:
+        return [await service.encode(p) if isinstance(p, str) else p for p in body.prompt]
+
+    ticket = await common.ticket_for(service, body, "cmpl", len(body.prompt), encode)
+    prompts = ticket.prompts
     grammar = body.response_format.grammar("response_format")
     score_prompt = body.echo and body.logprobs is not None
     scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
@@ -28,14 +33,14 @@ async def complete(exchange: Exchange, body: CompletionBody) -> Response:
             f"keep it within {MAX_PROMPT_SCORES}.",
             "logprobs",
         )
-    await common.start_sequences(exchange, body, prompts, grammar, body.logprobs, score_prompt)
+    await common.start_sequences(exchange, body, ticket, grammar, body.logprobs, score_prompt)
     writers = [
         _ChoiceWriter(service.tokenizer, body, given, tokens)
         for given, tokens in zip(body.prompt, prompts, strict=True)
         for _ in range(body.n)
     ]
     return await common.respond(
-        exchange, body, "cmpl", "text_completion", lambda u: writers[u.index].write(u)
+        exchange, body, ticket, "text_completion", lambda u: writers[u.index].write(u)
     )
 
 

@@ -1,13 +1,15 @@
 """Request bodies."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
-from arriero.api.http.bodies import Body, StopStrings, check_entries, limited
+from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, limited
 from arriero.api.http.exchange import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
+from arriero.api.openai.resume import Resume
 from arriero.api.service import MAX_TOP_TOKENS
 from arriero.backends.contract import MAX_LOGIT_BIASES
 
@@ -16,7 +18,6 @@ MAX_TOOLS = 128
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Share = Annotated[float, Field(ge=0, le=1)]
-_TokenIds = Annotated[list[pydantic.StrictInt], Field(fail_fast=True)]
 
 
 class StreamOptions(Body):
@@ -70,11 +71,18 @@ class Options(Body):
     )
     ignore_eos: bool = False
     response_format: GrammarSpec = GrammarSpec(type="text")
+    arriero_resume: SkipJsonSchema[Resume | None] = None
 
     @pydantic.field_validator("logit_bias", mode="before")
     @classmethod
     def _count_biases(cls, value: object) -> object:
         return check_entries(value, MAX_LOGIT_BIASES)
+
+    @pydantic.model_validator(mode="after")
+    def _resume_only_streams(self) -> Self:
+        if self.arriero_resume and not self.stream:
+            raise ValueError("arriero_resume needs stream to be true")
+        return self
 
     @property
     def token_limit(self) -> int | None:
@@ -97,7 +105,7 @@ def _one_prompt(value: object, validate: pydantic.ValidatorFunctionWrapHandler) 
 
 class CompletionBody(Options):
     prompt: Annotated[
-        list[Annotated[str | _TokenIds, pydantic.WrapValidator(_one_prompt)]],
+        list[Annotated[str | TokenIds, pydantic.WrapValidator(_one_prompt)]],
         limited(MAX_SEQUENCES),
         pydantic.BeforeValidator(_as_prompts),
     ] = Field(description="A text or token ids, or a list of either")

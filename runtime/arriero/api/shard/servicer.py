@@ -75,7 +75,10 @@ class Servicer:
         self._ledger.promise(client, tokens, slots)
         samples = request.batch.requests
         client.omits_special_flag = bool(samples) and not any(r.add_special_tokens for r in samples)
-        reply = pb.WarmupResponse(max_supported_total_tokens=tokens)
+        # The router counts tokens, and each sequence takes whole pages. It exits if given too few.
+        page = self._engine.capacity.page_tokens
+        budget = tokens - tokens % page - (slots - 1) * (page - 1)
+        reply = pb.WarmupResponse(max_supported_total_tokens=max(budget, total, prefill))
         if self._v3:
             reply.max_input_tokens, reply.max_total_tokens = inputs, total
         return reply

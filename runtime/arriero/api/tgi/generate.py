@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from arriero.api import tgi_rules
 from arriero.api.http.exchange import Exchange
-from arriero.api.http.responses import EventStream, json_response
+from arriero.api.http.responses import EventStream, event, json_response
 from arriero.api.service import Service
 from arriero.api.tgi.schema import GenerateBody, Parameters
 from arriero.backends.contract import Sampling
@@ -86,7 +86,7 @@ async def generate(
         "x-compute-characters": str(len(body.inputs)),
     }
     if stream:
-        return EventStream(exchange, writer.events(), headers=headers)
+        return EventStream(exchange, (event(e) async for e in writer.events()), headers=headers)
 
     results = await exchange.results()
     results.sort(key=lambda r: -statistics.fmean(token.logprob or 0 for token in r.tokens))

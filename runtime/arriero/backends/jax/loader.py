@@ -14,16 +14,18 @@ from jax.sharding import Mesh
 
 from arriero.backends import host
 from arriero.backends.contract import Backend, Chunk, Description, Sampling
+from arriero.backends.group.group import Group
 from arriero.backends.jax.parameters import load_parameters
 from arriero.backends.jax.plan import AXIS, Plan
 from arriero.backends.jax.runner import JaxRunner
-from arriero.backends.loading import Sizes, log_capacity, warm_up
-from arriero.backends.paged.backend import PagedBackend
+from arriero.backends.loading import Sizes, log_capacity, log_share, warm_up
+from arriero.backends.paged.backend import PagedBackend, Runner
 from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.mirror import Mirrored, follow
 from arriero.backends.paged.sizing import paged_capacity
 from arriero.model import memory
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint
+from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.config import ModelConfig
 from arriero.model.facts import ModelFacts
 from arriero.model.memory import DeviceKind
@@ -71,15 +73,22 @@ def load(
     sizes: Sizes,
     weight_type: str,
     tuning: Tuning | None = None,
+    group: Group | None = None,
 ) -> Backend:
-    """`weight_type` is F32, F16, BF16 or INT8."""
+    """`weight_type` is F32, F16, BF16 or INT8. On a follower it never returns."""
     source, tuning = weights_of(checkpoint), tuning or TUNING[kind]
     config = source.config
     facts = memory.stored_as(checkpoint.facts, weight_type)
-    available = min(map(_free_memory, devices))
+    own = [device for device in devices if device.process_index == jax.process_index()]
+    available = min(map(_free_memory, own))
+    if group:
+        group.agree({"devices": len(own), "weights in": weight_type, "JAX": jax.__version__})
+        available = group.least(available)
     # From the headers, before any long download.
     plan = make_plan(config, facts, kind, devices, available, sizes, tuning)
     checkpoint.fetch()
+    if group:
+        group.agree({"files with the fingerprint": fingerprint(checkpoint)})
     plan = dataclasses.replace(plan, frequencies=tuple(source.rope_frequencies()))
 
     _keep_programs_in(cache)
@@ -87,9 +96,16 @@ def load(
     with byte_progress(f"Loading {checkpoint.name}", facts.weight_bytes) as report:
         weights = load_parameters(plan, source, lambda n: report(facts.weight_bytes * n // count))
     description = Description("jax", kind, "int8" if plan.int8 else plan.dtype)
-    backend = PagedBackend(
-        JaxRunner(plan, weights), plan.shapes, description, config.vocab_size, tuning.run_ahead
-    )
+    runner: Runner[Any] = JaxRunner(plan, weights)
+    if group:
+        layers = jax.tree.leaves(weights["layers"])
+        held = sum(shard.data.nbytes for array in layers for shard in array.addressable_shards)
+        log_share(held, sum(array.nbytes for array in layers))
+        group.loaded()
+        if not group.leads:
+            follow(runner, group.messages())
+        runner = Mirrored(runner, group)
+    backend = PagedBackend(runner, plan.shapes, description, config.vocab_size, tuning.run_ahead)
     warm_up(backend)
     if tuning.tries_largest:
         _run_the_largest(backend)

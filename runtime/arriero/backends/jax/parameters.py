@@ -40,15 +40,16 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         return parts
 
     def load_layer(number: int) -> Tree:
+        """Its vectors stay on the host."""
         modules = (n.rpartition(".")[0] for n in shapes if n.startswith(f"model.layers.{number}."))
         prefixes = {module.rpartition(".")[2]: module for module in modules}
         layer: Tree = {}
         for name, slots in plan.layer().items():
             members = [load_module(prefixes[member], slots) for member in FUSED.get(name, [name])]
-            layer[name] = {
-                part: _put(_fuse(plan, [member[part] for member in members]), slot)
-                for part, slot in slots.items()
-            }
+            layer[name] = {}
+            for part, slot in slots.items():
+                whole = _pad(_fuse(plan, [member[part] for member in members]), slot.shape)
+                layer[name][part] = _put(whole, slot) if whole.ndim > 1 else whole
         return layer
 
     names = {"embedding": EMBEDDING, "norm": "model.norm.weight", "head": HEAD}
@@ -57,16 +58,17 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         for key, name in names.items()
         if key in wanted
     }
-    shardings = jax.tree.map(lambda array: array.sharding, wanted["layers"])
     if not plan.stacked:
         layers = map(load_layer, range(plan.config.layers))
         joined = jax.tree.map(lambda *each: each if each[0].ndim > 1 else np.stack(each), *layers)
-        return loaded | {"layers": jax.device_put(joined, shardings)}
+        return loaded | {"layers": jax.tree.map(_put, joined, wanted["layers"])}
+    shardings = jax.tree.map(lambda array: array.sharding, wanted["layers"])
     stack = zeros(wanted["layers"])
     insert = jax.jit(_insert, donate_argnums=0, out_shardings=shardings)
     for number in range(plan.config.layers):
+        layer = jax.tree.map(_put, load_layer(number), plan.layer())
         # Waiting keeps at most one layer in flight.
-        stack = jax.block_until_ready(insert(stack, load_layer(number), number))
+        stack = jax.block_until_ready(insert(stack, layer, number))
     return loaded | {"layers": stack}
 
 
@@ -111,6 +113,15 @@ def _pad(tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     return np.pad(tensor, [(0, a - b) for a, b in zip(shape, tensor.shape, strict=True)])
 
 
-def _put(tensor: NDArray[Any], wanted: jax.ShapeDtypeStruct) -> Array:
-    placed: Array = jax.device_put(_pad(tensor, wanted.shape), wanted.sharding)
+def _put(tensor: NDArray[Any] | Array, wanted: jax.ShapeDtypeStruct) -> Array:
+    if isinstance(tensor, Array):
+        return tensor
+    whole = _pad(tensor, wanted.shape)
+
+    def share(index: Any) -> NDArray[Any]:
+        # A CPU would take the view as it is, and so keep the other hosts' shares too.
+        part: NDArray[Any] = whole[index]
+        return part if wanted.sharding.is_fully_addressable else part.copy()
+
+    placed: Array = jax.make_array_from_callback(wanted.shape, wanted.sharding, share)
     return placed.block_until_ready()

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.stages import Lowered
 
 from arriero.backends.contract import MAX_LOGIT_BIASES
 from arriero.backends.jax import model, sampling
-from arriero.backends.jax.plan import Plan, Tree, specs
+from arriero.backends.jax.plan import AXIS, Plan, Tree, specs
 from arriero.backends.paged.draws import draw_packing, mask_bytes
 from arriero.backends.paged.layout import step_packing
 
@@ -58,6 +58,8 @@ def lower_sample(plan: Plan, rows: int) -> Lowered:
     ) -> tuple[Array, Array, Array]:
         logits = model.logits(plan, head, hidden[:rows])
         full = sampling.sample(logits, packing.parts(options), biases, masks, history)
+        if plan.mesh.is_multi_process:  # Unlike processors may round a draw to different tokens.
+            full = lax.psum(jnp.where(lax.axis_index(AXIS) == 0, full, 0), AXIS)
         return jnp.pad(full[:, 0].clip(0), (0, len(hidden) - rows)), full[:, :2], full
 
     options = plan.array((packing.size,), jnp.int32)

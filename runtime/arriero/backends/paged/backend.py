@@ -69,7 +69,7 @@ class PagedBackend(Generic[Launched]):
         self._vocab_size = vocab_size
         self._run_ahead = run_ahead
         page = capacity.page_tokens
-        self._pages = Pages(capacity.slots, capacity.total_tokens // page, page)
+        self._pages = Pages(capacity.all_slots, capacity.total_tokens // page, page)
         self._guess: _Flight[Launched] | None = None
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:

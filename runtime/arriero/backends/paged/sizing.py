@@ -4,6 +4,9 @@ from arriero.backends.contract import Capacity
 from arriero.backends.loading import Sizes
 from arriero.model import memory
 
+# A slot is only a list of pages, but each new request is compared with all of them.
+_MAX_SPARE_SLOTS = 1024
+
 
 def paged_capacity(
     needs: memory.MemoryNeeds,
@@ -28,4 +31,7 @@ def paged_capacity(
     while page * max_pages_per_sequence < context:
         page *= 2
     pool = max(kv.pool_tokens - kv.pool_tokens % page, context + -context % page)
-    return Capacity(sizes.slots, context, pool, sizes.step_tokens, sizes.outputs, page)
+    spare = min(pool // page, _MAX_SPARE_SLOTS)
+    return Capacity(
+        sizes.slots, context, pool, sizes.step_tokens, sizes.outputs, page, spare_slots=spare
+    )

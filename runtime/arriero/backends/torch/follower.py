@@ -1,4 +1,4 @@
-"""The program of every rank but the first. ranks.py starts it and feeds it."""
+"""The program of every rank but a host's first. ranks.py starts it and feeds it."""
 
 import json
 import os
@@ -7,24 +7,19 @@ import threading
 import time
 from pathlib import Path
 
-import numpy as np
-
+from arriero.backends.torch.pipe import read_messages
 from arriero.backends.torch.start import start_torch
 
 
 def main() -> None:
-    source = sys.stdin.buffer
+    messages = read_messages(sys.stdin.buffer)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
-    fields = json.loads(source.readline())
-    device = start_torch("torch", fields["kind"], fields["threads"], fields["rank"])
+    fields = json.loads(next(messages))
+    number = fields["rank"] % (fields["ranks"] // fields["hosts"])
+    device = start_torch("torch", fields["kind"], fields["threads"], number)
 
-    import torch
-
-    from arriero.backends.contract import Capacity
-    from arriero.backends.paged.layout import Shapes, step_packing
     from arriero.backends.torch import loader, ranks
     from arriero.backends.torch.pretrained import Pretrained
-    from arriero.backends.torch.shard import Shard
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
     from arriero.model.rope import RopeOverride
@@ -37,18 +32,7 @@ def main() -> None:
     split = ranks.join(job, device, pretrained.config)
     ranks.least(device.free_memory(), device)
     model = pretrained.load(job.weight_type, distributed_config=split)
-    survey = loader.prepare(model, device, checkpoint.facts.context_length)
-    shapes = Shapes(Capacity(**json.loads(source.readline())), device.least_bucket)
-    shard = Shard(model, survey.layers, shapes, device)
-    shard.compile()
-
-    with torch.no_grad():
-        while header := source.read(ranks.STEP_HEADER.size):
-            bucket, rows = ranks.STEP_HEADER.unpack(header)
-            words = bytearray(source.read(4 * step_packing(shapes, bucket).size))
-            shard(bucket, np.frombuffer(words, np.int32), rows)
-            if rows:
-                ranks.share_drawn(shard.drawn)
+    loader.follow(model, checkpoint.facts, device, messages)
     os._exit(0)  # NCCL's clean-up would wait for the rank that has gone.
 
 

@@ -19,8 +19,8 @@ class _Projection(nn.Module):
 
     def __init__(self, members: list[nn.Linear], packed: bool) -> None:
         super().__init__()
-        weights = [_local(member.weight) for member in members]
-        biases = [_local(member.bias) for member in members if member.bias is not None]
+        weights = [local(member.weight) for member in members]
+        biases = [local(member.bias) for member in members if member.bias is not None]
         self.sizes = [len(weight) for weight in weights]
         self._packed = packed
         weight = torch.cat(weights)
@@ -56,7 +56,7 @@ def _is_split(weight: Tensor) -> bool:
     return hasattr(weight, "to_local")
 
 
-def _local(weight: Any) -> Tensor:
+def local(weight: Any) -> Tensor:
     """This rank's rows. Their outputs need nothing from other ranks."""
     own: Tensor = weight.to_local() if _is_split(weight) else weight
     return own

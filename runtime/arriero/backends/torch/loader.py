@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
 
 from arriero.backends.contract import Backend, Capacity, Description
-from arriero.backends.loading import Sizes, log_capacity
+from arriero.backends.group.group import Group
+from arriero.backends.loading import Sizes, log_capacity, log_share
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.sizing import paged_capacity
 from arriero.backends.torch import ranks
 from arriero.backends.torch.device import Device
-from arriero.backends.torch.fusion import fuse
+from arriero.backends.torch.fusion import fuse, local
 from arriero.backends.torch.pretrained import Pretrained, blaming_the_model
 from arriero.backends.torch.runner import TorchRunner
 from arriero.backends.torch.self_check import self_check
@@ -26,7 +30,7 @@ from arriero.backends.torch.survey import Survey, survey
 from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint
+from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.facts import ModelFacts
 from arriero.units import format_bytes
 
@@ -40,21 +44,28 @@ class TorchSettings:
     weight_type: str
     """F32, F16 or BF16."""
     ranks: int | None = None
-    """None is as many of the devices as the model can be split over."""
+    """On each host. None is as many of the devices as the model can be split over."""
     threads: int = 1
-    """Of all ranks together."""
+    """Of a host's ranks together."""
     trust_remote_code: bool = False
     on_lost: Callable[[str], None] = log.error
     """Gets the reason when another rank's process ends."""
+    group: Group | None = None
 
 
 def load(
     checkpoint: Checkpoint, cache: Cache, device: Device, sizes: Sizes, settings: TorchSettings
 ) -> Backend:
+    """On a follower it never returns."""
+    group = settings.group
+    hosts = group.hosts if group else 1
     pretrained = Pretrained(checkpoint, settings.trust_remote_code)
     facts = memory.stored_as(checkpoint.facts, settings.weight_type)
-    count = ranks.count_for(facts, pretrained.config, settings.ranks, device.count)
-    threads = max(1, settings.threads // count)
+    count = ranks.count_for(facts, pretrained.config, settings.ranks, device.count, hosts)
+    if group:
+        shares = {"devices": count // hosts, "weights in": settings.weight_type}
+        group.agree(shares | {name: version(name) for name in ("torch", "transformers")})
+    threads = max(1, settings.threads // (count // hosts))
     if count > 1:
         torch.set_num_threads(threads)
     programs = cache.compiled / device.backend
@@ -62,10 +73,12 @@ def load(
         programs.mkdir(parents=True, exist_ok=True)
     if keeps_programs := os.access(programs, os.W_OK):
         device.keep_programs_in(programs)
-    sharers = count if device.kind == "cpu" else 1
+    sharers = count // hosts if device.kind == "cpu" else 1
     available = device.free_memory()
     plan_capacity(facts, device, count, sizes, available // sharers)  # Before any long download.
     checkpoint.fetch()
+    if group:
+        group.agree({"files with the fingerprint": fingerprint(checkpoint)})
 
     log.info("Loading %s", checkpoint.name)
     with _explaining_memory(), contextlib.ExitStack() as on_failure:
@@ -81,11 +94,18 @@ def load(
                 count,
                 str(programs) if keeps_programs else None,
             )
-            followers = ranks.Followers(job, pretrained, settings.on_lost)
+            followers = ranks.Followers(
+                job.on(group) if group else job, pretrained, settings.on_lost, group
+            )
             on_failure.callback(followers.close)
             placement = {"distributed_config": ranks.join(followers.job, device, pretrained.config)}
             available = ranks.least(available, device)
         model = pretrained.load(settings.weight_type, **placement)
+        if group and followers:
+            _log_share(model, count // hosts)
+            group.loaded()
+            if not group.leads:
+                follow(model, facts, device, followers.relayed(group.messages()))
         backend = serve(model, facts, device, sizes, available // sharers, followers)
         on_failure.pop_all()
     log.info(
@@ -99,6 +119,12 @@ def load(
     )
     log_capacity(backend.capacity, facts.context_length)
     return backend
+
+
+def _log_share(model: Any, local_ranks: int) -> None:
+    layers = [weight for name, weight in model.named_parameters() if ".layers." in name]
+    held = sum(local(weight).nbytes for weight in layers)
+    log_share(local_ranks * held, sum(weight.numel() * weight.itemsize for weight in layers))
 
 
 @contextlib.contextmanager
@@ -152,6 +178,20 @@ def serve(
     backend = PagedBackend(runner, shapes, description, facts.vocab_size, device.run_ahead)
     self_check(backend, found, model.dtype, facts.architecture)
     return backend
+
+
+@torch.no_grad()
+def follow(model: Any, facts: ModelFacts, device: Device, messages: Iterator[bytes]) -> None:
+    """What every other rank does while rank 0 serves."""
+    found = prepare(model, device, facts.context_length)
+    shapes = Shapes(Capacity(**json.loads(next(messages))), device.least_bucket)
+    shard = Shard(model, found.layers, shapes, device)
+    shard.compile()
+    for message in messages:
+        bucket, rows = ranks.STEP_HEADER.unpack_from(message)
+        shard(bucket, np.frombuffer(bytearray(message[ranks.STEP_HEADER.size :]), np.int32), rows)
+        if rows:
+            ranks.share_drawn(shard.drawn)
 
 
 def plan_capacity(

@@ -1,20 +1,23 @@
-"""Tensor parallelism over one node's devices: a process for each, joined by torch.distributed.
+"""Tensor parallelism: a process for each device, joined by torch.distributed.
 
-The first rank serves. It starts the others and writes each step to their standard input, so they
-wait without a time limit while it is idle, and end when it does.
+Each host's first rank starts that host's others, and writes each step to their standard input, so
+they wait without a time limit while it is idle, and end when it does. Rank 0 serves.
 """
 
+import contextlib
 import dataclasses
 import datetime
+import fcntl
 import json
 import logging
 import os
+import socket
 import struct
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,8 +26,10 @@ import torch
 from torch import Tensor, distributed
 from transformers.distributed.configuration_utils import DistributedConfig
 
+from arriero.backends.group.group import Group
 from arriero.backends.paged.packing import Words
 from arriero.backends.torch.device import Device
+from arriero.backends.torch.pipe import write_message
 from arriero.backends.torch.pretrained import Pretrained
 from arriero.errors import OptionError
 from arriero.model import memory
@@ -33,6 +38,7 @@ from arriero.model.facts import ModelFacts
 log = logging.getLogger(__name__)
 
 STEP_HEADER = struct.Struct("<II")  # The bucket, and the rows that are sampled. Its buffer follows.
+_SIOCGIFADDR = 0x8915
 _COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)  # Loading is inside it. Steps have a watchdog.
 
 
@@ -50,16 +56,67 @@ class Job:
     model: str = ""
     store: str = ""
     rank: int = 0
+    hosts: int = 1
+    leader: tuple[str, int] | None = None
+    """With several hosts, where they meet. Otherwise that is the file `store`."""
+    interface: str | None = "lo"
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % (self.ranks // self.hosts)
+
+    def on(self, group: Group) -> "Job":
+        return dataclasses.replace(
+            self,
+            rank=self.ranks // group.hosts * group.index,
+            hosts=group.hosts,
+            leader=group.framework_address(),
+            interface=_interface_of(group.own_address),
+        )
 
 
-def count_for(facts: ModelFacts, config: Any, asked: int | None, devices: int) -> int:
-    if asked and (why := _obstacle(facts, config, asked)):
-        raise OptionError(f"The model cannot run on {asked} devices, as {why}; lower --num-shard.")
-    count = asked or next(n for n in range(devices, 0, -1) if not _obstacle(facts, config, n))
-    if not asked and count < devices:
-        why = _obstacle(facts, config, devices)
-        log.warning("The model uses only %d of %d devices, as %s", count, devices, why)
+def count_for(
+    facts: ModelFacts, config: Any, asked: int | None, devices: int, hosts: int = 1
+) -> int:
+    """Of all hosts together. `asked` and `devices` are for each."""
+    tried = [hosts * n for n in ([asked] if asked else range(devices, 0, -1))]
+    count = next((n for n in tried if not _obstacle(facts, config, n)), None)
+    why = _obstacle(facts, config, tried[0])
+    if count is None:
+        remedy = "lower --num-shard" if hosts == 1 else "change --hosts or --num-shard"
+        raise OptionError(f"The model cannot run on {tried[0]} devices, as {why}; {remedy}.")
+    if why:
+        log.warning("The model uses only %d of %d devices, as %s", count, tried[0], why)
     return count
+
+
+def _interface_of(address: str) -> str | None:
+    """Gloo would go by the host's name, which on many systems resolves to loopback."""
+    with contextlib.suppress(OSError):
+        for fields in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            if socket.inet_ntop(socket.AF_INET6, bytes.fromhex(fields[0])) == address:
+                return fields[-1]
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == address:
+                    return name
+    log.warning("No interface has %s first; set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME", address)
+    return None
+
+
+def _store(job: Job) -> Any:
+    if not job.leader:
+        return distributed.FileStore(job.store, job.ranks)  # type: ignore[attr-defined]
+    host, port = job.leader
+    listener = None
+    if not job.rank:  # Its own would be on every address.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family).detach()
+    return distributed.TCPStore(  # type: ignore[attr-defined]
+        host, port, job.ranks, not job.rank, _COLLECTIVE_TIMEOUT, master_listen_fd=listener
+    )
 
 
 def _obstacle(facts: ModelFacts, config: Any, ranks: int) -> str | None:
@@ -73,12 +130,13 @@ def _obstacle(facts: ModelFacts, config: Any, ranks: int) -> str | None:
 
 def join(job: Job, device: Device, config: Any) -> DistributedConfig:
     """Waits for all ranks. Returns how transformers is to split the model."""
-    os.environ["LOCAL_RANK"] = str(job.rank)
-    for library in ("GLOO", "NCCL"):  # Their ports take no key, so they stay off the network.
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", "lo")
+    os.environ["LOCAL_RANK"] = str(job.local_rank)
+    for library in ("GLOO", "NCCL"):  # Their ports take no key, so they keep to one interface.
+        if job.interface:
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", job.interface)
     distributed.init_process_group(
         "nccl" if device.kind == "gpu" else "gloo",
-        store=distributed.FileStore(job.store, job.ranks),  # type: ignore[attr-defined]
+        store=_store(job),
         rank=job.rank,
         world_size=job.ranks,
         timeout=_COLLECTIVE_TIMEOUT,
@@ -104,20 +162,25 @@ def share_drawn(drawn: Tensor) -> None:
 
 
 class Followers:
-    def __init__(self, job: Job, model: Pretrained, on_lost: Callable[[str], None]) -> None:
+    """The ranks that hear of steps from this one."""
+
+    def __init__(
+        self, job: Job, model: Pretrained, on_lost: Callable[[str], None], group: Group | None
+    ) -> None:
         """`on_lost` gets the reason when one ends unasked, on another thread."""
+        self._group = group
         self._folder = tempfile.TemporaryDirectory(prefix="arriero-")
         folder = Path(self._folder.name)
         path = model.link_into(folder / "model")
         self.job = dataclasses.replace(job, model=str(path), store=str(folder / "store"))
         self._closing = False
         self._processes = []
-        for rank in range(1, job.ranks):
+        for rank in range(job.rank + 1, job.rank + job.ranks // job.hosts):
             command = [sys.executable, "-P", "-m", "arriero.backends.torch.follower"]
             # In its own session, so that Ctrl-C lets the first rank finish its requests.
             process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
             self._processes.append(process)
-            _write(process, _line(dataclasses.replace(self.job, rank=rank)))
+            write_message(process.stdin, _as_json(dataclasses.replace(self.job, rank=rank)))
             threading.Thread(target=self._watch, args=(rank, process, on_lost), daemon=True).start()
 
     def _watch(
@@ -128,29 +191,33 @@ class Followers:
             on_lost(f"The process of device {rank} ended with code {code}; see the log above.")
 
     def send_sizes(self, sizes: Any) -> None:
-        for process in self._processes:
-            _write(process, _line(sizes))
+        self._send(_as_json(sizes))
 
     def send_step(self, bucket: int, rows: int, step: Words) -> None:
-        message = STEP_HEADER.pack(bucket, rows) + step.tobytes()
+        self._send(STEP_HEADER.pack(bucket, rows) + step.tobytes())
+
+    def relayed(self, messages: Iterator[bytes]) -> Iterator[bytes]:
+        """Rank 0's, on another host."""
+        for message in messages:
+            self._send(message)
+            yield message
+
+    def _send(self, message: bytes) -> None:
+        if self._group and self._group.leads:
+            self._group.send(message)
         for process in self._processes:
-            _write(process, message)
+            write_message(process.stdin, message)
 
     def close(self) -> None:
         self._closing = True
         for process in self._processes:
             process.kill()
             process.communicate()
-        if distributed.is_initialized():
+        # NCCL's clean-up would wait for other hosts, which have yet to hear why.
+        if distributed.is_initialized() and not self._group:
             distributed.destroy_process_group()
         self._folder.cleanup()
 
 
-def _line(fields: Any) -> bytes:
-    return json.dumps(dataclasses.asdict(fields)).encode() + b"\n"
-
-
-def _write(process: subprocess.Popen[bytes], message: bytes) -> None:
-    assert process.stdin
-    process.stdin.write(message)
-    process.stdin.flush()
+def _as_json(fields: Any) -> bytes:
+    return json.dumps(dataclasses.asdict(fields)).encode()

@@ -1,0 +1,15 @@
+# Llama 3.1 405B on two nodes of eight H100s, or else on a v6e slice of eight hosts.
+# It needs the Secret of llama31.yaml, and a chart with a runtime.startupSeconds of some hours.
+apiVersion: arriero.dev/v1alpha1
+kind: InferenceService
+metadata:
+  name: llama31-405b
+spec:
+  model:
+    source: hf://meta-llama/Llama-3.1-405B-Instruct
+    tokenSecretRef: {name: hf-token}
+  hardware:
+    - {kind: gpu, type: h100, count: 16}
+    - {kind: tpu, type: v6e, count: 32}
+  # Create this claim as ReadWriteMany, with 800 GiB. The hosts then share one download.
+  cache: {claimName: llama31-405b}

@@ -1,0 +1,1 @@
+"""One OpenAI-style endpoint for all models. It routes, resumes streams and autoscales."""

@@ -1,0 +1,138 @@
+"""The gateway's routes, and what happens around every request: limits, the log line, draining."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from arriero_gateway import metrics
+from arriero_gateway.buffers import Buffers, WaitingRoom
+from arriero_gateway.call import Call, forwarded_headers, read_call
+from arriero_gateway.catalog import Catalog, FixedCatalog, Model
+from arriero_gateway.errors import GatewayError
+from arriero_gateway.relay import Relay
+from arriero_gateway.reply import HungUpError, Reply
+from arriero_gateway.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_HUNG_UP = 499  # nginx's code, for the log and the metrics.
+
+
+class Gateway:
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._settings = catalog, settings
+        self._buffers = Buffers(settings.buffer_bytes)
+        self._room = WaitingRoom(settings)
+        self._metrics = metrics.Metrics(catalog)
+        self._deadlines: set[asyncio.Timeout] = set()  # One for each request in flight.
+        self._draining = False
+        self.app = web.Application(middlewares=[_in_openais_shape])
+        # Fixed replicas know their own name, and whether it takes a key to read it.
+        models = self._relay if isinstance(catalog, FixedCatalog) else self._models
+        self.app.add_routes(
+            [
+                web.post("/v1/chat/completions", self._relay),
+                web.post("/v1/completions", self._relay),
+                web.get("/v1/models", models),
+                web.get("/v1/models/{id:.+}", models),
+                web.get("/health", self._health),
+                web.get("/metrics", self._scrape),
+            ]
+        )
+
+    async def drain(self) -> None:
+        """Returns when no request is left. Those that take too long get an error."""
+        self._draining = True
+        logger.info("Draining %d requests.", len(self._deadlines))
+        end = asyncio.get_running_loop().time() + self._settings.drain_seconds
+        for deadline in self._deadlines:
+            deadline.reschedule(end)
+        for _ in range(20 * self._settings.drain_seconds + 20):
+            if not self._deadlines:
+                break
+            await asyncio.sleep(0.05)
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self._draining:
+            raise _shutting_down()
+        return web.Response()
+
+    async def _scrape(self, _: web.Request) -> web.Response:
+        headers = {"Content-Type": metrics.CONTENT_TYPE}
+        return web.Response(body=self._metrics.render(), headers=headers)
+
+    async def _models(self, request: web.Request) -> web.Response:
+        if name := request.match_info.get("id"):
+            return web.json_response(_entry(self._catalog.find(name)))
+        entries = [_entry(model) for model in self._catalog.models()]
+        return web.json_response({"object": "list", "data": entries})
+
+    async def _relay(self, request: web.Request) -> web.StreamResponse:
+        started, reply, model, status = time.monotonic(), Reply(request), None, _HUNG_UP
+        # The route's own path: the client's text stays out of logs and of the replica's URL.
+        path = request.path if request.method == "POST" else "/v1/models"
+        try:
+            with contextlib.suppress(HungUpError), self._buffers.lease() as lease:
+                try:
+                    async with self._admitted():
+                        if request.method == "POST":
+                            call = await read_call(request, self._settings.payload_limit, lease)
+                        else:
+                            one = "/any" if request.match_info else ""
+                            call = Call(path + one, forwarded_headers(request))
+                        model = self._catalog.find(call.model)
+                        relay = Relay(model, call, reply, lease, self._room, self._settings)
+                        response = await relay.run()
+                    status = response.status
+                except GatewayError as error:
+                    status, response = error.status, await reply.fail(error)
+                if self._draining:
+                    response.force_close()
+                return response
+            return reply.response
+        finally:
+            if model:
+                model.statuses[status] += 1
+            seconds, name = time.monotonic() - started, model.id if model else "-"
+            logger.info("%s %s %d in %.2f s", path, name, status, seconds)
+
+    @contextlib.asynccontextmanager
+    async def _admitted(self) -> AsyncIterator[None]:
+        if self._draining:
+            raise _shutting_down()
+        if len(self._deadlines) >= (limit := self._settings.max_concurrent_requests):
+            raise GatewayError(429, f"The gateway has {limit} requests in flight; retry.")
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines.add(deadline)
+                try:
+                    yield
+                finally:
+                    self._deadlines.remove(deadline)
+        except TimeoutError:
+            raise _shutting_down() from None
+
+
+def _entry(model: Model) -> dict[str, object]:
+    return {"id": model.id, "object": "model", "created": model.created, "owned_by": "arriero"}
+
+
+def _shutting_down() -> GatewayError:
+    return GatewayError(503, "The gateway is shutting down; retry.")
+
+
+@web.middleware
+async def _in_openais_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except GatewayError as error:
+        return error.response()
+    except web.HTTPClientError as error:
+        routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        refusal = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
+        return refusal.response({"Allow": error.headers["Allow"]} if error.status == 405 else None)

@@ -1,0 +1,71 @@
+"""A model's API key, read from its Secret by name. Nothing lists or watches Secrets."""
+
+import asyncio
+import base64
+import codecs
+import hmac
+import logging
+import time
+
+from arriero_gateway.errors import GatewayError
+from arriero_operator.cluster.kube import ApiError, Kube
+from arriero_operator.names import Json
+
+logger = logging.getLogger(__name__)
+
+_FRESH_SECONDS = 10  # So callers with a wrong key cannot load the API server.
+
+
+class ApiKey:
+    def __init__(self, kube: Kube, namespace: str, reference: Json) -> None:
+        self.reference = reference
+        self._kube, self._namespace = kube, namespace
+        self._value: bytes | None = None
+        self._problem = ""
+        self._outage = False
+        self._reading: asyncio.Task[None] | None = None
+        self._read_at = 0.0
+
+    async def value(self) -> bytes | None:
+        now = time.monotonic()
+        if not self._reading or (self._reading.done() and now - self._read_at > _FRESH_SECONDS):
+            self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
+        if self._value is None or not self._outage:  # In an outage a read may take long.
+            await asyncio.shield(self._reading)  # Others wait for it too.
+        return self._value
+
+    async def keeps_awake(self, awake: bool) -> bool:
+        """Without the key no request can be held. An outage is no reason to wake, though."""
+        return await self.value() is None and (awake or not self._outage)
+
+    async def check(self, authorization: str) -> None:
+        scheme, _, given = authorization.partition(" ")
+        if scheme.lower() == "bearer":
+            if (key := await self.value()) is None:
+                raise GatewayError(
+                    503,
+                    "No replica is ready, and the gateway cannot read the model's API key to hold "
+                    "the request; grant its Secret in the chart's gateway.apiKeySecrets.",
+                )
+            if hmac.compare_digest(given.strip().encode(), key):
+                return
+        advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
+        raise GatewayError(401, advice, "invalid_api_key")
+
+    def _read(self) -> None:
+        name, entry = self.reference["name"], self.reference.get("key", "token")
+        try:
+            secret = self._kube.get("Secret", self._namespace, name) or {}
+            stored = base64.b64decode(secret.get("data", {}).get(entry, ""))
+            self._value = stored.removeprefix(codecs.BOM_UTF8).strip() or None
+            problem = "" if self._value else f"It is missing, or has no {entry}."
+            self._outage = False
+        except Exception as error:  # Such as a credential plugin's.
+            problem = str(error)
+            self._outage = not (isinstance(error, ApiError) and error.is_refusal)
+            if not self._outage:  # Otherwise the last key stands.
+                self._value = None
+        if problem and problem != self._problem:
+            where = self._namespace, name
+            logger.warning("Without the Secret %s/%s its model stays awake. %s", *where, problem)
+        self._problem = problem

@@ -1,0 +1,112 @@
+"""Joins InferenceServices, their Deployments and their EndpointSlices into models."""
+
+from collections.abc import Iterator, Sequence
+
+import aiohttp
+
+from arriero_gateway.catalog import Model
+from arriero_gateway.cluster.model import ClusterModel, Workload
+from arriero_gateway.cluster.watch import Watch
+from arriero_gateway.errors import GatewayError
+from arriero_operator import names
+from arriero_operator.cluster.kube import Kube
+from arriero_operator.cluster.login import connect
+from arriero_operator.names import Json, Key
+
+
+class ClusterCatalog:
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession, default_namespace: str) -> None:
+        self._kube, self._session, self._default_namespace = kube, session, default_namespace
+        self._models: dict[Key, ClusterModel] = {}
+        self._watches: list[Watch] = []
+        # These four are by the name that a model's Deployment and Service have.
+        self._owners: dict[Key, ClusterModel] = {}
+        self._workloads: dict[Key, Workload] = {}
+        self._groups: dict[Key, Workload] = {}
+        self._urls: dict[Key, dict[Key, list[str]]] = {}
+        self._service_of_slice: dict[Key, Key] = {}
+
+    @classmethod
+    async def watching(
+        cls, session: aiohttp.ClientSession, namespaces: Sequence[str] | None, default: str
+    ) -> "ClusterCatalog":
+        """Returns once all is listed: before that, a model would seem not to exist."""
+        catalog = cls(connect(namespaces), session, default)
+        handlers = {
+            names.KIND: catalog.resource_changed,
+            "Deployment": catalog.deployment_changed,
+            "EndpointSlice": catalog.slice_changed,
+        }
+        scopes: Sequence[str | None] = namespaces or [None]
+        catalog._watches = [Watch(kind, at, on) for kind, on in handlers.items() for at in scopes]
+        for watch in catalog._watches:
+            await watch.listed.wait()
+        return catalog
+
+    def find(self, name: object) -> Model:
+        if not isinstance(name, str) or not name:
+            raise GatewayError(400, "Give model as namespace/name.", param="model")
+        namespace, qualified, bare = name.partition("/")
+        key = (namespace, bare) if qualified else (self._default_namespace, name)
+        if model := self._models.get(key):
+            return model
+        message = f"There is no model {'/'.join(key)[:320]}; GET /v1/models lists them."
+        raise GatewayError(404, message, "model_not_found", "model")
+
+    def models(self) -> list[Model]:
+        return [self._models[key] for key in sorted(self._models)]
+
+    def failing_watches(self) -> int:
+        return sum(watch.is_failing for watch in self._watches)
+
+    def resource_changed(self, key: Key, body: Json | None) -> None:
+        child, model = (key[0], names.child_name(key[1])), self._models.get(key)
+        if model and (body is None or body["metadata"]["uid"] != model.owner["uid"]):
+            self._models.pop(key).update(None, ())
+        if body and key not in self._models:
+            self._models[key] = ClusterModel(self._kube, self._session, body["metadata"])
+        self._groups.pop(child, None)
+        if body:
+            self._models[key].set_key(body["spec"].get("apiKeySecretRef"))
+            if groups := Workload.of_groups(body):
+                self._groups[child] = groups
+        self._refresh(child)
+
+    def deployment_changed(self, key: Key, body: Json | None) -> None:
+        self._workloads.pop(key, None)
+        if body:
+            self._workloads[key] = Workload.read(body)
+        self._refresh(key)
+
+    def slice_changed(self, key: Key, body: Json | None) -> None:
+        if service := self._service_of_slice.pop(key, None):
+            del self._urls[service][key]
+            if not self._urls[service]:
+                del self._urls[service]
+        if body:
+            service = key[0], body["metadata"]["labels"].get("kubernetes.io/service-name", "")
+            self._service_of_slice[key] = service
+            self._urls.setdefault(service, {})[key] = list(_ready_urls(body))
+        if service:
+            self._refresh(service)
+
+    def _refresh(self, child: Key) -> None:
+        workload = self._groups.get(child) or self._workloads.get(child)
+        name = workload and workload.metadata["annotations"][names.OWNER_KEY]
+        owner = self._models.get((child[0], name)) if name else None
+        if owner and names.child_name(owner.owner["name"]) != child[1]:
+            owner = None  # A copy of its Deployment.
+        if (before := self._owners.pop(child, None)) and before is not owner:
+            before.update(None, ())
+        if owner:
+            self._owners[child] = owner
+            slices = self._urls.get(child, {}).values()
+            owner.update(workload, sorted({url for urls in slices for url in urls}))
+
+
+def _ready_urls(body: Json) -> Iterator[str]:
+    ports = [port.get("port") for port in body.get("ports") or () if port.get("name") == "http"]
+    form = {"IPv4": "http://{}:{}", "IPv6": "http://[{}]:{}"}.get(body["addressType"])
+    for endpoint in body.get("endpoints") or ():
+        if form and any(ports) and endpoint.get("conditions", {}).get("ready", True):
+            yield form.format(endpoint["addresses"][0], ports[0])

@@ -1,0 +1,140 @@
+"""An InferenceService as the gateway sees it, and the loop that scales it."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+
+import aiohttp
+import pydantic
+
+from arriero_gateway.catalog import Model
+from arriero_gateway.cluster.api_key import ApiKey
+from arriero_gateway.errors import GatewayError
+from arriero_gateway.meter import Meter
+from arriero_gateway.replicas import Replicas
+from arriero_gateway.scaling import Policy
+from arriero_gateway.settings import NAME
+from arriero_operator import drift, names
+from arriero_operator.cluster.kube import ApiError, Kube
+from arriero_operator.names import Json
+from arriero_operator.spec import Autoscaling
+
+logger = logging.getLogger(__name__)
+
+_TICK_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What holds a model's count. Its settings are on it, so no write acts on outdated ones."""
+
+    kind: str
+    metadata: Json
+    replicas: int
+    autoscaling: Autoscaling | None
+
+    @classmethod
+    def read(cls, body: Json) -> "Workload":
+        metadata, autoscaling = body["metadata"], None
+        marks = metadata.get("annotations", {})
+        with contextlib.suppress(KeyError, pydantic.ValidationError):
+            autoscaling = Autoscaling.model_validate_json(marks[names.AUTOSCALING_KEY])
+        kept = {key: metadata[key] for key in ("name", "namespace", "resourceVersion")}
+        kept["ownerReferences"] = metadata.get("ownerReferences", [])
+        kept["annotations"] = {names.OWNER_KEY: marks.get(names.OWNER_KEY)}
+        return cls("Deployment", kept, body["spec"]["replicas"], autoscaling)
+
+    @classmethod
+    def of_groups(cls, resource: Json) -> "Workload | None":
+        """Replicas that span hosts have no Deployment. The operator makes as many as we ask for."""
+        metadata, spec, status = resource["metadata"], resource["spec"], resource.get("status", {})
+        if status.get("placement", {}).get("pool", {}).get("hosts", 1) == 1:
+            return None
+        replicas, autoscaling = spec.get("replicas", 1), None
+        with contextlib.suppress(KeyError, pydantic.ValidationError):
+            autoscaling = Autoscaling.model_validate(spec["autoscaling"])
+            replicas = autoscaling.clamp(status.get(names.WANTED_GROUPS, 1))
+        kept = {key: metadata[key] for key in ("name", "namespace", "resourceVersion")}
+        kept["annotations"] = {names.OWNER_KEY: metadata["name"]}
+        return cls(names.KIND, kept, replicas, autoscaling)
+
+
+class ClusterModel(Model):
+    def __init__(self, kube: Kube, session: aiohttp.ClientSession, metadata: Json) -> None:
+        created = int(datetime.fromisoformat(metadata["creationTimestamp"]).timestamp())
+        super().__init__(f"{metadata['namespace']}/{metadata['name']}", Replicas(session), created)
+        self.owner = {key: metadata[key] for key in ("name", "namespace", "uid")}
+        self._kube = kube
+        self._key: ApiKey | None = None
+        self._workload: Workload | None = None
+        self._autoscaler: asyncio.Task[None] | None = None
+        self._wake = asyncio.Event()
+
+    def set_key(self, reference: Json | None) -> None:
+        if reference != (self._key and self._key.reference):
+            namespace = self.owner["namespace"]
+            self._key = ApiKey(self._kube, namespace, reference) if reference else None
+
+    def update(self, workload: Workload | None, urls: Collection[str]) -> None:
+        if workload and not drift.is_owned({"metadata": workload.metadata}, self.owner):
+            workload = None
+        self._workload = workload
+        self.replicas.update(urls if workload else ())
+        if workload and workload.autoscaling:
+            self._autoscaler = self._autoscaler or asyncio.create_task(self._autoscale())
+            self._wake_if_asleep()
+        elif self._autoscaler:
+            self._autoscaler.cancel()
+            self._autoscaler = None
+
+    async def check_key(self, authorization: str) -> None:
+        if self._key:
+            await self._key.check(authorization)
+
+    def check_expected(self) -> None:
+        if self._workload is None:
+            raise GatewayError(503, f"{self.id} is not deployed; see its status for the reason.")
+        if not (self._workload.replicas or self._workload.autoscaling):
+            raise GatewayError(503, f"{self.id} is stopped; set its replicas, or autoscaling.")
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        with super().holding():
+            self._wake_if_asleep()
+            yield
+
+    def _wake_if_asleep(self) -> None:
+        if self.held and self._workload and not self._workload.replicas:
+            self._wake.set()
+
+    async def _autoscale(self) -> None:
+        policy, meter = Policy(), Meter(self)
+        while True:
+            self._wake.clear()
+            try:
+                await self._scale(policy, meter)
+            except Exception as error:  # Whatever it was, the model must still be woken.
+                # 409 says that it has changed, and the watch is about to say how.
+                if not (isinstance(error, ApiError) and error.code == 409):
+                    logger.warning("Could not scale %s: %s", self.id, error)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._wake.wait()
+
+    async def _scale(self, policy: Policy, meter: Meter) -> None:
+        reading, workload = await meter.read(), self._workload
+        if not (workload and workload.autoscaling):
+            return
+        current = workload.replicas
+        wanted = policy.decide(time.monotonic(), workload.autoscaling, current, reading)
+        if not wanted and self._key and await self._key.keeps_awake(bool(current)):
+            wanted = 1  # Nobody could wake it.
+        if wanted != current:
+            await asyncio.to_thread(
+                self._kube.scale, workload.kind, workload.metadata, wanted, NAME
+            )
+            logger.info("Scaled %s from %d to %d.", self.id, current, wanted)

@@ -1,0 +1,34 @@
+"""The gateway's own errors, in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+
+from aiohttp import web
+
+_TYPES = {429: "rate_limit_error", 502: "server_error", 503: "server_error"}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "1"},
+}
+
+
+class GatewayError(Exception):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error")
+        error = {"message": message, "type": kind, "param": param, "code": code}
+        self._body = json.dumps({"error": error}).encode()
+
+    def response(self, headers: Mapping[str, str] | None = None) -> web.Response:
+        headers = headers or _HEADERS.get(self.status)
+        return web.Response(
+            body=self._body, status=self.status, headers=headers, content_type="application/json"
+        )
+
+    def last_events(self) -> bytes:
+        """For a stream that has begun."""
+        return b"data: %b\n\ndata: [DONE]\n\n" % self._body

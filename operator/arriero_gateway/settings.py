@@ -1,0 +1,17 @@
+"""The gateway's limits, which the chart passes as flags."""
+
+from dataclasses import dataclass
+
+NAME = "arriero-gateway"
+
+
+@dataclass(frozen=True)
+class Settings:
+    hold_seconds: int = 300
+    max_held: int = 128  # As many as the first replica to wake takes by default.
+    max_retries: int = 3
+    stall_seconds: int = 45  # A replica that has nothing to say sends a comment within 30.
+    max_concurrent_requests: int = 4096
+    payload_limit: int = 2_000_000
+    buffer_bytes: int = 512_000_000
+    drain_seconds: int = 90

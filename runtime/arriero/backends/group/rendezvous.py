@@ -1,0 +1,131 @@
+"""How hosts find each other: followers call the leader, and say who they are."""
+
+import contextlib
+import ipaddress
+import json
+import logging
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from arriero import __version__
+from arriero.backends.group.link import Kind, Link, encode
+from arriero.errors import GroupError, OptionError
+
+log = logging.getLogger(__name__)
+
+_HELLO_SECONDS = 5
+_HELLO_BYTES = 1024
+_RETRY_SECONDS = 0.5
+_REMINDER_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Membership:
+    hosts: int
+    index: int
+    coordinator: tuple[str, int]
+    join_seconds: float = 600.0
+    silence_seconds: float = 20.0
+
+    @property
+    def where(self) -> str:
+        host, port = self.coordinator
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(membership: Membership) -> socket.socket:
+    """On every address, as the leader's name may not resolve yet, unless that name is loopback."""
+    host, port = membership.coordinator
+    local = host.lower() == "localhost"
+    with contextlib.suppress(ValueError):
+        local = ipaddress.ip_address(host).is_loopback
+    both = not local and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host * local, port), family=family, dualstack_ipv6=both)
+    except OSError as error:
+        raise OptionError(
+            f"Cannot listen on port {port} ({error.strerror}); change --coordinator."
+        ) from error
+
+
+def admit(
+    listener: socket.socket, membership: Membership, joined: Callable[[int, Link], None]
+) -> None:
+    """Returns when every follower has joined. Other callers are turned away, and change nothing."""
+    missing, clock = set(range(1, membership.hosts)), _Clock(membership)
+    listener.settimeout(_RETRY_SECONDS)
+    with listener:
+        while missing:
+            clock.check(f"host {', '.join(map(str, sorted(missing)))}")
+            try:
+                connection, _ = listener.accept()
+                link = Link(connection, _HELLO_SECONDS)
+            except OSError:
+                continue
+            try:
+                hello = json.loads(link.receive(_HELLO_BYTES)[1])
+                version, hosts, index = hello["version"], hello["hosts"], int(hello["index"])
+            except (ConnectionError, ValueError, LookupError, TypeError, ArithmeticError):
+                link.close()
+                continue
+            if version != __version__:
+                refusal = f"Host 0 runs Arriero {__version__}; install that on every host."
+            elif hosts != membership.hosts:
+                refusal = f"Host 0 has --hosts {membership.hosts}; give that to every host."
+            elif index not in missing:
+                refusal = f"Host {index} has joined already; give each host its own --host-index."
+            else:
+                missing.remove(index)
+                link.send(Kind.DATA)
+                joined(index, link)
+                continue
+            log.warning("Turned away %s: %s", link.peer_address, refusal)
+            link.send(Kind.FAILED, refusal.encode())
+            link.close()
+
+
+def call(membership: Membership) -> Link:
+    """Keeps trying, as hosts start in any order."""
+    hello = {"version": __version__, "hosts": membership.hosts, "index": membership.index}
+    clock = _Clock(membership)
+    while True:
+        link = None
+        try:
+            connection = socket.create_connection(membership.coordinator, _HELLO_SECONDS)
+            link = Link(connection, max(1, round(clock.left)))  # The leader may be importing.
+            link.send(Kind.DATA, encode(hello))
+            kind, answer = link.receive(_HELLO_BYTES)
+        except (OSError, UnicodeError) as error:
+            if link:
+                link.close()
+            clock.check(f"host 0 ({getattr(error, 'strerror', None) or error})")
+            time.sleep(_RETRY_SECONDS)
+            continue
+        if kind is Kind.FAILED:
+            raise OptionError(answer.decode(errors="replace"))
+        return link
+
+
+class _Clock:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._remind_at = time.monotonic()
+        self._deadline = self._remind_at + membership.join_seconds
+
+    @property
+    def left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def check(self, whom: str) -> None:
+        where, limit = self._membership.where, self._membership.join_seconds
+        if self.left < 0:
+            raise GroupError(
+                f"Gave up after {limit:g} s on {whom} at {where}; see its log, give every host "
+                "the same --coordinator, or raise --join-timeout."
+            )
+        if time.monotonic() >= self._remind_at:
+            log.info("Waiting for %s at %s", whom, where)
+            self._remind_at = time.monotonic() + _REMINDER_SECONDS
