@@ -26,13 +26,11 @@ def build(archives: Path, with_jax: bool) -> None:
     if base not in _buildah("images", "--format", "{{.Name}}:{{.Tag}}").split():
         _build_base(base)
 
-    # The Makefile's own environment, as .venv has no pip.
-    with_pip = max(map(str, CACHE.glob("uv-*/bin/python")), default=sys.executable)
-    script = [with_pip, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
+    script = [sys.executable, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
     # Not through `run`, which would hide its progress.
     compiled = subprocess.run([*script, "--portable", "--quick"], stdout=subprocess.PIPE, text=True)
     if compiled.returncode:
-        raise SetupError("The images need llama.cpp, which did not compile.")
+        raise SetupError("The images need llama-cpp-python's wheel, and there is none.")
     say("Building the operator and runtime images (the first time takes a few minutes)")
     settings = {
         "BUILDER": "buildah",

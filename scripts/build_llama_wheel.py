@@ -1,6 +1,6 @@
 """Compile llama-cpp-python into a wheel, once, and print the wheel's path.
 
-Runs before any dependency is installed, so it uses the standard library and pip alone.
+Runs before any dependency is installed, so it uses the standard library alone.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 import tomllib
+import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -54,13 +55,17 @@ def cpu_features() -> str:
 
 
 def compile_wheel(version: str, flags: list[str], script: str, folder: Path) -> None:
+    if not os.environ.get("CXX") and not any(map(shutil.which, ["c++", "g++", "clang++"])):
+        sys.exit("llama.cpp needs a C++17 compiler, and none is on PATH. Install g++, or set CXX.")
     print(f"Compiling llama.cpp (llama-cpp-python {version}). This happens once.", file=sys.stderr)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         override = Path(scratch, "override.cmake")
         override.write_text(script)
         cmake_args = ["-DLLAVA_BUILD=OFF", f"-DCMAKE_PROJECT_INCLUDE={override}", *flags]
-        command = [sys.executable, "-m", "pip", "wheel", "-v", "--no-deps", "--no-cache-dir"]
+        # The Python that runs this may have no pip: uv leaves it out of an environment.
+        venv.create(f"{scratch}/venv", symlinks=True, with_pip=True)
+        command = [f"{scratch}/venv/bin/pip", "wheel", "-v", "--no-deps", "--no-cache-dir"]
         command += ["--no-binary", "llama-cpp-python", "-w", f"{scratch}/wheel"]
         run_with_progress(
             [*command, f"llama-cpp-python=={version}"],
@@ -90,7 +95,7 @@ def run_with_progress(command: list[str], env: dict[str, str]) -> None:
                     print(f"  {percent:3}%  {time.monotonic() - started:4.0f} s", file=sys.stderr)
     if process.returncode:
         sys.stderr.writelines(output[-40:])
-        sys.exit("llama.cpp did not compile. It needs a C and C++17 compiler; see the lines above.")
+        sys.exit("llama-cpp-python could not be built, for the reason in the lines above.")
 
 
 def main() -> None:
