@@ -8,42 +8,33 @@ import importlib.metadata
 import json
 import sys
 
+import numpy as np
 from jax.experimental import topologies
+from jax.sharding import Mesh
 
-from arriero.backends.jax import loader, programs
-from arriero.backends.loading import Sizes
-from arriero.model import memory
+from arriero.backends.jax import programs
+from arriero.backends.jax.plan import AXIS
 from arriero.model.cache import write_atomically
-from arriero.model.config import parse_config
-from arriero.model.rope import RopeOverride
+from tests.jax_backend.tpu_cases import Case
 from tests.support.jax_backend import PROGRAMS
-from tests.support.llamas import facts_of
 
 
-def main(case):
-    devices = topologies.get_topology_desc(platform="tpu", topology_name=case["topology"]).devices
-    config = parse_config(case["config"], RopeOverride())
-    facts = memory.stored_as(facts_of(case["config"]), case["weight_type"])
-    sizes = Sizes(context_tokens=8192)
-    available = int(case["device_bytes"] * memory.USABLE_DEVICE_SHARE)
-    tuning = loader.TUNING["tpu"]
-    plan = loader.make_plan(
-        config, facts, "tpu", devices[: case["chips"]], available, sizes, tuning
-    )
-
+def main(fields, program, bucket):
+    case = Case(**fields)
+    topology = f"{case.generation}:{case.topology}"
+    devices = topologies.get_topology_desc(platform="tpu", topology_name=topology).devices
+    plan = case.plan(Mesh(np.array(devices[: case.chips]), (AXIS,)))
     shapes = plan.shapes
-    if case["program"] == "sample":
-        report = compile_once(programs.lower_sample(plan, shapes.output_buckets[-1]), case)
+    if program == "sample":
+        lowered = programs.lower_sample(plan, shapes.output_buckets[bucket])
     else:
-        report = compile_once(
-            programs.lower_forward(plan, shapes.token_buckets[case["bucket"]]), case
-        )
-    print(json.dumps(report | {"kv_tokens": shapes.capacity.total_tokens}))
+        lowered = programs.lower_forward(plan, shapes.token_buckets[bucket])
+    print(json.dumps(compile_once(lowered, topology) | {"kv_tokens": shapes.capacity.total_tokens}))
 
 
-def compile_once(lowered, case):
+def compile_once(lowered, topology):
     """JAX's own cache cannot load a program without the device, so this keeps the report."""
-    key = [lowered.as_text(), case["topology"], importlib.metadata.version("libtpu")]
+    key = [lowered.as_text(), topology, importlib.metadata.version("libtpu")]
     path = PROGRAMS / "tpu" / hashlib.sha256(json.dumps(key).encode()).hexdigest()
     if not path.exists():
         program = lowered.compile()
@@ -59,4 +50,4 @@ def compile_once(lowered, case):
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(*json.loads(sys.argv[1]))

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AbstractMesh, Mesh
 
 from arriero.backends import host
 from arriero.backends.contract import Backend, Chunk, Description, Sampling
@@ -84,8 +84,9 @@ def load(
     if group:
         group.agree({"devices": len(own), "weights in": weight_type, "JAX": jax.__version__})
         available = group.least(available)
+    mesh = Mesh(np.array(devices), (AXIS,))
     # From the headers, before any long download.
-    plan = make_plan(config, facts, kind, devices, available, sizes, tuning)
+    plan = make_plan(config, facts, kind, mesh, available, sizes, tuning, mesh.is_multi_process)
     checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
@@ -126,26 +127,28 @@ def make_plan(
     config: ModelConfig,
     facts: ModelFacts,
     kind: DeviceKind,
-    devices: Sequence[Any],
+    mesh: Mesh | AbstractMesh,
     available: int,
     sizes: Sizes,
     tuning: Tuning,
+    spans_hosts: bool,
 ) -> Plan:
     """`facts` are those of the weights as they are served, and `available` is on each device."""
     # Attention here has no window, which is right only inside it.
     longest = min(config.context_length, config.sliding_window or config.context_length)
-    needs = memory.jax_needs(facts, kind, len(devices), sizes.outputs, sizes.step_tokens)
+    needs = memory.jax_needs(facts, kind, mesh.size, sizes.outputs, sizes.step_tokens)
     capacity = paged_capacity(
         needs, available, longest, sizes, kind, tuning.page_tokens, _MAX_PAGES_PER_SEQUENCE
     )
     return Plan(
         config,
         Shapes(capacity, tuning.least_bucket, tuning.bucket_growth),
-        Mesh(np.array(devices), (AXIS,)),
+        kind,
+        mesh,
         dtype=_DTYPES[memory.compute_type(facts.weight_type, kind)],
         frequencies=tuple(config.rope.frequencies(config.head_dim)),
         int8=facts.weight_type == "INT8",
-        ragged_kernel=kind == "tpu",
+        spans_hosts=spans_hosts,
         stacked=tuning.stacked,
     )
 

@@ -94,7 +94,7 @@ def _project(plan: Plan, x: Array, own: Tree, summed: bool = False) -> Array:
 
 
 def _matmul(plan: Plan, x: Array, weight: Array) -> Array:
-    if plan.mesh.devices.flat[0].platform != "cpu":
+    if plan.kind != "cpu":
         return einsum("ti,oi->to", x, weight)
     # XLA's CPU kernel is nearly twice as fast with the weights on the left. The barrier keeps the
     # compiler from swapping them back.

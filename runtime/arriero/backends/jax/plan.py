@@ -6,12 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from arriero.backends.paged.layout import Shapes
 from arriero.model.config import ModelConfig
 from arriero.model.heads import HeadLayout
+from arriero.model.memory import DeviceKind
 
 AXIS = "model"
 Tree = dict[str, Any]
@@ -26,12 +27,13 @@ FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj
 class Plan:
     config: ModelConfig
     shapes: Shapes
-    mesh: Mesh
+    kind: DeviceKind
+    mesh: Mesh | AbstractMesh
+    """With an abstract one, programs can be lowered for devices that are not here."""
     dtype: str
     frequencies: tuple[float, ...]
     int8: bool = False
-    ragged_kernel: bool = False
-    """The TPU's, in place of plain XLA."""
+    spans_hosts: bool = False
     stacked: bool = False
     """Layers are one array each and run in a loop, which compiles in a fraction of the time. A CPU
     would copy each layer's matrices out of the stack, so there they are apart and unrolled."""
@@ -39,6 +41,11 @@ class Plan:
     @property
     def devices(self) -> int:
         return int(self.mesh.size)
+
+    @property
+    def ragged_kernel(self) -> bool:
+        """The TPU's attention, in place of plain XLA."""
+        return self.kind == "tpu"
 
     @cached_property
     def heads(self) -> HeadLayout:

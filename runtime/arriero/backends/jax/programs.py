@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import AbstractMesh
 from jax.stages import Lowered
 
 from arriero.backends.contract import MAX_LOGIT_BIASES
@@ -58,7 +59,7 @@ def lower_sample(plan: Plan, rows: int) -> Lowered:
     ) -> tuple[Array, Array, Array]:
         logits = model.logits(plan, head, hidden[:rows])
         full = sampling.sample(logits, packing.parts(options), biases, masks, history)
-        if plan.mesh.is_multi_process:  # Unlike processors may round a draw to different tokens.
+        if plan.spans_hosts:  # Unlike processors may round a draw to different tokens.
             full = lax.psum(jnp.where(lax.axis_index(AXIS) == 0, full, 0), AXIS)
         return jnp.pad(full[:, 0].clip(0), (0, len(hidden) - rows)), full[:, :2], full
 
@@ -77,6 +78,9 @@ def _lower(
     on_each_device = jax.shard_map(
         function, mesh=plan.mesh, in_specs=specs(inputs), out_specs=outputs, check_vma=False
     )
+    platforms = (plan.kind,) if isinstance(plan.mesh, AbstractMesh) else None
     # Pallas asks the mesh what kind of device it compiles for.
     with jax.sharding.use_abstract_mesh(plan.mesh.abstract_mesh):
-        return jax.jit(on_each_device, donate_argnums=donated).lower(*inputs)
+        traced = jax.jit(on_each_device, donate_argnums=donated).trace(*inputs)
+        lowered: Lowered = traced.lower(lowering_platforms=platforms)
+    return lowered

@@ -1,0 +1,106 @@
+"""The real step at Llama 3.1's true sizes, lowered for TPUs, which needs no libtpu.
+
+This covers tracing, sharding and Pallas. What the TPU compiler accepts, and the temporary memory
+that it takes, only test_tpu_compiler.py can show.
+"""
+
+import math
+import re
+from dataclasses import dataclass
+
+import pytest
+
+from arriero.model import memory
+from tests.jax_backend.tpu_cases import CASES, ODD_HEADS
+from tests.support.jax_backend import devices
+
+DEVICE_KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
+WIDTHS = {"bf16": 2, "f32": 4, "i32": 4, "i8": 1, "ui8": 1}
+
+
+@dataclass(frozen=True)
+class Argument:
+    shape: tuple
+    """Of one device's share."""
+    dtype: str
+    donated: bool
+
+    @property
+    def size(self):
+        return math.prod(self.shape) * WIDTHS[self.dtype]
+
+    @property
+    def type(self):
+        return f"tensor<{'x'.join(map(str, self.shape))}x{self.dtype}>"
+
+
+@dataclass(frozen=True)
+class Program:
+    text: str
+    arguments: list
+
+    @property
+    def kernel_calls(self):
+        """The types of each one's operands."""
+        call = r'@tpu_custom_call\(.*kernel_name = "ragged_paged_attention_kernel".* : \((.*)\) ->'
+        return [operands.split(", ") for operands in re.findall(call, self.text)]
+
+
+def lower(case, program="forward", bucket=-1):
+    devices()
+    from jax.sharding import AbstractDevice, AbstractMesh
+
+    from arriero.backends.jax import programs
+    from arriero.backends.jax.plan import AXIS
+
+    chip = AbstractDevice(DEVICE_KINDS[case.generation], num_cores=1, platform="tpu")
+    plan = case.plan(AbstractMesh((case.chips,), (AXIS,), abstract_device=chip))
+    if program == "sample":
+        lowered = programs.lower_sample(plan, plan.shapes.output_buckets[bucket])
+    else:
+        lowered = programs.lower_forward(plan, plan.shapes.token_buckets[bucket])
+    text = lowered.as_text()
+    assert f"mhlo.num_partitions = {case.chips} " in text
+    signature = re.search(r"public @main\((.*)\) ->", text)[1]
+    return Program(text, [argument(each, case.chips) for each in signature.split("%arg")[1:]])
+
+
+def argument(text, chips):
+    """From the program's own text, as in `tensor<8x4xbf16> {... [{"model"}, {}]>}`."""
+    *sizes, dtype = re.search(r"tensor<(\w+)>", text)[1].split("x")
+    axes = re.findall(r"\{(.*?)\}", re.search(r"#sdy.sharding<@mesh, \[(.*?)\]", text)[1])
+    shape = (int(n) // (chips if split else 1) for n, split in zip(sizes, axes, strict=True))
+    # With one device JAX pairs a donor with its output. With more it leaves that to the compiler.
+    return Argument(tuple(shape), dtype, "tf.aliasing_output" in text or "buffer_donor" in text)
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_step_has_the_kernel_donates_its_cache_and_fits_as_the_operator_expects(case):
+    placement, needs = case.placement, case.needs
+    assert placement.pool.count == case.chips
+    forward, sample = lower(case), lower(case, "sample")
+
+    kv, tokens = (each for each in forward.arguments if each.donated)
+    [operands] = forward.kernel_calls  # One, as the layers are a loop.
+    assert operands[-1] == kv.type  # The whole cache: a slice of it would be a copy.
+    pages, page_tokens = tokens.shape
+    assert kv.size == needs.per_token * pages * page_tokens
+    # One page more than the operator counts, which padding is written to.
+    assert (pages - 1) * page_tokens == placement.kv_cache_tokens
+
+    head = sample.arguments[0]  # Not tied, so only sampling takes it.
+    held = sum(each.size for each in forward.arguments) + head.size
+    assert held - kv.size == pytest.approx(needs.weights, rel=0.01)
+    assert held < placement.pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE
+
+
+@pytest.mark.parametrize(("name", "sums"), [("70B on v6e-8", 0), ("70B on v5e-16", 1)])
+def test_only_a_slice_of_several_hosts_agrees_on_each_draw(name, sums):
+    assert lower(CASES[name], "sample").text.count("stablehlo.all_reduce") == sums
+
+
+def test_heads_that_the_kernel_cannot_take_are_padded_in_the_smallest_bucket():
+    program = lower(ODD_HEADS, bucket=0)
+    kv, _ = (each for each in program.arguments if each.donated)
+    assert kv.shape[2:] == (8, 128)  # From three pairs of 64.
+    assert [operands[-1] for operands in program.kernel_calls] == [kv.type]

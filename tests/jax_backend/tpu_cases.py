@@ -1,0 +1,74 @@
+"""Llama 3.1's true sizes on TPUs, placed by the operator and planned by the runtime.
+
+test_tpu_lowering.py lowers these steps, and test_tpu_compiler.py compiles the same ones.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from arriero.backends.loading import Sizes
+from arriero.model import memory
+from arriero.model.config import parse_config
+from arriero.model.rope import RopeOverride
+from tests.operator.world import World
+from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, LLAMA31_405B, facts_of
+from tests.support.nodes import tpu, tpu_slice
+
+
+@dataclass(frozen=True)
+class Case:
+    config: dict
+    generation: str
+    chips: int
+    weight_type: str = "BF16"
+
+    @property
+    def topology(self):
+        return {8: "2x4", 16: "4x4", 32: "4x8"}.get(self.chips, "2x2")
+
+    @cached_property
+    def facts(self):
+        return memory.stored_as(facts_of(self.config), self.weight_type)
+
+    @cached_property
+    def placement(self):
+        if self.chips > 8:
+            nodes = tpu_slice(self.generation, self.topology, "slice")
+        else:
+            nodes = [tpu(self.generation, self.chips)]
+        model = {"source": "hf://a/b", "quantization": self.weight_type}
+        return World(*nodes).place(facts=facts_of(self.config), model=model).placement
+
+    @property
+    def needs(self):
+        """The operator's estimate, for each chip."""
+        return memory.needs_on(self.facts, "jax", "tpu", self.chips, memory.DEFAULT_SLOTS)
+
+    def plan(self, mesh):
+        from arriero.backends.jax import loader
+
+        pool = self.placement.pool
+        return loader.make_plan(
+            parse_config(self.config, RopeOverride()),
+            self.facts,
+            "tpu",
+            mesh,
+            int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE),
+            Sizes(context_tokens=self.placement.context_tokens),
+            loader.TUNING["tpu"],
+            spans_hosts=pool.hosts > 1,
+        )
+
+
+CASES = {
+    "8B on v5e-4": Case(LLAMA31_8B, "v5e", 4),
+    "8B on v6e-1": Case(LLAMA31_8B, "v6e", 1),
+    "70B on v6e-8": Case(LLAMA31_70B, "v6e", 8),
+    "8B in int8 on v5e-1": Case(LLAMA31_8B, "v5e", 1, "INT8"),
+    "70B on v5e-16": Case(LLAMA31_70B, "v5e", 16),
+    "405B in int8 on v6e-32": Case(LLAMA31_405B, "v6e", 32, "INT8"),
+}
+# Heads of size 64, and three KV heads: the kernel can take neither as they are.
+ODD_HEADS = Case(
+    LLAMA31_8B | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}, "v5e", 1
+)
