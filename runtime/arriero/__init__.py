@@ -1,3 +1,3 @@
 """Arriero's model-serving runtime."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -1,14 +1,16 @@
-"""Installed as users install it, away from the checkout, it serves."""
+"""Installed as users install it, away from the checkout, it serves, or says what to install."""
 
 import importlib.metadata
 import json
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import pytest
 
-from tests.support.process import BIN, Serving
+from tests.support.checkpoints import make_tiny
+from tests.support.process import BIN, Serving, arriero, refusal
 from tests.support.router import Shard
 
 ROOT = Path(__file__).parents[2]
@@ -36,14 +38,19 @@ def from_git(folder):
     return f"git+{folder.as_uri()}"
 
 
+def install(folder, *packages):
+    venv = folder / "venv"
+    run(BIN / "uv", "venv", "--python", BIN / "python", venv, cwd=folder)
+    run(BIN / "uv", "pip", "install", "--python", venv, *packages, cwd=folder)
+    return venv
+
+
 @pytest.mark.parametrize("source", [from_wheel, from_git])
 def test_an_installed_copy_converts_and_serves(source, smollm, tmp_path):
     # The wheel that `make setup` compiled spares a second compilation.
     origin = importlib.metadata.distribution("llama-cpp-python").read_text("direct_url.json")
     packages = [f"arriero[llamacpp] @ {source(tmp_path / 'source')}", json.loads(origin)["url"]]
-    venv = tmp_path / "venv"
-    run(BIN / "uv", "venv", "--python", BIN / "python", venv, cwd=tmp_path)
-    run(BIN / "uv", "pip", "install", "--python", venv, *packages, cwd=tmp_path)
+    venv = install(tmp_path, *packages)
     assert not list(venv.glob("lib/*/site-packages/torch"))
 
     launcher = [venv / "bin/arriero"]
@@ -53,3 +60,48 @@ def test_an_installed_copy_converts_and_serves(source, smollm, tmp_path):
         with Shard(server.grpc) as shard:
             assert shard.generate("1, 2, 3, 4,", 3)[-1].generated_text.text == " 5,"
     run(venv / "bin/text-generation-server", "--help", capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def bare(tmp_path_factory):
+    """The folder of the commands, installed with no extras."""
+    folder = tmp_path_factory.mktemp("bare")
+    return install(folder, from_wheel(folder / "source"), "--compile-bytecode") / "bin"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+def test_with_no_extras_every_command_helps_or_says_what_to_install(bare):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for name, target in project["scripts"].items():
+        if target.startswith("arriero."):
+            assert "Usage" in arriero("--help", program=bare / name).stdout
+        else:
+            assert "pip install '.[operator]'" in refusal("--help", program=bare / name)
+
+
+@pytest.mark.parametrize(
+    ("command", "extra"),
+    [
+        ("arriero serve", "llamacpp"),
+        ("arriero serve --backend=jax", "jax"),
+        ("arriero serve --backend=torch", "torch"),
+        ("arriero serve --backend=torch-xla", "xla"),
+        ("arriero convert --output=tiny.gguf", "llamacpp"),
+        ("text-generation-server serve --uds-path=shard", "llamacpp"),
+    ],
+)
+def test_a_missing_backend_is_named_with_its_install_command(command, extra, bare, tiny, tmp_path):
+    name, *words = command.split()
+    env = {"ARRIERO_PORT": 0, "ARRIERO_GRPC_PORT": 0, "ARRIERO_DEVICE": "cpu"}
+    env["ARRIERO_CACHE_DIR"] = tmp_path
+    line = refusal(*words, tiny, program=bare / name, env=env, cwd=tmp_path)
+    assert f"pip install '.[{extra}]'" in line
+
+
+def test_inspecting_needs_no_extra(bare, tiny):
+    report = arriero("inspect", "--json", tiny, program=bare / "arriero").stdout
+    assert json.loads(report)["architecture"] == "llama"

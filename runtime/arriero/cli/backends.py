@@ -19,6 +19,7 @@ from arriero.backends.torch.start import gpu_obstacle, start_torch
 from arriero.cli import entry
 from arriero.cli.options import ONLY_FOR, SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.errors import OptionError
+from arriero.extras import how_to_install
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, text_of
@@ -87,7 +88,7 @@ def _refuse_others_options(options: ServeOptions, backend: str) -> None:
 
 def _obstacle(backend: str) -> str | None:
     if backend == "torch" and not (find_spec("torch") and find_spec("transformers")):
-        return "Arriero's torch extra is not installed"
+        return f"the torch extra is not installed ({how_to_install('torch')})"
     if backend == "torch":
         return gpu_obstacle()
     if backend == "llamacpp":

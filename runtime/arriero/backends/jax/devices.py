@@ -6,13 +6,18 @@ from typing import TYPE_CHECKING
 
 from arriero.backends.group.group import Group
 from arriero.errors import GroupError, OptionError
+from arriero.extras import how_to_install
 from arriero.model.memory import DeviceKind
 
 if TYPE_CHECKING:
     import jax
 
 _PLATFORMS = {"cpu": "cpu", "gpu": "cuda", "tpu": "tpu"}
-_EXTRAS = {"cpu": "Arriero's jax extra", "gpu": "jax[cuda12]", "tpu": "Arriero's tpu extra"}
+_REMEDIES = {
+    "cpu": how_to_install("jax"),
+    "gpu": f"{how_to_install('jax')}, then `pip install 'jax[cuda12]'`",
+    "tpu": how_to_install("tpu"),
+}
 
 
 def start_jax(kind: DeviceKind, group: Group | None = None) -> list["jax.Device"]:
@@ -36,7 +41,7 @@ def start_jax(kind: DeviceKind, group: Group | None = None) -> list["jax.Device"
                 "their drivers and, on TPUs, the TPU_WORKER_* variables."
             ) from error
         raise OptionError(
-            f"JAX cannot use the {kind.upper()} ({error}); install {_EXTRAS[kind]}."
+            f"JAX cannot use the {kind.upper()} ({error}); {_REMEDIES[kind]}."
         ) from error
 
 

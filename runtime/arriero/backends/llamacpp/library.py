@@ -8,12 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from arriero.errors import OptionError
+from arriero.extras import how_to_install
 
 try:
     import llama_cpp.llama_cpp as llama
 except (ImportError, OSError, RuntimeError) as error:
     raise OptionError(
-        f"llama.cpp cannot be loaded ({error}); install Arriero with its llamacpp extra."
+        f"llama.cpp cannot be loaded ({error}); {how_to_install('llamacpp')}."
     ) from error
 
 __all__ = [

@@ -5,6 +5,7 @@ import re
 from typing import TYPE_CHECKING
 
 from arriero.errors import OptionError
+from arriero.extras import how_to_install
 from arriero.model.memory import DeviceKind
 
 if TYPE_CHECKING:
@@ -58,5 +59,5 @@ def start_torch(backend: str, kind: DeviceKind, threads: int, rank: int = 0) -> 
         extra = "xla" if backend == "torch-xla" else "torch"
         raise OptionError(
             f"The {backend} backend cannot use the {kind.upper()} ({error}); "
-            f"install Arriero's {extra} extra."
+            f"{how_to_install(extra)}."
         ) from error

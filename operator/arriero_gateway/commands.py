@@ -1,0 +1,9 @@
+"""The entry point, which is installed with or without the operator extra."""
+
+from arriero_operator.commands import needing_the_extra
+
+
+def gateway() -> None:
+    with needing_the_extra():
+        from arriero_gateway.main import main
+    main()

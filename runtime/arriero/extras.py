@@ -1,0 +1,6 @@
+"""The remedy for a backend that is not installed."""
+
+
+def how_to_install(extra: str) -> str:
+    # By path, as the name "arriero" on a package index is not ours.
+    return f"run `pip install '.[{extra}]'` in a clone of Arriero"
