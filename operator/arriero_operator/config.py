@@ -1,9 +1,15 @@
-"""The operator's own settings, which the chart passes as flags."""
+"""The operator's own settings, which the chart passes as flags and variables."""
 
 from dataclasses import dataclass
 
 # These come before the start-up probe begins to count.
 _SCHEDULE_AND_PULL_SECONDS = 1200
+
+
+def image_variant(kind: str, backend: str) -> str:
+    """The runtime image that has the backend, which may be an accelerator's even for a CPU."""
+    by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
+    return "cuda" if kind == "gpu" else by_backend.get(backend, "cpu")
 
 
 @dataclass(frozen=True)
@@ -34,13 +40,11 @@ class Config:
         return self.startup_seconds + _SCHEDULE_AND_PULL_SECONDS
 
     def image_for(self, kind: str, backend: str) -> str:
-        """The one that has the backend, which may be an accelerator's even for a CPU."""
-        by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
-        suffix = "cuda" if kind == "gpu" else by_backend.get(backend)
-        if suffix is None:
+        variant = image_variant(kind, backend)
+        if variant == "cpu":
             return self.runtime_image
-        given = {"cuda": self.cuda_image, "tpu": self.tpu_image, "xla": self.xla_image}[suffix]
+        given = {"cuda": self.cuda_image, "tpu": self.tpu_image, "xla": self.xla_image}[variant]
         tagged = self.runtime_image.partition("@")[0]  # The CPU image's digest is not theirs.
         if ":" not in tagged.rpartition("/")[2]:
             tagged += ":latest"
-        return given or f"{tagged}-{suffix}"
+        return given or f"{tagged}-{variant}"

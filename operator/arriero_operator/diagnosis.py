@@ -56,9 +56,16 @@ def can_answer(spec: Spec, pods: list[Json], since: datetime) -> bool:
 
 
 def diagnose(
-    deployment: Json, pods: list[Json], was_ready: bool = False, hosts: int = 1
+    deployment: Json,
+    pods: list[Json],
+    was_ready: bool = False,
+    hosts: int = 1,
+    variant: str = "cpu",
 ) -> Verdict:
-    """`was_ready` is whether the last verdict on this very spec was Ready, and `can_answer`."""
+    """`was_ready` is whether the last verdict on this very spec was Ready, and `can_answer`.
+
+    `variant` is that of the runtime's image.
+    """
     wanted = deployment["spec"]["replicas"]
     status = deployment.get("status", {})
     available = status.get("availableReplicas", 0)
@@ -76,7 +83,7 @@ def diagnose(
     # Pods of an earlier spec say nothing about this one.
     digest = pod_state.digest(deployment["spec"]["template"])
     current = [p for p in pods if pod_state.digest(p) == digest and not pod_state.is_leaving(p)]
-    causes = [cause for pod in current if (cause := pod_trouble(pod))]
+    causes = [cause for pod in current if (cause := pod_trouble(pod, variant))]
     failure = pod_state.condition(deployment, "ReplicaFailure")
     if observed and failure.get("status") == "True":
         causes.append(Verdict(Phase.STALLED, "PodsRefused", failure.get("message", "")))
@@ -112,7 +119,7 @@ def with_hindrance(verdict: Verdict, hindrance: Verdict | None) -> Verdict:
     return verdict
 
 
-def pod_trouble(pod: Json) -> Verdict | None:
+def pod_trouble(pod: Json, variant: str = "cpu") -> Verdict | None:
     status = pod.get("status", {})
     if status.get("reason") == "Evicted":
         return Verdict(Phase.TROUBLED, "Evicted", status.get("message", "A pod was evicted."))
@@ -123,14 +130,21 @@ def pod_trouble(pod: Json) -> Verdict | None:
         # An autoscaler or a volume provisioner may be on its way.
         return Verdict(Phase.TROUBLED, "Unschedulable", scheduled.get("message", ""))
     unready = (container for container in pod_state.containers(pod) if not container.get("ready"))
-    return next(filter(None, (_cannot_start(each) or _last_exit(each) for each in unready)), None)
+    causes = (_cannot_start(each, variant) or _last_exit(each) for each in unready)
+    return next(filter(None, causes), None)
 
 
-def _cannot_start(container: Json) -> Verdict | None:
+def _cannot_start(container: Json, variant: str) -> Verdict | None:
     waiting = container.get("state", {}).get("waiting", {})
     reason, detail = waiting.get("reason"), waiting.get("message", "")
     if reason in IMAGE_REASONS:
         advice = "check that it is pushed, and the chart's image and pull secret values"
+        if container["name"] == names.CONTAINER:
+            build = f"make images VARIANTS={variant} REGISTRY=... PUSH=1"
+            advice = (
+                f"this model needs the {variant} variant of the runtime image. Push it with "
+                f"`{build}`, or check the chart's image and pull secret values"
+            )
         message = f"Cannot pull {container['image']}: {advice}. {detail}"
         return Verdict(Phase.STALLED, "ImagePullFailed", message.strip())
     if reason == "CreateContainerConfigError" and "secret" in detail.lower():

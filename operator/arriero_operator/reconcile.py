@@ -9,7 +9,7 @@ from arriero_operator.claims import cache_for_inspection, is_tied_to_one_node, r
 from arriero_operator.cluster.children import Children
 from arriero_operator.cluster.kube import ApiError, Kube
 from arriero_operator.cluster.state import ClusterState
-from arriero_operator.config import Config
+from arriero_operator.config import Config, image_variant
 from arriero_operator.diagnosis import (
     BlockedError,
     Phase,
@@ -162,7 +162,8 @@ class _Reconcile:
             if not exists:
                 self._children.remove(child["kind"], child["metadata"]["name"])
 
-        verdict = diagnose(live, servers, self._stays_ready(spec, servers), pool.hosts)
+        variant = image_variant(pool.kind, demand.backend(pool.kind, pool.hosts))
+        verdict = diagnose(live, servers, self._stays_ready(spec, servers), pool.hosts, variant)
         verdict = with_hindrance(verdict, hindrance)
         return verdict if verdict.phase is Phase.STALLED else self._found.unplaced or verdict
 

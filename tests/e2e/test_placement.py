@@ -174,6 +174,7 @@ def test_ready_turns_false_with_the_pods_own_cause_and_recovers(ns, pools):
         v.get("emptyDir") for v in pod["spec"]["volumes"]
     ]
 
+    messages = {}
     looping = {"restartCount": 3, "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
     for reason, state in {
         "ImagePullFailed": {"state": {"waiting": {"reason": "ImagePullBackOff"}}},
@@ -184,7 +185,8 @@ def test_ready_turns_false_with_the_pods_own_cause_and_recovers(ns, pools):
         pools.report(pod, ready=True)
         ns.wait_for("llm", "Ready", "Serving")
         pools.report(pod, ready=False, **state)
-        ns.wait_for("llm", "Stalled", reason)
+        messages[reason] = ns.wait_for("llm", "Stalled", reason)
+    assert "make images VARIANTS=cuda " in messages["ImagePullFailed"]
 
     ns.kubectl("cordon", node["metadata"]["name"])
     pools.finish(pod)

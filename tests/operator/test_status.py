@@ -3,6 +3,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from arriero_operator import names
+from arriero_operator.config import image_variant
 from arriero_operator.diagnosis import Phase, Verdict, can_answer, diagnose
 from arriero_operator.status import Findings, build_events, build_status
 from tests.operator.world import demand_of
@@ -86,6 +87,30 @@ def test_the_cause_comes_from_the_pods(troubled, phase, reason, words):
     verdict = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), troubled])
     assert (verdict.phase, verdict.reason) == (phase, reason)
     assert words in verdict.message
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "variant"),
+    [
+        ("cpu", "llamacpp", "cpu"),
+        ("cpu", "torch", "cuda"),
+        ("gpu", "llamacpp", "cuda"),
+        ("tpu", "jax", "tpu"),
+        ("tpu", "torch-xla", "xla"),
+    ],
+)
+def test_a_missing_image_is_named_with_the_command_that_builds_it(kind, backend, variant):
+    failing = waiting("ImagePullBackOff")
+    message = diagnose(deployment(), [failing], variant=image_variant(kind, backend)).message
+    assert f"the {variant} variant" in message
+    assert f"make images VARIANTS={variant} " in message
+
+
+def test_we_do_not_offer_to_build_the_image_of_another_container():
+    failing = with_container(name="router", state={"waiting": {"reason": "ErrImagePull"}})
+    verdict = diagnose(deployment(), [failing], variant="cuda")
+    assert verdict.reason == "ImagePullFailed"
+    assert "make images" not in verdict.message
 
 
 @pytest.mark.parametrize("innocent", [exited(digest="old"), exited(ready=True)])
