@@ -5,6 +5,7 @@ import asyncio
 import dataclasses
 import errno
 import logging
+import os
 import sys
 
 from arriero_operator import names
@@ -30,6 +31,15 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog=names.OPERATOR,
         description="Runs InferenceServices. Outside a pod, it uses the cluster in KUBECONFIG.",
+        epilog="ARRIERO_GATEWAY_ENABLED=false refuses InferenceServices that set autoscaling, "
+        "which only the gateway can do. ARRIERO_GUARDED_NAMESPACES lists, with commas, those in "
+        "which another NetworkPolicy says who may reach models.",
+    )
+    # Variables, as the chart sets them for an older operator too, which would refuse a flag.
+    guarded = os.environ.get("ARRIERO_GUARDED_NAMESPACES", "")
+    parser.set_defaults(
+        has_gateway=os.environ.get("ARRIERO_GATEWAY_ENABLED", "").lower() != "false",
+        guarded_namespaces=guarded.replace(",", " ").split(),
     )
     add = parser.add_argument
     add("--runtime-image", help="the image that inspects models, and serves them on a CPU")
@@ -41,12 +51,6 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--hub-endpoint", help="a mirror of the Hugging Face Hub")
     add("--gpu-runtime-class", help="the RuntimeClass of pods on a GPU, where one is needed")
     add("--namespace", dest="namespaces", action="append", help="may be repeated (default: all)")
-    add(
-        "--guarded-namespace",
-        dest="guarded_namespaces",
-        action="append",
-        help="one in which another NetworkPolicy says who may reach models; may be repeated",
-    )
     for name, about in (
         ("startup", "how long a pod may take to load its model"),
         ("unschedulable", "how long pods may have no node before other hardware is tried"),
@@ -60,12 +64,6 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         dest="allow_custom_pods",
         action="store_false",
         help="refuse InferenceServices that set args, podTemplate or tgiRouter",
-    )
-    add(
-        "--no-gateway",
-        dest="has_gateway",
-        action="store_false",
-        help="refuse InferenceServices that set autoscaling, which only the gateway can do",
     )
     add(
         "--health-address",

@@ -35,7 +35,12 @@ def test_the_chart_passes_lint():
 
 @pytest.mark.parametrize(
     ("settings", "words"),
-    [([], "make images"), (["image.registry=r", "allowcustompods=false"], "allowcustompods")],
+    [
+        ([], "make images"),
+        (["image.registry=r", "allowcustompods=false"], "allowcustompods"),
+        # As after `--reuse-values` from a release that had no gateway.
+        (["image.registry=r", "gateway.enabled=true", "gateway.defaultNamespace=null"], "--reset-"),
+    ],
 )
 def test_missing_and_misspelt_values_are_refused(settings, words):
     with pytest.raises(SetupError) as refusal:
@@ -43,12 +48,16 @@ def test_missing_and_misspelt_values_are_refused(settings, words):
     assert words in str(refusal.value).partition("\n")[2]
 
 
-def test_values_reach_the_operator_as_flags_that_it_knows():
+def test_values_reach_the_operator_as_settings_that_it_knows(monkeypatch):
     settings = ["image.registry=r/", "image.pullSecrets={a,b}", "runtime.startupSeconds=60"]
     settings += ["runtime.tpuImage=t", "runtime.gpuRuntimeClass=n", "placement.provisionSeconds=9"]
+    settings += ["networkPolicy.enabled=true", "networkPolicy.modelNamespaces={m}"]
+    settings += ["networkPolicy.guardedNamespaces={g,m}"]
     items = yaml.safe_load_all(template(*settings, "runtime.xlaImage=x"))
     (deployment,) = (item for item in items if item["kind"] == "Deployment")
     [container] = deployment["spec"]["template"]["spec"]["containers"]
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable["value"])
     config = config_from(parse_arguments(container["args"]))
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
     image = f"r/arriero-runtime:{version}"
@@ -56,6 +65,13 @@ def test_values_reach_the_operator_as_flags_that_it_knows():
     assert [config.image_for(*use) for use in uses] == [image, f"{image}-cuda", "t", "x"]
     assert (config.image_pull_secrets, config.gpu_runtime_class) == (("a", "b"), "n")
     assert (config.startup_seconds, config.provision_seconds) == (60, 9)
+    assert (config.guarded_namespaces, config.has_gateway) == (("g", "m"), False)
+
+
+def test_a_list_may_be_left_blank():
+    blank = ["watchNamespaces", "networkPolicy.modelNamespaces", "networkPolicy.guardedNamespaces"]
+    plain = template("image.registry=r")
+    assert template("image.registry=r", *(f"{name}=null" for name in blank)) == plain
 
 
 def test_the_optional_objects_are_valid_and_their_queries_name_real_metrics(ns):

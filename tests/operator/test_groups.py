@@ -46,6 +46,9 @@ def on(kind, **option):
         (FACTS_405B, [h100()], on("gpu"), None),
         (FACTS_405B, [], on("gpu", type="h100", count=16), "16 x h100 on 2 hosts"),
         (FACTS_405B, [], on("tpu", type="v6e", count=32), "32 x v6e on 8 hosts"),
+        (FACTS_70B, [], on("gpu", type="a100", count=16), "16 x a100"),
+        (FACTS_405B, [], on("gpu", type="a100", count=32), "32 x a100 on 4 hosts"),
+        (FACTS_405B, [h100(16)], on("gpu", type="h100", count=16), "16 x h100"),
         (FACTS_8B, [h100()], on("gpu", hosts=2), "2 x h100 on 2 hosts"),
         (FACTS_8B, [cpu(), cpu()], on("cpu", hosts=2), "cpu on 2 hosts"),
     ],
@@ -67,6 +70,12 @@ def test_groups_come_after_single_hosts_of_their_kind(facts, nodes, spec, hardwa
 )
 def test_what_cannot_span_hosts_is_named(demand, words):
     assert words in World(h100(), h100()).place(facts=FACTS_405B, **demand).problem
+
+
+def test_a_declared_host_is_asked_for_while_a_slice_of_the_same_size_is_busy():
+    world = World(*(nodes := tpu_slice("v6e", "2x4", "a")))
+    world.occupy(nodes[0])
+    assert world.hardware(facts=FACTS_70B, **on("tpu", type="v6e", count=8)) == "8 x v6e"
 
 
 def test_services_that_are_placed_together_get_a_whole_slice_each():

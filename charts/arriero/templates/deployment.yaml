@@ -42,17 +42,20 @@ spec:
             {{- range .Values.watchNamespaces }}
             - --namespace={{ . }}
             {{- end }}
-            {{- $policy := .Values.networkPolicy }}
-            {{- $ours := $policy.enabled | ternary (concat $policy.modelNamespaces .Values.watchNamespaces) list }}
-            {{- range concat $ours $policy.guardedNamespaces | uniq }}
-            - --guarded-namespace={{ . }}
-            {{- end }}
             {{- if not .Values.allowCustomPods }}
             - --no-custom-pods
             {{- end }}
-            {{- if not .Values.gateway.enabled }}
-            - --no-gateway
-            {{- end }}
+          {{- /* Newer settings are variables: with image.tag pinned, an older operator would refuse a flag. */}}
+          {{- $policy := .Values.networkPolicy }}
+          {{- $guarded := $policy.guardedNamespaces | default list }}
+          {{- if $policy.enabled }}
+          {{- $guarded = concat $guarded $policy.modelNamespaces .Values.watchNamespaces }}
+          {{- end }}
+          env:
+            - name: ARRIERO_GUARDED_NAMESPACES
+              value: {{ uniq $guarded | join "," | quote }}
+            - name: ARRIERO_GATEWAY_ENABLED
+              value: {{ (.Values.gateway).enabled | default false | quote }}
           ports:
             - name: health
               containerPort: 8080

@@ -17,7 +17,7 @@
   verbs: [list, watch]
 {{- end }}
 
-{{- if .Values.gateway.enabled }}
+{{- if (.Values.gateway).enabled }}
 {{- $name := include "arriero.gateway" . }}
 {{- $grant := dict "home" .Release.Namespace "account" $name "labels" (include "arriero.gatewayLabels" .) }}
 {{- $role := print (include "arriero.global" .) "-gateway" }}

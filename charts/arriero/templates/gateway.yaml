@@ -1,5 +1,8 @@
-{{- if .Values.gateway.enabled }}
+{{- if (.Values.gateway).enabled }}
 {{- $gateway := .Values.gateway }}
+{{- if not $gateway.defaultNamespace }}
+{{- fail "The gateway's default values are missing: upgrade with --reset-then-reuse-values, not --reuse-values." }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:

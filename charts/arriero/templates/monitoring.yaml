@@ -14,7 +14,7 @@ spec:
       interval: {{ .Values.podMonitor.interval }}
       # The namespace of a service's series is that service's own.
       honorLabels: true
-{{- if .Values.gateway.enabled }}
+{{- if (.Values.gateway).enabled }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor

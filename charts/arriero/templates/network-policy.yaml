@@ -16,7 +16,7 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports: [{port: health}]
   {{- end }}
-{{- if .Values.gateway.enabled }}
+{{- if (.Values.gateway).enabled }}
 ---
 # It reaches every model, so it admits only those who may do so themselves.
 apiVersion: networking.k8s.io/v1
@@ -54,7 +54,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       ports: [{port: 8080}, {port: 50051}]
-    {{- if $.Values.gateway.enabled }}
+    {{- if ($.Values.gateway).enabled }}
     - from:
         - namespaceSelector:
             matchLabels:

@@ -19,6 +19,9 @@ AZURE_GPU = "karpenter.azure.com/sku-gpu-name"
 INSTANCE_TYPE = "node.kubernetes.io/instance-type"
 PRODUCT = "nvidia.com/gpu.product"
 
+SLICE_HOST_CHIPS = 4
+USUAL_HOST_GPUS = 8
+
 
 @dataclass(frozen=True)
 class Tpu:
@@ -39,10 +42,9 @@ class Gpu:
     products: tuple[str, ...] = ()
     """In NVIDIA's feature discovery."""
     aws_families: tuple[str, ...] = ()
+    most_per_host: int = USUAL_HOST_GPUS
+    """On the clouds' largest machine."""
 
-
-SLICE_HOST_CHIPS = 4
-USUAL_HOST_GPUS = 8
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}, {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBIC = {4: "2x2x1"}, {8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}
@@ -61,7 +63,11 @@ GPUS = {
     "a10g": Gpu(22_888, (), ("NVIDIA-A10G",), ("g5",)),
     "l40s": Gpu(45_776, (), ("NVIDIA-L40S",), ("g6e",)),
     "a100": Gpu(
-        40_960, ("nvidia-tesla-a100",), ("NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"), ("p4d",)
+        40_960,
+        ("nvidia-tesla-a100",),
+        ("NVIDIA-A100-SXM4-40GB", "NVIDIA-A100-PCIE-40GB"),
+        ("p4d",),
+        most_per_host=16,
     ),
     "a100-80gb": Gpu(
         81_920, ("nvidia-a100-80gb",), ("NVIDIA-A100-SXM4-80GB", "NVIDIA-A100-80GB-PCIe"), ("p4de",)

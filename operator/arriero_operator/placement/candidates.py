@@ -44,7 +44,7 @@ def candidates(demand: Demand, option: HardwareOption, nodes: Sequence[Node]) ->
 
     declared, is_there = None, False
     if option.is_declared:
-        declared, problem = _smallest_fit(demand, option, _imagined(option))
+        declared, problem = _smallest_fit(demand, option, _imagined(option, nodes))
         if problem:
             return Candidates([], [PassedOver(option=str(option), reason=problem)])
         # Its selectors are those that an autoscaler knows, so they stand for the nodes they match.
@@ -62,13 +62,16 @@ def candidates(demand: Demand, option: HardwareOption, nodes: Sequence[Node]) ->
             found.misfits.append(PassedOver(option=str(pool), reason=problem))
         else:
             found.pools.append(pool)
-    if declared and (is_there or all(pool.fraction for pool in found.pools)):
+    whole = [pool for pool in found.pools if not pool.fraction]
+    if declared and (is_there or not whole):
         found.pools.append(declared)
     elif not offers:
         found.misfits.append(PassedOver(option=str(option), reason="no node has it"))
     found.pools.sort(
         key=lambda p: (p.hosts > 1, p.count * (p.device_memory_bytes or 0), p.count, p.id)
     )
+    if declared and whole and not is_there and all(pool.hosts > declared.hosts for pool in whole):
+        found.pools.append(declared)  # While those groups are busy, an autoscaler may make it.
     return found
 
 
@@ -156,11 +159,14 @@ def _is_its_slice(option: HardwareOption, devices: Devices) -> bool:
     return option.count in (None, hosts * devices.count) and option.hosts in (None, hosts)
 
 
-def _imagined(option: HardwareOption) -> Devices:
+def _imagined(option: HardwareOption, nodes: Sequence[Node] = ()) -> Devices:
+    """What one host has, for an option with a type and a count."""
     name, count = option.short_name or "", option.count or 1
     if option.kind == "gpu":
-        most, size = min(count, known.USUAL_HOST_GPUS), known.GPUS[name].mebibytes * MIB
-        return Devices("gpu", known.GPU_RESOURCE, most, name, size, {})
+        gpu = known.GPUS[name]
+        largest = max([gpu.most_per_host, *(offer.count for offer, _ in _offers(option, nodes))])
+        most = count if count <= largest else known.USUAL_HOST_GPUS
+        return Devices("gpu", known.GPU_RESOURCE, most, name, gpu.mebibytes * MIB, {})
     tpu = known.TPUS[name]
     topology = option.topology or tpu.topologies.get(count) or tpu.slices.get(count)
     labels = {known.GKE_TPU: tpu.labels[0], known.GKE_TOPOLOGY: topology or ""}

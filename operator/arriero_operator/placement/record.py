@@ -110,8 +110,10 @@ class Pool(Record):
 
     @property
     def id(self) -> str:
+        """Running pods carry it, so it must not change between releases: they would seem moved."""
         where = self.labels, self.match_type and self.type, self.node_selector
-        return names.digest([self.kind, self.resource, self.count, self.hosts, *where])
+        hosts = [self.hosts] if self.hosts > 1 else []
+        return names.digest([self.kind, self.resource, self.count, *hosts, *where])
 
     def __str__(self) -> str:
         what = f"{self.count} x {self.type or self.kind} {self.fraction or ''}".rstrip()
