@@ -36,7 +36,7 @@ test: setup ## Run the tests that need no cluster
 test-hosts: setup ## Run a model over several processes, as over several hosts
 	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)
 
-test-tpu: setup ## Install libtpu, and compile the JAX step for real TPUs with it
+test-tpu: setup ## Install libtpu, and compile the JAX step for real TPUs with it. Not in CI
 	$(SYNC) --extra tpu
 	$(BIN)/pytest $(PARALLEL) -m libtpu $(ARGS)
 
@@ -107,7 +107,7 @@ demo:
 endif
 
 e2e: setup ## Run the cluster tests, as root: [ONLY=name]
-	$(BIN)/python -m devcluster --jax $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
+	$(BIN)/python -m devcluster --test-images $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
 
 bench-operator: setup ## Time the operator on 1,000 resources, as root
 	$(BIN)/python -m devcluster --parts api-server $(BIN)/python -m benchmarks.operator_scale $(ARGS)
@@ -133,7 +133,9 @@ $(UV):
 	$(SYNC) --extra llamacpp --extra operator --extra jax --extra torch
 	@touch $@
 
+# These tests run on a CPU, so they need no libtpu.
 .venv-xla/.everything: pyproject.toml uv.lock scripts/build_llama_wheel.py | $(UV)
-	UV_PROJECT_ENVIRONMENT=.venv-xla $(SYNC) --no-dev --extra llamacpp --extra xla --group xla-tests
+	UV_PROJECT_ENVIRONMENT=.venv-xla $(SYNC) --no-dev --extra llamacpp --extra xla --group xla-tests \
+	  --no-install-package libtpu
 	wheel=$$($(LLAMA_WHEEL)) && $(UV) pip install --python .venv-xla --no-deps --reinstall "$$wheel"
 	@touch $@

@@ -34,7 +34,9 @@ def main() -> int:
         default="all",
         help="api-server has no controllers, no node and no images",
     )
-    parser.add_argument("--jax", action="store_true", help="also the TPU image, which has JAX")
+    parser.add_argument(
+        "--test-images", action="store_true", help="also the jax image, and earlier releases'"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a shell, unless given")
     arguments = parser.parse_args()
     command = arguments.command or [os.environ.get("SHELL", "sh")]
@@ -49,7 +51,7 @@ def main() -> int:
             tools.install_apt_packages()
             if arguments.parts == "all":
                 os.environ[common.MODEL_VARIABLE] = download_model()
-                images.build(archives, arguments.jax)
+                images.build(archives, arguments.test_images)
         os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
         # A proxy is out of reach in there, and every address is local.
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"

@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 from devcluster.common import CACHE, REGISTRY, ROOT, TAG, SetupError, run, say
+from devcluster.releases import RELEASES, source_of
 
 STORE = CACHE / "images"
 CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
@@ -19,37 +20,44 @@ def base_image() -> str:
     return f"{REGISTRY}/arriero-base:{platform.freedesktop_os_release()['VERSION_CODENAME']}"
 
 
-def build(archives: Path, with_jax: bool) -> None:
+def build(archives: Path, for_tests: bool) -> None:
     """Writes one archive for each image into `archives`."""
     _configure_store()
     base = base_image()
     if base not in _buildah("images", "--format", "{{.Name}}:{{.Tag}}").split():
         _build_base(base)
 
+    names = [base, *_build_from(ROOT, TAG, ["cpu", "jax"] if for_tests else ["cpu"])]
+    for release in RELEASES if for_tests else ():
+        names += _build_from(source_of(release), release, ["cpu"])
+    for number, name in enumerate(names):
+        _buildah("push", name, f"docker-archive:{archives}/{number}.tar:{name}")
+
+
+def _build_from(source: Path, tag: str, variants: list[str]) -> list[str]:
+    """Returns the names of the operator's image and of the runtime's."""
     script = [sys.executable, f"{ROOT}/scripts/build_llama_wheel.py", f"{CACHE}/wheels"]
+    script += ["--portable", "--quick", f"--lock={source}/uv.lock"]
     # Not through `run`, which would hide its progress.
-    compiled = subprocess.run([*script, "--portable", "--quick"], stdout=subprocess.PIPE, text=True)
+    compiled = subprocess.run(script, stdout=subprocess.PIPE, text=True)
     if compiled.returncode:
         raise SetupError("The images need llama-cpp-python's wheel, and there is none.")
-    say("Building the operator and runtime images (the first time takes a few minutes)")
+    say(f"Building the operator and runtime images, as {tag} (the first time takes a few minutes)")
     settings = {
         "BUILDER": "buildah",
         "REGISTRY": REGISTRY,
-        "TAG": TAG,
-        "BASE": base,
+        "TAG": tag,
+        "BASE": base_image(),
         "WHEEL": compiled.stdout.strip(),
-        "VARIANTS": "cpu tpu" if with_jax else "cpu",
+        "VARIANTS": " ".join(variants),
         "PUSH": "",
         "PLATFORM": "",
         # The host's certificates, in case it reaches package indexes through a proxy.
         "BUILD_FLAGS": f"--isolation chroot --pull-never --volume {CA_BUNDLE}:{CA_BUNDLE}:ro",
     }
-    run(ROOT / "scripts/build_images.sh", env=BUILDAH_ENV | settings)
-
-    names = [base, *(f"{REGISTRY}/arriero-{name}:{TAG}" for name in ("operator", "runtime"))]
-    names += [f"{names[-1]}-tpu"] * with_jax
-    for number, name in enumerate(names):
-        _buildah("push", name, f"docker-archive:{archives}/{number}.tar:{name}")
+    run(source / "scripts/build_images.sh", env=BUILDAH_ENV | settings)
+    runtimes = (f"{REGISTRY}/arriero-runtime:{tag}-{variant}" for variant in variants)
+    return [f"{REGISTRY}/arriero-operator:{tag}", *(n.removesuffix("-cpu") for n in runtimes)]
 
 
 def _configure_store() -> None:

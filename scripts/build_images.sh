@@ -19,7 +19,8 @@ fi
 export BUILDAH_LAYERS=true
 
 for variant in ${VARIANTS:=cpu}; do
-  [[ $variant =~ ^(cpu|cuda|tpu|xla)$ ]] || fail "VARIANTS takes cpu, cuda, tpu and xla, not $variant."
+  [[ $variant =~ ^(cpu|cuda|tpu|xla|jax)$ ]] ||
+    fail "VARIANTS takes cpu, cuda, tpu, xla and jax, not $variant."
 done
 
 for variant in operator $VARIANTS; do
@@ -33,7 +34,7 @@ for variant in operator $VARIANTS; do
   flags+=(--tag "$image")
   [[ -z ${BASE:-} ]] || flags+=(--build-arg "BASE=$BASE")
   [[ -z ${PLATFORM:-} ]] || flags+=(--platform "$PLATFORM")
-  if [[ $variant =~ cpu|tpu|xla && -n ${WHEEL:-} ]]; then
+  if [[ $variant =~ cpu|tpu|xla|jax && -n ${WHEEL:-} ]]; then
     [[ -f $WHEEL ]] || fail "WHEEL must be a llama-cpp-python wheel, and $WHEEL is not a file."
     context=$(mktemp -d)
     trap 'rm -rf "$context"' EXIT

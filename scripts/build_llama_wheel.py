@@ -42,8 +42,8 @@ endif()
 """
 
 
-def locked_version() -> str:
-    lock = tomllib.loads((ROOT / "uv.lock").read_text())
+def locked_version(path: Path) -> str:
+    lock = tomllib.loads(path.read_text())
     return next(str(p["version"]) for p in lock["package"] if p["name"] == "llama-cpp-python")
 
 
@@ -105,9 +105,10 @@ def main() -> None:
     parser.add_argument(
         "--quick", action="store_true", help="with --portable: on x86, no kernels but AVX2's"
     )
+    parser.add_argument("--lock", type=Path, default=ROOT / "uv.lock", help="names the version")
     args = parser.parse_args()
 
-    version = locked_version()
+    version = locked_version(args.lock)
     flags = PORTABLE if args.portable else ["-DGGML_NATIVE=ON"]
     script = WITHOUT_COMMON + ONLY_AVX2 * args.quick
     key = [*flags, os.environ.get("CMAKE_ARGS", ""), platform.machine()]

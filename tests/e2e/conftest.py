@@ -45,8 +45,18 @@ def hub(tmp_path_factory):
         "llama/8b-gguf": folder / "gguf",
         "org/tiny": make_tiny(folder / "tiny"),
     }
+    repos["meta-llama/Llama-3.1-8B-Instruct"] = repos["llama/8b"]
     with HubStub(repos, NODE_ADDRESS) as stub:
         yield stub
+
+
+@pytest.fixture
+def show(capsys):
+    def show(text):
+        with capsys.disabled():
+            print(f"\n{text}")
+
+    return show
 
 
 @pytest.fixture

@@ -45,15 +45,6 @@ def cached(ns, tmp_path):
     return {"model": {"source": SOURCE}, "cache": {"claimName": "cache"}, **small}
 
 
-@pytest.fixture
-def show(capsys):
-    def show(text):
-        with capsys.disabled():
-            print(f"\n{text}")
-
-    return show
-
-
 def gateway_log():
     log = SYSTEM.kubectl("logs", f"-lapp.kubernetes.io/name={GATEWAY}", "--tail=-1")
     return "\n".join(line for line in log.splitlines() if " 200 in " not in line)

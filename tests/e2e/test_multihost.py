@@ -4,6 +4,7 @@ import httpx
 import pytest
 
 from arriero_operator import pods
+from devcluster.common import REGISTRY, TAG
 from tests.e2e.cluster import eventually, manifest
 from tests.e2e.test_gateway import ENABLED, GATEWAY, PATH, SYSTEM, kill, servers
 from tests.e2e.test_placement import llama, plan
@@ -17,6 +18,7 @@ BODY = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0, "ignore
 @pytest.fixture(scope="module")
 def chart_flags(hub):
     values = f"runtime.hubEndpoint={hub.url}", "placement.unschedulableSeconds=8"
+    values += (f"runtime.tpuImage={REGISTRY}/arriero-runtime:{TAG}-jax",)  # These run on a CPU.
     return [ENABLED, "--set=gateway.replicas=1", *(f"--set={value}" for value in values)]
 
 

@@ -34,7 +34,7 @@ def complete(http, **options):
 
 @contextlib.contextmanager
 def steady_traffic(http, pause=0.5):
-    """Fails if any request does while the block runs."""
+    """Fails if any request does while the block runs. Gives the list of the answers."""
     answers, failures, stop = [], [], threading.Event()
 
     def send():
@@ -47,7 +47,7 @@ def steady_traffic(http, pause=0.5):
     thread = threading.Thread(target=send)
     thread.start()
     try:
-        yield
+        yield answers
     finally:
         stop.set()
         thread.join()

@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from tests.support.jax_backend import PROGRAMS
+from tests.support.libtpu import tripwire
 from tests.support.process import Serving
 
 
@@ -27,7 +28,8 @@ def on_jax(smollm, tmp_path_factory):
     """Small steps, so that there are few buckets to compile."""
     flags = ["--backend=jax", f"--cache-dir={PROGRAMS}", "--max-batch-size=8"]
     flags += ["--max-batch-prefill-tokens=32"]
-    folder, env = tmp_path_factory.mktemp("uds"), {"JAX_LOG_COMPILES": "1"}
+    folder = tmp_path_factory.mktemp("uds")
+    env = {"JAX_LOG_COMPILES": "1"} | tripwire(folder)
     with serving(smollm, folder, *flags, env=env, ready_seconds=800) as server:
         yield server
 

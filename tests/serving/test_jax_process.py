@@ -1,15 +1,12 @@
 """What holds for the JAX backend as a process."""
 
-import importlib.util
 import re
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import pytest
 
 from tests.jax_backend.test_on_accelerator import check
 from tests.support.checkpoints import make_tiny, to_gguf
 from tests.support.jax_backend import PROGRAMS
+from tests.support.libtpu import TRIPPED, trips, tripwire
 from tests.support.process import BIN, Serving, refusal
 
 COMPILING = re.compile("Compiling |Finished XLA compilation|Compiled ")
@@ -51,13 +48,10 @@ def test_the_check_that_tpu_owners_run(on_jax, oracle):
     check(on_jax, oracle, tolerance=1e-3, repeats=6)
 
 
-@pytest.mark.libtpu
-def test_without_a_tpu_its_library_is_never_loaded(on_jax):
-    """libtpu is what would ask a cloud's metadata server."""
-    assert importlib.util.find_spec("libtpu"), "Without libtpu this test would show nothing."
-    libraries = Path(f"/proc/{on_jax.popen.pid}/maps").read_text()
-    assert "jaxlib" in libraries
-    assert "libtpu" not in libraries
+def test_without_a_tpu_its_library_is_never_loaded(on_jax, tmp_path):
+    left_to_itself = "import jax; jax.devices()"
+    assert trips(left_to_itself, tripwire(tmp_path) | {"JAX_PLATFORMS": ""})
+    assert TRIPPED not in on_jax.log
     assert "no TPU can be opened" in refusal(
         "serve", "a/b", "--device=tpu", "--port=0", "--grpc-port=0"
     )

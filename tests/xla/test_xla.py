@@ -1,7 +1,6 @@
 """What holds only for torch-xla."""
 
 import dataclasses
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
 from arriero.backends.paged.pages import Pages
 from tests.support.checkpoints import TOKENS, make_tiny
+from tests.support.libtpu import TRIPPED, trips, tripwire
 from tests.support.oracle import Oracle
 from tests.support.process import Serving
 from tests.support.ragged import plain_attention
@@ -72,13 +72,15 @@ def test_the_tpu_kernels_inputs_give_torch_xlas_reference_plain_attention(window
 
 
 def test_a_server_answers_and_never_loads_the_tpus_library(tmp_path):
-    folder = make_tiny(tmp_path, "phi3")
+    folder = make_tiny(tmp_path / "model", "phi3")
     expected, lead = Oracle(folder).greedy(TOKENS[:30], 8)
     assert lead > 0.01
     flags = ["--backend=torch-xla", "--max-batch-prefill-tokens=16", f"--cache-dir={tmp_path}"]
-    with Serving(folder, *flags, "--max-batch-size=4") as server:
+    watch = tripwire(tmp_path)
+    assert trips("import torch_xla; torch_xla.device()", watch | {"PJRT_DEVICE": "TPU"})
+    with Serving(folder, *flags, "--max-batch-size=4", env=watch) as server:
         assert server.http.get("/info").json()["backend"] == "torch-xla"
         body = {"prompt": TOKENS[:30], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
         text = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
         assert text == Oracle(folder).tokenizer.decode(expected, skip_special_tokens=True)
-        assert "libtpu" not in Path(f"/proc/{server.popen.pid}/maps").read_text()
+        assert TRIPPED not in server.log
