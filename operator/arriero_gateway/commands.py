@@ -1,6 +1,6 @@
 """The entry point, which is installed with or without the operator extra."""
 
-from arriero_operator.commands import needing_the_extra
+from arriero_operator.extra import needing_the_extra
 
 
 def gateway() -> None:
