@@ -29,7 +29,8 @@ def on_jax(smollm, tmp_path_factory):
     flags = ["--backend=jax", f"--cache-dir={PROGRAMS}", "--max-batch-size=8"]
     flags += ["--max-batch-prefill-tokens=32"]
     folder = tmp_path_factory.mktemp("uds")
-    env = {"JAX_LOG_COMPILES": "1"} | tripwire(folder)
+    # Earlier tests may have set JAX_PLATFORMS, but the server must keep off libtpu by itself.
+    env = {"JAX_LOG_COMPILES": "1", "JAX_PLATFORMS": ""} | tripwire(folder)
     with serving(smollm, folder, *flags, env=env, ready_seconds=800) as server:
         yield server
 

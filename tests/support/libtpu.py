@@ -38,7 +38,8 @@ def tripwire(folder):
     (package / "__init__.py").write_text(_PACKAGE)
     command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", package / "tripwire.so"]
     subprocess.run(command, input=_LIBRARY, text=True, check=True)
-    return {"PYTHONPATH": folder}
+    # The real package, once imported, exports its own path, which the frameworks prefer.
+    return {"PYTHONPATH": folder, "TPU_LIBRARY_PATH": package / "tripwire.so"}
 
 
 def trips(code, env):

@@ -9,7 +9,7 @@ from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
 from arriero.backends.paged.pages import Pages
 from tests.support.checkpoints import TOKENS, make_tiny
-from tests.support.libtpu import TRIPPED, trips, tripwire
+from tests.support.libtpu import NO_CLOUD, TRIPPED, trips, tripwire
 from tests.support.oracle import Oracle
 from tests.support.process import Serving
 from tests.support.ragged import plain_attention
@@ -76,8 +76,8 @@ def test_a_server_answers_and_never_loads_the_tpus_library(tmp_path):
     expected, lead = Oracle(folder).greedy(TOKENS[:30], 8)
     assert lead > 0.01
     flags = ["--backend=torch-xla", "--max-batch-prefill-tokens=16", f"--cache-dir={tmp_path}"]
-    watch = tripwire(tmp_path)
-    assert trips("import torch_xla; torch_xla.device()", watch | {"PJRT_DEVICE": "TPU"})
+    watch = tripwire(tmp_path) | NO_CLOUD | {"PJRT_DEVICE": "TPU"}
+    assert trips("import torch_xla; torch_xla.device()", watch)
     with Serving(folder, *flags, "--max-batch-size=4", env=watch) as server:
         assert server.http.get("/info").json()["backend"] == "torch-xla"
         body = {"prompt": TOKENS[:30], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
