@@ -6,4 +6,5 @@ from arriero_operator.extra import needing_the_extra
 def gateway() -> None:
     with needing_the_extra():
         from arriero_gateway.main import main
-    main()
+
+        main()  # It imports the Kubernetes client late.

@@ -140,7 +140,7 @@ def _cannot_start(container: Json, variant: str) -> Verdict | None:
     if reason in IMAGE_REASONS:
         advice = "check that it is pushed, and the chart's image and pull secret values"
         if container["name"] == names.CONTAINER:
-            build = f"make images VARIANTS={variant} REGISTRY=... PUSH=1"
+            build = f"make images VARIANTS={variant} REGISTRY=... TAG=... PUSH=1"
             advice = (
                 f"this model needs the {variant} variant of the runtime image. Push it with "
                 f"`{build}`, or check the chart's image and pull secret values"

@@ -12,5 +12,5 @@ def needing_the_extra() -> Iterator[None]:
     except ModuleNotFoundError as error:
         sys.exit(
             f"error: This command needs the operator extra ({error}); "
-            "run `pip install '.[operator]'` in a clone of Arriero."
+            "run `pip install '.[operator]'` in a clone of Arriero, or `make setup` for its .venv."
         )

@@ -3,4 +3,7 @@
 
 def how_to_install(extra: str) -> str:
     # By path, as the name "arriero" on a package index is not ours.
-    return f"run `pip install '.[{extra}]'` in a clone of Arriero"
+    advice = f"run `pip install '.[{extra}]'` in a clone of Arriero"
+    if extra in ("llamacpp", "jax", "torch"):
+        advice += ", or `make setup` for its .venv"  # Which has no pip.
+    return advice

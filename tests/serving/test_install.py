@@ -83,6 +83,12 @@ def test_with_no_extras_every_command_helps_or_says_what_to_install(bare):
             assert "pip install '.[operator]'" in refusal("--help", program=bare / name)
 
 
+def test_the_gateway_names_its_extra_when_only_the_kubernetes_client_is_missing(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['kubernetes'] = None")
+    line = refusal("--port=0", program=BIN / "arriero-gateway", env={"PYTHONPATH": tmp_path})
+    assert "pip install '.[operator]'" in line
+
+
 @pytest.mark.parametrize(
     ("command", "extra"),
     [
