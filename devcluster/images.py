@@ -22,14 +22,15 @@ def base_image() -> str:
 
 def build(archives: Path, for_tests: bool) -> None:
     """Writes one archive for each image into `archives`."""
+    releases = {release: source_of(release) for release in RELEASES if for_tests}
     _configure_store()
     base = base_image()
     if base not in _buildah("images", "--format", "{{.Name}}:{{.Tag}}").split():
         _build_base(base)
 
     names = [base, *_build_from(ROOT, TAG, ["cpu", "jax"] if for_tests else ["cpu"])]
-    for release in RELEASES if for_tests else ():
-        names += _build_from(source_of(release), release, ["cpu"])
+    for release, source in releases.items():
+        names += _build_from(source, release, ["cpu"])
     for number, name in enumerate(names):
         _buildah("push", name, f"docker-archive:{archives}/{number}.tar:{name}")
 

@@ -43,6 +43,11 @@ def operator_log():
     return Namespace(OPERATOR_NAMESPACE).kubectl("logs", f"deployment/{RELEASE}-operator")
 
 
+def check_operator_log(log):
+    assert "Traceback" not in log
+    assert "is invalid: [status" not in log  # The CRD and the operator disagree.
+
+
 def allowed(user, verb, resource, namespace="default"):
     command = ["kubectl", "auth", "can-i", verb, resource, f"--as={user}", "-n", namespace]
     answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -4,7 +4,13 @@ import secrets
 import pytest
 
 from devcluster.common import MODEL, MODEL_VARIABLE, NODE_ADDRESS, VALUES_VARIABLE
-from tests.e2e.cluster import Namespace, install_chart, operator_log, uninstall_chart
+from tests.e2e.cluster import (
+    Namespace,
+    check_operator_log,
+    install_chart,
+    operator_log,
+    uninstall_chart,
+)
 from tests.e2e.pools import Pools
 from tests.support.checkpoints import make_tiny
 from tests.support.hub_stub import HubStub
@@ -28,8 +34,7 @@ def chart(chart_flags):
     yield
     log = operator_log()
     uninstall_chart()
-    assert "Traceback" not in log
-    assert "is invalid: [status" not in log
+    check_operator_log(log)
 
 
 @pytest.fixture(scope="session")

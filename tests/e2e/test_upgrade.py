@@ -18,6 +18,7 @@ from tests.e2e.cluster import (
     CHART,
     SOURCE,
     Namespace,
+    check_operator_log,
     eventually,
     manifest,
     operator_log,
@@ -131,6 +132,7 @@ def test_an_upgrade_keeps_what_was_stored_and_fails_no_request(
 
     before = {name: stored(ns, name) for name in ("cached", "smollm2", "llama31")}
     old_pods, files = identities(ns, "replicasets,pods"), weight_files(tmp_path)
+    lasting = identities(ns, "deployments,services,pdb")
     assert {path.suffix for path in files} == {".gguf", ".safetensors"}
     plain, keyed = client(ns, "smollm2"), client(ns, "cached")
     keyed.headers["Authorization"] = "Bearer sesame"
@@ -145,23 +147,25 @@ def test_an_upgrade_keeps_what_was_stored_and_fails_no_request(
     with steady_traffic(plain, 0.2) as answers, steady_traffic(keyed, 0.2) as more:
         # First the chart alone, as with a values file that pins image.tag.
         helm("upgrade", CHART, "--reuse-values")
+        eventually(lambda: tags(Namespace(OPERATOR_NAMESPACE)) == [release])
+        check_operator_log(operator_log())
         # Then the operator, which must leave every pod where it is.
         held_back = f"--set=runtime.image={REGISTRY}/arriero-runtime:{release}"
-        helm("upgrade", CHART, "--reuse-values", f"--set=image.tag={TAG}", held_back)
+        helm("upgrade", CHART, "--reset-then-reuse-values", f"--set=image.tag={TAG}", held_back)
         eventually(lambda: tags(Namespace(OPERATOR_NAMESPACE)) == [TAG])
         for name in before:  # A new generation that asks for nothing, to see it reconciled.
             ns.edit(name, {"rollout": {"strategy": "Auto"}})
             assert ns.get("aisvc", name)["metadata"]["generation"] == 2
         check_settled()
         assert identities(ns, "replicasets,pods") == old_pods
-        assert "Traceback" not in operator_log()
+        check_operator_log(operator_log())
 
         # Last the runtime. No kubelet would start a new pod on the TPU.
         ns.kubectl("delete", "aisvc/llama31", "--cascade=background")
         eventually(lambda: not ns.get("deployment", "llama31") and not pools.pods("llama31"))
         ns.kubectl("delete", "pods", "-larriero.dev/inference-service=llama31", "--force")
         del before["llama31"]
-        lasting = identities(ns, "deployments,services,pdb")
+        lasting = {each for each in lasting if not each[1].startswith("llama31")}
         helm("upgrade", CHART, *values)
         eventually(lambda: tags(ns) == [TAG] * 3, lambda: ns.kubectl("get", "pods"))
         check_settled()
@@ -170,6 +174,6 @@ def test_an_upgrade_keeps_what_was_stored_and_fails_no_request(
     show(f"From {release}: {len(answers) + len(more)} requests, none failed")
     assert identities(ns, "deployments,services,pdb") == lasting
     assert weight_files(tmp_path) == files
-    assert "Traceback" not in operator_log()
+    check_operator_log(operator_log())
     for example in examples.glob("*.yaml"):
         ns.kubectl("apply", "--dry-run=server", "--validate=strict", f"--filename={example}")
