@@ -83,7 +83,7 @@ bench-gpu: setup ## Check and time a GPU on Llama 3.1 8B's shape, with no downlo
 soak: setup ## Load a server for five minutes with clients that hang up
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-.PHONY: crds images demo e2e bench-operator bench-sizing cluster
+.PHONY: crds images demo e2e e2e-setup bench-operator bench-sizing cluster
 
 crds: setup ## Regenerate the CRD from the operator's typed spec
 	$(BIN)/python -m arriero_operator.crd > crds/inferenceservices.yaml
@@ -96,7 +96,7 @@ images: ## Build the images: REGISTRY=... [VARIANTS='cpu cuda tpu xla'] [TAG=...
 CLUSTER ?= $(shell [ "$$(id -u)" = 0 ] && [ -d /sys/fs/cgroup/memory ] && echo private || echo kind)
 
 # The images need the portable wheel, so a new .venv takes that one too.
-demo e2e bench-sizing cluster: PORTABLE = 1
+demo e2e e2e-setup bench-sizing cluster: PORTABLE = 1
 
 ifeq ($(CLUSTER),private)
 demo: .venv/.runtime ## Serve a model from a throwaway cluster: [CLUSTER=private|kind|current]
@@ -108,6 +108,9 @@ endif
 
 e2e: setup ## Run the cluster tests, as root: [ONLY=name]
 	$(BIN)/python -m devcluster --test-images $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
+
+e2e-setup: .venv/.runtime ## Only fetch the cluster's programs and build its images, as root
+	$(BIN)/python -m devcluster --test-images --prepare-only
 
 bench-operator: setup ## Time the operator on 1,000 resources, as root
 	$(BIN)/python -m devcluster --parts api-server $(BIN)/python -m benchmarks.operator_scale $(ARGS)

@@ -37,6 +37,9 @@ def main() -> int:
     parser.add_argument(
         "--test-images", action="store_true", help="also the jax image, and earlier releases'"
     )
+    parser.add_argument(
+        "--prepare-only", action="store_true", help="fill the caches, and start no cluster"
+    )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="a shell, unless given")
     arguments = parser.parse_args()
     command = arguments.command or [os.environ.get("SHELL", "sh")]
@@ -49,9 +52,13 @@ def main() -> int:
         with filelock.FileLock(common.CACHE / "devcluster.lock"):
             programs = tools.install_kubernetes()
             tools.install_apt_packages()
+            names = []
             if arguments.parts == "all":
                 os.environ[common.MODEL_VARIABLE] = download_model()
-                images.build(archives, arguments.test_images)
+                names = images.build(arguments.test_images)
+            if arguments.prepare_only:
+                return 0
+            images.save(names, archives)
         os.environ["PATH"] = f"{programs}:{os.environ['PATH']}"
         # A proxy is out of reach in there, and every address is local.
         os.environ["NO_PROXY"] = os.environ["no_proxy"] = "*"

@@ -20,8 +20,8 @@ def base_image() -> str:
     return f"{REGISTRY}/arriero-base:{platform.freedesktop_os_release()['VERSION_CODENAME']}"
 
 
-def build(archives: Path, for_tests: bool) -> None:
-    """Writes one archive for each image into `archives`."""
+def build(for_tests: bool) -> list[str]:
+    """Returns the images' names."""
     releases = {release: source_of(release) for release in RELEASES if for_tests}
     _configure_store()
     base = base_image()
@@ -31,6 +31,11 @@ def build(archives: Path, for_tests: bool) -> None:
     names = [base, *_build_from(ROOT, TAG, ["cpu", "jax"] if for_tests else ["cpu"])]
     for release, source in releases.items():
         names += _build_from(source, release, ["cpu"])
+    return names
+
+
+def save(names: list[str], archives: Path) -> None:
+    """Writes one archive for each image into `archives`."""
     for number, name in enumerate(names):
         _buildah("push", name, f"docker-archive:{archives}/{number}.tar:{name}")
 

@@ -1,4 +1,5 @@
 import contextlib
+import os
 import socket
 
 import httpx2
@@ -9,6 +10,15 @@ from tests.support.process import BIN, Process
 
 SMALL = ["--max-batch-size=4", "--max-batch-prefill-tokens=4", "--max-total-tokens=256"]
 SMALL += ["--max-batch-total-tokens=1024", "--n-threads=1", f"--cache-dir={PROGRAMS}"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _every_core():
+    """A group's processes start and compile at once, and none of them runs ggml."""
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
+    yield
+    os.sched_setaffinity(0, own)
 
 
 def free_port():
