@@ -97,8 +97,12 @@ class Engine:
         self._worker.add([g for g in generations if g in self._live])
         return generations
 
+    def pause(self, generations: Iterable[Generation]) -> None:
+        """For a client that has fallen behind. Until `resume`, others may take their room."""
+        self._worker.pause(list(generations))
+
     def resume(self, generations: Iterable[Generation]) -> None:
-        """Lets lock-step requests make one more update each."""
+        """Lets paused requests go on, and lock-step ones make one more update each."""
         if self.failure:
             raise UnavailableError(self.failure)
         self._worker.resume(list(generations))

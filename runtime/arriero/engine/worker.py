@@ -73,6 +73,9 @@ class Worker:
     def remove(self, generations: list[Generation]) -> None:
         self._post(self._scheduler.remove, generations)
 
+    def pause(self, generations: list[Generation]) -> None:
+        self._post(lambda generation: setattr(generation, "paused", True), generations)
+
     def resume(self, generations: list[Generation]) -> None:
         self._post(lambda generation: setattr(generation, "paused", False), generations)
 
