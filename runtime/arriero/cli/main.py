@@ -1,5 +1,6 @@
 """The `arriero` command. Each subcommand imports what it needs, so that the others start fast."""
 
+import dataclasses
 import inspect
 import os
 from pathlib import Path
@@ -11,6 +12,7 @@ from arriero import __version__
 from arriero.cli import entry, logs
 from arriero.cli import options as o
 from arriero.cli.bench import bench
+from arriero.errors import ModelError, OptionError
 from arriero.model.memory import DEFAULT_WEIGHT_TYPE
 
 app = entry.new_app("Serves a language model on the hardware that it finds.")
@@ -38,12 +40,16 @@ def serve(**values: Any) -> None:
     """
     from arriero.cli.serve import serve
 
-    if values["api_key"] is None:
-        # The parser takes an empty variable for none, which would leave the server open.
-        values["api_key"] = os.environ.get("ARRIERO_API_KEY")
-    options = o.ServeOptions(**values)
+    options = _with_key(o.ServeOptions(**values))
     logs.set_up_logging(options.log_level, options.json_output)
     serve(options)
+
+
+def _with_key(options: o.ServeOptions) -> o.ServeOptions:
+    """The parser takes an empty variable for none, which would leave the server open."""
+    if options.api_key is not None:
+        return options
+    return dataclasses.replace(options, api_key=os.environ.get("ARRIERO_API_KEY"))
 
 
 # The dataclass is the one list of these options; typer reads it as the command's signature.
@@ -59,10 +65,42 @@ def serve_options(model: str, **given: Any) -> o.ServeOptions:
         for name, value in given.items()
         if value is not None
     ]
+    return _parse([*flags, "--", model])
+
+
+def _parse(arguments: list[str]) -> o.ServeOptions:
     parser = typer.Typer(add_completion=False)
-    parser.command(context_settings=o.ENVIRONMENT)(o.ServeOptions)
-    options: o.ServeOptions = parser([*flags, "--", model], standalone_mode=False)
+    parser.command(context_settings=o.ENVIRONMENT, add_help_option=False)(o.ServeOptions)
+    options: o.ServeOptions = parser(arguments, standalone_mode=False)
     return options
+
+
+@app.command()
+def check(
+    arguments: Annotated[list[str], typer.Argument(help="After --, those of `arriero serve`.")],
+    facts: Annotated[
+        str | None, typer.Option(help="The output of `arriero inspect --json`, to check sizes too.")
+    ] = None,
+    memory: Annotated[
+        int | None, typer.Option(help="Bytes on each device, or on a host without one.", min=0)
+    ] = None,
+    devices: Annotated[int, typer.Option(help="That the model is split over.", min=1)] = 1,
+    output: Annotated[
+        Path | None, typer.Option(help="Also writes a refusal, as JSON, to this file.")
+    ] = None,
+) -> None:
+    """Fails if `arriero serve` would refuse these arguments. It opens no model and no device."""
+    from arriero.cli import check, inspection
+
+    with inspection.reporting_errors_to(output):
+        try:
+            options = _with_key(_parse(arguments))
+        except typer.TyperException as error:
+            raise OptionError(error.format_message()) from None
+        check.check_options(options)
+        if facts:
+            check.check_model(options, check.read_facts(facts), memory, devices)
+    print("Nothing to refuse.")
 
 
 @app.command("inspect", context_settings=o.ENVIRONMENT)
@@ -105,7 +143,6 @@ def convert(
     from arriero.backends import host
     from arriero.backends.llamacpp import conversion
     from arriero.backends.llamacpp.settings import WEIGHT_TYPES, ggml_type_name
-    from arriero.errors import ModelError, OptionError
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
     from arriero.model.rope import RopeOverride
