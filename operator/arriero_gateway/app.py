@@ -9,24 +9,26 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from arriero.net.budget import Budget
 from arriero_gateway import metrics
-from arriero_gateway.buffers import Buffers, WaitingRoom
 from arriero_gateway.call import Call, forwarded_headers, read_call
 from arriero_gateway.catalog import Catalog, FixedCatalog, Model
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.relay import Relay
 from arriero_gateway.reply import HungUpError, Reply
 from arriero_gateway.settings import Settings
+from arriero_gateway.waiting_room import WaitingRoom
 
 logger = logging.getLogger(__name__)
 
 _HUNG_UP = 499  # nginx's code, for the log and the metrics.
+_SLOW_UPLOAD_SECONDS = 1
 
 
 class Gateway:
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog, self._settings = catalog, settings
-        self._buffers = Buffers(settings.buffer_bytes)
+        self._buffers = Budget(settings.buffer_bytes)
         self._room = WaitingRoom(settings)
         self._metrics = metrics.Metrics(catalog)
         self._deadlines: set[asyncio.Timeout] = set()  # One for each request in flight.
@@ -81,13 +83,16 @@ class Gateway:
                 try:
                     async with self._admitted():
                         if request.method == "POST":
-                            call = await read_call(request, self._settings.payload_limit, lease)
+                            call = await read_call(request, self._settings, lease)
                         else:
                             one = "/any" if request.match_info else ""
                             call = Call(path + one, forwarded_headers(request))
                         model = self._catalog.find(call.model)
                         relay = Relay(model, call, reply, lease, self._room, self._settings)
                         response = await relay.run()
+                        if self._draining:
+                            response.force_close()
+                        await reply.finish(response, lease)
                     status = response.status
                 except GatewayError as error:
                     status, response = error.status, await reply.fail(error)
@@ -105,7 +110,8 @@ class Gateway:
     async def _admitted(self) -> AsyncIterator[None]:
         if self._draining:
             raise _shutting_down()
-        if len(self._deadlines) >= (limit := self._settings.max_concurrent_requests):
+        full = len(self._deadlines) >= (limit := self._settings.max_concurrent_requests)
+        if full and not self._buffers.revoke_upload(_SLOW_UPLOAD_SECONDS):
             raise GatewayError(429, f"The gateway has {limit} requests in flight; retry.")
         try:
             async with asyncio.timeout(None) as deadline:

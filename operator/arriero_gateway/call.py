@@ -1,17 +1,19 @@
 """Reads a client's request, as far as routing needs. The body goes on as it came."""
 
-import asyncio
 import codecs
 from dataclasses import dataclass, field
 
 import pydantic_core
 from aiohttp import web
 
+from arriero.net.budget import Lease
+from arriero.net.footprint import footprint_of, most_for_one, too_heavy
+from arriero.net.refusal import RefusalError
+from arriero.net.upload import read_body
 from arriero_gateway import affinity, journal
-from arriero_gateway.buffers import Lease
 from arriero_gateway.errors import GatewayError
+from arriero_gateway.settings import Settings
 
-_BODY_SECONDS = 60
 _FORWARDED = ("Authorization", "Traceparent", "Tracestate", "User-Agent")
 
 
@@ -31,8 +33,8 @@ def forwarded_headers(request: web.Request) -> dict[str, str]:
     return {name: value for name, value in given if value and value.isascii()}
 
 
-async def read_call(request: web.Request, limit: int, lease: Lease) -> Call:
-    body = await _read_body(request, limit, lease)
+async def read_call(request: web.Request, settings: Settings, lease: Lease) -> Call:
+    body = await _read_body(request, settings, lease)
     try:
         # This parser bounds nesting, and is the one that the replica uses.
         fields = pydantic_core.from_json(body, allow_inf_nan=False)
@@ -50,18 +52,17 @@ async def read_call(request: web.Request, limit: int, lease: Lease) -> Call:
     return Call(request.path, headers, body, model, streams, key, warm)
 
 
-async def _read_body(request: web.Request, limit: int, lease: Lease) -> bytes:
-    body, size = bytearray(), request.content_length or 0
+async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> bytes:
+    pieces, limit = request.content.iter_any(), settings.payload_limit
     try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            while size <= limit and (data := await request.content.readany()):
-                body += data
-                if not lease.resize(size := len(body)):
-                    raise GatewayError(429, "The gateway's buffers are full; retry.")
-    except TimeoutError:
-        raise GatewayError(408, f"The body did not arrive within {_BODY_SECONDS} s.") from None
+        body = await read_body(
+            pieces, request.headers, limit, settings.deadlines.body_seconds, lease
+        )
+        # Bodies are parsed one at a time and only their bytes are kept, so this takes no lease.
+        if footprint_of(body).peak > (most := most_for_one(limit)):
+            raise too_heavy(most)
+    except RefusalError as error:
+        raise GatewayError.of(error) from None
     except web.RequestPayloadError:
         raise GatewayError(400, "The body is not encoded as its headers say.") from None
-    if size > limit:
-        raise GatewayError(413, f"The body is over {limit} bytes; send less.", "request_too_large")
-    return bytes(body).removeprefix(codecs.BOM_UTF8)
+    return body.removeprefix(codecs.BOM_UTF8)

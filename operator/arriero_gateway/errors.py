@@ -2,12 +2,17 @@
 
 import json
 from collections.abc import Mapping
+from typing import Self
 
 from aiohttp import web
+
+from arriero.net.refusal import RefusalError
+from arriero.net.upload import ENCODINGS
 
 _TYPES = {429: "rate_limit_error", 502: "server_error", 503: "server_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
+    415: {"Accept-Encoding": ENCODINGS},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
@@ -21,14 +26,19 @@ class GatewayError(Exception):
         self.status = status
         kind = _TYPES.get(status, "invalid_request_error")
         error = {"message": message, "type": kind, "param": param, "code": code}
-        self._body = json.dumps({"error": error}).encode()
+        self.body = json.dumps({"error": error}).encode()
+
+    @classmethod
+    def of(cls, refusal: RefusalError) -> Self:
+        code = "request_too_large" if refusal.status == 413 else None
+        return cls(refusal.status, str(refusal), code)
 
     def response(self, headers: Mapping[str, str] | None = None) -> web.Response:
         headers = headers or _HEADERS.get(self.status)
         return web.Response(
-            body=self._body, status=self.status, headers=headers, content_type="application/json"
+            body=self.body, status=self.status, headers=headers, content_type="application/json"
         )
 
     def last_events(self) -> bytes:
         """For a stream that has begun."""
-        return b"data: %b\n\ndata: [DONE]\n\n" % self._body
+        return b"data: %b\n\ndata: [DONE]\n\n" % self.body

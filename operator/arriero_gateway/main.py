@@ -5,8 +5,8 @@ import asyncio
 import contextlib
 import dataclasses
 import logging
-import resource
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from urllib.parse import urlsplit
@@ -14,14 +14,18 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from arriero.net.files import SPARE_CONNECTIONS, caps_within, raise_file_limit
+from arriero.net.listener import listen
 from arriero_gateway.app import Gateway
 from arriero_gateway.catalog import Catalog, FixedCatalog
 from arriero_gateway.replicas import new_session
+from arriero_gateway.serving import serving
 from arriero_gateway.settings import NAME, Settings
 
 logger = logging.getLogger("arriero_gateway")
 
 _FIXED_HOLD_SECONDS = 5  # Nothing says that a fixed replica is on its way.
+_OWN_FILES = 128  # Watches, probes and scrapes.
 
 
 def _whole(least: int, most: int = 1 << 40) -> Callable[[str], int]:
@@ -72,9 +76,13 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         ("payload_limit", 1, "the bytes of a request's body"),
         ("buffer_bytes", 1, "for all bodies and all streams' tokens together"),
         ("drain_seconds", 0, "how long requests may go on after SIGTERM"),
+        ("head_seconds", 1, "how long a request's headers may take"),
+        ("write_seconds", 1, "how long a client may leave its reply unread"),
     ):
         about += f" (default: {getattr(Settings, name)})"
         add(f"--{name.replace('_', '-')}", type=_whole(least), metavar="N", help=about)
+    about = f"from clients (default: --max-concurrent-requests plus {SPARE_CONNECTIONS})"
+    add("--max-connections", type=_whole(2), metavar="N", help=about)
     arguments = parser.parse_args(argv)
     if arguments.upstreams and (arguments.namespaces or arguments.default_namespace):
         parser.error("--upstream uses no cluster: leave out --namespace and --default-namespace")
@@ -87,7 +95,37 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
     return Settings(**defaults | {name: n for name, n in values.items() if n is not None})
 
 
+def _within_file_limit(settings: Settings) -> tuple[Settings, int]:
+    """Also gives the cap on connections. Each may have another, to a replica."""
+    files, wanted = raise_file_limit(), settings.max_concurrent_requests
+    caps = caps_within(files // 2, _OWN_FILES, wanted, settings.max_connections)
+    if caps.requests < wanted:
+        logger.warning(
+            "Only %d requests may be in flight, as connections are capped at %d; raise "
+            "--max-connections, or the limit of %d open files.",
+            *(caps.requests, caps.connections, files),
+        )
+    return dataclasses.replace(settings, max_concurrent_requests=caps.requests), caps.connections
+
+
+def _listening(host: str, port: int) -> list[socket.socket]:
+    """On each address of the host, as localhost may have two."""
+    try:
+        found = socket.getaddrinfo(
+            host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
+        )
+        addresses = dict.fromkeys((family, address) for family, *_, address in found)
+        sockets = [socket.create_server(address, family=family) for family, address in addresses]
+        for bound in sockets:
+            listen(bound)
+    except (OSError, UnicodeError) as error:
+        reason = getattr(error, "strerror", None) or "the address cannot be used"
+        sys.exit(f"Cannot listen on {host}:{port} ({reason}): change --port or --host.")
+    return sockets
+
+
 async def _serve(arguments: argparse.Namespace) -> None:
+    settings, max_connections = _within_file_limit(settings_from(arguments))
     async with new_session() as session:
         catalog: Catalog
         if arguments.upstreams:
@@ -97,29 +135,17 @@ async def _serve(arguments: argparse.Namespace) -> None:
 
             default = arguments.default_namespace or "default"
             catalog = await ClusterCatalog.watching(session, arguments.namespaces, default)
-        gateway = Gateway(catalog, settings_from(arguments))
-        runner = web.AppRunner(
-            gateway.app,
-            access_log=None,
-            handler_cancellation=True,  # So that a client that hangs up frees its slot.
-            keepalive_timeout=75,  # Above the 60 s of common load balancers, so they close first.
-            shutdown_timeout=1,
-        )
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, arguments.host, arguments.port, backlog=2048).start()
-        except OSError as error:
-            where = f"{arguments.host}:{arguments.port}"
-            sys.exit(f"Cannot listen on {where} ({error.strerror}): change --port or --host.")
-        stop = asyncio.Event()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
-        logger.info("The gateway is on http://%s:%d", *runner.addresses[0][:2])
-        await stop.wait()
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, signal.SIG_DFL)  # A second one ends it at once.
-        await gateway.drain()
-        await runner.cleanup()
+        gateway = Gateway(catalog, settings)
+        listening = _listening(arguments.host, arguments.port)
+        async with serving(gateway.app, listening, max_connections, settings.deadlines):
+            stop = asyncio.Event()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                asyncio.get_running_loop().add_signal_handler(number, stop.set)
+            logger.info("The gateway is on http://%s:%d", *listening[0].getsockname()[:2])
+            await stop.wait()
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_DFL)  # A second one ends it at once.
+            await gateway.drain()
 
 
 def _quotes_no_request(record: logging.LogRecord) -> bool:
@@ -133,7 +159,4 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logger.setLevel(logging.INFO)
     logging.getLogger("aiohttp.server").addFilter(_quotes_no_request)
-    with contextlib.suppress(ValueError, OSError):  # Each request takes two descriptors.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     asyncio.run(_serve(arguments))

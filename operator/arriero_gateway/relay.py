@@ -8,13 +8,14 @@ from collections.abc import AsyncIterator
 import aiohttp
 from aiohttp import web
 
+from arriero.net.budget import Lease
 from arriero_gateway import journal
-from arriero_gateway.buffers import Lease, WaitingRoom
 from arriero_gateway.call import Call
 from arriero_gateway.catalog import Model
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.reply import KEEP_ALIVE_SECONDS, Reply, forwarded_headers
 from arriero_gateway.settings import Settings
+from arriero_gateway.waiting_room import WaitingRoom
 
 _MAX_AWAY = 32  # For a replica whose /health says yes, and which then says no.
 _BUSY_PAUSE_SECONDS = 1

@@ -6,6 +6,7 @@ import time
 import aiohttp
 from aiohttp import web
 
+from arriero.net.budget import Lease
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.journal import KEEP_ALIVE
 
@@ -14,7 +15,6 @@ _FORWARDED = (
     "X-Accel-Buffering",
 )
 KEEP_ALIVE_SECONDS = 15
-_WRITE_SECONDS = 60  # A client that reads nothing for so long is taken for gone.
 
 
 class HungUpError(Exception):
@@ -50,12 +50,25 @@ class Reply:
     async def write(self, data: bytes) -> None:
         self._written_at = time.monotonic()
         try:
-            async with asyncio.timeout(_WRITE_SECONDS):
-                await self.response.prepare(self._request)
-                await self.response.write(data)
+            # The listener drops a client that reads nothing for too long.
+            await self.response.prepare(self._request)
+            await self.response.write(data)
         except OSError:
             self.abort()
             raise HungUpError from None
+
+    async def finish(self, response: web.StreamResponse, lease: Lease) -> None:
+        """A whole reply counts, and its request keeps its place, until the client has read it."""
+        if isinstance(response, web.Response) and isinstance(response.body, bytes):
+            lease.force(lease.size + len(response.body))
+            try:
+                await response.prepare(self._request)
+                await response.write_eof()
+            except OSError:
+                raise HungUpError from None
+            except asyncio.CancelledError:
+                self.abort()  # No error can follow half of a reply.
+                raise
 
     async def fail(self, error: GatewayError) -> web.StreamResponse:
         if not self.begun:

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from arriero.net.connection import Deadlines
+from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT
+
 NAME = "arriero-gateway"
 
 
@@ -12,6 +15,13 @@ class Settings:
     max_retries: int = 3
     stall_seconds: int = 45  # A replica that has nothing to say sends a comment within 30.
     max_concurrent_requests: int = 4096
-    payload_limit: int = 2_000_000
-    buffer_bytes: int = 512_000_000
+    payload_limit: int = DEFAULT_PAYLOAD_LIMIT
+    buffer_bytes: int = 51DEFAULT_PAYLOAD_LIMIT
     drain_seconds: int = 90
+    max_connections: int | None = None
+    head_seconds: int = int(Deadlines.head_seconds)
+    write_seconds: int = int(Deadlines.write_seconds)
+
+    @property
+    def deadlines(self) -> Deadlines:
+        return Deadlines(head_seconds=self.head_seconds, write_seconds=self.write_seconds)

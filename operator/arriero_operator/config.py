@@ -39,6 +39,13 @@ class Config:
     def progress_deadline_seconds(self) -> int:
         return self.startup_seconds + _SCHEDULE_AND_PULL_SECONDS
 
+    @property
+    def for_pods(self) -> list[object]:
+        """The settings that can keep a pod from starting."""
+        images = [self.runtime_image, self.cuda_image, self.tpu_image, self.xla_image]
+        pulling = [self.image_pull_policy, self.image_pull_secrets]
+        return [*images, *pulling, self.hub_endpoint, self.gpu_runtime_class, self.startup_seconds]
+
     def image_for(self, kind: str, backend: str) -> str:
         variant = image_variant(kind, backend)
         if variant == "cpu":

@@ -30,6 +30,17 @@ def _is_marked(live: Json, owner: Json) -> bool:
     return bool(live["metadata"].get("annotations", {}).get(names.OWNER_KEY) == owner["name"])
 
 
+def is_undone(deployment: Json) -> bool:
+    """Whether somebody has put in another of our templates, as `kubectl rollout undo` does."""
+    for entry in deployment["metadata"].get("managedFields", ()):
+        owned = entry.get("fieldsV1", {})
+        for key in ("spec", "template", "metadata", "annotations"):
+            owned = owned.get(f"f:{key}", {})
+        if entry["manager"] != names.OPERATOR and f"f:{names.DIGEST_KEY}" in owned:
+            return True
+    return False
+
+
 def is_current(live: Json, desired: Json) -> bool:
     """Whether `live` has all that `desired` sets. Defaults and others' additions do not count.
 

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -40,8 +41,16 @@ def known_groups(children: Children, state: ClusterState, key: Key) -> list[Grou
 
 
 def converge_groups(
-    children: Children, scheduling: Scheduling, owner: Json, pool: Pool, template: Json
+    children: Children,
+    scheduling: Scheduling,
+    owner: Json,
+    pool: Pool,
+    template: Json,
+    companions: Sequence[Json] = (),
+    served: object = None,
+    may_stop: Callable[[], bool] = lambda: True,
 ) -> Outcome:
+    """`served` is the digest of the last template that served, which outlasts our clocks."""
     state, config, now = scheduling.state, scheduling.config, scheduling.now
     spec, groups = scheduling.demand.spec, known_groups(children, state, scheduling.key)
     declared = is_declared(scheduling.demand, pool)
@@ -71,13 +80,17 @@ def converge_groups(
         freeing_helps=instead.replicas > beside.replicas and not held_back,
         draining=held_back or bool(state.ready_nodes(gone)),
         stuck={group.name for group in late},
-        proven=clocks.proven,
+        proven=clocks.proven | {group.name for group in groups if group.digest == served},
     )
     others = [group for group in groups if group not in overdue]
     digest = pod_state.digest(template)
     changes = choose_changes(others, digest, spec.replicas, spec.rollout.strategy, space)
 
-    for group in (*overdue, *changes.deleted):
+    deleted = list(changes.deleted)
+    if changes.replaced and may_stop():
+        deleted.append(changes.replaced)
+    children.apply(list(companions))  # Not before `may_stop`, which may raise.
+    for group in (*overdue, *deleted):
         children.remove("StatefulSet", group.name)
     wanted = {group.name: _slices_of(group) for group in changes.kept}
     # A name is used again only when its last pod has gone, so no host meets one of another group.
@@ -98,13 +111,15 @@ def converge_groups(
         hindrance = Verdict(Phase.PROGRESSING, "Progressing", message)
         if short in late:
             hindrance = Verdict(Phase.STALLED, "PodsRefused", message)
-    ticking = len(clocks.short_since) > len(late) or clocks.is_paused(now) or changes.deleted
-    # The next resync is soon enough for a deadline this long.
+    ticking = len(clocks.short_since) > len(late) or clocks.is_paused(now) or deleted
     slowest = max((clocks.seconds_starting(group, now) for group in changes.kept), default=0)
     expired = slowest >= config.progress_deadline_seconds
     groups = known_groups(children, state, scheduling.key)
     deployment = as_deployment(groups, template, spec.replicas, bool(spec.autoscaling), expired)
-    return Outcome(hindrance, _LOOK_SECONDS if ticking else None, deployment)
+    recheck: float | None = _LOOK_SECONDS if ticking else None
+    if clocks.starting_since and not (ticking or expired):  # A pod that hangs brings no news.
+        recheck = config.progress_deadline_seconds - slowest
+    return Outcome(hindrance, recheck, deployment)
 
 
 def _lack(reason: str, replicas: int) -> str:

@@ -105,6 +105,8 @@ class Changes:
     new: int
     roomless: int
     """Replicas that are wanted, and have no group of any spec."""
+    replaced: Group | None
+    """An old group that must stop before a new one can start."""
 
 
 def choose_changes(
@@ -122,16 +124,17 @@ def choose_changes(
     possible = wanted if space.may_grow else room
     gap = max(0, wanted - len(kept) - len(old))
     new = min(gap, possible)
+    replaced = None
     # One group rolls at a time, and only when all before it serve.
     stuck = sum(group.name in space.stuck for group in kept)
     if old and not (new or deleted or space.draining) and serving + stuck == len(kept):
         may_stop = strategy != "Surge" or not old[-1].is_ready
         cramped = may_stop and space.freeing_helps and not space.groups
         if cramped if stuck else strategy == "Replace" or (cramped and not space.may_grow):
-            deleted.append(old[-1])
+            replaced = old[-1]
         elif not stuck:
             new = min(1, possible)
-    return Changes(kept, deleted, new, max(0, gap - new))
+    return Changes(kept, deleted, new, max(0, gap - new), replaced)
 
 
 def as_deployment(

@@ -41,6 +41,10 @@ def is_ready(pod: Json) -> bool:
     return condition(pod, "Ready").get("status") == "True"
 
 
+def is_serving(pod: Json) -> bool:
+    return is_ready(pod) and not is_leaving(pod) and not has_ended(pod)
+
+
 def unschedulable_since(pod: Json) -> datetime | None:
     scheduled = condition(pod, "PodScheduled")
     if scheduled.get("reason") != "Unschedulable":

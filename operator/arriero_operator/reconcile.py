@@ -2,45 +2,27 @@
 
 import dataclasses
 import logging
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 
-from arriero_operator import names, pods, resolution
+from arriero_operator import names, resolution
 from arriero_operator.claims import cache_for_inspection, is_tied_to_one_node, read_claims
 from arriero_operator.cluster.children import Children
 from arriero_operator.cluster.kube import ApiError, Kube
 from arriero_operator.cluster.state import ClusterState
-from arriero_operator.config import Config, image_variant
-from arriero_operator.diagnosis import (
-    BlockedError,
-    Phase,
-    Verdict,
-    can_answer,
-    diagnose,
-    is_autoscaled,
-    with_hindrance,
-)
-from arriero_operator.group_workload import converge_groups, known_groups
+from arriero_operator.config import Config
+from arriero_operator.diagnosis import BlockedError, Phase, Verdict
+from arriero_operator.group_workload import known_groups
 from arriero_operator.groups import as_deployment
 from arriero_operator.names import Json, Key
 from arriero_operator.placement.constraints import Constraints
 from arriero_operator.placement.record import InspectedModel
 from arriero_operator.placement.sizing import Demand
 from arriero_operator.render import inspect_job
-from arriero_operator.render.children import (
-    Records,
-    render_companions,
-    render_deployment,
-    render_group_companions,
-)
-from arriero_operator.render.pod import render_pod
-from arriero_operator.render.rollout import SURGE, choose_strategy
-from arriero_operator.scheduling import Scheduling
+from arriero_operator.serving import Serving
 from arriero_operator.spec import InvalidSpecError, Spec, parse_spec
 from arriero_operator.status import Findings, build_events, build_status
 
 logger = logging.getLogger(__name__)
-
-_STUCK_SURGE_SECONDS = 15  # How often to look at a surge that has no node.
 
 
 def reconcile(kube: Kube, state: ClusterState, config: Config, key: Key) -> float | None:
@@ -60,26 +42,42 @@ class _Reconcile:
         self._key, self._resource = key, resource
         self._now = datetime.now(UTC).replace(microsecond=0)
         self._children = Children(kube, state, resource["metadata"])
-        self._recheck: float | None = None
         # Each stage adds to this, so that a failure reports all that was known before it.
         known = self._children.known
         self._holder = known("Deployment") or known("Service", names.GROUP_SUFFIX)
         self._found = Findings(placement=resolution.recorded_placement(resource, self._holder))
+        self._serving = Serving(
+            kube, state, config, key, resource, self._children, self._found, self._now
+        )
+        self._spec: Spec | None = None
 
     def run(self) -> float | None:
         """The children of the last good spec are left serving when a stage fails."""
         try:
             self._report(self._converge())
         except InvalidSpecError as error:
-            self._report(Verdict(Phase.STALLED, "InvalidSpec", str(error)))
+            self._stop_at(Verdict(Phase.STALLED, "InvalidSpec", str(error)))
         except BlockedError as error:
-            self._report(error.verdict)
+            self._stop_at(error.verdict)
             raise
         except ApiError as error:
             if error.is_refusal:  # An outage says nothing about the model, which serves on.
-                self._report(Verdict(Phase.STALLED, "ApplyFailed", str(error)))
+                self._stop_at(Verdict(Phase.STALLED, "ApplyFailed", str(error)))
             raise
-        return self._recheck
+        return self._serving.recheck_seconds
+
+    def _stop_at(self, verdict: Verdict) -> None:
+        if verdict.phase is Phase.STALLED:
+            self._rescue()
+        self._report(verdict)
+
+    def _rescue(self) -> None:
+        """If it is refused too, the first cause is the one to report."""
+        try:
+            self._serving.rescue(self._spec)
+        except (BlockedError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.is_refusal:
+                raise
 
     def _converge(self) -> Verdict:
         spec = parse_spec(
@@ -90,8 +88,7 @@ class _Reconcile:
                 "spec.autoscaling: remove it, or set the chart's gateway.enabled."
             )
         inspection = resolution.inspection_key(self._resource, spec)
-        live = self._children.known("Deployment")
-        spec = spec.as_scaled(live, self._resource)
+        spec = self._spec = spec.as_scaled(self._children.known("Deployment"), self._resource)
         model = self._found.model = resolution.recorded_model(
             self._resource, self._holder, inspection
         )
@@ -99,13 +96,15 @@ class _Reconcile:
         if model is None:
             result = self._inspect(spec, claims, inspection)
             if isinstance(result, Verdict):
+                if result.phase is Phase.STALLED:
+                    self._rescue()
                 return result
             model = self._found.model = result
         else:
             self._children.remove("Job", names.child_name(self._key[1] + inspect_job.SUFFIX))
         mark = resolution.replace_mark(self._resource)
         demand = Demand(spec, model.facts, mark, is_tied_to_one_node(claims))
-        return self._serve(demand, model, live)
+        return self._serving.serve(demand, model)
 
     def _inspect(self, spec: Spec, claims: dict[str, Json], key: str) -> InspectedModel | Verdict:
         cache = cache_for_inspection(spec, claims)
@@ -120,86 +119,8 @@ class _Reconcile:
         job["metadata"]["annotations"][names.DIGEST_KEY] += f"-{key}"
         result = resolution.inspect(self._children, job, self._state.pods_of(self._key), key)
         if isinstance(result, InspectedModel):
-            self._recheck = 0  # To delete the Job, once its result is safely stored.
+            self._serving.recheck_in(0)  # To delete the Job, once its result is safely stored.
         return result
-
-    def _serve(self, demand: Demand, model: InspectedModel, live: Json | None) -> Verdict:
-        owner, spec, config = self._resource["metadata"], demand.spec, self._config
-        scheduling = Scheduling(self._state, config, self._key, demand, live, self._now)
-        decision = scheduling.place(self._found.placement)
-        placement, pool = decision.placement, decision.placement.pool
-        if decision.problem:
-            reason = "NoCapacity" if decision.fits else "NothingFits"
-            self._found.unplaced = Verdict(Phase.STALLED, reason, decision.problem)
-        if not decision.deploy or pool is None:
-            assert self._found.unplaced
-            self._found.placement = placement
-            return self._found.unplaced
-
-        servers = [pod for pod in self._state.pods_of(self._key) if pods.is_server(pod)]
-        template = render_pod(owner["name"], demand, pool, config)
-        companions = render_companions(owner, spec, pool.hosts)
-        for_groups = render_group_companions(owner, (model, placement), config)
-        companions += [(child, pool.hosts > 1) for child in for_groups]
-        wanted = [child for child, exists in companions if exists]
-        self._recheck_in(decision.recheck_seconds)
-        hindrance = None
-        try:
-            if pool.hosts == 1:
-                live = self._deploy(scheduling, (model, placement), template, wanted, servers)
-            else:
-                self._children.apply(wanted)
-                outcome = converge_groups(self._children, scheduling, owner, pool, template)
-                self._children.remove("Deployment", names.child_name(owner["name"]))
-                live, hindrance = outcome.deployment, outcome.hindrance
-                self._recheck_in(outcome.recheck_seconds)
-        except (BlockedError, ApiError) as error:
-            if isinstance(error, BlockedError) or error.is_refusal:
-                self._state.release(self._key)  # Others may have the room meanwhile.
-            raise
-        self._found.placement, self._found.placed = placement, True
-        for child, exists in companions:
-            if not exists:
-                self._children.remove(child["kind"], child["metadata"]["name"])
-
-        variant = image_variant(pool.kind, demand.backend(pool.kind, pool.hosts))
-        verdict = diagnose(live, servers, self._stays_ready(spec, servers), pool.hosts, variant)
-        verdict = with_hindrance(verdict, hindrance)
-        return verdict if verdict.phase is Phase.STALLED else self._found.unplaced or verdict
-
-    def _deploy(
-        self,
-        scheduling: Scheduling,
-        records: Records,
-        template: Json,
-        companions: list[Json],
-        servers: list[Json],
-    ) -> Json:
-        demand, pool, live = scheduling.demand, records[1].pool, scheduling.deployment
-        assert pool
-        strategy = choose_strategy(
-            demand, pool, template, live, servers, lambda: scheduling.headroom(pool)
-        )
-        owner, spec = self._resource["metadata"], demand.spec
-        deployment = render_deployment(owner, spec, template, strategy, records, self._config)
-        if spec.autoscaling and live and not is_autoscaled(live):
-            self._children.share_replicas(live)
-        *_, applied = self._children.apply([*companions, deployment])
-        for group in self._children.all("StatefulSet"):
-            self._children.remove("StatefulSet", group["metadata"]["name"])
-        if strategy == SURGE and any(map(pods.unschedulable_since, servers)):
-            self._recheck_in(_STUCK_SURGE_SECONDS)
-        return applied
-
-    def _recheck_in(self, seconds: float | None) -> None:
-        waits = (wait for wait in (seconds, self._recheck) if wait is not None)
-        self._recheck = min(waits, default=None)
-
-    def _stays_ready(self, spec: Spec, servers: list[Json]) -> bool:
-        ready = pods.condition(self._resource, "Ready")
-        current = ready.get("observedGeneration") == self._resource["metadata"]["generation"]
-        since = self._now - timedelta(seconds=self._config.startup_seconds)
-        return current and ready.get("status") == "True" and can_answer(spec, servers, since)
 
     def _report(self, verdict: Verdict) -> None:
         resource = self._resource
@@ -222,7 +143,7 @@ class _Reconcile:
         self._state.put(names.KIND, stored)
         # The reply may bring an edit, which the watch would then not count as news.
         if _asked_for(stored) != _asked_for(resource):
-            self._recheck = 0
+            self._serving.recheck_in(0)
         for event in build_events(resource, verdict, found, self._now):
             logger.info("%s/%s: %s: %s", *self._key, event["reason"], event["message"])
             try:

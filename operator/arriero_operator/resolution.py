@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import pydantic
 
-from arriero_operator import names, pods
+from arriero_operator import jobs, names, pods
 from arriero_operator.cluster.children import Children
 from arriero_operator.diagnosis import RESTARTS_BEFORE_STALLED, Phase, Verdict, pod_trouble
 from arriero_operator.names import Json
@@ -16,7 +16,6 @@ from arriero_operator.spec import Spec
 
 R = TypeVar("R", bound=Record)
 
-_JOB_LABEL = "batch.kubernetes.io/controller-uid"
 _INSPECTING = Verdict(Phase.PROGRESSING, "Inspecting", "A Job is reading the model's headers.")
 
 
@@ -60,21 +59,13 @@ def inspect(
     children: Children, job: Json, all_pods: list[Json], key: str
 ) -> InspectedModel | Verdict:
     """Starts `job` if need be. Until it has a result, says how it is doing."""
-    live = children.known("Job", SUFFIX)
-    if live and pods.digest(live) != pods.digest(job):  # A Job's template cannot be changed.
-        children.remove("Job", job["metadata"]["name"])
-        live = None
-    if live is None:
-        [live] = children.apply([job])
-
-    uid = live["metadata"]["uid"]
-    own = [pod for pod in all_pods if pod["metadata"].get("labels", {}).get(_JOB_LABEL) == uid]
+    live = jobs.start(children, job, SUFFIX)
+    own = jobs.pods_of(live, all_pods)
     for pod in own:
         for container in pods.containers(pod):
             if container["name"] == names.CONTAINER and (result := _result(container, key)):
                 return result
-    over = (pods.condition(live, end).get("status") == "True" for end in ("Complete", "Failed"))
-    if any(over) and not own:  # Its pod was collected before we could read it.
+    if jobs.is_over(live) and not own:  # Its pod was collected before we could read it.
         children.remove("Job", job["metadata"]["name"])
         children.apply([job])
     causes = [cause for pod in own if (cause := pod_trouble(pod))]

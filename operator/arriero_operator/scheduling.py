@@ -38,6 +38,10 @@ class Scheduling:
                 state.homeless.pop(self.key, None)
             else:
                 state.homeless.setdefault(self.key, self.now)
+            if state.ready_nodes(self._idle):
+                state.settled.pop(self.key, None)
+            else:
+                state.settled.setdefault(self.key, self.now)
             situation = Situation(
                 ledger.nodes.values(),
                 lambda: ledger.rooms(self.key, without_its_pods=True),
@@ -70,19 +74,42 @@ class Scheduling:
             )
         return beside, instead
 
-    def headroom(self, pool: Pool) -> Headroom:
-        beside, instead = (seen.replicas for seen in self.surveys(pool))
-        waited = (self.now - (self._stuck_since(pool) or self.now)).total_seconds()
-        if is_declared(self.demand, pool):  # An autoscaler may make a node.
-            may_surge = waited < self.config.provision_seconds
-        else:
-            may_surge = beside > 0 and waited < self.config.unschedulable_seconds
-        return Headroom(may_surge, freeing_helps=instead > beside, replicas=instead)
+    def headroom(self, pool: Pool, under_way: bool = True) -> Headroom:
+        """Pods that serve nothing make way for a rollout, so their room counts as free."""
+        with self.state.lock:
+            rooms = self.state.ledger.rooms(self.key, False, self.state.tenants(self._idle))
+            beside, instead = survey(self.demand, pool, rooms).replicas, self.room_in(pool)
+        # An autoscaler may make a node. How long an earlier spec's pods have waited says nothing.
+        may_surge = beside > 0 or is_declared(self.demand, pool)
+        may_surge = may_surge and not (under_way and self.is_overdue(pool))
+        settled, stuck = self.state.settled.get(self.key), self._stuck_since(pool)
+        settling = settled is None or (
+            stuck is not None and stuck <= settled and not self.is_overdue(pool)
+        )
+        return Headroom(may_surge, instead > beside, instead, settling)
+
+    def room_in(self, pool: Pool) -> int:
+        """Replicas, in place of the service's own pods."""
+        with self.state.lock:
+            return survey(self.demand, pool, self.state.ledger.rooms(self.key, True)).replicas
+
+    def is_overdue(self, pool: Pool) -> bool:
+        """Whether new pods have had their time to get a node, since our own left them room."""
+        stuck, settled = self._stuck_since(pool), self.state.settled.get(self.key)
+        if stuck is None or settled is None:
+            return False
+        config, declared = self.config, is_declared(self.demand, pool)
+        limit = config.provision_seconds if declared else config.unschedulable_seconds
+        return (self.now - max(stuck, settled)).total_seconds() >= limit
 
     @cached_property
     def servers(self) -> list[Json]:
         own = filter(pod_state.is_server, self.state.pods_of(self.key))
         return [pod for pod in own if not pod_state.has_ended(pod)]
+
+    @cached_property
+    def _idle(self) -> list[Json]:
+        return [pod for pod in self.servers if not pod_state.is_serving(pod)]
 
     def _pods_of(self, pool: Pool) -> list[Json]:
         pool_id = pool.id

@@ -65,6 +65,8 @@ class Findings:
     placed: bool = False
     """Whether `placement` is for this spec, and not merely the last one on record."""
     unplaced: Verdict | None = None
+    went_back: Verdict | None = None
+    """Set by the reconcile that gives up on the spec."""
     deployment: Json | None = None
     service: Json | None = None
 
@@ -137,6 +139,8 @@ def build_events(resource: Json, verdict: Verdict, found: Findings, now: datetim
     if found.placed and found.placement and found.placement.hardware != before:
         moved = f" It was on {before}." if before else ""
         news.append(Verdict(Phase.PROGRESSING, "Placed", _where(found.placement) + moved))
+    if found.went_back:
+        news.append(Verdict(Phase.STALLED, "RolledBack", found.went_back.message))
     # A new place says that things are progressing, too.
     if pods.condition(resource, "Ready").get("reason") != verdict.reason and not (
         news and verdict.phase is Phase.PROGRESSING

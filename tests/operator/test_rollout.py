@@ -26,12 +26,12 @@ def chosen(pods, live="old", before=REPLACE, room=False, pool=GPU, status=(), fi
     )
 
 
-def test_at_rest_an_accelerator_needs_no_spare_and_that_can_be_overridden():
-    assert chosen([], live=None) == REPLACE
+def test_at_rest_no_pod_may_be_stopped_first_unless_that_is_asked_for():
+    assert chosen([], live=None) == SURGE
     assert chosen([], live=None, pool=CPU) == SURGE
     assert chosen([], live=None, rollout={"strategy": "Surge"}) == SURGE
     assert chosen([], live=None, pool=CPU, rollout={"strategy": "Replace"}) == REPLACE
-    assert chosen([pod("new", READY)], live="new", before=SURGE) == REPLACE
+    assert chosen([pod("new", READY)], live="new", before=REPLACE) == SURGE
 
 
 def test_a_rollout_surges_when_there_is_room():

@@ -2,7 +2,7 @@
 
 import logging
 
-from arriero_operator import drift, names
+from arriero_operator import drift, names, pods
 from arriero_operator.cluster.kube import ApiError, Kube
 from arriero_operator.cluster.mirror import key_of
 from arriero_operator.cluster.state import ClusterState
@@ -33,6 +33,10 @@ class Children:
         """Writes none of them if any name is taken. Returns the live ones."""
         found = [self._find(desired) for desired in objects]
         return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+
+    def create(self, body: Json) -> None:
+        logger.info("Creating %s %s/%s.", body["kind"], *key_of(body))
+        self._state.put(body["kind"], self._kube.create(body))
 
     def share_replicas(self, deployment: Json) -> None:
         """Gives the count a second owner. Or it would fall to 1 when we stop applying it."""
@@ -71,6 +75,7 @@ class Children:
         # uid, makes the server refuse to change it.
         if live:
             desired = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}
+        undone = live is not None and self._is_undone(live, desired)
         try:
             applied = self._kube.apply(desired, force=live is not None)
         except ApiError as error:
@@ -79,5 +84,15 @@ class Children:
             # Apply knows ports by number, so one that was renumbered by hand stays beside ours.
             self._kube.overwrite(desired)
             applied = self._kube.apply(desired, force=True)
+        if undone:  # What only the other revision had now belongs to kubectl, and would stay.
+            applied = self._kube.replace_template(desired)
         self._state.put(desired["kind"], applied)
         return applied
+
+    def _is_undone(self, live: Json, desired: Json) -> bool:
+        if desired["kind"] != "Deployment":
+            return False
+        if pods.digest(live["spec"]["template"]) == pods.digest(desired["spec"]["template"]):
+            return False
+        whole = self._kube.get("Deployment", *key_of(live))  # We keep no managed fields.
+        return whole is not None and drift.is_undone(whole)

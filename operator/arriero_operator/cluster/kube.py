@@ -20,6 +20,7 @@ _MERGE_PATCH = "application/merge-patch+json"
 # Each kind's group, version and plural.
 RESOURCES = {
     names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
+    "ControllerRevision": ("apps", "v1", "controllerrevisions"),
     "Deployment": ("apps", "v1", "deployments"),
     "EndpointSlice": ("discovery.k8s.io", "v1", "endpointslices"),
     "Event": ("", "v1", "events"),
@@ -112,6 +113,15 @@ class Kube:
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
         return self._request("PATCH", path, None, body, _MERGE_PATCH)
 
+    def replace_template(self, body: Json) -> Json:
+        """Unlike an apply, this drops the fields of a pod template that others own."""
+        path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
+        steps = [
+            {"op": "test", "path": "/metadata/uid", "value": body["metadata"]["uid"]},
+            {"op": "replace", "path": "/spec/template", "value": body["spec"]["template"]},
+        ]
+        return self._request("PATCH", path, None, steps, "application/json-patch+json")
+
     def delete(self, kind: str, metadata: Json) -> None:
         """That very object, with its pods. One that is gone already is no error."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
@@ -127,7 +137,7 @@ class Kube:
         method: str,
         path: str,
         query: dict[str, str] | None = None,
-        body: Json | bytes | None = None,
+        body: Json | list[Json] | bytes | None = None,
         content_type: str = "application/json",
     ) -> Json:
         with self._call(method, path, query, body, content_type) as response:
@@ -139,7 +149,7 @@ class Kube:
         method: str,
         path: str,
         query: dict[str, str] | None = None,
-        body: Json | bytes | None = None,
+        body: Json | list[Json] | bytes | None = None,
         content_type: str = "application/json",
         timeout: tuple[int, int] = TIMEOUT_SECONDS,
     ) -> Iterator[Any]:

@@ -24,6 +24,7 @@ CHILD_KINDS = (
     "Job",
     "PodDisruptionBudget",
     "NetworkPolicy",
+    "ControllerRevision",
 )
 KINDS = ("Node", "Pod", *CHILD_KINDS, names.KIND)
 
@@ -50,6 +51,8 @@ class ClusterState:
         """Services that lack room, and so hear of each change in capacity."""
         self.homeless: dict[Key, datetime] = {}
         """Since when each service has had no node. A restart gives them all their time again."""
+        self.settled: dict[Key, datetime] = {}
+        """Since when each service has had no pod that holds room without serving."""
         self.group_clocks: dict[Key, Clocks] = {}
         self._owned: defaultdict[tuple[str, Key], set[Key]] = defaultdict(set)  # By kind and owner.
         self._capacity_changed = False
@@ -109,6 +112,10 @@ class ClusterState:
     def pods_of(self, owner: Key) -> list[Json]:
         return self.owned("Pod", owner)
 
+    def tenants(self, of_pods: list[Json]) -> list[Tenant]:
+        stored = (self._mirrors["Pod"].values.get(key_of(pod)) for pod in of_pods)
+        return [each.tenant for each in stored if each and each.tenant]
+
     def ready_nodes(self, of_pods: list[Json]) -> set[str]:
         nodes = (self.ledger.nodes.get(pod["spec"]["nodeName"]) for pod in of_pods)
         return {node.name for node in nodes if node and node.ready}
@@ -126,6 +133,7 @@ class ClusterState:
             self.ledger.release(owner)
             self.hungry.discard(owner)
             self.homeless.pop(owner, None)
+            self.settled.pop(owner, None)
             self.group_clocks.pop(owner, None)
 
     def note_freed(self) -> None:

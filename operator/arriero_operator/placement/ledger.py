@@ -4,6 +4,7 @@ Without the promises, services that are placed together would all choose the sam
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from arriero_operator.names import Key
@@ -69,10 +70,12 @@ class Ledger:
             if not self._tenants[tenant.owner]:
                 del self._tenants[tenant.owner]
 
-    def rooms(self, owner: Key, without_its_pods: bool) -> list[Room]:
-        """What is promised to `owner` counts as free."""
+    def rooms(
+        self, owner: Key, without_its_pods: bool, leaving: Iterable[Tenant] = ()
+    ) -> list[Room]:
+        """What is promised to `owner` counts as free, as do all its pods or else the `leaving`."""
         own: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for tenant in self._tenants.get(owner, ()) if without_its_pods else ():
+        for tenant in self._tenants.get(owner, ()) if without_its_pods else leaving:
             own[tenant.node].update(tenant.requests)
         if promise := self._promises.get(owner):
             for name in promise.nodes:

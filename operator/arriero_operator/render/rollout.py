@@ -2,8 +2,12 @@
 
 Surging waits for ever when the old pod holds the only device, and replacing first means downtime.
 So the choice is made when a rollout starts, and is changed only if that rollout gets stuck.
+
+The Deployment controller stops unready old pods before ready ones, and no ready one while at most
+`replicas - maxUnavailable` are ready. Each strategy here sets that floor.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,15 +20,31 @@ SURGE: Json = {"maxSurge": 1, "maxUnavailable": 0}
 REPLACE: Json = {"maxSurge": 0, "maxUnavailable": 1}
 ALL_AT_ONCE: Json = {"maxSurge": 0, "maxUnavailable": "100%"}
 
+# The scheduler's words for a node that stopping a pod may open up.
+_CROWDED = re.compile(
+    "Insufficient|Too many pods|free ports|anti-affinity|topology spread|ReadWriteOncePod"
+    "|max volume count|no available disk|cannot allocate all claims"
+)
+
 
 @dataclass(frozen=True)
 class Headroom:
     may_surge: bool
-    """One more pod should get a node, with the old ones still there."""
+    """One more pod should get a node, with those that serve still there."""
     freeing_helps: bool
-    """The old pods hold room that the new ones could use."""
+    """The pods that serve hold room that the new ones could use."""
     replicas: int
     """How many there is room for, once the old ones have gone."""
+    settling: bool = False
+    """A pod of ours has just left, so a quota's refusal may be out of date."""
+
+
+def stops_first(strategy: Json) -> bool:
+    return not strategy.get("maxSurge", 1)
+
+
+def strategy_of(deployment: Json) -> Json:
+    return dict(deployment["spec"].get("strategy", {}).get("rollingUpdate", {}))
 
 
 def choose_strategy(
@@ -34,41 +54,66 @@ def choose_strategy(
     live: Json | None,
     pods: list[Json],
     headroom: Callable[[], Headroom],
+    is_held: bool = False,
 ) -> Json:
-    asked = {"Surge": SURGE, "Replace": REPLACE}.get(demand.spec.rollout.strategy)
-    # A volume may have to move between nodes, and `kubectl rollout restart` may find no device.
-    at_rest = asked or (SURGE if pool.kind == "cpu" and not demand.one_node else REPLACE)
+    """`is_held` is whether the template stands in for that of a spec which may not run."""
+    asked, replicas = demand.spec.rollout.strategy, demand.spec.replicas
+    # The controller acts on `kubectl rollout undo` before we hear of it, and it may be to a typo.
+    at_rest = REPLACE if asked == "Replace" and not is_held else SURGE
     if live is None:
         return at_rest
     status, digest = live.get("status", {}), pod_state.digest(template)
     present = [pod for pod in pods if not pod_state.has_ended(pod)]
     staying = [pod for pod in present if not pod_state.is_leaving(pod)]
     ready = [pod for pod in staying if pod_state.is_ready(pod)]
-    outdated = any(pod_state.digest(pod) != digest for pod in staying)
+    outdated = [pod for pod in staying if pod_state.digest(pod) != digest]
     if not outdated and status.get("updatedReplicas", 0) >= status.get("replicas", 0):
         return at_rest
-    if outdated and not ready:
+
+    under_way, before = pod_state.digest(live["spec"]["template"]) == digest, strategy_of(live)
+    surging = under_way and not stops_first(before)
+    pending = [p for p in staying if p not in outdated and pod_state.unschedulable_since(p)]
+    failure = pod_state.condition(live, "ReplicaFailure")
+    stuck = bool(pending) or "exceeded quota" in failure.get("message", "")
+    if outdated and not ready and (stuck or not surging):
         return ALL_AT_ONCE  # There is nothing to keep serving.
-    if asked == SURGE:
-        return SURGE
+
+    # Scaling down takes what exceeds the surge from all revisions alike, ready or not.
+    surge = SURGE | {"maxSurge": max(1, len(staying) - replicas)}
+    # With the floor at the pods that are ready, the controller stops only those that are not.
+    clear = surge | {"maxUnavailable": max(0, replicas - len(ready))}
+    idle = [pod for pod in outdated if pod not in ready]
+    if len(idle) == len(outdated) and (idle or not under_way):
+        # An old pod that restarts while the first new one loads may be the only one that works.
+        return clear if idle and ready else surge
+    if asked == "Surge":
+        return clear if stuck and idle else surge
     moving = any(pod_state.pool_id(pod) != pool.id for pod in ready)
     if demand.one_node and moving:
         return ALL_AT_ONCE  # The volume cannot follow until the last old pod has gone.
 
     room = headroom()
     # Replicas that have no room are always unavailable, and would use up a budget of one.
-    roomless = max(0, demand.spec.replicas - room.replicas) if room.replicas else 0
+    roomless = max(0, replicas - room.replicas) if room.replicas else 0
     replace = REPLACE | {"maxUnavailable": 1 + roomless}
-    if asked or demand.one_node:
+    if asked == "Replace" or demand.one_node:
         return replace
-    if pod_state.digest(live["spec"]["template"]) == digest:  # The rollout is under way.
-        before = live["spec"].get("strategy", {}).get("rollingUpdate")
-        if before != SURGE:
-            return ALL_AT_ONCE if before == ALL_AT_ONCE else replace
-        pending = [pod for pod in present if pod_state.unschedulable_since(pod)]
-        if len(pending) + len(ready) < len(present):
-            return SURGE  # A pod is loading or leaving, so it moves.
+    if len(ready) > replicas or replicas < live["spec"].get("replicas", replicas):
+        return surge  # The pods that are no longer wanted make room.
+    if under_way and not surging:
+        return ALL_AT_ONCE if before == ALL_AT_ONCE else replace
+    if surging:
+        if stuck and idle:
+            return clear
+        if not stuck or len(pending) + len(ready) < len(present):
+            return surge  # A pod is loading or leaving, so it moves.
         if not pending:
-            refusal = pod_state.condition(live, "ReplicaFailure").get("message", "")
-            return replace if "exceeded quota" in refusal and room.freeing_helps else SURGE
-    return replace if room.freeing_helps and not room.may_surge else SURGE
+            return replace if room.freeing_helps and not room.settling else surge
+        if not any(map(_is_crowded_out, pending)):
+            return surge
+    return replace if room.freeing_helps and not room.may_surge else surge
+
+
+def _is_crowded_out(pod: Json) -> bool:
+    why = pod_state.condition(pod, "PodScheduled").get("message")
+    return not why or bool(_CROWDED.search(why))

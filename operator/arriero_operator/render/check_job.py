@@ -1,0 +1,66 @@
+"""Renders the Job that runs `arriero check` on a pod's own arguments, in that pod's own image."""
+
+import dataclasses
+import json
+
+from arriero.model.facts import ModelFacts
+from arriero_operator import names
+from arriero_operator.names import Json
+from arriero_operator.patch import merge
+from arriero_operator.placement.record import Pool
+from arriero_operator.quantities import amount
+from arriero_operator.render import common
+
+SUFFIX = "-check"
+
+_CONTAINER_FIELDS = {
+    *("name", "image", "imagePullPolicy", "env", "envFrom"),
+    *("volumeMounts", "securityContext"),
+}
+_SERVING_FIELDS = {
+    *("affinity", "containers", "initContainers", "readinessGates", "resourceClaims"),
+    *("resources", "topologySpreadConstraints"),
+}
+_CLAIMS = {"persistentVolumeClaim", "ephemeral"}
+
+
+def render_check_job(owner: Json, template: Json, facts: ModelFacts, pool: Pool) -> Json | None:
+    """None if the podTemplate has the pod run something else than `arriero serve`."""
+    pod = template["spec"]
+    containers = [*pod.get("initContainers", ()), *pod.get("containers", ())]
+    runtime: Json = next((each for each in containers if each["name"] == names.CONTAINER), {})
+    if "command" in runtime or runtime.get("args", [])[:1] != ["serve"]:
+        return None
+    limit = runtime.get("resources", {}).get("limits", {}).get("memory")
+    options = common.flags(
+        facts=json.dumps(dataclasses.asdict(facts)),
+        memory=pool.device_memory_bytes or (limit and amount("memory", limit)) or None,
+        devices=pool.ways,
+        output="/dev/termination-log",
+    )
+    container = {key: value for key, value in runtime.items() if key in _CONTAINER_FIELDS}
+    container["args"] = ["check", *options, "--", *runtime["args"][1:]]
+    # Little, as it must fit beside the pods that fill the node.
+    container["resources"] = {
+        "requests": {"cpu": "10m", "memory": "128Mi"},
+        "limits": {"cpu": "1", "memory": "512Mi"},
+    }
+
+    # It keeps to the pool's nodes, so that one of them has the image when the old pod stops.
+    spec = {key: value for key, value in pod.items() if key not in _SERVING_FIELDS}
+    if nodes := pod.get("affinity", {}).get("nodeAffinity"):
+        spec["affinity"] = {"nodeAffinity": nodes}
+    spec |= {
+        "containers": [merge(container, {"env": [common.NO_GPU]})],
+        # A claim may be attached to another node, and its first pod decides its zone.
+        "volumes": [
+            {"name": volume["name"], "emptyDir": {}} if _CLAIMS & volume.keys() else volume
+            for volume in pod.get("volumes", ())
+        ],
+        "restartPolicy": "OnFailure",  # A refusal may be of a Secret, which can be mended.
+        "terminationGracePeriodSeconds": 1,
+    }
+    checker = {"metadata": template["metadata"], "spec": spec}
+    checker = merge(checker, {"metadata": common.marks(owner["name"], checker, "check")})
+    job = {"backoffLimit": 2**31 - 1, "template": checker}
+    return common.child("batch/v1", "Job", owner, job, SUFFIX)

@@ -1,0 +1,138 @@
+"""Places one spec and brings its objects about: a Deployment or groups, and their companions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from arriero_operator import names, pods
+from arriero_operator.cluster.children import Children
+from arriero_operator.cluster.kube import ApiError
+from arriero_operator.config import image_variant
+from arriero_operator.diagnosis import (
+    BlockedError,
+    Verdict,
+    diagnose,
+    is_autoscaled,
+    with_hindrance,
+)
+from arriero_operator.group_workload import converge_groups
+from arriero_operator.names import Json
+from arriero_operator.placement.record import InspectedModel, Placement, Pool
+from arriero_operator.render.children import (
+    render_companions,
+    render_deployment,
+    render_group_companions,
+)
+from arriero_operator.render.rollout import SURGE, choose_strategy, stops_first, strategy_of
+from arriero_operator.scheduling import Scheduling
+
+_STUCK_SECONDS = 15  # How often to look at pods that have no node, or are refused.
+
+
+@dataclass
+class Workload:
+    children: Children
+    owner: Json
+    scheduling: Scheduling
+    model: InspectedModel
+    placement: Placement
+    template: Json
+    served: object
+    """The digest of the last template that served."""
+    is_held: bool = False
+    """It stands in for the spec that is asked for."""
+    recheck_seconds: float | None = None
+
+    @property
+    def pool(self) -> Pool:
+        assert self.placement.pool
+        return self.placement.pool
+
+    @property
+    def variant(self) -> str:
+        """Of the runtime's image."""
+        pool = self.pool
+        return image_variant(pool.kind, self.scheduling.demand.backend(pool.kind, pool.hosts))
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a child has this template already."""
+        live = self.scheduling.deployment
+        bodies = [live] if live else self.children.all("StatefulSet")
+        return pods.digest(self.template) in (pods.digest(b["spec"]["template"]) for b in bodies)
+
+    def converge(self, may_stop: Callable[[], bool], was_ready: bool) -> Verdict:
+        """`may_stop` is asked before a pod that serves is stopped to make room. It may raise."""
+        scheduling, pool, children = self.scheduling, self.pool, self.children
+        servers = [pod for pod in scheduling.state.pods_of(scheduling.key) if pods.is_server(pod)]
+        companions = render_companions(self.owner, scheduling.demand.spec, pool.hosts)
+        records = self.model, self.placement
+        for_groups = render_group_companions(self.owner, records, scheduling.config)
+        companions += [(child, pool.hosts > 1) for child in for_groups]
+        wanted = [child for child, exists in companions if exists]
+        hindrance = None
+        try:
+            if pool.hosts == 1:
+                live = self._deploy(wanted, servers, may_stop)
+            else:
+                live, hindrance = self._form_groups(wanted, may_stop)
+        except (BlockedError, ApiError) as error:
+            if isinstance(error, BlockedError) or error.is_refusal:
+                scheduling.state.release(scheduling.key)  # Others may have the room meanwhile.
+            raise
+        for child, exists in companions:
+            if not exists:
+                children.remove(child["kind"], child["metadata"]["name"])
+        verdict = diagnose(live, servers, was_ready, pool.hosts, self.variant)
+        return with_hindrance(verdict, hindrance)
+
+    def _deploy(
+        self, companions: list[Json], servers: list[Json], may_stop: Callable[[], bool]
+    ) -> Json:
+        scheduling, pool, children = self.scheduling, self.pool, self.children
+        demand, live, begun = scheduling.demand, scheduling.deployment, self.has_begun
+        strategy = choose_strategy(
+            demand,
+            pool,
+            self.template,
+            live,
+            servers,
+            lambda: scheduling.headroom(pool, begun),
+            self.is_held,
+        )
+        groups = children.all("StatefulSet")
+        stopping = live is not None and begun and stops_first(strategy_of(live))
+        if (groups or (stops_first(strategy) and not stopping)) and not may_stop():
+            strategy = SURGE
+        records = self.model, self.placement
+        deployment = render_deployment(
+            self.owner, demand.spec, self.template, strategy, records, scheduling.config
+        )
+        if demand.spec.autoscaling and live and not is_autoscaled(live):
+            children.share_replicas(live)
+        *_, applied = children.apply([*companions, deployment])
+        for group in groups:
+            children.remove("StatefulSet", group["metadata"]["name"])
+        refused = pods.condition(applied, "ReplicaFailure").get("status") == "True"
+        rolling = not stops_first(strategy) or pods.digest(self.template) != self.served
+        if rolling and (refused or any(map(pods.unschedulable_since, servers))):
+            self.recheck_seconds = _STUCK_SECONDS
+        return applied
+
+    def _form_groups(
+        self, companions: list[Json], may_stop: Callable[[], bool]
+    ) -> tuple[Json, Verdict | None]:
+        if self.scheduling.deployment:
+            may_stop()  # Nothing has begun, so it raises unless it agrees.
+        outcome = converge_groups(
+            self.children,
+            self.scheduling,
+            self.owner,
+            self.pool,
+            self.template,
+            companions,
+            self.served,
+            may_stop,
+        )
+        self.children.remove("Deployment", names.child_name(self.owner["name"]))
+        self.recheck_seconds = outcome.recheck_seconds
+        return outcome.deployment, outcome.hindrance

@@ -1,0 +1,107 @@
+"""An API server for one namespace, with the calls of `Kube`. It tells the operator of each change."""
+
+import itertools
+import json
+from datetime import UTC, datetime
+
+from arriero_operator import pods
+from arriero_operator.cluster.state import KINDS, ClusterState
+
+NAMESPACE = "team"
+
+
+def clone(body):
+    return json.loads(json.dumps(body))
+
+
+class FakeApi:
+    def __init__(self):
+        self.now = datetime(2026, 1, 1, tzinfo=UTC)
+        self.objects, self.writes, self.version = {}, [], 0
+        self.before_stop = lambda pod: None
+        self.next_number = itertools.count(1).__next__
+        self.restart_operator()
+
+    def restart_operator(self):
+        self.state, self.has_news = ClusterState(), True
+        for body in self.objects.values():
+            self._tell(self.state.put, body)
+
+    def get(self, kind, namespace, name):
+        return clone(self.objects.get((kind, name)))
+
+    def create(self, body):
+        body = clone(body)
+        if body["kind"] == "Event":
+            body["metadata"]["name"] = str(self.next_number())
+        assert (body["kind"], body["metadata"]["name"]) not in self.objects
+        body["metadata"] |= {"uid": str(self.next_number()), "generation": 1}
+        body["metadata"]["creationTimestamp"] = self.now.isoformat()
+        return clone(self.store(body))
+
+    def apply(self, body, force, subresource="", manager=None):
+        self.writes.append((body["kind"], subresource))
+        body, live = clone(body), self.objects.get((body["kind"], body["metadata"]["name"]))
+        if live is None:
+            return self.create(body)
+        if subresource:
+            live["status"] = body["status"]
+        else:
+            live["metadata"] |= body["metadata"] | {
+                "generation": live["metadata"]["generation"] + 1
+            }
+            live["spec"] = body["spec"]
+        return clone(self.store(live))
+
+    def delete(self, kind, metadata):
+        if live := self.objects.get((kind, metadata["name"])):
+            self.remove(live)
+
+    def list(self, kind):
+        return [body for (its, _), body in self.objects.items() if its == kind]
+
+    def identity(self, body):
+        return {key: body["metadata"][key] for key in ("name", "uid")}
+
+    def metadata_under(self, owner, name):
+        reference = {"kind": owner["kind"], **self.identity(owner)}
+        return {"name": name, "namespace": NAMESPACE, "ownerReferences": [reference]}
+
+    def dependents(self, owner, kind):
+        uid = owner["metadata"]["uid"]
+        return [
+            body
+            for body in self.list(kind)
+            if any(each["uid"] == uid for each in body["metadata"].get("ownerReferences", ()))
+        ]
+
+    def set_status(self, body, status):
+        if body.get("status") != status:
+            body["status"] = status
+            self.store(body)
+
+    def stop(self, pod):
+        """One that has a node keeps its room until the kubelet has seen it end."""
+        if pods.is_leaving(pod):
+            return
+        self.before_stop(pod)
+        if "nodeName" in pod["spec"] and not pods.has_ended(pod):
+            pod["metadata"]["deletionTimestamp"] = self.now.isoformat()
+            self.store(pod)
+        else:
+            self.remove(pod)
+
+    def store(self, body):
+        self.objects[body["kind"], body["metadata"]["name"]] = body
+        self._tell(self.state.put, body)
+        return body
+
+    def remove(self, body):
+        del self.objects[body["kind"], body["metadata"]["name"]]
+        self._tell(self.state.drop, body)
+
+    def _tell(self, note, body):
+        self.version += 1
+        body["metadata"]["resourceVersion"] = str(self.version)
+        if body["kind"] in KINDS:
+            self.has_news |= bool(note(body["kind"], body))

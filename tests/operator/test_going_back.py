@@ -1,0 +1,181 @@
+"""A rollout that must stop a pod first, and what becomes of it when the new spec cannot start."""
+
+import copy
+import dataclasses
+
+import pytest
+
+from arriero_operator import names, pods
+from tests.operator.simulation import FAULTS, Simulation, fault_of
+from tests.operator.world import CONFIG
+from tests.support.nodes import l4
+
+CLAIM = {"cache": {"claimName": "cache"}}
+GROUPS = {"hardware": [{"kind": "gpu", "hosts": 2}]}
+ONE_POD = {
+    "no room": (1, {}),
+    "Replace": (2, {"rollout": {"strategy": "Replace"}}),
+    "ReadWriteOnce": (2, CLAIM),
+    "a group": (2, GROUPS),
+}
+
+
+def serving(devices=1, spec=(), **options):
+    sim = Simulation([l4(devices)], dict(spec), **options)
+    claim = {"metadata": {"name": "cache"}, "spec": {"accessModes": ["ReadWriteOnce"]}}
+    sim.api.create({"kind": "PersistentVolumeClaim", **claim})
+    sim.run(40)
+    assert sim.verdict[:2] == ("Ready", "Serving")
+    return sim
+
+
+def uids(sim):
+    return [pod["metadata"]["uid"] for pod in sim.servers]
+
+
+def gone_back(sim, reason="RuntimeFailed"):
+    condition, why, message = sim.verdict
+    healthy = sim.servers and all(pods.is_ready(pod) and not fault_of(pod) for pod in sim.servers)
+    return healthy and (condition, why) == ("Stalled", reason) and "last one that served" in message
+
+
+@pytest.mark.parametrize("case", ONE_POD)
+@pytest.mark.parametrize(
+    ("fault", "reason"), [("typo", "InvalidSpec"), ("image", "ImagePullFailed")]
+)
+def test_what_a_check_finds_stops_no_pod(case, fault, reason):
+    sim = serving(*ONE_POD[case])
+    before = uids(sim)
+    sim.edit(**FAULTS[fault])
+    sim.run(600, step=30)
+    assert (uids(sim), sim.verdict[:2]) == (before, ("Stalled", reason))
+
+    sim.edit(args=["--speculate=0"], podTemplate=None)
+    sim.run(120)
+    assert sim.verdict[0] == "Ready"
+    assert not set(before) & set(uids(sim))
+    assert not sim.api.list("Job")
+
+
+@pytest.mark.parametrize("case", ONE_POD)
+def test_it_goes_back_once_and_stays_there_until_the_next_edit(case):
+    sim = serving(*ONE_POD[case])
+    sim.edit(**FAULTS["crash"])
+    asked = copy.deepcopy(sim.resource["spec"])
+    sim.run(200)
+    assert gone_back(sim)
+    assert "/absent does not exist" in sim.verdict[2]
+    assert [event["reason"] for event in sim.api.list("Event")].count("RolledBack") == 1
+
+    before, writes = uids(sim), len(sim.api.writes)
+    sim.api.restart_operator()
+    sim.run(6000, step=300)
+    assert (uids(sim), sim.api.writes[writes:], sim.resource["spec"]) == (before, [], asked)
+    sim.undo()
+    sim.run(200)
+    assert uids(sim) == before
+
+    sim.edit(replicas=0)
+    sim.run(60)
+    assert not sim.servers
+    sim.edit(replicas=1)
+    sim.run(30)
+    assert gone_back(sim)
+
+    sim.edit(args=None)
+    sim.run(10)
+    assert sim.verdict[0] == "Ready"
+    before = uids(sim)
+    sim.edit(**FAULTS["crash"])
+    sim.run(200)
+    assert gone_back(sim)
+    assert uids(sim) != before
+
+
+@pytest.mark.parametrize("case", ["no room", "a group"])
+@pytest.mark.parametrize(
+    ("fault", "seconds", "reasons"),
+    [
+        ("pending", 600, ("Unschedulable", "NoCapacity")),
+        ("hang", CONFIG.progress_deadline_seconds + 600, ("ProgressDeadlineExceeded",)),
+    ],
+)
+def test_a_pod_that_never_fails_outright_has_its_time(case, fault, seconds, reasons):
+    sim = serving(*ONE_POD[case])
+    sim.edit(**FAULTS[fault])
+    sim.run(100)
+    assert sim.verdict[0] == "Reconciling"
+    sim.run(seconds, step=60)
+    assert any(gone_back(sim, reason) for reason in reasons), str(sim)
+
+
+def test_the_replace_annotation_asks_for_another_try():
+    sim = serving()
+    sim.edit(**FAULTS["crash"])
+    sim.run(200)
+    sim.resource["metadata"]["annotations"] = {names.REPLACE_KEY: "1"}
+    sim.api.store(sim.resource)
+    sim.run(20)
+    assert list(map(fault_of, sim.servers)) == ["crash"]
+
+
+def test_an_image_with_no_check_holds_nothing_up():
+    sim = serving()
+    sim.has_check = False
+    sim.edit(args=["--speculate=0"])
+    sim.run(80)
+    assert sim.verdict[0] == "Ready"
+    sim.edit(**FAULTS["typo"])
+    sim.run(200)
+    assert gone_back(sim)
+
+
+def test_an_edit_that_cannot_be_deployed_does_not_leave_a_broken_one_in_place():
+    for edit in ({"backend": "vllm"}, {"cache": {"claimName": "absent"}}, GROUPS):
+        sim = serving()
+        sim.edit(**FAULTS["hang"])
+        sim.run(100)
+        assert not sim.ready()
+        sim.edit(**edit)
+        sim.run(100)
+        assert (len(sim.ready()), sim.verdict[0]) == (1, "Stalled")
+
+
+def test_an_upgrade_goes_back_to_the_image_of_a_release_that_kept_no_revision():
+    sim = serving()
+    sim.api.remove(*sim.api.list("ControllerRevision"))
+    sim.config = dataclasses.replace(
+        CONFIG, cuda_image="runtime:2", hub_endpoint="https://a=/absent"
+    )
+    sim.api.restart_operator()
+    sim.run(200)
+    assert gone_back(sim)
+    assert sim.servers[0]["spec"]["containers"][0]["image"] == "runtime:1-cuda"
+
+    sim.config = dataclasses.replace(CONFIG, cuda_image="runtime:3")
+    sim.api.restart_operator()
+    sim.run(100)
+    assert sim.verdict[0] == "Ready"
+
+
+def test_a_surge_that_fails_stays_until_it_costs_a_replica():
+    sim = serving(2)
+    sim.edit(**FAULTS["crash"])
+    sim.run(200)
+    assert list(map(fault_of, sim.servers)) == [None, "crash"]
+    sim.edit(replicas=2)
+    sim.run(100)
+    assert gone_back(sim)
+    assert len(sim.ready()) == 2
+
+
+def test_a_broken_pod_that_is_slow_to_stop_does_not_use_up_the_new_ones_time():
+    sim = serving(2, drain_seconds=CONFIG.unschedulable_seconds + 30)
+    [old] = sim.ready()
+    sim.edit(**FAULTS["hang"])
+    sim.run(20)
+    sim.edit(args=["--speculate=0"])
+    for _ in range(30):
+        sim.run(10)
+        assert sim.ready()
+    assert (sim.verdict[0], old in sim.servers) == ("Ready", False)
