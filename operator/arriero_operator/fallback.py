@@ -61,7 +61,9 @@ class Fallback:
             if pods.digest(pod) == self.served.digest or pods.is_ready(pod)
         }
         wanted = scheduling.demand.spec.replicas
-        return pool is not None and len(has) < wanted and len(has) < scheduling.room_in(pool)
+        if pool is None or len(has) >= wanted:
+            return False
+        return len(has) < scheduling.room_in(pool, scheduling.servers)
 
     def place(self, current: Placement | None) -> tuple[Placement, Json] | None:
         """With its pod template. It goes where it served, unless it has had to move since."""

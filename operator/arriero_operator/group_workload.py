@@ -55,7 +55,8 @@ def converge_groups(
     spec, groups = scheduling.demand.spec, known_groups(children, state, scheduling.key)
     declared = is_declared(scheduling.demand, pool)
     clocks = state.group_clocks.setdefault(scheduling.key, Clocks())
-    beside, instead = scheduling.surveys(pool)
+    beside, digest = scheduling.surveys(pool)[0], pod_state.digest(template)
+    old_pods = [pod for pod in scheduling.servers if pod_state.digest(pod) != digest]
     limit = (
         config.provision_seconds
         if declared and not beside.replicas
@@ -77,13 +78,12 @@ def converge_groups(
     space = Space(
         groups=0 if held_back else beside.replicas,
         may_grow=declared and not held_back,
-        freeing_helps=instead.replicas > beside.replicas and not held_back,
+        freeing_helps=scheduling.room_in(pool, old_pods) > beside.replicas and not held_back,
         draining=held_back or bool(state.ready_nodes(gone)),
         stuck={group.name for group in late},
         proven=clocks.proven | {group.name for group in groups if group.digest == served},
     )
     others = [group for group in groups if group not in overdue]
-    digest = pod_state.digest(template)
     changes = choose_changes(others, digest, spec.replicas, spec.rollout.strategy, space)
 
     deleted = list(changes.deleted)

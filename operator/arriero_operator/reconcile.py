@@ -44,7 +44,7 @@ class _Reconcile:
         self._children = Children(kube, state, resource["metadata"])
         # Each stage adds to this, so that a failure reports all that was known before it.
         known = self._children.known
-        self._holder = known("Deployment") or known("Service", names.GROUP_SUFFIX)
+        self._holder = known("Service", names.GROUP_SUFFIX) or known("Deployment")
         self._found = Findings(placement=resolution.recorded_placement(resource, self._holder))
         self._serving = Serving(
             kube, state, config, key, resource, self._children, self._found, self._now

@@ -74,11 +74,15 @@ class Scheduling:
             )
         return beside, instead
 
-    def headroom(self, pool: Pool, under_way: bool = True) -> Headroom:
-        """Pods that serve nothing make way for a rollout, so their room counts as free."""
+    def headroom(self, pool: Pool, digest: object = None, under_way: bool = True) -> Headroom:
+        """For the pods of `digest`. Those that serve nothing make way, so their room is free."""
+        serving = list(filter(pod_state.is_serving, self.servers))
+        # After `kubectl rollout restart`, the old pods have the same digest.
+        old = [pod for pod in serving if pod_state.digest(pod) != digest] or serving
         with self.state.lock:
-            rooms = self.state.ledger.rooms(self.key, False, self.state.tenants(self._idle))
-            beside, instead = survey(self.demand, pool, rooms).replicas, self.room_in(pool)
+            beside = self.room_in(pool, self._idle)
+            freed = self.room_in(pool, [*self._idle, *old])
+            instead = self.room_in(pool, self.servers)
         # An autoscaler may make a node. How long an earlier spec's pods have waited says nothing.
         may_surge = beside > 0 or is_declared(self.demand, pool)
         may_surge = may_surge and not (under_way and self.is_overdue(pool))
@@ -86,12 +90,13 @@ class Scheduling:
         settling = settled is None or (
             stuck is not None and stuck <= settled and not self.is_overdue(pool)
         )
-        return Headroom(may_surge, instead > beside, instead, settling)
+        return Headroom(may_surge, freed > beside, instead, settling)
 
-    def room_in(self, pool: Pool) -> int:
-        """Replicas, in place of the service's own pods."""
+    def room_in(self, pool: Pool, without: list[Json]) -> int:
+        """Replicas, once these pods have gone."""
         with self.state.lock:
-            return survey(self.demand, pool, self.state.ledger.rooms(self.key, True)).replicas
+            rooms = self.state.ledger.rooms(self.key, False, self.state.tenants(without))
+            return survey(self.demand, pool, rooms).replicas
 
     def is_overdue(self, pool: Pool) -> bool:
         """Whether new pods have had their time to get a node, since our own left them room."""

@@ -24,7 +24,7 @@ from arriero_operator.revisions import Failure, Revision, Revisions, attempt_of,
 from arriero_operator.scheduling import Scheduling
 from arriero_operator.spec import Spec
 from arriero_operator.status import Findings
-from arriero_operator.workload import Workload
+from arriero_operator.workload import Workload, live_digests
 
 _CHECK_SECONDS = 5  # How often to look at a check, which may end by time alone.
 # The old pod may be the cause of these for a while after it is told to stop.
@@ -83,10 +83,7 @@ class Serving:
         self._failure_of(attempt_of(spec, mark, self.config) if spec else "")
         if not (back := self._fallback(spec)):
             return
-        live = back.scheduling.deployment
-        bodies = [live] if live else self.children.all("StatefulSet")
-        digests = {pods.digest(body["spec"]["template"]) for body in bodies}
-        if digests == {back.served.digest} or back.would_gain:
+        if live_digests(self.children) == {back.served.digest} or back.would_gain:
             was_hungry, placement = self.key in self.state.hungry, self.found.placement
             self._hold(back)
             if was_hungry:  # The new spec still waits for room.
@@ -215,7 +212,10 @@ class Serving:
         work = Workload(
             self.children, self._owner, back.scheduling, served.model, *placed, served.digest, True
         )
-        work.converge(may_stop=lambda: True, was_ready=False)
+        # A rollout to it that is unfinished is not worth a pod.
+        serving = filter(pods.is_serving, back.scheduling.servers)
+        is_whole = set(map(pods.digest, serving)) <= {pods.digest(work.template)}
+        work.converge(may_stop=lambda: is_whole, was_ready=False)
         self.found.placement = work.placement
         self.recheck_in(work.recheck_seconds)
         return True

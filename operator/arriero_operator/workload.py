@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from arriero_operator import names, pods
+from arriero_operator import handover, pods
 from arriero_operator.cluster.children import Children
 from arriero_operator.cluster.kube import ApiError
 from arriero_operator.config import image_variant
@@ -22,10 +22,22 @@ from arriero_operator.render.children import (
     render_deployment,
     render_group_companions,
 )
-from arriero_operator.render.rollout import SURGE, choose_strategy, stops_first, strategy_of
+from arriero_operator.render.rollout import (
+    SURGE,
+    Headroom,
+    choose_strategy,
+    stops_first,
+    strategy_of,
+)
 from arriero_operator.scheduling import Scheduling
 
 _STUCK_SECONDS = 15  # How often to look at pods that have no node, or are refused.
+
+
+def live_digests(children: Children) -> set[object]:
+    """Of the pod templates that the children have now."""
+    bodies = filter(None, [children.known("Deployment"), *children.all("StatefulSet")])
+    return {pods.digest(body["spec"]["template"]) for body in bodies}
 
 
 @dataclass
@@ -55,35 +67,53 @@ class Workload:
 
     @property
     def has_begun(self) -> bool:
-        """Whether a child has this template already."""
-        live = self.scheduling.deployment
-        bodies = [live] if live else self.children.all("StatefulSet")
-        return pods.digest(self.template) in (pods.digest(b["spec"]["template"]) for b in bodies)
+        return pods.digest(self.template) in live_digests(self.children)
 
     def converge(self, may_stop: Callable[[], bool], was_ready: bool) -> Verdict:
         """`may_stop` is asked before a pod that serves is stopped to make room. It may raise."""
         scheduling, pool, children = self.scheduling, self.pool, self.children
         servers = [pod for pod in scheduling.state.pods_of(scheduling.key) if pods.is_server(pod)]
-        companions = render_companions(self.owner, scheduling.demand.spec, pool.hosts)
+        alike = [pod for pod in servers if bool(pods.group_of(pod)) == (pool.hosts > 1)]
+        others = [pod for pod in scheduling.servers if pod not in alike]
+        keeps_others = self._keeps(others, alike, may_stop)
+        to_groups = (pool.hosts > 1) != keeps_others
+        selector = handover.selector(self.owner["name"], to_groups, scheduling.servers)
+        companions = render_companions(self.owner, scheduling.demand.spec, selector=selector)
         records = self.model, self.placement
         for_groups = render_group_companions(self.owner, records, scheduling.config)
-        companions += [(child, pool.hosts > 1) for child in for_groups]
+        has_groups = pool.hosts > 1 or keeps_others
+        companions += [(child, has_groups) for child in for_groups]
         wanted = [child for child, exists in companions if exists]
         hindrance = None
         try:
             if pool.hosts == 1:
-                live = self._deploy(wanted, servers, may_stop)
+                live = self._deploy(wanted, alike, may_stop)
             else:
                 live, hindrance = self._form_groups(wanted, may_stop)
         except (BlockedError, ApiError) as error:
             if isinstance(error, BlockedError) or error.is_refusal:
                 scheduling.state.release(scheduling.key)  # Others may have the room meanwhile.
             raise
+        if not keeps_others:
+            kind = "Deployment" if pool.hosts > 1 else "StatefulSet"
+            for other in children.all(kind):
+                children.remove(kind, other["metadata"]["name"])
         for child, exists in companions:
             if not exists:
                 children.remove(child["kind"], child["metadata"]["name"])
-        verdict = diagnose(live, servers, was_ready, pool.hosts, self.variant)
+        verdict = diagnose(live, alike, was_ready, pool.hosts, self.variant)
         return with_hindrance(verdict, hindrance)
+
+    def _keeps(self, others: list[Json], alike: list[Json], may_stop: Callable[[], bool]) -> bool:
+        """Whether the pods of the other kind, single or in groups, serve on for now."""
+        spec = self.scheduling.demand.spec
+        if handover.is_due(spec, handover.worth_keeping(others, self.served), alike):
+            return False
+        cramped = handover.needs_room(spec, alike, self._headroom)
+        return not (cramped and may_stop())
+
+    def _headroom(self) -> Headroom:
+        return self.scheduling.headroom(self.pool, pods.digest(self.template), self.has_begun)
 
     def _deploy(
         self, companions: list[Json], servers: list[Json], may_stop: Callable[[], bool]
@@ -96,12 +126,11 @@ class Workload:
             self.template,
             live,
             servers,
-            lambda: scheduling.headroom(pool, begun),
+            self._headroom,
             self.is_held,
         )
-        groups = children.all("StatefulSet")
-        stopping = live is not None and begun and stops_first(strategy_of(live))
-        if (groups or (stops_first(strategy) and not stopping)) and not may_stop():
+        agreed = live and begun and stops_first(strategy_of(live)) and not self.is_held
+        if stops_first(strategy) and not agreed and not may_stop():
             strategy = SURGE
         records = self.model, self.placement
         deployment = render_deployment(
@@ -110,8 +139,6 @@ class Workload:
         if demand.spec.autoscaling and live and not is_autoscaled(live):
             children.share_replicas(live)
         *_, applied = children.apply([*companions, deployment])
-        for group in groups:
-            children.remove("StatefulSet", group["metadata"]["name"])
         refused = pods.condition(applied, "ReplicaFailure").get("status") == "True"
         rolling = not stops_first(strategy) or pods.digest(self.template) != self.served
         if rolling and (refused or any(map(pods.unschedulable_since, servers))):
@@ -121,8 +148,6 @@ class Workload:
     def _form_groups(
         self, companions: list[Json], may_stop: Callable[[], bool]
     ) -> tuple[Json, Verdict | None]:
-        if self.scheduling.deployment:
-            may_stop()  # Nothing has begun, so it raises unless it agrees.
         outcome = converge_groups(
             self.children,
             self.scheduling,
@@ -133,6 +158,5 @@ class Workload:
             self.served,
             may_stop,
         )
-        self.children.remove("Deployment", names.child_name(self.owner["name"]))
         self.recheck_seconds = outcome.recheck_seconds
         return outcome.deployment, outcome.hindrance

@@ -9,8 +9,8 @@ from tests.e2e.cluster import eventually, manifest
 from tests.e2e.test_gateway import ENABLED, GATEWAY, PATH, SYSTEM, kill, servers
 from tests.e2e.test_placement import llama, plan
 from tests.e2e.traffic import client
-from tests.support.llamas import FACTS_70B, FACTS_405B
-from tests.support.nodes import h100, tpu, tpu_slice
+from tests.support.llamas import FACTS_8B, FACTS_70B, FACTS_405B
+from tests.support.nodes import h100, l4, tpu, tpu_slice
 
 BODY = {"prompt": "Once upon a time", "max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
@@ -111,3 +111,25 @@ def test_405b_is_bound_to_two_h100_nodes_and_a_half_group_gives_its_node_back(ns
     assert not pools.pods("llm")
     pools.vacate(lost)
     pools.wait_for("llm", "h100", "h100")
+
+
+def test_a_single_pod_keeps_the_service_until_the_group_that_follows_it_is_ready(ns, pools):
+    pools.add(l4(3))
+    ns.apply_inspected("llm", llama(), FACTS_8B)
+    pools.wait_for("llm", "l4")
+    [old] = pools.pods("llm")
+    pools.report(old, ready=True)
+    ns.wait_for("llm", "Ready", "Serving")
+
+    def selected():
+        labels = ns.get("service", "llm")["spec"]["selector"].items()
+        found = (pod["metadata"] for pod in pools.pods("llm"))
+        return [each["name"] for each in found if labels <= each["labels"].items()]
+
+    ns.edit("llm", {"hardware": [{"kind": "gpu", "hosts": 2}]})
+    pools.wait_for("llm", *["l4"] * 3)
+    assert selected() == [old["metadata"]["name"]]
+    for pod in filter(pods.group_of, pools.pods("llm")):
+        pools.report(pod, ready=True)
+    pools.wait_for("llm", "l4", "l4")
+    assert selected() == ["llm-0-0"]

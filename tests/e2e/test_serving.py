@@ -11,6 +11,7 @@ import yaml
 
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
 from devcluster.common import MODEL_VARIABLE, REGISTRY, ROOT, TAG, run
+from tests.e2e import rollouts
 from tests.e2e.cluster import SOURCE, eventually, manifest
 from tests.e2e.traffic import NEW_TOKENS, PROMPT, client, complete, steady_traffic
 
@@ -55,8 +56,18 @@ def pod_names(ns):
     return {pod["metadata"]["name"] for pod in ns.find("pods")}
 
 
+@pytest.fixture
+def _two_seats():
+    rollouts.set_seats(2)
+    yield
+    rollouts.set_seats(None)
+
+
+@pytest.mark.usefixtures("_two_seats")
 def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
-    ns.apply(yaml.safe_load((ROOT / "examples/smollm2.yaml").read_text()))
+    example = yaml.safe_load((ROOT / "examples/smollm2.yaml").read_text())
+    example["spec"]["podTemplate"] = rollouts.seated()
+    ns.apply(example)
     ns.wait_for("smollm2", "Ready", "Serving")
     http = client(ns, "smollm2")
     answer = complete(http)
@@ -71,15 +82,24 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     assert ns.kubectl("get", "aisvc").splitlines()[1].split()[2:5] == ["cpu", "llamacpp", "True"]
     assert not ns.find("jobs")
 
-    # An edit replaces the pod without dropping a request. The name is text, not a variable.
+    # No edit, wrong or right, and no undo drops a request. The name is text, not a variable.
     name, old_pods = "Smol $(HOME) 🦙", pod_names(ns)
     with steady_traffic(http):
-        ns.edit("smollm2", {"model": {"servedName": name}})
+        rollouts.make_typos_and_undo_them(ns, "smollm2")
+        right = {"args": ["--max-total-tokens=1024"], "podTemplate": rollouts.seated()}
+        ns.edit("smollm2", {"model": {"servedName": name}, **right})
         ns.wait_for("smollm2", "Ready", "Serving")
         eventually(lambda: not old_pods & pod_names(ns))
+        rollouts.undo_to_the_typo(ns, "smollm2")
+        rollouts.set_seats(1)
+        rollouts.have_a_typo_refused(ns, "smollm2")
     assert served_name(http) == name
+    rollouts.have_a_typo_rolled_back(ns, "smollm2")
+    assert served_name(client(ns, "smollm2")) == name
 
-    first_pods = pod_names(ns)
+    first_pods = rollouts.serving(ns)
+    rollouts.set_seats(2)
+    ns.edit("smollm2", right)
     ns.kubectl("scale", "aisvc/smollm2", "--replicas=2")
     assert ns.wait_for("smollm2", "Ready", "Serving").startswith("2 of 2")
     assert first_pods < pod_names(ns)
@@ -94,7 +114,7 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     assert all(pod["status"]["podIP"] in slices for pod in ns.find("pods"))
 
     ns.kubectl("delete", "aisvc/smollm2")
-    eventually(lambda: not ns.find("deployments,replicasets,pods,services,pdb"))
+    eventually(lambda: not ns.find("deployments,replicasets,pods,services,pdb,controllerrevisions"))
 
 
 def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_path):

@@ -132,8 +132,8 @@ def _report(api, deployment, new, old):
     counts["updatedReplicas"] = new.get("pods", 0) if new else 0
     progress = pods.condition(deployment, "Progressing")
     moved = any(before.get(key) != n for key, n in counts.items())
-    if moved or progress.get("of") != (of := new and new["metadata"]["name"]) or not progress:
-        of = new and new["metadata"]["name"]
+    of = new and new["metadata"]["name"]
+    if moved or not progress or progress["of"] != of:
         progress = {"type": "Progressing", "lastUpdateTime": api.now.isoformat(), "of": of}
     idle = api.now - datetime.fromisoformat(progress["lastUpdateTime"])
     done = set(counts.values()) == {deployment["spec"]["replicas"]}
@@ -152,7 +152,9 @@ def sync_replica_sets(api):
         for pod in own[: max(0, len(own) - size(replica_set))]:
             api.stop(pod)
         for _ in range(size(replica_set) - len(own)):
-            make_pod(api, replica_set)
+            make_pod(
+                api, replica_set, labels={"pod-template-hash": replica_set["metadata"]["name"]}
+            )
         own = [pod for pod in api.dependents(replica_set, "Pod") if is_active(pod)]
         counts = {"pods": len(own), "available": sum(map(pods.is_ready, own))}
         if not counts.items() <= replica_set.items():

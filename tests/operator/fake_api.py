@@ -1,4 +1,4 @@
-"""An API server for one namespace, with the calls of `Kube`. It tells the operator of each change."""
+"""An API server for one namespace, with the calls of `Kube`. The operator hears all changes."""
 
 import itertools
 import json

@@ -22,6 +22,7 @@ from tests.support.llamas import FACTS_8B
 
 KEY = NAMESPACE, "llm"
 LOAD_SECONDS, RESTART_SECONDS = 20, 10
+HOSTS = 2  # Of a group.
 
 _NOWHERE = {"labelSelector": {"matchLabels": {"app": "absent"}}, "topologyKey": "zone"}
 _AFFINITY = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_NOWHERE]}}
@@ -78,16 +79,19 @@ class Simulation:
         self._started[pod["metadata"]["uid"]] = self.api.now
         self._run_kubelets(self.api)
 
+    def evict(self, pod):
+        self.api.remove(pod)
+        self._run_kubelets(self.api)
+
     @property
     def servers(self):
         return [p for p in self.api.list("Pod") if pods.is_server(p) and not pods.is_leaving(p)]
 
-    def ready(self, hosts=1):
-        """The first pod of each replica that serves."""
-        replicas = {}
-        for pod in filter(pods.is_ready, self.servers):
-            replicas.setdefault(pods.group_of(pod) or pod["metadata"]["name"], []).append(pod)
-        return [each[0] for each in replicas.values() if len(each) >= hosts]
+    def ready(self):
+        """The pods that the Service sends requests to."""
+        selector = self.api.objects["Service", KEY[1]]["spec"]["selector"].items()
+        ready = filter(pods.is_ready, self.servers)
+        return [pod for pod in ready if selector <= pod["metadata"]["labels"].items()]
 
     @property
     def verdict(self):
@@ -165,8 +169,16 @@ class Simulation:
                 seconds = self.drain_seconds if pods.is_server(pod) else 1
                 if api.now >= datetime.fromisoformat(stopped) + timedelta(seconds=seconds):
                     api.remove(pod)
-            elif started := self._started.get(pod["metadata"]["uid"]):
+            elif pod["metadata"]["uid"] in self._started:
+                started = max(self._started.get(uid, api.now) for uid in self._group_of(pod))
                 api.set_status(pod, self._status_of(pod, (api.now - started).total_seconds()))
+
+    def _group_of(self, pod):
+        """A group's pods start together, and so restart."""
+        if not (name := pods.group_of(pod)):
+            return [pod["metadata"]["uid"]]
+        members = (self.api.objects.get(("Pod", f"{name}-{index}")) for index in range(HOSTS))
+        return [each and each["metadata"]["uid"] for each in members]
 
     def _status_of(self, pod, age):
         fault, ready, phase = fault_of(pod), False, "Running"

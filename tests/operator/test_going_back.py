@@ -6,7 +6,10 @@ import dataclasses
 import pytest
 
 from arriero_operator import names, pods
+from arriero_operator.revisions import without_counts
+from arriero_operator.spec import parse_spec
 from tests.operator.simulation import FAULTS, Simulation, fault_of
+from tests.operator.specs import GOOD
 from tests.operator.world import CONFIG
 from tests.support.nodes import l4
 
@@ -109,6 +112,13 @@ def test_a_pod_that_never_fails_outright_has_its_time(case, fault, seconds, reas
     assert any(gone_back(sim, reason) for reason in reasons), str(sim)
 
 
+@pytest.mark.parametrize("name", GOOD)
+def test_the_spec_that_is_kept_reads_back_the_same(name):
+    spec = parse_spec(GOOD[name])
+    counts = {"replicas": spec.replicas, "autoscaling": spec.autoscaling}
+    assert parse_spec(without_counts(spec)).model_copy(update=counts) == spec
+
+
 def test_the_replace_annotation_asks_for_another_try():
     sim = serving()
     sim.edit(**FAULTS["crash"])
@@ -179,3 +189,27 @@ def test_a_broken_pod_that_is_slow_to_stop_does_not_use_up_the_new_ones_time():
         sim.run(10)
         assert sim.ready()
     assert (sim.verdict[0], old in sim.servers) == ("Ready", False)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [({}, GROUPS), (GROUPS, {"hardware": [{"kind": "gpu", "hosts": 1}]})]
+)
+@pytest.mark.parametrize("devices", [2, 3])
+def test_a_move_to_or_from_groups_stops_the_old_kind_first_only_for_room(before, after, devices):
+    sim = serving(devices, before)
+    old = uids(sim)
+    sim.edit(**FAULTS["typo"], **after)
+    sim.run(200)
+    assert set(old) <= set(uids(sim))
+    sim.edit(**FAULTS["crash"])
+    sim.run(200)
+    assert gone_back(sim) if devices == 2 else set(old) <= set(uids(sim))
+    assert len(sim.ready()) == 1
+
+    sim.edit(args=None)
+    for _ in range(12):
+        sim.run(10)
+        assert sim.ready() or devices == 2
+    assert sim.verdict[0] == "Ready"
+    assert len(sim.servers) == (2 if after is GROUPS else 1)
+    assert len(sim.api.list("Deployment") + sim.api.list("StatefulSet")) == 1

@@ -9,6 +9,7 @@ from tests.operator.world import demand_of
 CPU, GPU = Pool(kind="cpu"), Pool(kind="gpu", count=1)
 READY = {"type": "Ready", "status": "True"}
 STUCK = {"type": "PodScheduled", "reason": "Unschedulable", "lastTransitionTime": "2026-01-01"}
+QUOTA = "exceeded quota: q, requested: cpu={},pods=1, used: cpu=1,pods=1, limited: cpu=2,pods=1"
 
 
 def pod(digest, *conditions, pool=GPU, **metadata):
@@ -73,7 +74,13 @@ def test_a_rollout_that_replaces_does_not_turn_back():
 
 
 @pytest.mark.parametrize(
-    ("refusal", "strategy"), [("exceeded quota: gpus", REPLACE), ("violates PodSecurity", SURGE)]
+    ("refusal", "strategy"),
+    [
+        ("exceeded quota: gpus", REPLACE),
+        (QUOTA.format("1500m"), REPLACE),
+        (QUOTA.format("15"), SURGE),
+        ("violates PodSecurity", SURGE),
+    ],
 )
 def test_a_refused_surge_gives_way_only_if_the_old_pod_holds_the_quota(refusal, strategy):
     status = {"conditions": [{"type": "ReplicaFailure", "status": "True", "message": refusal}]}

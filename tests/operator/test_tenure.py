@@ -194,3 +194,20 @@ def test_time_asleep_does_not_count_towards_the_wait_for_an_accelerator():
     world.delete(node)
     world.wait(10 * CONFIG.provision_seconds)
     assert world.hardware() == "1 x l4"
+
+
+def test_a_quotas_refusal_from_before_a_broken_pod_left_gets_time_to_clear():
+    world, _ = running_on(node := l4(2))
+    broken = world.start_pod(node)
+    broken["status"]["conditions"][0]["status"] = "False"
+    world.put(broken)
+    world.wait(LIMIT)
+    refusal = {"type": "ReplicaFailure", "status": "True", "lastTransitionTime": str(world.now)}
+    deployment = {"status": {"conditions": [refusal]}}
+    world.place()
+    world.wait(LIMIT)
+    world.delete(broken)
+    world.place()
+    assert world.headroom(deployment=deployment).settling
+    world.wait(LIMIT)
+    assert not world.headroom(deployment=deployment).settling

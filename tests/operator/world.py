@@ -50,9 +50,9 @@ class World:
         self.placements[name] = Placement.model_validate(decision.placement.to_json())
         return decision
 
-    def headroom(self, name="llm", **demand):
+    def headroom(self, name="llm", deployment=None, **demand):
         scheduling = Scheduling(
-            self.state, CONFIG, ("team", name), demand_of(**demand), None, self.now
+            self.state, CONFIG, ("team", name), demand_of(**demand), deployment, self.now
         )
         return scheduling.headroom(self.placements[name].pool)
 

@@ -93,12 +93,13 @@ class ClusterState:
         return dict(json.loads(stored.text)) if stored and stored.text else None
 
     def record_holder(self, owner: Key) -> Json | None:
-        """The child that has copies of the model and the placement."""
+        """The child that has copies of the model and the placement.
+
+        During a move to or from groups there are two, and only the Service is kept up to date.
+        """
         namespace, name = owner
-        deployment = self.get("Deployment", (namespace, names.child_name(name)))
-        return deployment or self.get(
-            "Service", (namespace, names.child_name(name + names.GROUP_SUFFIX))
-        )
+        service = self.get("Service", (namespace, names.child_name(name + names.GROUP_SUFFIX)))
+        return service or self.get("Deployment", (namespace, names.child_name(name)))
 
     def resources(self) -> list[Key]:
         with self.lock:

@@ -50,9 +50,11 @@ def render_group_companions(owner: Json, records: Records, config: Config) -> li
     return [service, render_group_policy(owner, config)]
 
 
-def render_companions(owner: Json, spec: Spec, hosts: int = 1) -> list[tuple[Json, bool]]:
+def render_companions(
+    owner: Json, spec: Spec, hosts: int = 1, selector: dict[str, str] | None = None
+) -> list[tuple[Json, bool]]:
     """The Service first. Each object comes with whether it should exist."""
-    labels = names.leader_labels(owner["name"], hosts)
+    labels = selector or names.leader_labels(owner["name"], hosts)
     ports = [
         {"name": name, "port": port, "targetPort": name, "appProtocol": name, "protocol": "TCP"}
         for name, port in (("http", names.HTTP_PORT), ("grpc", names.GRPC_PORT))

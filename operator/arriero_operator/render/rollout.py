@@ -15,6 +15,7 @@ from arriero_operator import pods as pod_state
 from arriero_operator.names import Json
 from arriero_operator.placement.record import Pool
 from arriero_operator.placement.sizing import Demand
+from arriero_operator.quantities import amount
 
 SURGE: Json = {"maxSurge": 1, "maxUnavailable": 0}
 REPLACE: Json = {"maxSurge": 0, "maxUnavailable": 1}
@@ -108,12 +109,22 @@ def choose_strategy(
         if not stuck or len(pending) + len(ready) < len(present):
             return surge  # A pod is loading or leaving, so it moves.
         if not pending:
-            return replace if room.freeing_helps and not room.settling else surge
-        if not any(map(_is_crowded_out, pending)):
+            helps = room.freeing_helps and _fits_an_empty_quota(failure["message"])
+            return replace if helps and not room.settling else surge
+        if not any(map(is_crowded_out, pending)):
             return surge
     return replace if room.freeing_helps and not room.may_surge else surge
 
 
-def _is_crowded_out(pod: Json) -> bool:
+def _fits_an_empty_quota(refusal: str) -> bool:
+    """From "requested: pods=1,requests.cpu=4, used: ..., limited: pods=1,requests.cpu=2"."""
+    found = (re.search(rf"{part}: (\S+)", refusal) for part in ("requested", "limited"))
+    asked, most = (dict(re.findall(r"([^,=]+)=([^,]+)", each[1] if each else "")) for each in found)
+    return all(
+        amount("cpu", asked[name]) <= amount("cpu", most[name]) for name in asked.keys() & most
+    )
+
+
+def is_crowded_out(pod: Json) -> bool:
     why = pod_state.condition(pod, "PodScheduled").get("message")
     return not why or bool(_CROWDED.search(why))
