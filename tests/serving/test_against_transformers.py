@@ -99,3 +99,9 @@ def test_earlier_requests_and_drafts_do_not_change_an_answer(smollm, cache_dir):
             next(abandoned.iter_lines())
         assert [over_tgi(server, f"{stem} carried", 24) for _ in range(2)] == [cold, cold]
         assert "arriero_prompt_tokens_cached_total 0.0" not in server.http.get("/metrics").text
+
+
+@pytest.mark.parametrize("backend", ["on_jax", "on_torch"])
+def test_a_loaded_model_needs_its_files_no_more(backend, request, smollm):
+    maps = Path(f"/proc/{request.getfixturevalue(backend).popen.pid}/maps").read_text()
+    assert str((smollm / "model.safetensors").resolve()) not in maps

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.jax_backend.test_on_accelerator import check
 from tests.support.checkpoints import make_tiny
 from tests.support.process import BIN, Serving, refusal
@@ -23,6 +25,18 @@ def test_an_architecture_that_the_converter_lacks_gets_torch_and_one_thread_for_
         usage = server.http.post("/v1/completions", json=body).json()["usage"]
         assert usage["completion_tokens"] == 4
         assert "libllama" not in Path(f"/proc/{server.popen.pid}/maps").read_text()
+
+        # In the same process, as starting one takes long: its files no longer matter to it.
+        body |= {"temperature": 0, "logprobs": 0}
+
+        def logprobs():
+            choice = server.http.post("/v1/completions", json=body).json()["choices"][0]
+            return choice["logprobs"]["token_logprobs"]
+
+        before, weights = logprobs(), tmp_path / "model.safetensors"
+        for size in (weights.stat().st_size, 0):
+            weights.write_bytes(bytes(size))
+            assert logprobs() == pytest.approx(before, abs=1e-3)
 
 
 def test_options_of_other_backends_are_refused_by_name(tmp_path):

@@ -17,6 +17,7 @@ from arriero.backends.loading import Loaded, Sizes
 from arriero.backends.selection import Selection, check_device, select_backend
 from arriero.backends.torch.start import gpu_obstacle, start_torch
 from arriero.cli import entry
+from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.options import ONLY_FOR, SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.errors import OptionError
 from arriero.extras import how_to_install
@@ -52,6 +53,7 @@ def choose_backend(
 
         selection = select_backend(options.backend, options.device, found, choices, _obstacle)
         _refuse_others_options(options, selection.backend)
+        explain_bus_errors()
         if group:
             _join(group, options, selection, checkpoint)
         if selection.backend == "llamacpp":
@@ -115,7 +117,7 @@ def _llamacpp(options: ServeOptions, selection: Selection) -> Load:
     def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
         threads = settings.n_threads, settings.n_threads_batch
         log.info("Threads: %d for decoding, %d for batches", *threads)
-        return loader.load(checkpoint, cache, settings, sizes, weight_type)
+        return loader.load(checkpoint, cache, settings, sizes, weight_type, entry.abort)
 
     return load
 

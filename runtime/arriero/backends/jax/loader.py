@@ -29,6 +29,7 @@ from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.config import ModelConfig
 from arriero.model.facts import ModelFacts
 from arriero.model.memory import DeviceKind
+from arriero.model.weight_files import unchanged
 from arriero.model.weights import weights_of
 from arriero.progress import byte_progress
 from arriero.units import format_bytes
@@ -87,14 +88,17 @@ def load(
     mesh = Mesh(np.array(devices), (AXIS,))
     # From the headers, before any long download.
     plan = make_plan(config, facts, kind, mesh, available, sizes, tuning, mesh.is_multi_process)
-    checkpoint.fetch()
+    paths = checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
     plan = dataclasses.replace(plan, frequencies=tuple(source.rope_frequencies()))
 
     _keep_programs_in(cache)
     count = sum(map(math.prod, config.tensor_shapes().values()))
-    with byte_progress(f"Loading {checkpoint.name}", facts.weight_bytes) as report:
+    with (
+        unchanged(paths, cache),
+        byte_progress(f"Loading {checkpoint.name}", facts.weight_bytes) as report,
+    ):
         weights = load_parameters(plan, source, lambda n: report(facts.weight_bytes * n // count))
     description = Description("jax", kind, "int8" if plan.int8 else plan.dtype)
     runner: Runner[Any] = JaxRunner(plan, weights)

@@ -2,9 +2,10 @@
 
 import contextlib
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 
-from arriero.backends import host
+from arriero.backends import host, mapped
 from arriero.backends.contract import Capacity
 from arriero.backends.llamacpp import conversion, library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
@@ -15,7 +16,7 @@ from arriero.backends.llamacpp.settings import (
     refuse_weight_type,
 )
 from arriero.backends.loading import Loaded, Sizes, log_capacity, warm_up
-from arriero.errors import OptionError
+from arriero.errors import ModelError, OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, text_of
@@ -25,6 +26,7 @@ from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.gguf_header import WINDOW_KEY
 from arriero.model.rope import RopeOverride
 from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.weight_files import check_loaded, unchanged
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -39,7 +41,9 @@ def load(
     settings: LlamaCppSettings,
     sizes: Sizes,
     weight_type: str | None = None,
+    on_lost: Callable[[str], None] | None = None,
 ) -> Loaded:
+    """With `on_lost`, mapped files are watched, and it gets the cause if one changes."""
     if isinstance(checkpoint, SafetensorsCheckpoint):
         if weight_type is None:
             # A cached conversion must serve without the safetensors, so read no header on a CPU.
@@ -62,7 +66,11 @@ def load(
         log.warning("Only %d of %d layers are on the GPU", settings.n_gpu_layers, facts.layers)
     capacity = _capacity(facts, settings, sizes)  # From the header, before any long download.
     parts = gguf.fetch()
-    loaded = without_aborting(lambda: _start(checkpoint, gguf, settings, capacity), str(parts[0]))
+    with unchanged(parts, cache) as files:
+        label = str(parts[0])
+        loaded = without_aborting(lambda: _start(checkpoint, gguf, settings, capacity), label)
+    if settings.mmap and on_lost:
+        loaded = replace(loaded, backend=mapped.guard(loaded.backend, files, on_lost))
     log.info(
         "Loaded %s: %s, %s of %s weights, vector instructions: %s",
         checkpoint.name,
@@ -104,7 +112,13 @@ def _converted(
         # If it cannot fit even at the least that this type can weigh, say so before downloading.
         facts = conversion.expected_facts(checkpoint, weight_type)
         _capacity(facts, offloading_what_fits(facts, settings, sizes), sizes)
-        conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
+        with unchanged(checkpoint.fetch(), cache) as files:
+            conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
+            try:
+                check_loaded(files)
+            except ModelError:
+                path.unlink(missing_ok=True)  # It may be half of one model and half of another.
+                raise
     return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
 
 

@@ -27,11 +27,13 @@ from arriero.backends.torch.runner import TorchRunner
 from arriero.backends.torch.self_check import self_check
 from arriero.backends.torch.shard import Shard, bytes_per_token
 from arriero.backends.torch.survey import Survey, survey
+from arriero.backends.torch.unmapping import unmap
 from arriero.errors import OptionError
 from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.facts import ModelFacts
+from arriero.model.weight_files import unchanged
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -76,12 +78,14 @@ def load(
     sharers = count // hosts if device.kind == "cpu" else 1
     available = device.free_memory()
     plan_capacity(facts, device, count, sizes, available // sharers)  # Before any long download.
-    checkpoint.fetch()
+    paths = checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
 
     log.info("Loading %s", checkpoint.name)
     with _explaining_memory(), contextlib.ExitStack() as on_failure:
+        loading = on_failure.enter_context(contextlib.ExitStack())
+        loading.enter_context(unchanged(paths, cache))
         followers = None
         placement: dict[str, Any] = {"device_map": device.loads_on}
         if count > 1:
@@ -105,8 +109,10 @@ def load(
             _log_share(model, count // hosts)
             group.loaded()
             if not group.leads:
-                follow(model, facts, device, followers.relayed(group.messages()))
+                messages = _once_loaded(followers.relayed(group.messages()), loading)
+                follow(model, facts, device, messages)
         backend = serve(model, facts, device, sizes, available // sharers, followers)
+        loading.close()
         on_failure.pop_all()
     log.info(
         "Loaded %s: %s, %s of %s weights, on %d x %s",
@@ -119,6 +125,12 @@ def load(
     )
     log_capacity(backend.capacity, facts.context_length)
     return backend
+
+
+def _once_loaded(messages: Iterator[bytes], loading: contextlib.ExitStack) -> Iterator[bytes]:
+    """A follower asks for its first message when it has done with the files."""
+    loading.close()
+    yield from messages
 
 
 def _log_share(model: Any, local_ranks: int) -> None:
@@ -150,6 +162,7 @@ def prepare(model: Any, device: Device, context: int) -> Survey:
         model.config._experts_implementation = device.experts
     if device.target != device.loads_on:
         model.to(device.target)
+    unmap(model)  # Last, as fusing and moving have copied most of it.
     return found
 
 

@@ -9,7 +9,7 @@ from arriero.model.files.base import TEMPLATE_FOLDER
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -19,7 +19,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def read_range(path: Path, start: int, length: int) -> bytes:
-    with _reading(path), path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         file.seek(start)
         return file.read(length)
 
@@ -29,7 +29,7 @@ class FolderFiles:
         self._folder = folder
         self.label = str(folder)
         self.revision = revision
-        with _reading(folder):
+        with reading(folder):
             paths = [
                 *folder.iterdir(),
                 *folder.glob("*/**/*" if nested else f"{TEMPLATE_FOLDER}/*"),
@@ -42,7 +42,7 @@ class FolderFiles:
             }
 
     def size(self, name: str) -> int:
-        with _reading(self.fetch(name)):
+        with reading(self.fetch(name)):
             return self.fetch(name).stat().st_size
 
     def read(self, name: str, start: int, length: int) -> bytes:
@@ -53,6 +53,6 @@ class FolderFiles:
 
     def identity(self, name: str) -> str:
         path = self.fetch(name).resolve()
-        with _reading(path):
+        with reading(path):
             stat = path.stat()
         return f"{path}:{stat.st_size}:{stat.st_mtime_ns}"

@@ -1,0 +1,56 @@
+"""For a backend that computes straight from mapped files, where a write changes its weights."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from arriero.backends.contract import Backend, Chunk, ChunkResult
+from arriero.errors import ModelError
+from arriero.model.weight_files import WeightFile
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.5
+
+
+def guard(backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]) -> Backend:
+    """No step returns what changed weights gave. `on_lost` gets the cause, busy or idle."""
+    return cast(Backend, _Guarded(backend, files, on_lost))
+
+
+class _Guarded:
+    def __init__(
+        self, backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]
+    ) -> None:
+        self._backend = backend
+        self._files = files
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(on_lost,), name="weights", daemon=True).start()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        self._check()
+        results = self._backend.step(chunks)
+        self._check()
+        return results
+
+    def close(self) -> None:
+        self._closed.set()
+        self._backend.close()
+
+    def _check(self) -> None:
+        for file in self._files:
+            file.check()
+
+    def _watch(self, on_lost: Callable[[str], None]) -> None:
+        try:
+            for file in self._files:
+                file.take_checksum()  # Here, so that the start does not wait for it.
+            log.debug("Took the checksums of the mapped files")
+            while not self._closed.wait(_POLL_SECONDS):
+                self._check()
+        except ModelError as error:
+            on_lost(str(error))

@@ -1,0 +1,142 @@
+"""Model files that change under a server."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import httpx2
+import pytest
+
+from arriero.backends import mapped
+from arriero.backends.llamacpp import conversion
+from arriero.backends.loading import Sizes
+from arriero.errors import ModelError
+from arriero.model.checkpoint import open_checkpoint
+from arriero.model.weight_files import WeightFile
+from tests.support.checkpoints import rewrite_gguf, token_logprobs
+from tests.support.process import Serving
+
+
+def answer(server):
+    body = {"prompt": [5, 6, 7], "max_tokens": 4, "temperature": 0, "logprobs": 0}
+    choice = server.http.post("/v1/completions", json=body).raise_for_status().json()["choices"][0]
+    return choice["logprobs"]["token_logprobs"]
+
+
+def overwrite(path):
+    """Other weights, with the size and the times that the file had."""
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(before.st_size - file.tell()))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def serving(model, **options):
+    return Serving(model, "--n-threads=1", "--log-level=DEBUG", **options)
+
+
+def last_words(server):
+    assert server.wait() == 1
+    return next(line for line in server.log.splitlines() if line.startswith("error: "))
+
+
+def test_only_a_write_ends_a_server_and_no_answer_comes_from_it(tiny_gguf, tmp_path, models):
+    rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", parts=3)
+    first, second, third = sorted(tmp_path.glob("m-*.gguf"))
+    with serving(first) as server:
+        server.wait_for("checksums of the mapped files")
+        expected = answer(server)
+        for harmless in (
+            third.touch,
+            lambda: third.chmod(0o600),
+            lambda: os.link(third, tmp_path / "link"),
+            lambda: Path(shutil.copy(tiny_gguf, tmp_path / "new")).replace(first),
+            second.unlink,
+        ):
+            harmless()
+            assert answer(server) == pytest.approx(expected, abs=0.02)
+        overwrite(third)
+        with pytest.raises(httpx2.HTTPError):
+            answer(server)
+        assert f"{third} was overwritten in place" in last_words(server)
+
+
+def test_an_idle_server_ends_too_and_its_conversion_is_made_again(tiny, models):
+    expected = token_logprobs(tiny, models)
+    [path] = models.converted.rglob("*.gguf")
+    with serving(tiny) as server:
+        server.wait_for("checksums of the mapped files")
+        overwrite(path)
+        assert f"{path} was overwritten in place, and is now dropped" in last_words(server)
+    assert (token_logprobs(tiny, models) == expected).all()
+
+
+CUT_IN_MID_STEP = """
+import os, sys
+from arriero.backends.llamacpp.backend import LlamaCppBackend
+from arriero.cli.main import main
+
+def step(self, chunks, step=LlamaCppBackend.step):
+    if chunks[0].history == [5, 6, 7]:
+        os.truncate(sys.argv[4], 0)
+    return step(self, chunks)
+
+LlamaCppBackend.step = step
+main()
+"""
+
+
+def test_a_file_that_is_cut_short_in_mid_step_is_named(tiny_gguf, tmp_path, models):
+    path = shutil.copy(tiny_gguf, tmp_path)
+    with serving(path, launcher=(sys.executable, "-c", CUT_IN_MID_STEP)) as server:
+        with pytest.raises(httpx2.HTTPError):
+            answer(server)
+        assert f"{path} was truncated" in last_words(server)
+
+
+def test_a_step_during_which_the_file_changed_gives_no_result(tiny_gguf, tmp_path, models):
+    path = Path(shutil.copy(tiny_gguf, tmp_path))
+
+    class Overwritten:
+        def step(self, chunks):
+            overwrite(path)
+            return []
+
+    file = WeightFile(path, models)
+    file.take_checksum()
+    with pytest.raises(ModelError, match="overwritten in place"):
+        mapped.guard(Overwritten(), [file], lambda _: None).step([])
+
+
+def replacing(path, function):
+    """`function`, during which the file is replaced by rename."""
+
+    def replace_and_call(*args, **options):
+        Path(shutil.copy(path, f"{path}.new")).replace(path)
+        return function(*args, **options)
+
+    return replace_and_call
+
+
+def test_a_conversion_of_two_files_is_not_kept(tiny, tmp_path, models, monkeypatch):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    write = replacing(folder / "model.safetensors", conversion.write_gguf)
+    monkeypatch.setattr(conversion, "write_gguf", write)
+    with pytest.raises(ModelError, match="replaced while it was being loaded"):
+        token_logprobs(folder, models)
+    assert not list(models.converted.rglob("*.gguf"))
+
+
+def test_jax_refuses_weights_of_two_files(tiny, tmp_path, models, monkeypatch):
+    from arriero.backends.jax import loader
+    from arriero.backends.jax.devices import start_jax
+
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    load = replacing(folder / "model.safetensors", loader.load_parameters)
+    monkeypatch.setattr(loader, "load_parameters", load)
+    monkeypatch.setattr(loader, "_keep_programs_in", lambda _: None)
+    checkpoint, devices = open_checkpoint(str(folder), models), start_jax("cpu")[:1]
+    with pytest.raises(ModelError, match="replaced while it was being loaded"):
+        loader.load(checkpoint, models, "cpu", devices, Sizes(slots=1, pool_tokens=256), "F32")
