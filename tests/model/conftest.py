@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from arriero.model.cache import Cache
-from arriero.model.files import download
+from arriero.model.files import retry
 from tests.support.checkpoints import make_tiny, to_gguf
 from tests.support.hub_stub import HubStub
 
@@ -31,7 +31,15 @@ def models(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def hub(tiny, tmp_path, monkeypatch):
+def pauses(monkeypatch):
+    """The seconds that this process would have waited between tries."""
+    asked = []
+    monkeypatch.setattr(retry, "sleep", asked.append)
+    return asked
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch, pauses):
     """The only Hub that this process and its children know, with `org/tiny` on it."""
     home = tmp_path / "huggingface"
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
@@ -42,7 +50,6 @@ def hub(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(home / "hub"))
     monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(download, "_RETRY_PAUSES", (0, 0))
     with HubStub({"org/tiny": tiny}) as stub:
         monkeypatch.setenv("HF_ENDPOINT", stub.url)
         yield stub

@@ -29,6 +29,8 @@ class HubStub:
         self.commit = COMMIT
         self.token = None  # When set, files need it, as in a gated repository.
         self.status = None  # When set, every request gets it.
+        self.faults = []  # (status, headers) for each next request. Status 0 hangs up, None serves.
+        self.requests = 0
         self.cut_after = {}  # File name -> offset at which every transfer of it breaks off.
         self.corrupt = set()  # Names of files that are sent with wrong bytes.
         self.ranges = True  # Whether Range is heeded.
@@ -77,7 +79,12 @@ class _Handler(BaseHTTPRequestHandler):
         listing = re.fullmatch(r"/api/models/(.+)/revision/([^/]+)", path)
         match = listing or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
         given = self.headers.get("Authorization")
-        if stub.status:
+        stub.requests += 1
+        status, headers = stub.faults.pop(0) if stub.faults else (None, {})
+        if status is not None:
+            if status:
+                self._reply(status, headers=headers)
+        elif stub.status:
             self._reply(stub.status)
         elif not match or match[1] not in stub.repos:
             self._reply(404, code="RepoNotFound")
@@ -95,8 +102,10 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._reply(404, code="EntryNotFound")
 
-    def _reply(self, status, body="{}", code=None):
-        self.send_response(status)
+    def _reply(self, status, body="{}", code=None, headers=None):
+        self.send_response_only(status)
+        for name, value in ({"Date": self.date_time_string()} | (headers or {})).items():
+            self.send_header(name, value)
         self.send_header("Content-Length", str(len(body)))
         if code:
             self.send_header("X-Error-Code", code)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.files.base import read_json
-from arriero.model.files.source import open_source
+from arriero.model.files.source import Source, open_source
 from arriero.model.gguf_checkpoint import GgufCheckpoint
 from arriero.model.gguf_names import choose_gguf, is_gguf
 from arriero.model.rope import RopeOverride
@@ -25,8 +25,20 @@ def open_checkpoint(
     model: str, cache: Cache, revision: str | None = None, rope: RopeOverride | None = None
 ) -> Checkpoint:
     """Fetches no weights."""
-    rope = rope or RopeOverride()
-    source = open_source(model, revision, cache)
+    return _checkpoint_in(open_source(model, revision, cache, _is_whole), rope or RopeOverride())
+
+
+def _is_whole(source: Source) -> bool:
+    try:
+        checkpoint = _checkpoint_in(source, RopeOverride())
+        if isinstance(checkpoint, GgufCheckpoint):
+            return True
+        return "tokenizer.json" in checkpoint.needed_files()
+    except ModelError:
+        return False
+
+
+def _checkpoint_in(source: Source, rope: RopeOverride) -> Checkpoint:
     files = source.files
     wants_gguf = source.gguf_file or source.gguf_type
     if not wants_gguf and (SINGLE_FILE in files.names or INDEX in files.names):

@@ -5,7 +5,6 @@ huggingface_hub's own download starts from nothing in each new process, and serv
 
 import hashlib
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,13 +15,16 @@ import httpx2
 from arriero.errors import ModelError
 from arriero.model import cache
 from arriero.model.files.folder import read_range
+from arriero.model.files.retry import (
+    UnreachableError,
+    network_faults,
+    raise_if_transient,
+    retrying,
+)
 from arriero.progress import byte_progress
 from arriero.units import MIB
 
 log = logging.getLogger(__name__)
-
-_RETRY_PAUSES = (0.2, 1.0, 4.0)  # Seconds. An attempt that gains bytes starts the list again.
-_TRANSIENT = {408, 429, 500, 502, 503, 504}
 
 
 def http_client(headers: dict[str, str]) -> httpx2.Client:
@@ -32,10 +34,6 @@ def http_client(headers: dict[str, str]) -> httpx2.Client:
         follow_redirects=True,
         timeout=httpx2.Timeout(60, connect=10),
     )
-
-
-class _InterruptedError(Exception):
-    """A fault that another attempt may not meet."""
 
 
 @dataclass
@@ -136,35 +134,25 @@ class RemoteFile:
     @contextmanager
     def _get(self, headers: dict[str, str]) -> Iterator[httpx2.Response]:
         try:
-            with self.client.stream("GET", self.url, headers=headers) as response:
-                if response.status_code in _TRANSIENT:
-                    raise _InterruptedError(f"HTTP {response.status_code}")
+            with network_faults(), self.client.stream("GET", self.url, headers=headers) as response:
+                raise_if_transient(response)
                 if response.status_code not in (200, 206, 416):
                     raise self.explain(response)
                 if self.known_size is None:
                     self.known_size = _whole_size(response)
                 yield response
-        except httpx2.RequestError as error:
-            raise _InterruptedError(str(error) or type(error).__name__) from error
         except httpx2.InvalidURL as error:
             raise ModelError(f"The URL of {self.label} is not valid; check it.") from error
 
     def _retry(self, attempt: Callable[[], None], gained: Callable[[], int]) -> None:
-        failures, best = 0, gained()
-        while True:
-            try:
-                return attempt()
-            except _InterruptedError as error:
-                if gained() > best:
-                    failures, best = 0, gained()
-                if failures == len(_RETRY_PAUSES):
-                    raise ModelError(
-                        f"Cannot download {self.label} ({error}); check the network and try "
-                        "again, which resumes where this stopped.",
-                        "SourceUnreachable",
-                    ) from error
-                time.sleep(_RETRY_PAUSES[failures])
-                failures += 1
+        try:
+            retrying(attempt, self.label, gained)
+        except UnreachableError as error:
+            raise ModelError(
+                f"Cannot download {self.label} ({error}); check the network and try "
+                "again, which resumes where this stopped.",
+                "SourceUnreachable",
+            ) from error
 
 
 def _whole_size(response: httpx2.Response) -> int | None:

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
@@ -19,10 +20,19 @@ from arriero.model import cache
 from arriero.model.files.base import ModelFiles
 from arriero.model.files.download import RemoteFile, RemoteFiles, http_client
 from arriero.model.files.folder import FolderFiles
+from arriero.model.files.retry import (
+    TransientError,
+    UnreachableError,
+    network_faults,
+    raise_if_transient,
+    retrying,
+)
 
 log = logging.getLogger(__name__)
 
 _COMMIT = r"^[0-9a-f]{40}$"
+_LISTING_SECONDS = 10
+_LISTING_SECONDS_IF_CACHED = 3  # All that a silent Hub adds to such a start.
 
 
 class _Lfs(pydantic.BaseModel):
@@ -38,10 +48,6 @@ class _Sibling(pydantic.BaseModel):
 class _Listing(pydantic.BaseModel):
     sha: str = pydantic.Field(pattern=_COMMIT)
     siblings: list[_Sibling]
-
-
-class _UnreachableError(Exception):
-    pass
 
 
 class _Repository:
@@ -69,22 +75,22 @@ class _Repository:
         except (OSError, pydantic.ValidationError):
             return None
 
-    def fresh_listing(self) -> _Listing:
+    def fresh_listing(self, seconds: float = _LISTING_SECONDS) -> _Listing:
         if self.offline:
-            raise _UnreachableError("HF_HUB_OFFLINE is set")
+            raise UnreachableError("HF_HUB_OFFLINE is set")
         url = f"{self.endpoint}/api/models/{self.repo}/revision/{quote(self.revision, safe='')}"
         try:
-            response = self.client.get(url, params={"blobs": "true"}, timeout=10)
-        except (httpx2.RequestError, httpx2.InvalidURL) as error:
-            raise _UnreachableError(str(error) or type(error).__name__) from error
-        if response.status_code == 429 or response.status_code >= 500:
-            raise _UnreachableError(f"HTTP {response.status_code}")
+            with network_faults():
+                response = self.client.get(url, params={"blobs": "true"}, timeout=seconds)
+        except httpx2.InvalidURL as error:
+            raise UnreachableError("HF_ENDPOINT is not a valid URL") from error
+        raise_if_transient(response)
         if response.status_code != 200:
             raise self.explain(response)
         try:
             listing = _Listing.model_validate_json(response.content)
         except pydantic.ValidationError as error:
-            raise _UnreachableError("its answer is not a list of files") from error
+            raise TransientError("its answer is not a list of files") from error
         with contextlib.suppress(ModelError):  # A filled cache may be read-only.
             for name in (self.revision, listing.sha):
                 cache.write_atomically(self._listing_path(name), json.dumps(listing.model_dump()))
@@ -164,24 +170,33 @@ class _HubFiles(RemoteFiles):
         return f"{self.label}@{self.revision}/{name}"
 
 
-def open_repository(repo: str, revision: str | None, model_cache: cache.Cache) -> ModelFiles:
+def open_repository(
+    repo: str,
+    revision: str | None,
+    model_cache: cache.Cache,
+    is_whole: Callable[[ModelFiles], bool],
+) -> ModelFiles:
+    """`is_whole` says whether the files that another program has cached are enough."""
     repository = _Repository(repo, revision or "main", model_cache)
-    saved = repository.saved_listing()
-    if saved and re.match(_COMMIT, repository.revision):
-        return _HubFiles(repository, saved)
+    cached: ModelFiles | None = None
+    if saved := repository.saved_listing():
+        cached = _HubFiles(repository, saved)
+        if re.match(_COMMIT, repository.revision):
+            return cached
+    elif snapshot := repository.shared_snapshot():
+        cached = FolderFiles(snapshot, revision=snapshot.name, nested=True)
     try:
-        return _HubFiles(repository, repository.fresh_listing())
-    except _UnreachableError as error:
-        files: ModelFiles
-        if saved:
-            files = _HubFiles(repository, saved)
-        elif snapshot := repository.shared_snapshot():
-            files = FolderFiles(snapshot, revision=snapshot.name, nested=True)
+        if cached and (saved or is_whole(cached)):
+            listing = repository.fresh_listing(_LISTING_SECONDS_IF_CACHED)
         else:
+            listing = retrying(repository.fresh_listing, f"the list of {repo}'s files")
+    except UnreachableError as error:
+        if not cached or not (saved or repository.offline or is_whole(cached)):
             raise ModelError(
                 f"Cannot reach the Hub ({error}) and {repo} is not in the cache; "
                 "check the network, or set HF_ENDPOINT to a mirror.",
                 "SourceUnreachable",
             ) from error
         log.warning("Cannot reach the Hub (%s); using the cached copy of %s", error, repo)
-        return files
+        return cached
+    return _HubFiles(repository, listing)

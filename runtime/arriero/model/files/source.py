@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -28,7 +29,10 @@ class Source:
     gguf_type: str | None = None
 
 
-def open_source(model: str, revision: str | None, cache: Cache) -> Source:
+def open_source(
+    model: str, revision: str | None, cache: Cache, is_whole: Callable[[Source], bool]
+) -> Source:
+    """`is_whole` says whether a local copy of a Hub repository can stand in for it."""
     model = model.strip()
     path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises without a home
     if model and os.path.exists(path):  # noqa: PTH110 - Path's raises on a long name
@@ -55,8 +59,10 @@ def open_source(model: str, revision: str | None, cache: Cache) -> Source:
     # Imported here, so that a local model starts without the HTTP client.
     from arriero.model.files.hub import open_repository
 
-    files = open_repository(match["repo"], revision, cache)
-    return Source(files, hub_id.rstrip("/"), gguf_file=match["file"], gguf_type=match["type"])
+    def source(files: ModelFiles) -> Source:
+        return Source(files, hub_id.rstrip("/"), gguf_file=match["file"], gguf_type=match["type"])
+
+    return source(open_repository(match["repo"], revision, cache, lambda f: is_whole(source(f))))
 
 
 def _open_url(url: str, cache: Cache) -> Source:
