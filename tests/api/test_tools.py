@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arriero.api.openai.tool_parser import ToolCallParser
+from tests.support.work import work_of
 
 # Like Llama 3.1's, it tests for the key, refuses any count but one, and encodes the arguments.
 LLAMA = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
@@ -212,3 +213,36 @@ def test_replayed_arguments_may_hold_half_a_surrogate_pair(server):
     server.say("Sunny")
     call = {"function": {"name": "weather", "arguments": '{"city": "\\ud800"}'}}
     assert ask(server, messages=[*ASK, {"role": "assistant", "tool_calls": [call]}])[0] == "Sunny"
+
+
+OPENED = '<tool_call>{"name": "time", "arguments": {"a": "'
+RUNS = {  # What comes before the run, and what it repeats.
+    "spaces": ("", " "),
+    "mixed space after text": ("Hi", " \n\u2003"),
+    "space in a tag": ("<tool_call>", "\n"),
+    "space in half a tag": ("<tool", " "),
+    "separators after a call": (IN_TAGS, "; "),
+    "other space after a call": (IN_TAGS, "\u00a0"),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_a_character_costs_the_same_however_long_its_run_is(run):
+    before, unit = RUNS[run]
+
+    def work(length):
+        parser = ToolCallParser({"weather", "time"})
+        parser.push(before + unit * length)
+        # The least of a few, as a list that grows is copied now and then.
+        return min(work_of(lambda: parser.push(unit)) for _ in range(3))
+
+    assert work(5000) < 1.2 * work(10)
+    ending = f'{unit * 50}{{"name": "unknown"}}'
+    assert ToolCallParser({"weather"}).push(before + ending, final=True)[0].endswith(ending)
+
+
+def test_long_arguments_in_one_push_cost_their_length():
+    def work(length):
+        return work_of(lambda: ToolCallParser({"time"}).push(OPENED + "🦙" * length))
+
+    assert work(2000) < 4.4 * work(500)

@@ -22,24 +22,55 @@ class Detokenizer:
         return self._decoder.decode(piece)
 
 
+class _Search:
+    """Knuth-Morris-Pratt for one stop string, so that no character is read twice."""
+
+    def __init__(self, stop: str) -> None:
+        self.stop = stop
+        self.matched = 0
+        # For each length matched, the next shorter one. Built only as far as the text has come.
+        self._fallbacks = [0, 0]
+
+    def push(self, text: str) -> int | None:
+        """The place in `text` after the first whole match, if there is one."""
+        stop, fallbacks = self.stop, self._fallbacks
+        if not self.matched and stop[0] not in text:
+            return None
+        for end, character in enumerate(text, 1):
+            self.matched = matched = self._after(self.matched, character)
+            if matched == len(stop):
+                return end
+            if matched == len(fallbacks):
+                fallbacks.append(self._after(fallbacks[-1], stop[matched - 1]))
+        return None
+
+    def _after(self, matched: int, character: str) -> int:
+        while matched and self.stop[matched] != character:
+            matched = self._fallbacks[matched]
+        return matched + (self.stop[matched] == character)
+
+
 class StopMatcher:
     """Passes text through, holding back whatever may yet turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = [stop for stop in stops if stop]
-        self._held = ""
+        self._searches = [_Search(stop) for stop in self._stops]
+        self._held = ""  # Shorter than the longest stop string.
         self.stopped = False
 
     def push(self, text: str) -> str:
-        if not self._stops:
+        if not self._searches:
             return text
-        text = self._held + text
-        # The one that is complete first wins, however the text was cut into tokens.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(end, -len(s.stop)) for s in self._searches if (end := s.push(text))]
+        before, text = len(self._held), self._held + text
         if found:
-            self.stopped, self._held = True, ""
-            return text[: min(found)[1]]
-        safe = min(partial_match(text, stop) for stop in self._stops)
+            # The one that is complete first wins, however the text was cut into tokens.
+            end, back = min(found)
+            self.stopped = True
+            self.flush()
+            return text[: before + end + back]
+        safe = len(text) - max(search.matched for search in self._searches)
         self._held = text[safe:]
         return text[:safe]
 
@@ -48,15 +79,7 @@ class StopMatcher:
         self.stopped = self.stopped or text in self._stops
 
     def flush(self) -> str:
+        for search in self._searches:
+            search.matched = 0
         held, self._held = self._held, ""
         return held
-
-
-def partial_match(text: str, marker: str) -> int:
-    """Where the longest end of `text` that begins `marker` starts; `len(text)` if none does."""
-    start = max(0, len(text) - len(marker) + 1)
-    while (start := text.find(marker[0], start)) >= 0:
-        if marker.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)

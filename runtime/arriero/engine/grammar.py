@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import math
+import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +19,7 @@ MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_REFERENCES = 500
 MAX_PROPERTIES = 1000  # The time to compile grows faster than their number.
+MAX_PATTERN_PROPERTIES = 200  # Each is checked against the others: 1,000 take minutes.
 
 # llguidance recurses through each $ref and each level under it, and an overflow ends the process.
 _STACK_BYTES = 512 * 1024 * 1024  # Address space: only the pages that are used take memory.
@@ -24,7 +27,24 @@ _STACK_LOCK = threading.Lock()
 
 # Free whitespace lets a model pad its answer until the token limit.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)  # Verbose ones quote the output.
+_LIMITS = llguidance.LLParserLimits(
+    # Each optional property that may come next takes four. A row costs the square of its items.
+    max_items_in_row=5 * MAX_PROPERTIES,
+    # Far more would be refused too, but only after taking seconds and hundreds of megabytes.
+    max_grammar_size=150_000,
+    verbose_errors=False,  # Verbose ones quote the output.
+)
+_OVER_A_LIMIT = re.compile(r"Current row has|too many|too big|too large|symbols\.len|fuel", re.I)
+
+# At each step llguidance spells out all the text that must come next, to give it its usual tokens.
+# It bounds the count of lexemes in that text, but not their length.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_MAX_FORCED_LEXEME = 4096  # Characters.
+_MAX_REPEATED_LEXEME = 128
+
+
+class GrammarError(RequestError, GenerationError):
+    """A fault of the request's grammar that shows only in the middle of its output."""
 
 
 def _levels(schema: Any) -> Iterator[list[Any]]:
@@ -41,6 +61,33 @@ def _property_count(node: dict[str, Any]) -> int:
     groups = (node.get(key) for key in ("properties", "patternProperties", "required"))
     names = (name for group in groups if isinstance(group, dict | list) for name in group)
     return len({name for name in names if isinstance(name, str)})
+
+
+def _pattern_count(node: dict[str, Any]) -> int:
+    patterns = node.get("patternProperties")
+    return len(patterns) if isinstance(patterns, dict) else 0
+
+
+def _longest_lexeme(node: dict[str, Any]) -> float:
+    """About the most characters that a name or a value in it must have."""
+    literals = _levels([list(node), node.get("const"), node.get("enum"), node.get("required")])
+    groups = (group for level in literals for group in level)
+    items = (item for g in groups for item in ((*g, *g.values()) if isinstance(g, dict) else g))
+    lengths: list[float] = [len(item) for item in items if isinstance(item, str)]
+    if isinstance(pattern := node.get("pattern"), str):
+        if isinstance(node.get("minLength"), int | float):
+            lengths.append(node["minLength"])
+        single = sum(map(float, re.findall(r"\{\s*(\d+)", pattern)))
+        nested = re.findall(r"[)}?*+\s]\{\s*0*([1-9]\d*)", pattern)
+        lengths.append((len(pattern) + single) * math.prod(map(float, nested)))
+    return max(lengths, default=0)
+
+
+def _may_force_too_much(nodes: list[dict[str, Any]]) -> bool:
+    repeats = any("$ref" in node or "minItems" in node for node in nodes)
+    most = _MAX_REPEATED_LEXEME if repeats else _MAX_FORCED_LEXEME
+    counts = (node["minItems"] for node in nodes if isinstance(node.get("minItems"), int | float))
+    return any(count > most for count in (*counts, *map(_longest_lexeme, nodes)))
 
 
 def json_rule(schema: Any, param: str) -> str:
@@ -68,16 +115,22 @@ class Grammar:
     def __post_init__(self) -> None:
         if len(self.source.encode()) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{self.param} is over {MAX_GRAMMAR_BYTES} bytes.", self.param)
-        levels = _levels(list(self.schemas))
-        nodes = [node for level in levels for node in level if isinstance(node, dict)]
+        nodes = self.nodes
         for what, count, most in (
             ("uses of $ref", sum("$ref" in node for node in nodes), MAX_REFERENCES),
             ("properties", sum(map(_property_count, nodes)), MAX_PROPERTIES),
+            ("patternProperties", sum(map(_pattern_count, nodes)), MAX_PATTERN_PROPERTIES),
         ):
             if count > most:
                 raise RequestError(
                     f"{self.param} has {count} {what}; keep them within {most}.", self.param
                 )
+
+    @property
+    def nodes(self) -> list[dict[str, Any]]:
+        """Every object in its schemas."""
+        levels = _levels(list(self.schemas))
+        return [node for level in levels for node in level if isinstance(node, dict)]
 
     @property
     def source(self) -> str:
@@ -100,8 +153,9 @@ class Grammar:
 class Matcher:
     """A `Constraint`."""
 
-    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, param: str) -> None:
         self._matcher = matcher
+        self._param = param
 
     def allowed(self) -> bytes:
         mask = self._matcher.compute_bitmask()
@@ -113,11 +167,12 @@ class Matcher:
         self._check()
 
     def copy(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy())
+        return Matcher(self._matcher.deep_copy(), self._param)
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GenerationError(f"The grammar cannot be followed: {_reason(self._matcher)}")
+            reason = _reason(self._matcher)
+            raise GrammarError(f"{self._param} cannot be followed: {reason}", self._param)
 
 
 class GrammarCompiler:
@@ -139,12 +194,15 @@ class GrammarCompiler:
 
     @staticmethod
     def _compile(trie: llguidance.LLTokenizer, grammar: Grammar) -> Matcher:
-        matcher = llguidance.LLMatcher(trie, grammar.source, log_level=0, limits=_LIMITS)
+        source = grammar.source
+        if _may_force_too_much(grammar.nodes):
+            source += f"\n{_NO_FORCING}"
+        matcher = llguidance.LLMatcher(trie, source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
             matcher.compute_bitmask()  # Some faults show only now.
         if matcher.is_error():
             raise RequestError(f"{grammar.param} cannot be used: {_reason(matcher)}", grammar.param)
-        return Matcher(matcher)
+        return Matcher(matcher, grammar.param)
 
 
 def _on_large_stack(work: Callable[[], Matcher]) -> Matcher:
@@ -163,7 +221,15 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
     lines = [line.strip() for line in matcher.get_error().splitlines()]
     # A syntax error puts its cause on a later line, after quoting the source.
     causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
-    return (causes or lines or ["no reason given"])[0][:300]
+    cause = (causes or lines or ["no reason given"])[0][:300]
+    if cause == "NoExtensionBias":
+        return "no text can satisfy it; look for a $ref that leads only to itself."
+    if _OVER_A_LIMIT.search(cause):
+        return (
+            f"it is too complex ({cause.partition(';')[0]}); "
+            "use fewer alternatives, lower counts, and no recursion that cannot end."
+        )
+    return cause
 
 
 class _TokenizerView:

@@ -8,10 +8,10 @@ from typing import Literal
 
 import pydantic_core
 
-from arriero.engine.detokenizer import partial_match
-
 OPEN_TAG = "<tool_call>"
 CLOSE_TAG = "</tool_call>"
+
+_SEPARATORS = "; \t\r\n"
 
 Form = Literal["bare", "tagged", "any"]
 
@@ -69,11 +69,12 @@ class ToolCallParser:
         self._parallel = parallel
         self._form = form
         self._stream = stream
-        self._held = ""
+        self._held: list[str] = []
         self._expects_call = True  # At the start, and after a call.
+        self._between_calls = False  # All that is held only separates calls.
         self._candidate: _Candidate | None = None
         self._content: list[str] = []
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[tuple[int, str | None, list[str]]] = []
 
     def push(self, text: str, final: bool = False) -> tuple[str, list[CallPiece]]:
         """Returns the content that is now certain, and at most one piece for each call."""
@@ -90,23 +91,31 @@ class ToolCallParser:
                 self._content.append(self._candidate.lead + text)
         elif final and not self._candidate:
             after_call = self.calls and self._expects_call
-            self._content.append("" if after_call else self._held)
-        return "".join(self._content), self._pieces
+            self._content.append("" if after_call else "".join(self._held))
+        pieces = [CallPiece(index, name, "".join(parts)) for index, name, parts in self._pieces]
+        return "".join(self._content), pieces
 
     def _read_text(self, character: str) -> None:
-        lead = self._held
+        # Only these runs can be held without end, and their length decides nothing.
+        if (self._between_calls and character in _SEPARATORS) or (
+            character.isspace() and self._held and self._held[-1][-1:].isspace()
+        ):
+            self._held.append(character)
+            return
+        lead, self._between_calls = "".join(self._held), False
         if character == "{" and (
             (self._form != "bare" and lead.rstrip().endswith(OPEN_TAG))
             or (self._form != "tagged" and self._expects_call and not self._beyond_filler(lead))
         ):
-            self._held, self._candidate = "", _Candidate(lead)
+            self._held, self._candidate = [], _Candidate(lead)
             self._candidate.push(character)
             return
-        held = self._held = lead + character
+        held = lead + character
         if self._expects_call:
             rest = self._beyond_filler(held)
             closing = self.calls and CLOSE_TAG.startswith(rest)
             if closing or OPEN_TAG.startswith(rest.rstrip()):
+                self._held, self._between_calls = [held], bool(self.calls) and not rest
                 return
             self._expects_call = False
             if self.calls:
@@ -116,15 +125,15 @@ class ToolCallParser:
         if visible.endswith(OPEN_TAG):
             cut = len(visible) - len(OPEN_TAG)
         else:
-            cut = partial_match(held, OPEN_TAG)
+            cut = _start_of_partial_tag(held)
         cut = len(held[:cut].rstrip())
         self._content.append(held[:cut])
-        self._held = held[cut:]
+        self._held = [held[cut:]]
 
     def _beyond_filler(self, text: str) -> str:
         """Drops what only separates calls."""
         text = text.lstrip()
-        return text.removeprefix(CLOSE_TAG).lstrip("; \t\r\n") if self.calls else text
+        return text.removeprefix(CLOSE_TAG).lstrip(_SEPARATORS) if self.calls else text
 
     def _read_candidate(self, candidate: _Candidate, character: str) -> None:
         candidate.push(character)
@@ -165,6 +174,12 @@ class ToolCallParser:
         if self.calls > 1 and not self._parallel:
             return
         if name is None and self._pieces:
-            self._pieces[-1].arguments += arguments
+            self._pieces[-1][2].append(arguments)
         else:
-            self._pieces.append(CallPiece(self.calls - 1, name, arguments))
+            self._pieces.append((self.calls - 1, name, [arguments]))
+
+
+def _start_of_partial_tag(text: str) -> int:
+    """`len(text)` if its end cannot begin a tag."""
+    start = text.rfind("<", -len(OPEN_TAG))
+    return start if start >= 0 and OPEN_TAG.startswith(text[start:]) else len(text)
