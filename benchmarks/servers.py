@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import httpx2
 
@@ -38,6 +39,8 @@ class Running:
     url: str
     pid: int
     start_seconds: float
+    process: subprocess.Popen[bytes]
+    log: IO[str]
 
     def megabytes(self, field: str) -> float:
         """`field` is VmRSS for now, or VmHWM for the peak. Mapped weights count."""
@@ -45,10 +48,14 @@ class Running:
         return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextlib.contextmanager
 def running(command: Sequence[str]) -> Iterator[Running]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     with httpx2.Client() as client, tempfile.TemporaryFile("w+") as log:
         started = time.monotonic()
@@ -59,7 +66,7 @@ def running(command: Sequence[str]) -> Iterator[Running]:
                         log.seek(0)
                         sys.exit(f"{command[0]} did not start:\n{log.read()}")
                     time.sleep(0.03)
-                yield Running(url, process.pid, time.monotonic() - started)
+                yield Running(url, process.pid, time.monotonic() - started, process, log)
             finally:
                 process.terminate()
 

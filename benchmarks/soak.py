@@ -1,82 +1,196 @@
-"""Loads one server on loopback with clients that hang up at random, and checks what is left."""
+"""Mixes ordinary clients with troublesome ones on one server, under its computed memory need."""
 
 import argparse
 import asyncio
 import contextlib
 import itertools
+import multiprocessing
 import random
 import re
+import statistics
 import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 
 import httpx2
 
 from arriero.client.workloads import story
-from benchmarks import servers
+from arriero.model import memory
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from arriero.net.files import raise_file_limit
+from arriero_operator.placement.sizing import CONTEXTS, USUAL_CONTEXT
+from benchmarks import figures, servers
+from benchmarks.soak_clients import KINDS, Kind, Target
+from benchmarks.soak_limit import memory_limit
+from benchmarks.soak_probes import time_probes
 
 _HANG_UP_SHARE = 0.2
-_FLAT_MEGABYTES = 10  # The most that memory may grow over the second half.
+_ANSWER_SECONDS = 120  # An ordinary request that takes longer has failed.
+_PROBE_SECONDS = 1
+_LEAST_PER_CLIENT_MINUTE = 1  # Ordinary requests that are served.
+_LEAST_SHARE_SERVED = 0.25  # Of ordinary tries. A refused client tries again each second.
+_FLAT_MEGABYTES = 10  # The most that memory may end above the first half's highest.
 _SAMPLES = 10
+_USUAL_FILE_LIMIT = ["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh"]
+_ORDINARY = "ordinary"
+
+
+@dataclass
+class Findings:
+    endings: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    megabytes: list[float] = field(default_factory=list)
+    peak_megabytes: float = 0
+    probes: dict[str, list[float]] = field(default_factory=dict)
+    held: dict[str, float] = field(default_factory=dict)
 
 
 async def one_request(http: httpx2.AsyncClient, seed: int, hangs_up: bool) -> str:
     chance = random.Random(seed)
     body = {
         "messages": [{"role": "user", "content": story(chance, chance.randint(2, 64))}],
-        "max_tokens": chance.randint(4, 96),
+        "max_tokens": chance.randint(4, 32),
         "ignore_eos": True,
         "stream": chance.random() < 0.5,
         "stream_options": {"include_usage": True},
     }
-    with contextlib.suppress(TimeoutError):
+    try:
         # Short enough to strike requests that wait, that prefill and that decode.
-        async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else None):
+        async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else _ANSWER_SECONDS):
             reply = await http.post("/v1/chat/completions", json=body)
-            whole = not body["stream"] or '"usage":{' in reply.text
-            return f"status {reply.status_code}" if whole else "broken stream"
-    return "hung up"
+    except TimeoutError:
+        return "hung up" if hangs_up else "no answer"
+    except httpx2.TransportError as error:
+        return type(error).__name__
+    broken = reply.status_code == 200 and '"usage":{' not in reply.text
+    return "broken reply" if broken else str(reply.status_code)
 
 
-async def soak(server: servers.Running, clients: int, seconds: float) -> bool:
-    outcomes: Counter[str] = Counter()
-    memory = []
-    seeds, deadline = itertools.count(), time.monotonic() + seconds
+async def soak(server: servers.Running, target: Target, clients: int, seconds: float) -> Findings:
+    found, seeds, deadline = Findings(), itertools.count(), time.monotonic() + seconds
 
-    async def client(http: httpx2.AsyncClient, number: int) -> None:
+    async def ordinary(http: httpx2.AsyncClient, hangs_up: bool) -> None:
         while time.monotonic() < deadline:
-            outcome = await one_request(http, next(seeds), number < clients * _HANG_UP_SHARE)
-            outcomes[outcome] += 1
+            ending = await one_request(http, next(seeds), hangs_up)
+            found.endings["hanging up" if hangs_up else _ORDINARY][ending] += 1
+            await asyncio.sleep(0 if ending in ("200", "hung up") else 1)  # As Retry-After says.
+
+    async def troublesome(kind: Kind) -> None:
+        endings = found.endings[kind.act.__name__]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(target.chance.uniform(0, min(seconds / 3, 20)))
+                while True:
+                    try:
+                        endings.update(await kind.act(target))
+                    except ConnectionError as error:
+                        endings[type(error).__name__] += 1
+                    await asyncio.sleep(kind.pause_seconds * target.chance.uniform(0.5, 1.5))
 
     async def watch() -> None:
-        for _ in range(_SAMPLES):
-            await asyncio.sleep(seconds / _SAMPLES)
-            memory.append(server.megabytes("VmRSS"))
+        while len(found.megabytes) < _SAMPLES and server.process.poll() is None:
+            found.megabytes.append(server.megabytes("VmRSS"))
+            found.peak_megabytes = server.megabytes("VmHWM")
+            await asyncio.sleep(seconds / (_SAMPLES - 1))
 
-    limits = httpx2.Limits(max_connections=None)
-    async with httpx2.AsyncClient(base_url=server.url, timeout=600, limits=limits) as http:
-        await asyncio.gather(watch(), *(client(http, number) for number in range(clients)))
+    limits, loop = httpx2.Limits(max_connections=None), asyncio.get_running_loop()
+    async with httpx2.AsyncClient(base_url=server.url, timeout=None, limits=limits) as http:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as prober:
+            probes = loop.run_in_executor(prober, time_probes, target.port, seconds)
+            await asyncio.gather(
+                watch(),
+                *(ordinary(http, n < clients * _HANG_UP_SHARE) for n in range(clients)),
+                *map(troublesome, KINDS),
+            )
+            found.probes = await probes
         await asyncio.sleep(5)  # The step that was running at the last hang-up.
-        metrics = (await http.get("/metrics")).text
-    held = float(re.findall(r"^tgi_batch_current_max_tokens (\S+)", metrics, re.M)[0])
-    growth = memory[-1] - memory[_SAMPLES // 2 - 1]
+        if server.process.poll() is None:
+            found.peak_megabytes = server.megabytes("VmHWM")
+            metrics = (await http.get("/metrics")).text
+            for name in ("tgi_batch_current_max_tokens", "arriero_request_memory_bytes"):
+                found.held[name] = float(re.findall(rf"^{name} (\S+)", metrics, re.M)[0])
+    return found
 
-    print("Requests:", ", ".join(f"{count} {name}" for name, count in sorted(outcomes.items())))
-    print(f"KV held at the end: {held:.0f} tokens")
-    print("Memory at each tenth, MB:", " ".join(f"{value:.0f}" for value in memory))
-    return outcomes.keys() == {"status 200", "hung up"} and not held and growth < _FLAT_MEGABYTES
+
+def report(found: Findings, limit: int) -> None:
+    rows = [
+        (name.replace("_", " "), ", ".join(f"{n:,} {how}" for how, n in sorted(endings.items())))
+        for name, endings in found.endings.items()
+    ]
+    print(figures.table(("Clients", "Endings"), rows))
+    for path, times in found.probes.items():
+        middle = statistics.median(times)
+        print(f"{path}: {len(times)} probes, median {middle:.3f} s, slowest {max(times):.3f} s")
+    print("Memory, MB:", " ".join(f"{value:.0f}" for value in found.megabytes))
+    print(f"Peak {found.peak_megabytes:.0f} MB, of a computed need of {limit / 1e6:.0f} MB")
+
+
+def faults(found: Findings, limit: int, clients: int, seconds: float) -> list[str]:
+    right = {kind.act.__name__: kind.right for kind in KINDS}
+    right |= {_ORDINARY: {"200", "429"}, "hanging up": {"200", "429", "hung up"}}
+    problems = [
+        f"{name} ended in {', '.join(sorted(wrong))}"
+        for name, endings in found.endings.items()
+        if (wrong := endings.keys() - right[name])
+    ]
+    ordinary = found.endings[_ORDINARY]
+    least = max(
+        _LEAST_PER_CLIENT_MINUTE * clients * seconds / 60, _LEAST_SHARE_SERVED * ordinary.total()
+    )
+    if ordinary["200"] < least:
+        problems.append(f"{ordinary['200']} ordinary requests were served, and {least:.0f} must be")
+    for path, times in found.probes.items():
+        if max(times) > _PROBE_SECONDS:
+            problems.append(f"{path} took {max(times):.2f} s")
+    if found.peak_megabytes * 1e6 > limit:
+        problems.append("memory went over the computed need")
+    half = _SAMPLES // 2
+    if len(found.megabytes) == _SAMPLES:
+        growth = min(found.megabytes[-2:]) - max(found.megabytes[: half + 1])
+        if growth >= _FLAT_MEGABYTES:
+            problems.append(f"memory grew by {growth:.0f} MB in the second half")
+    return problems + [f"{name} is {n:.0f} at the end" for name, n in found.held.items() if n]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=servers.DEFAULT_MODEL)
-    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--clients", type=int, default=20, help="ordinary; a fifth hang up")
     parser.add_argument("--seconds", type=float, default=300)
     args = parser.parse_args()
-    with servers.running(servers.arriero_command(servers.gguf_of(args.model, "Q8_0"))) as server:
-        passed = asyncio.run(soak(server, args.clients, args.seconds))
-    print("Passed" if passed else "Failed")
-    sys.exit(not passed)
+    raise_file_limit()
+
+    gguf, grpc_port = servers.gguf_of(args.model, "Q8_0"), servers.free_port()
+    facts = open_checkpoint(gguf, Cache()).facts
+    context = min(USUAL_CONTEXT, facts.context_length)
+    kv_tokens = memory.whole_granules(CONTEXTS * context)
+    limit = memory.needs_on(facts, "llamacpp", "cpu", 1, memory.DEFAULT_SLOTS).total(kv_tokens)
+    command = [
+        *_USUAL_FILE_LIMIT,
+        *(servers.ARRIERO, "serve", gguf, f"--grpc-port={grpc_port}"),
+        # As the operator starts it.
+        *(f"--max-total-tokens={context}", f"--max-batch-total-tokens={kv_tokens}"),
+        "--host-cache-tokens=0",
+        "--disable-mmap",  # Or the weights' pages may be charged to whoever read them first.
+    ]
+    with memory_limit(limit) as cgroup:
+        if cgroup is None:
+            print("No cgroup can be made here, so the peak is only compared with the need.")
+        with servers.running(cgroup.around(command) if cgroup else command) as server:
+            port = int(server.url.rpartition(":")[2])
+            target = Target(port, grpc_port, context, random.Random(0))
+            found = asyncio.run(soak(server, target, args.clients, args.seconds))
+            problems = faults(found, limit, args.clients, args.seconds)
+            if (code := server.process.poll()) is not None:
+                problems.insert(0, f"the server ended with {code}; -9 is a kill for memory")
+            server.log.seek(0)
+            if trace := re.search(r"Traceback.*\n(?: .*\n)*.*", server.log.read()):
+                problems.append(f"the server logged\n{trace[0]}")
+    report(found, limit)
+    print("\n".join(f"Failed: {problem}" for problem in problems) or "Passed")
+    sys.exit(bool(problems))
 
 
 if __name__ == "__main__":

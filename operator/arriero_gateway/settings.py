@@ -16,7 +16,7 @@ class Settings:
     stall_seconds: int = 45  # A replica that has nothing to say sends a comment within 30.
     max_concurrent_requests: int = 4096
     payload_limit: int = DEFAULT_PAYLOAD_LIMIT
-    buffer_bytes: int = 51DEFAULT_PAYLOAD_LIMIT
+    buffer_bytes: int = 512_000_000
     drain_seconds: int = 90
     max_connections: int | None = None
     head_seconds: int = int(Deadlines.head_seconds)

@@ -25,6 +25,7 @@ class Fleet:
         self.process = Process(BIN / "arriero-gateway", "--port=0", *upstreams, *flags)
         stack.enter_context(self.process)
         self.url = self.process.wait_for(r"is on (http://[\d.:]+)")[1]
+        self.port = int(self.url.rpartition(":")[2])
         self.http = stack.enter_context(httpx2.Client(base_url=self.url, timeout=60))
 
     def script(self, script):

@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx2
 import numpy as np
 import openai
+import uvloop
 
 from arriero.api import listeners
 from arriero.api.server import Server, ServerSettings
@@ -127,6 +128,17 @@ class ScriptedServer:
 
         wait_until(idle)
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """Holds the event loop, so that all that is sent meanwhile arrives at once."""
+        held, free = threading.Event(), threading.Event()
+        self._loop.call_soon_threadsafe(lambda: (held.set(), free.wait(60)))
+        assert held.wait(60)
+        try:
+            yield
+        finally:
+            free.set()
+
     def begin_drain(self):
         with contextlib.suppress(RuntimeError):  # It has drained already.
             self._loop.call_soon_threadsafe(self._stop.set)
@@ -148,7 +160,7 @@ class ScriptedServer:
                 ready.set()
                 await self._stop.wait()
 
-        self.thread = threading.Thread(target=asyncio.run, args=(run(),), daemon=True)
+        self.thread = threading.Thread(target=uvloop.run, args=(run(),), daemon=True)
         self.thread.start()
         assert ready.wait(60)
         self.http = httpx2.Client(base_url=self.url, timeout=60)

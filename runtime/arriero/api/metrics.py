@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from arriero.engine.engine import Engine
 from arriero.engine.request import Finish, Request
 from arriero.engine.worker import StepReport
+from arriero.net.budget import Budget
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -28,6 +29,13 @@ class Metrics:
         registry.register(_EngineCollector(model_name, engine))
         prometheus.ProcessCollector(registry=registry)
         engine.on_step = self._step
+        self.budget = Budget(0)
+        """The server puts its own here."""
+        for name, about, value in (
+            ("arriero_request_memory_bytes", "Held by HTTP requests", lambda: self.budget.used),
+            ("arriero_request_memory_limit_bytes", "The most of it", lambda: self.budget.size),
+        ):
+            prometheus.Gauge(name, about, registry=registry).set_function(value)
         self._tgi_counters: list[bytes] = []
 
         def counter(name: str, about: str, *labels: str) -> prometheus.Counter:

@@ -1,20 +1,22 @@
 """Tokenizes requests' texts, at a cost that follows the token limit and not the size of a body."""
 
-import asyncio
+import itertools
 import re
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from arriero.api.lanes import Lane
 from arriero.errors import PromptTooLongError, RequestError
 from arriero.model.text.tokenizer import Tokenizer
 
-MAX_WORD_CHARACTERS = 256 * 1024  # Where `truncate` must cut.
+MAX_WORD_CHARACTERS = 128 * 1024  # Such a run is tokenized whole.
 
 _INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
 _SLICE_CHARACTERS = 32 * 1024
 _COUNTED_EXCESS = 32 * 1024  # A text within this many tokens of its limit is counted exactly.
 _TOKENS_PER_CUT = 64  # Far more than a cut in mid-word adds.
+_CONTEXT_CHARACTERS = 256  # Around a cut, so that the tokenizer sees no start or end there.
+_BREAK = re.compile(r"\w(?=\W)|\S(?=\s)")
 _TO_LAST_BREAK = re.compile(r".*(?:\w(?=\W)|\S(?=\s))", re.DOTALL)
 
 T = TypeVar("T")
@@ -33,15 +35,14 @@ class FarTooLongError(PromptTooLongError):
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # One long text at a time: tokenizing takes some 250 times the text's size in memory.
-        self._long_texts = ThreadPoolExecutor(1, "tokenizer")
+        self._medium_texts, self._long_texts = Lane("short-tokenizer"), Lane("tokenizer")
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
         """Does `work`, which tokenizes `text`, on the thread that suits its length."""
         if len(text) <= _INLINE_CHARACTERS:
             return work()
-        executor = self._long_texts if len(text) > _SLICE_CHARACTERS else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        lane = self._long_texts if len(text) > _SLICE_CHARACTERS else self._medium_texts
+        return await lane.run(work)
 
     def encode(self, text: str, limit: int, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         """The ids that `Tokenizer.encode` gives, unless there are more than `limit`."""
@@ -49,11 +50,53 @@ class PromptEncoder:
             tokens = self._ends(text, keep_last)
         else:
             self._refuse_early(text, limit)
-            tokens = self._tokenizer.vocabulary.encode(text)
+            tokens = self._whole(text)
         tokens = self._tokenizer.as_prompt(tokens, add_bos=add_bos, keep_last=keep_last)
         if len(tokens) > limit:
             raise PromptTooLongError(len(tokens), limit)
         return tokens
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """As the vocabulary's."""
+        spans: list[tuple[int, int]] = []
+        position = shift = 0
+        for start, end, known in self._parts(text):
+            position, shift = start, shift + len(text[position:start].encode())
+            found = self._tokenizer.vocabulary.offsets(text[start:end])[known:]
+            spans += [(first + shift, last + shift) for first, last in found]
+        return spans
+
+    def _whole(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for start, end, known in self._parts(text):
+            tokens += self._tokenizer.vocabulary.encode(text[start:end])[known:]
+        return tokens
+
+    def _parts(self, text: str) -> Iterator[tuple[int, int, int]]:
+        """Each one's start and end, and how many of its tokens overlap the part before it.
+
+        Tokenizing takes up to 500 times a text's size in memory, so a long one goes in parts.
+        """
+        start = known = 0
+        while cut := self._cut_after(text, start + _SLICE_CHARACTERS):
+            yield start, cut[0], known
+            start, known = cut[0] - _CONTEXT_CHARACTERS, cut[1]
+        yield start, len(text), known
+
+    def _cut_after(self, text: str, position: int) -> tuple[int, int] | None:
+        """A word's end that no token spans, and the number of tokens in the context before it."""
+        encode, furthest = self._tokenizer.vocabulary.encode, position + MAX_WORD_CHARACTERS
+        for stride in itertools.count():  # It grows, so that a text with no such end is quick.
+            if not (found := _BREAK.search(text, position + stride, furthest + 1)):
+                break
+            position = found.end()
+            start = position - _CONTEXT_CHARACTERS
+            before = encode(text[start:position])
+            if encode(text[start : position + _CONTEXT_CHARACTERS])[: len(before)] == before:
+                return position, len(before)
+        if len(text) > furthest:
+            raise _unbroken("prompt")
+        return None
 
     def _refuse_early(self, text: str, limit: int) -> None:
         encode, count = self._tokenizer.vocabulary.encode, 0
@@ -69,11 +112,11 @@ class PromptEncoder:
         previous: list[int] = []
         # A cut changes the tokens after it, so a tail is trusted once a longer one ends alike.
         while len(text) > 2 * size and (start := _break_before(text, len(text) - size)):
-            tail = encode(text[start:])[-count:]
+            tail = self._whole(text[start:])[-count:]
             if len(tail) == count and tail == previous:
                 return encode(text[:_INLINE_CHARACTERS])[:1] + tail  # The first may be a BOS.
             previous, size = tail, (len(text) - start) * 3 // 2
-        return encode(text)
+        return self._whole(text)
 
 
 def _break_before(text: str, position: int) -> int:
@@ -82,9 +125,12 @@ def _break_before(text: str, position: int) -> int:
     if found := _TO_LAST_BREAK.match(text, earliest, position):
         return found.end()
     if earliest:
-        raise RequestError(
-            f"The prompt cannot be truncated, as over {MAX_WORD_CHARACTERS} characters in a row "
-            "have no word break; shorten it.",
-            "truncate",
-        )
+        raise _unbroken("truncate")
     return 0
+
+
+def _unbroken(param: str) -> RequestError:
+    return RequestError(
+        f"Over {MAX_WORD_CHARACTERS} characters in a row have no word break; shorten the prompt.",
+        param,
+    )

@@ -5,21 +5,28 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import uvicorn
 
 from arriero.api.http.app import create_app
 from arriero.api.http.exchange import Occupancy
+from arriero.api.http.guard import BodyLimits
+from arriero.api.http.serving import serving
 from arriero.api.listeners import cannot_listen
 from arriero.api.service import Service
-from arriero.api.shard.server import ShardServer
+from arriero.api.shard.server import MAX_CONNECTIONS, ShardServer
+from arriero.model.memory import request_bytes
+from arriero.net.budget import Budget
+from arriero.net.connection import Deadlines
+from arriero.net.files import caps_within, raise_file_limit
+from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT, least_budget
+from arriero.net.listener import listen
 
 log = logging.getLogger(__name__)
 
 _ABANDONED_SECONDS = 5.0
+_OWN_FILES = 128  # Weights, devices, pipes and other hosts.
 
 
 @dataclass(frozen=True)
@@ -28,16 +35,13 @@ class ServerSettings:
     grpc: socket.socket | None = None
     """Only holds the address, as gRPC opens a socket of its own."""
     shard_socket: Path | None = None
-    payload_limit: int = 2_000_000
+    payload_limit: int = DEFAULT_PAYLOAD_LIMIT
     cors_origins: Sequence[str] = ("*",)
     shard_idle_seconds: float = 120.0
     drain_seconds: float = 90.0
-
-
-class _Uvicorn(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # We drain first, and stop uvicorn ourselves.
+    request_memory: int | None = None
+    max_connections: int | None = None
+    deadlines: Deadlines = field(default_factory=Deadlines)
 
 
 def _address(listener: socket.socket) -> tuple[str, int]:
@@ -49,7 +53,13 @@ class Server:
     def __init__(self, service: Service, settings: ServerSettings) -> None:
         self._service = service
         self._settings = settings
-        self._occupancy = Occupancy()
+        self._files = raise_file_limit()
+        requests, reserved = service.limits.max_concurrent_requests, _OWN_FILES + MAX_CONNECTIONS
+        self._caps = caps_within(self._files, reserved, requests, settings.max_connections)
+        self._occupancy = Occupancy(self._caps.requests)
+        usual = request_bytes(on_cpu=service.engine.description.device == "cpu")
+        size = settings.request_memory or max(usual, least_budget(settings.payload_limit))
+        self._budget = service.metrics.budget = Budget(size)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -85,32 +95,21 @@ class Server:
             return
         host, port = _address(settings.http)
         try:
-            settings.http.listen(2048)
+            listen(settings.http)
         except OSError as error:
             raise cannot_listen(host, port, "--port", error) from error
-        app = create_app(
-            self._service, self._occupancy, settings.payload_limit, settings.cors_origins
-        )
-        config = uvicorn.Config(
-            app,
-            http="httptools",
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            access_log=False,
-            server_header=False,
-            proxy_headers=False,
-            timeout_keep_alive=75,  # Above the 60 s of common load balancers, so they close first.
-            timeout_graceful_shutdown=5,
-        )
-        server = _Uvicorn(config)
-        task = asyncio.create_task(server.serve([settings.http]))
-        log.info("HTTP is on http://%s:%d", host, port)
-        try:
+        caps, deadlines = self._caps, settings.deadlines
+        if caps.requests < self._service.limits.max_concurrent_requests:
+            log.warning(
+                "Only %d requests may be in flight, as connections are capped at %d; raise "
+                "--max-connections, or the limit of %d open files.",
+                *(caps.requests, caps.connections, self._files),
+            )
+        limits = BodyLimits(settings.payload_limit, deadlines.body_seconds, self._budget)
+        app = create_app(self._service, self._occupancy, limits, settings.cors_origins)
+        async with serving(app, settings.http, caps.connections, deadlines):
+            log.info("HTTP is on http://%s:%d", host, port)
             yield
-        finally:
-            server.should_exit = True
-            await task
 
     @contextlib.asynccontextmanager
     async def _grpc(self) -> AsyncIterator[ShardServer]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from arriero.api.allowance import current_allowance
+from arriero.api.lanes import Lane
 from arriero.api.metrics import Metrics
 from arriero.api.prompts import PromptEncoder
 from arriero.api.tracing import Tracing
@@ -56,6 +58,8 @@ class Service:
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.name, self.engine, self.limits.max_total_tokens)
         self.encoder = PromptEncoder(self.tokenizer)
+        self.light_work, self.heavy_work = Lane("light"), Lane("heavy")
+        """For parsing and rendering, by the size of the request."""
         self._grammars = GrammarCompiler(self.tokenizer)
         # Apart from the default executor, so that slow grammars delay only other grammars.
         self._grammar_threads = ThreadPoolExecutor(2, "grammar")
@@ -73,7 +77,10 @@ class Service:
 
     async def encode(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         encode = partial(self.encoder.encode, text, self.limits.max_input_tokens)
-        return await self.encoder.run(text, partial(encode, add_bos, keep_last))
+        tokens = await self.encoder.run(text, partial(encode, add_bos, keep_last))
+        if allowance := current_allowance.get():
+            allowance.cover_tokens(len(tokens))
+        return tokens
 
     def output_limit(self, prompt: list[int], requested: int | None) -> int:
         """Asking for more than the cap or the context allows is no error."""

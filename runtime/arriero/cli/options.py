@@ -8,6 +8,7 @@ import typer
 
 from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
 from arriero.model.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
+from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
 _LLAMACPP_ONLY = (
@@ -112,7 +113,18 @@ class ServeOptions:
     )
     api_key: Annotated[str | None, _network("Required as a bearer token, on HTTP and TCP.")] = None
     cors_allow_origin: Annotated[list[str] | None, _network("Repeatable. Default: any.")] = None
-    payload_limit: Annotated[int, _network("Bytes in an HTTP body.", min=1)] = 2_000_000
+    payload_limit: Annotated[int, _network("Bytes in an HTTP body.", min=1)] = DEFAULT_PAYLOAD_LIMIT
+    request_memory: Annotated[
+        int | None,
+        _network(
+            "Bytes for all HTTP requests in flight; more get 429. Default: 64 MiB on a CPU, "
+            "and 512 MiB beside an accelerator.",
+            min=1 << 20,
+        ),
+    ] = None
+    max_connections: Annotated[
+        int | None, _network("HTTP. Default: --max-concurrent-requests plus 1024.", min=2)
+    ] = None
 
     hosts: Annotated[int, _hosts("How many share the model.", min=1, max=1024)] = 1
     host_index: Annotated[

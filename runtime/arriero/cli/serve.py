@@ -69,6 +69,8 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.cors_allow_origin or ("*",),
         options.shard_idle_timeout,
         options.drain_timeout,
+        options.request_memory,
+        options.max_connections,
     )
     _settle_memory()
     uvloop.run(_run(Server(service, settings), service, started, group))

@@ -37,15 +37,18 @@ DEFAULT_STEP_TOKENS = 512
 DEFAULT_SLOTS = 128  # TGI's router admits as many requests by default.
 USABLE_DEVICE_SHARE = 0.92  # The rest is for the driver, and for fragmentation.
 
-_PROCESS_BYTES = 200 * MIB  # Python, the servers and their connections.
+# A change to a total changes the pods that the operator renders, and so restarts them.
+_REQUEST_BYTES = 64 * MIB  # Bodies, and what they become. Every *_PROCESS_BYTES includes it.
+_ACCELERATOR_REQUEST_BYTES = 512 * MIB  # The same, within `host_bytes`.
+_PROCESS_BYTES = 136 * MIB + _REQUEST_BYTES  # Python, the servers and their connections.
 _BYTES_PER_VOCABULARY_ENTRY = 1024  # The tokenizers, and the grammar engine's trie.
 _MIN_POOL_TOKENS = 8192  # Lets short contexts run side by side.
 _KV_GRANULE = 256  # Tokens. llama.cpp rounds its cache up to this.
 # The KV cache is committed at start, so a default leaves room for whatever else runs here.
 _DEFAULT_SHARE_OF_SPARE = 0.5
 _CUDA_CONTEXT_BYTES = 256 * MIB
-_JAX_PROCESS_BYTES = 1536 * MIB  # Most of it is the compiler's.
-_TORCH_PROCESS_BYTES = 1024 * MIB
+_JAX_PROCESS_BYTES = 1472 * MIB + _REQUEST_BYTES  # Most of it is the compiler's.
+_TORCH_PROCESS_BYTES = 960 * MIB + _REQUEST_BYTES
 _TORCH_DEVICE_BYTES = 512 * MIB  # Graphs, workspaces and NCCL's buffers. The driver has its own.
 _TORCH_LOGIT_COPIES = 10  # Sorting adds indices of 64 bits.
 _LOGIT_COPIES = 6  # That sampling on the device holds at once.
@@ -169,9 +172,14 @@ def disk_bytes(facts: ModelFacts, converted: ModelFacts | None, downloads: bool)
     return int(files * 1.02) + 512 * MIB  # Tokenizers, logs and temporary files.
 
 
+def request_bytes(on_cpu: bool) -> int:
+    """What the sizing leaves for HTTP requests in flight, and the server holds them to."""
+    return _REQUEST_BYTES if on_cpu else _ACCELERATOR_REQUEST_BYTES
+
+
 def host_bytes(facts: ModelFacts, device: DeviceKind, count: int) -> int:
     """Beside accelerators: their runtime and compiler, and the largest tensor on its way."""
-    runtime = 8 * GIB if device == "tpu" else 2 * GIB
+    runtime = (7680 if device == "tpu" else 1536) * MIB + request_bytes(on_cpu=False)
     return runtime + count * GIB + 4 * facts.vocab_size * facts.hidden_size
 
 

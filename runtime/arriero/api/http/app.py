@@ -1,5 +1,6 @@
 """The HTTP application: both APIs, health, metrics and the OpenAPI document."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from arriero import __version__
 from arriero.api import metrics
 from arriero.api.http.bodies import documented
 from arriero.api.http.exchange import Exchange, Occupancy
-from arriero.api.http.guard import Guard
+from arriero.api.http.guard import BodyLimits, Guard
 from arriero.api.openai import routes as openai_routes
 from arriero.api.service import Service
 from arriero.api.tgi import routes as tgi_routes
@@ -44,7 +45,7 @@ async def prometheus_metrics(request: Request) -> Response:
 
 
 def create_app(
-    service: Service, occupancy: Occupancy, payload_limit: int, cors_origins: Sequence[str]
+    service: Service, occupancy: Occupancy, limits: BodyLimits, cors_origins: Sequence[str]
 ) -> FastAPI:
     app = FastAPI(redoc_url=None, redirect_slashes=False)
     routers = (openai_routes.router, tgi_routes.router, _operations)
@@ -56,11 +57,12 @@ def create_app(
     async def refuse(request: Request, error: HTTPException) -> Response:
         return Exchange.of(request).fail(error).response()
 
-    app.add_middleware(Guard, service, occupancy, payload_limit, paths)
+    app.add_middleware(Guard, service, occupancy, limits, paths)
     app.add_middleware(
         CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
     )
-    app.openapi = lambda: _document(app, service)  # type: ignore[method-assign]
+    document = functools.cache(lambda: _document(app, service))  # Anyone may ask, and it is slow.
+    app.openapi = document  # type: ignore[method-assign]
     return app
 
 

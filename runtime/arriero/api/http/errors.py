@@ -9,6 +9,8 @@ from starlette.responses import JSONResponse
 
 from arriero import errors
 from arriero.api.prompts import FarTooLongError
+from arriero.net.refusal import RefusalError
+from arriero.net.upload import ENCODINGS
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,7 @@ _KINDS: dict[type, _Kind] = {
     Exception: _Kind("generation", 500, _SERVER, 500, "incomplete_generation"),
 }
 _CODES = {401: "invalid_api_key", 413: "request_too_large"}
+_HEADERS = {408: {"Connection": "close"}, 415: {"Accept-Encoding": ENCODINGS}}
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,10 @@ class Failure:
 
 def describe(error: Exception, path: str) -> Failure:
     message, code = str(error), None
+    if isinstance(error, RefusalError) and error.status == 429:
+        error = errors.OverloadedError(message)
+    elif isinstance(error, RefusalError):
+        error = HTTPException(error.status, message, _HEADERS.get(error.status))
     if isinstance(error, HTTPException):
         status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
         headers = dict(error.headers or {})

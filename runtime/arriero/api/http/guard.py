@@ -1,23 +1,36 @@
-"""Around every request: the API key, the size limit, hang-ups, the span and the log line."""
+"""Around every request: the API key, the body's limits, hang-ups, the span and the log line."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import AsyncIterator, Collection
+from dataclasses import dataclass
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from arriero.api.allowance import Allowance, current_allowance
 from arriero.api.http.exchange import Exchange, Occupancy
+from arriero.api.http.serving import connection_of
 from arriero.api.service import Service
 from arriero.api.tracing import Attributes
+from arriero.net.budget import Budget
+from arriero.net.connection import WRITE_BUFFER_BYTES
+from arriero.net.footprint import most_for_one
+from arriero.net.upload import read_body
 
 log = logging.getLogger(__name__)
 
 _PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # To GET and HEAD.
-_BODY_SECONDS = 60
 _HUNG_UP = 499  # nginx's code, for the log.
+
+
+@dataclass(frozen=True)
+class BodyLimits:
+    size: int
+    seconds: float
+    budget: Budget
 
 
 class Guard:
@@ -26,35 +39,54 @@ class Guard:
         app: ASGIApp,
         service: Service,
         occupancy: Occupancy,
-        payload_limit: int,
+        limits: BodyLimits,
         routes: Collection[str],
     ) -> None:
         self._app = app
         self._service = service
         self._occupancy = occupancy
-        self._payload_limit = payload_limit
+        self._limits = limits
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        exchange = scope["arriero.exchange"] = Exchange(
-            self._service, self._occupancy, scope["path"], headers
-        )
-        if scope["method"] in ("GET", "HEAD") and scope["path"] in _PUBLIC:
-            return await self._app(scope, receive, send)
+        with self._limits.budget.lease() as lease:
+            allowance = Allowance(lease, most_for_one(self._limits.size))
+            exchange = scope["arriero.exchange"] = Exchange(
+                self._service, self._occupancy, allowance, scope["path"], Headers(scope=scope)
+            )
+            try:
+                if scope["method"] in ("GET", "HEAD") and scope["path"] in _PUBLIC:
+                    await self._app(scope, receive, send)
+                else:
+                    current_allowance.set(allowance)
+                    connection_of(scope).on_stall = exchange.hold_back
+                    await self._guarded(exchange, scope, receive, send)
+            finally:
+                # An idle connection keeps its last scope, which must not keep the prompt.
+                del scope["arriero.exchange"]
+                exchange.body = b""
 
+    async def _guarded(
+        self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
+    ) -> None:
         status = None
 
         async def send_and_note(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
+            size = len(message.get("body", b""))
+            if size > WRITE_BUFFER_BYTES and not message.get("more_body"):
+                # The request keeps its place, and its reply counts, until the client has read it.
+                exchange.allowance.cover_reply(size)
+                await send({**message, "more_body": True})
+                message = {"type": "http.response.body"}
             await send(message)
 
         # Any other path is the client's own text, which stays out of logs.
         name = f"{scope['method']} {scope['path'] if scope['path'] in self._routes else '?'}"
-        with self._service.tracing.span(name, headers) as attributes:
+        with self._service.tracing.span(name, exchange.headers) as attributes:
             try:
-                exchange.body = await self._read_body(headers, receive)
+                exchange.body = await self._read_body(exchange, receive)
                 await self._until_hang_up(scope, receive, send_and_note)
             except ConnectionAbortedError:
                 status = _HUNG_UP
@@ -67,26 +99,12 @@ class Guard:
                 exchange.close()
                 _report(name, status or _HUNG_UP, exchange, attributes)
 
-    async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
+    async def _read_body(self, exchange: Exchange, receive: Receive) -> bytes:
+        headers, limits, lease = exchange.headers, self._limits, exchange.allowance.lease
         if not self._service.accepts(headers.get("authorization", "")):
             advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-        body, more = bytearray(), True
-        size = int(headers.get("content-length", 0))
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                while more and size <= self._payload_limit:
-                    message = await receive()
-                    if message["type"] == "http.disconnect":
-                        raise ConnectionAbortedError
-                    body += message["body"]
-                    size, more = len(body), message.get("more_body", False)
-        except TimeoutError:
-            advice = f"The body did not arrive within {_BODY_SECONDS} s."
-            raise HTTPException(408, advice, {"Connection": "close"}) from None
-        if size > self._payload_limit:
-            raise HTTPException(413, f"The body is over {self._payload_limit} bytes; send less.")
-        return bytes(body)
+        return await read_body(_pieces(receive), headers, limits.size, limits.seconds, lease)
 
     async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
         """After the body, the only message that can come is the end of the connection."""
@@ -107,6 +125,17 @@ class Guard:
         finally:
             handler.cancel()
             hang_up.cancel()
+            del handler  # An error's traceback would make a cycle, and keep the body.
+
+
+async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
+    more = True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ConnectionAbortedError
+        more = message.get("more_body", False)
+        yield message["body"]
 
 
 def _report(name: str, status: int, exchange: Exchange, attributes: Attributes) -> None:

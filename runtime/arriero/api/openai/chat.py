@@ -1,8 +1,8 @@
 """POST /v1/chat/completions."""
 
-import asyncio
 import secrets
 from collections.abc import Iterator
+from functools import partial
 
 from starlette.responses import Response
 
@@ -21,11 +21,13 @@ async def chat(exchange: Exchange, body: ChatBody) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
     style = tools.style_of(service.chat_template)
-    grammar = tools.grammar_for(body, style)
+    lane = service.heavy_work if exchange.allowance.is_heavy else service.light_work
+    build = partial(tools.grammar_for, body, style)
+    grammar = await lane.run(build) if exchange.allowance.is_heavy else build()
 
     async def encode() -> list[list[int]]:
         # A template is a program of the model's, and may be slow on a long conversation.
-        text = await asyncio.to_thread(tools.render_prompt, service.chat_template, body, style)
+        text = await lane.run(partial(tools.render_prompt, service.chat_template, body, style))
         return [await service.encode(text)]
 
     ticket = await common.ticket_for(service, body, "chatcmpl", 1, encode)

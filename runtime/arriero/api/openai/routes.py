@@ -4,7 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
-from arriero.api.http.bodies import Body, parse
+from arriero.api.http.bodies import Body
 from arriero.api.http.exchange import Exchange
 from arriero.api.http.responses import json_response
 from arriero.api.openai.chat import chat
@@ -28,7 +28,7 @@ async def chat_completions(request: Request) -> Response:
     """Answers a conversation, as one JSON object or as server-sent events."""
     exchange = Exchange.of(request)
     exchange.admit()
-    return await chat(exchange, parse(exchange.body, ChatBody))
+    return await chat(exchange, await exchange.parsed(ChatBody))
 
 
 @router.post("/completions")
@@ -36,7 +36,7 @@ async def completions(request: Request) -> Response:
     """Continues a text, or scores it with `echo`, `logprobs` and `max_tokens: 0`."""
     exchange = Exchange.of(request)
     exchange.admit()
-    return await complete(exchange, parse(exchange.body, CompletionBody))
+    return await complete(exchange, await exchange.parsed(CompletionBody))
 
 
 @router.get("/models")

@@ -23,7 +23,20 @@ from arriero.units import MIB
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 32 * MIB
+MAX_CONNECTIONS = 256
+MAX_CALLS = 64  # In flight on one connection.
 
+_OPTIONS = {
+    # With reuse on, a second server on the port would silently take half of the calls.
+    "grpc.so_reuseport": 0,
+    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
+    "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+    "grpc.max_concurrent_streams": MAX_CALLS,
+    "grpc.server_handshake_timeout_ms": 20_000,
+    "grpc.max_connection_idle_ms": 600_000,  # A client connects again with its next call.
+    # With it, the window grows to take in whole messages before their key has been checked.
+    "grpc.http2.bdp_probe": 0,
+}
 _UNIX = "unix"
 _CODES: dict[type, grpc.StatusCode] = {
     UnknownBatchError: grpc.StatusCode.NOT_FOUND,
@@ -43,13 +56,7 @@ class ShardServer:
         self._urls: list[str] = []
         self._socket: Path | None = None
         self._health = health.aio.HealthServicer()
-        self._server = grpc.aio.server(
-            # With reuse on, a second server on the port would silently take half of the calls.
-            options=[
-                ("grpc.so_reuseport", 0),
-                ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-            ]
-        )
+        self._server = grpc.aio.server(options=list(_OPTIONS.items()))
         self._names = []
         for module in (generate_v2_pb2, generate_v3_pb2):
             descriptor = module.DESCRIPTOR.services_by_name["TextGenerationService"]
@@ -107,13 +114,15 @@ class ShardServer:
         snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", rpc).lower()
         method: Callable[[Any, Client], Awaitable[Message]] = getattr(servicer, snake_case)
 
-        async def handle(request: Message, context: Context) -> Message:
+        async def handle(_: object, context: Context) -> Message:
             metadata = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
             name = _client_name(context.peer())
             # The socket is guarded by its file's permissions, and TGI's router sends no key.
             if name != _UNIX and not self._service.accepts(metadata.get("authorization", "")):
                 advice = "The API key is missing or wrong; send `authorization: Bearer KEY`."
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, advice)
+            if not isinstance(request := await context.read(), Message):
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
             client = self.ledger.client(name)
             client.calls += 1
             with self._service.tracing.span(f"{package}/{rpc}", metadata) as attributes:
@@ -127,7 +136,8 @@ class ShardServer:
                     client.calls -= 1
                     client.seen = time.monotonic()
 
-        return grpc.unary_unary_rpc_method_handler(
+        # The same on the wire as a unary call, whose message gRPC would read before the key.
+        return grpc.stream_unary_rpc_method_handler(
             handle,
             request_deserializer=getattr(generate_v3_pb2, f"{rpc}Request").FromString,
             response_serializer=lambda reply: reply.SerializeToString(),

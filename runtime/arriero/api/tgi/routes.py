@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from arriero import __version__
-from arriero.api.http.bodies import Body, parse
+from arriero.api.http.bodies import Body
 from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
 from arriero.api.http.responses import json_response
 from arriero.api.service import MAX_STOP_STRINGS, Service
@@ -22,28 +22,28 @@ BODIES: dict[str, type[Body]] = {
 }
 
 
-def _admitted(request: Request) -> tuple[Exchange, GenerateBody]:
+async def _admitted(request: Request) -> tuple[Exchange, GenerateBody]:
     exchange = Exchange.of(request)
     exchange.admit()
-    return exchange, parse(exchange.body, GenerateBody)
+    return exchange, await exchange.parsed(GenerateBody)
 
 
 @router.post("/generate")
 async def generate_text(request: Request) -> Response:
     """Continues a text."""
-    return await generate(*_admitted(request), stream=False)
+    return await generate(*await _admitted(request), stream=False)
 
 
 @router.post("/generate_stream")
 async def generate_stream(request: Request) -> Response:
     """Continues a text, with one server-sent event for each token."""
-    return await generate(*_admitted(request), stream=True)
+    return await generate(*await _admitted(request), stream=True)
 
 
 @router.post("/")
 async def generate_compatibly(request: Request) -> Response:
     """Either of the above, by `stream`. A whole reply comes as a list of one."""
-    exchange, body = _admitted(request)
+    exchange, body = await _admitted(request)
     return await generate(exchange, body, body.stream, compatible=True)
 
 
@@ -52,13 +52,13 @@ async def tokenize(request: Request) -> Response:
     """The tokens of a text, with their spans in UTF-8 bytes."""
     exchange = Exchange.of(request)
     exchange.occupy()
-    text = parse(exchange.body, TokenizeBody).inputs
+    text = (await exchange.parsed(TokenizeBody)).inputs
     return await exchange.service.encoder.run(text, lambda: _tokenized(exchange.service, text))
 
 
 def _tokenized(service: Service, text: str) -> Response:
     tokens = service.encoder.encode(text, max(MAX_TOKENIZED, service.limits.max_input_tokens))
-    spans, data = service.tokenizer.vocabulary.offsets(text), text.encode()
+    spans, data = service.encoder.offsets(text), text.encode()
     spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.
     return json_response(
         [

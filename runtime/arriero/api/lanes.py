@@ -1,0 +1,26 @@
+"""Threads for the slow parts of preparing a request, with large inputs apart from small ones."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Lane:
+    """One job at a time: each has its own peak of memory, and competes with the event loop."""
+
+    def __init__(self, name: str) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+        # Jobs wait here, as the executor's queue would keep the inputs of clients that have left.
+        self._turn = asyncio.Lock()
+
+    async def run(self, work: Callable[[], T]) -> T:
+        await self._turn.acquire()
+        job = asyncio.get_running_loop().run_in_executor(self._thread, work)
+        job.add_done_callback(lambda _: self._turn.release())
+        try:
+            return await asyncio.shield(job)
+        finally:
+            del job  # An error's traceback would make a cycle, and keep the input.

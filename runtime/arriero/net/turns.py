@@ -1,0 +1,29 @@
+"""Spreads a burst of work over many rounds of the event loop, so that other work fits between."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+
+
+class Turns:
+    def __init__(self, per_round: int) -> None:
+        self._per_round = per_round
+        self._waiting: deque[Callable[[], None]] = deque()
+        self._scheduled = False
+
+    def add(self, work: Callable[[], None]) -> None:
+        self._waiting.append(work)
+        self._schedule()
+
+    def _schedule(self) -> None:
+        if self._waiting and not self._scheduled:
+            self._scheduled = True
+            asyncio.get_running_loop().call_soon(self._round)
+
+    def _round(self) -> None:
+        try:
+            for _ in range(min(self._per_round, len(self._waiting))):
+                self._waiting.popleft()()
+        finally:
+            self._scheduled = False
+            self._schedule()

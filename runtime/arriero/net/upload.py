@@ -1,0 +1,98 @@
+"""Reads a request's body within its size limit, its deadline and the memory that is free."""
+
+import asyncio
+import zlib
+from collections.abc import AsyncIterator, Mapping
+
+from arriero.net.budget import Lease
+from arriero.net.refusal import RefusalError
+
+ENCODINGS = "gzip, deflate"
+
+_GZIP, _ZLIB, _RAW = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS, -zlib.MAX_WBITS
+
+
+def no_room() -> RefusalError:
+    return RefusalError(429, "The buffers for requests are full; retry.")
+
+
+async def read_body(
+    pieces: AsyncIterator[bytes],
+    headers: Mapping[str, str],
+    limit: int,
+    seconds: float,
+    lease: Lease,
+) -> bytes:
+    """`limit` holds before and after decompression. The lease ends at the body's size."""
+    inflater = _inflater_for(headers.get("content-encoding", ""))
+    too_large = f"The body is over {limit} bytes; send less."
+    if int(headers.get("content-length", "").lstrip("0") or 0) > limit:
+        raise RefusalError(413, too_large)
+    body, received, revoked = bytearray(), 0, False
+
+    def revoke() -> None:
+        nonlocal revoked
+        revoked = True
+        body.clear()
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(seconds) as deadline:
+            with lease.budget.uploading(lease, revoke):
+                async for piece in pieces:
+                    received += len(piece)
+                    body += inflater.push(piece, limit + 1 - len(body)) if inflater else piece
+                    if max(received, len(body)) > limit:
+                        raise RefusalError(413, too_large)
+                    if revoked or not lease.resize(len(body)):
+                        raise no_room()
+        if revoked:
+            raise no_room()
+        if inflater and not inflater.complete:
+            raise _badly_encoded()
+        return bytes(body)
+    except TimeoutError:
+        late = RefusalError(408, f"The body did not arrive within {seconds:g} s.")
+        raise (no_room() if revoked else late) from None
+    finally:
+        body.clear()  # An error's traceback would keep it.
+
+
+def _badly_encoded() -> RefusalError:
+    return RefusalError(400, "The body is not encoded as its headers say.")
+
+
+def _inflater_for(encoding: str) -> "_Inflater | None":
+    name = encoding.strip().lower()
+    if name in ("", "identity"):
+        return None
+    if name not in ("gzip", "x-gzip", "deflate"):
+        advice = f"The Content-Encoding {name[:40]!a} is not supported; use {ENCODINGS} or none."
+        raise RefusalError(415, advice)
+    return _Inflater(gzip=name != "deflate")
+
+
+class _Inflater:
+    def __init__(self, gzip: bool) -> None:
+        self._gzip = gzip
+        self._stream: zlib._Decompress | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self._stream is None or self._stream.eof
+
+    def push(self, data: bytes, most: int) -> bytearray:
+        """What `data` adds, cut off at `most` bytes."""
+        plain = bytearray()
+        while data and len(plain) < most:
+            if self._stream is None or self._stream.eof:  # gzip may have several members.
+                # Some clients leave out deflate's header, whose low four bits are 8.
+                form = _GZIP if self._gzip else _ZLIB if data[0] & 0xF == 8 else _RAW
+                self._stream = zlib.decompressobj(form)
+            try:
+                plain += self._stream.decompress(data, most - len(plain))
+            except zlib.error:
+                raise _badly_encoded() from None
+            data = self._stream.unused_data
+        return plain

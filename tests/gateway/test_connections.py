@@ -1,0 +1,50 @@
+"""The gateway bounds its clients as a replica does."""
+
+import contextlib
+
+import pytest
+
+from tests.support.front_door import FrontDoor
+from tests.support.process import wait_until
+from tests.support.raw_http import (
+    HEALTH,
+    PATIENCE_SECONDS,
+    ask,
+    connect,
+    is_open,
+    post,
+    reply_on,
+)
+
+
+class TestTheGateway(FrontDoor):
+    @pytest.fixture
+    def port(self, fleet):
+        return fleet.port
+
+
+def test_slow_clients_give_way_and_have_deadlines(start):
+    flags = "--max-connections=8", "--max-concurrent-requests=2"
+    fleet = start(1, *flags, "--head-seconds=1", "--write-seconds=1")
+    fleet.servers[0].service.name = "x" * 2000  # In each event.
+    fleet.script(lambda _: 1000)
+    with contextlib.ExitStack() as stack:
+
+        def client(data=b"", **options):
+            return stack.enter_context(connect(fleet.port, data, **options))
+
+        # Together they hold every place for a request.
+        uploads = [client(post()[:-1]) for _ in range(2)]
+        silent = [client() for _ in range(8)]
+        assert ask(fleet.port, HEALTH).status == 200
+        assert not is_open(silent[0])
+        dribbling = client(b"POST /")
+        wait_until(lambda: ask(fleet.port, post()).status == 200, PATIENCE_SECONDS)
+        assert (reply_on(uploads[0]).status, reply_on(dribbling).status) == (429, 408)
+        uploads[1].close()
+
+        stream = {"prompt": "a", "max_tokens": 1000, "stream": True}
+        unread = client(post(stream), window=4096)
+        wait_until(lambda: not is_open(unread), PATIENCE_SECONDS)
+    fleet.servers[0].wait_until_idle()
+    assert "Traceback" not in fleet.process.log
