@@ -20,7 +20,7 @@ export UV_SYSTEM_CERTS ?= 1
 # As pip does. Where Python may not write its own bytecode, every start would take seconds more.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -63,6 +63,9 @@ bench: setup ## Compare with llama-server, which is compiled on first use
 bench-overheads: setup ## Time scheduling, a gRPC Decode, start-up and llama-cpp-python's server
 	$(SYNC) --group peer
 	$(BIN)/python -m benchmarks.overheads
+
+bench-admission: setup ## Time the admission of a request beside thousands of cached conversations
+	$(BIN)/python -m benchmarks.admission
 
 bench-gateway: setup ## Measure the gateway's routing, added latency and memory
 	$(BIN)/python -m benchmarks.gateway

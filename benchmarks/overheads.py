@@ -14,7 +14,9 @@ from arriero.backends import host
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.client.workloads import WORKLOADS
-from arriero.engine.scheduler import Scheduler, Sequence
+from arriero.engine.history import Prompt
+from arriero.engine.scheduler import Scheduler
+from arriero.engine.sequence import Sequence
 from arriero.engine.speculation import MAX_DRAFTS
 from benchmarks import servers
 from benchmarks.figures import spread, table
@@ -28,7 +30,7 @@ def scheduling_ms(sequences: int) -> list[float]:
     backend = ScriptedBackend(lambda _: 0, 1, Capacity(sequences, 1024, 1 << 30, 4096, 4096))
     scheduler = Scheduler[Sequence](backend, MAX_DRAFTS)
     for number in range(sequences):
-        scheduler.add(Sequence([number], max_length=1024))
+        scheduler.add(Sequence(Prompt([number]), max_length=1024))
     times = []
     for _ in range(_STEPS + 1):
         started = time.perf_counter()

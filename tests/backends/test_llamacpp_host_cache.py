@@ -8,6 +8,7 @@ from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import Sizes
+from arriero.engine.prefixes import Key
 from arriero.engine.slots import Slots
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
@@ -50,13 +51,14 @@ def test_half_of_an_evicted_prefix(settings, window, tmp_path):
     slots = Slots(backend)
 
     def answer(tokens):
-        slots.recall(tokens, len(tokens) - 1, 0, 256)
-        slot = slots.acquire(tokens, *slots.best_prefix(tokens, len(tokens) - 1))
+        key = Key("").plus(tokens)
+        slots.recall(key, len(tokens) - 1, 0, 256)
+        slot = slots.acquire(key, *slots.best_prefix(key, len(tokens) - 1))
         start, end = slots.lengths[slot], len(tokens)
         sampling = Sampling(logprobs="raw", top_logprobs=3)
         [result] = backend.step([Chunk(slot, tokens, start, end, end, sampling, draw=True)])
         slots.lengths[slot] = end
-        slots.retire(slot)
+        slots.retire(slot, key)
         return start, [logprob for _, logprob in result.drawn[0].top]
 
     half = [*TOKENS[:70], 7, 8]

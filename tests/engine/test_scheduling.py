@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arriero.backends.contract import Sampling
-from arriero.engine.prefixes import common_prefix, longest_prefix
 from arriero.engine.request import Request
 from arriero.errors import GenerationError, RequestError
 from tests.support.scripted import continuation, counting, noisy
@@ -31,14 +30,16 @@ def repetitive(tokens):
 
 
 _requests = st.builds(
-    lambda stem, tail, count, pace, score: Request(
-        prompt(100, stem) + tail, count, pace=pace, score_prompt=score
+    lambda stem, tail, count, pace, score, **rest: Request(
+        prompt(100, stem) + tail, count, pace=pace, score_prompt=score, **rest
     ),
     st.integers(0, 50),
     st.lists(st.integers(1000, 1001), min_size=1, max_size=12),
     st.integers(0, 40),
     st.sampled_from(["stream", "whole", "lockstep"]),
     st.booleans(),
+    priority=st.sampled_from([0, 0, 1, -1]),
+    cache_salt=st.sampled_from(["", "", "other"]),
 )
 
 
@@ -63,24 +64,6 @@ def test_any_mix_gives_each_request_its_own_tokens(bench, waves, script, **optio
         if request.score_prompt:
             assert [choice.token for choice in updates[0].prompt_scores] == request.prompt[1:]
     assert b.engine.load.held_tokens == 0
-
-
-@given(st.lists(st.integers(0, 1), max_size=80), st.integers(0, 80), st.integers(0, 90))
-def test_common_prefix(first, keep, limit):
-    second = [*first[:keep], 1, 0, 1]
-    expected = max(n for n in range(len(first) + 1) if first[:n] == second[:n])
-    assert common_prefix(first, second, limit) == min(expected, limit)
-
-
-_bits = st.lists(st.integers(0, 1), max_size=6)
-
-
-@given(_bits, st.lists(st.tuples(_bits, st.integers(0, 7)), max_size=6))
-def test_longest_prefix_is_the_first_of_the_best(tokens, candidates):
-    lengths = [common_prefix(tokens, *candidate) for candidate in candidates]
-    best = max(lengths, default=0)
-    named = ((number, *candidate) for number, candidate in enumerate(candidates))
-    assert longest_prefix(tokens, named) == (lengths.index(best) if best else None, best)
 
 
 def test_requests_share_steps(bench):

@@ -20,7 +20,7 @@ class Capacity:
     """Sequences that can run at once."""
     sequence_tokens: int
     total_tokens: int
-    """Over all slots, each rounded up to whole pages. A shared prefix counts for each holder."""
+    """Over all slots, each rounded up to whole pages."""
     step_tokens: int
     step_outputs: int
     """Positions in one step at which a token is drawn or scored."""
@@ -29,6 +29,8 @@ class Capacity:
     """That `save` may hold in host memory at once. With 0, it and `restore` are never called."""
     spare_slots: int = 0
     """More slots, so that finished sequences can keep their KV. Any slot may be in a step."""
+    shares_pages: bool = False
+    """What `share` gives counts once in `total_tokens`. Otherwise it counts for each holder."""
 
     @property
     def all_slots(self) -> int:
@@ -82,8 +84,8 @@ class Chunk:
     """One sequence's part of a step: `history[start:end]`, then `drafts`."""
 
     slot: int
-    history: list[int]
-    """The prompt and the output so far. Borrowed for the step; not to be changed."""
+    history: Sequence[int]
+    """The prompt and the output so far. Borrowed for the step. A slice of it is a list."""
     start: int
     """The slot holds exactly `history[:start]`."""
     end: int

@@ -1,7 +1,7 @@
 """Token selection in numpy, for backends whose logits are in host memory."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ def finish_chunk(chunk: Chunk, logits_at: Callable[[int], Logits]) -> ChunkResul
     return result
 
 
-def _draw(raw: Logits, history: list[int], chunk: Chunk) -> Choice:
+def _draw(raw: Logits, history: Sequence[int], chunk: Chunk) -> Choice:
     sampling = chunk.sampling
     logits = _process(raw, history, chunk)
     token = int(logits.argmax())  # Finds a NaN first, if there is one.
@@ -74,7 +74,7 @@ def _draw(raw: Logits, history: list[int], chunk: Chunk) -> Choice:
     return _choice(token, raw if sampling.logprobs == "raw" else logits, sampling.top_logprobs)
 
 
-def _process(raw: Logits, history: list[int], chunk: Chunk) -> Logits:
+def _process(raw: Logits, history: Sequence[int], chunk: Chunk) -> Logits:
     """Bias, watermark, penalties and grammar. Copies only when there is something to do."""
     s = chunk.sampling
     whole_history = s.repetition_penalty != 1 or s.relative_frequency_penalty

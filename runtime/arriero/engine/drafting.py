@@ -6,6 +6,7 @@ odds are known at no cost to the model.
 
 import bisect
 import sys
+from collections.abc import Sequence
 
 _MATCHES = (2, 3, 5, 8, 16)  # Tokens that the text's end shares with an earlier place.
 _FIRST_ODDS = (0.25, 0.4, 0.6, 0.75, 0.9)
@@ -41,7 +42,7 @@ class Drafter:
         self._match = 0
         self._text = ""  # A character for each token: it is searched at C speed, with no index.
 
-    def look(self, tokens: list[int], most: int) -> None:
+    def look(self, tokens: Sequence[int], most: int) -> None:
         """Guesses what followed the longest earlier match of the text's end, or the last such."""
         self._text += "".join([chr(t % sys.maxunicode) for t in tokens[len(self._text) :]])
         text, self._match, end = self._text, 0, len(tokens) - 1
@@ -51,7 +52,10 @@ class Drafter:
             if start < 0:
                 break
             self._match, end = size, start + size
-        self.guess = tokens[end : end + most] if self._match else []
+        self.guess = list(tokens[end : end + most]) if self._match else []
+
+    def forget(self) -> None:
+        self._text = ""
 
     def chances(self) -> list[float]:
         """That each token of the guess is right, with all before it."""

@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
 
 from arriero.backends.contract import Backend
 from arriero.engine.drafting import Odds
 from arriero.engine.generation import Generation
+from arriero.engine.history import Prompt
 from arriero.engine.outbox import Outbox
 from arriero.engine.request import Request, Update
+from arriero.engine.sequence import SequenceGroup
 from arriero.engine.worker import Delivery, Load, StepReport, Worker
 from arriero.errors import RequestError, UnavailableError
 from arriero.model.text.tokenizer import Tokenizer
@@ -75,19 +78,35 @@ class Engine:
     def submit(
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
     ) -> list[Generation]:
-        """Starts all of them or none. Each one's last update has a finish or an error."""
+        """Starts all of them or none. Each one's last update has a finish or an error.
+
+        Together they get one request's share of the engine, unless they are lock-step.
+        """
         return self.start(self.prepare(requests, deliver))
 
     def prepare(
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
     ) -> list[Generation]:
         """The first half of `submit`, for any thread. It is slow for a long `Request.said`."""
-        for request in requests:
+        # The choices of a prompt come with the same list, which is checked and kept once.
+        choices = Counter(id(request.prompt) for request in requests)
+        prompts: dict[tuple[int, str], Prompt] = {}
+        groups: dict[int, SequenceGroup[Generation]] = {}
+        generations = []
+        for index, request in enumerate(requests):
             self._check(request)
-        return [
-            Generation(request, index, deliver, self._tokenizer, self._odds(request))
-            for index, request in enumerate(requests)
-        ]
+            name = id(request.prompt), request.cache_salt
+            if name not in prompts:
+                self._check_ids(request.prompt, "prompt")
+                prompts[name] = Prompt(request.prompt, request.cache_salt, choices[name[0]])
+            lockstep = request.pace == "lockstep"
+            group = SequenceGroup[Generation](request.priority, lockstep)
+            group = group if lockstep else groups.setdefault(request.priority, group)
+            odds = self._sampled_odds if request.sampling.temperature else self._greedy_odds
+            generations.append(
+                Generation(request, index, prompts[name], group, deliver, self._tokenizer, odds)
+            )
+        return generations
 
     def start(self, generations: list[Generation]) -> list[Generation]:
         if self.failure:
@@ -113,20 +132,19 @@ class Engine:
             self._live.difference_update(live)
             self._worker.remove(live)
 
-    def _odds(self, request: Request) -> Odds:
-        return self._sampled_odds if request.sampling.temperature else self._greedy_odds
-
     def _check(self, request: Request) -> None:
         """What would make a step fail, and with it the other requests."""
-        size, prompt = self._tokenizer.size, request.prompt
-        if not prompt:
+        if not request.prompt:
             raise RequestError("The prompt is empty; give at least one token.", "prompt")
-        given = {"prompt": prompt, "logit_bias": request.sampling.logit_bias, "said": request.said}
-        for param, tokens in given.items():
-            if tokens and not 0 <= min(tokens) <= max(tokens) < size:
-                raise RequestError(f"Token ids in {param} must be from 0 to {size - 1}.", param)
-        if not 0 <= request.max_new_tokens <= self.capacity.sequence_tokens - len(prompt):
+        self._check_ids(request.sampling.logit_bias, "logit_bias")
+        self._check_ids(request.said or (), "said")
+        if not 0 <= request.max_new_tokens <= self.capacity.sequence_tokens - len(request.prompt):
             raise RequestError(f"The request exceeds {self.capacity.sequence_tokens} tokens.")
+
+    def _check_ids(self, tokens: Collection[int], param: str) -> None:
+        size = self._tokenizer.size
+        if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+            raise RequestError(f"Token ids in {param} must be from 0 to {size - 1}.", param)
 
     def _deliver(self, delivery: Delivery) -> None:
         for generation, update in delivery:

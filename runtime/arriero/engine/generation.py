@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from arriero.backends.contract import Choice, Chunk, ChunkResult
+from arriero.engine.batching import Work
 from arriero.engine.detokenizer import Detokenizer, StopMatcher
 from arriero.engine.drafting import Drafter, Odds
+from arriero.engine.history import Prompt
 from arriero.engine.request import Finish, Request, Token, Update
-from arriero.engine.scheduler import Sequence, Work
+from arriero.engine.sequence import Sequence, SequenceGroup
 from arriero.errors import GenerationError, RequestError
 from arriero.model.text.tokenizer import Tokenizer
 
@@ -20,16 +22,14 @@ class Generation(Sequence):
         self,
         request: Request,
         index: int,
+        prompt: Prompt,
+        group: SequenceGroup["Generation"],
         deliver: Callable[[Update], None],
         tokenizer: Tokenizer,
         odds: Odds,
     ) -> None:
-        super().__init__(
-            list(request.prompt),
-            max_length=len(request.prompt) + request.max_new_tokens,
-            lockstep=request.pace == "lockstep",
-            unscored=range(len(request.prompt) - 1 if request.score_prompt else 0),
-        )
+        super().__init__(prompt, len(request.prompt) + request.max_new_tokens, group)
+        self.unscored = range(len(request.prompt) - 1 if request.score_prompt else 0)
         self.request = request
         self.index = index
         self.deliver = deliver
@@ -104,6 +104,7 @@ class Generation(Sequence):
         if reason is None and len(self.tokens) == self.max_length:
             reason = "length"
         if reason:
+            self.drafter.forget()  # Its request may keep it for as long as the other choices run.
             started = self._started or self._arrived
             update.text += self._stops.flush()
             update.finish = Finish(

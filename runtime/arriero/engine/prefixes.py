@@ -1,69 +1,179 @@
-"""Compares prefixes, and keeps those that have left the KV cache in host memory."""
+"""A radix tree of token sequences: finds who holds the longest prefix of a prompt.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import TypeVar
+Tokens are packed into bytes, so a long edge costs one memcmp, and the tree keeps each prefix once.
+"""
 
-_MAX_PREFIXES = 1024  # Each new request is compared with all of them.
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+_WIDTH = array("I").itemsize  # Bytes for each token.
 
 T = TypeVar("T")
 
 
-def common_prefix(first: list[int], second: list[int], limit: int) -> int:
-    """The length of the common prefix, up to `limit`. Slices are compared at C speed."""
-    limit = min(limit, len(first), len(second))
-    length, stride = 0, 8
-    while stride and length < limit:
-        end = min(length + stride, limit)
-        if first[length:end] == second[length:end]:
-            length, stride = end, stride * 2
+class Key(NamedTuple):
+    """Tokens in a namespace. Keys of different namespaces have nothing in common."""
+
+    namespace: str
+    data: bytes = b""
+
+    @property
+    def length(self) -> int:
+        return len(self.data) // _WIDTH
+
+    def plus(self, tokens: Iterable[int]) -> "Key":
+        return Key(self.namespace, self.data + array("I", tokens).tobytes())
+
+    def shares(self, other: "Key", length: int) -> bool:
+        """Whether both start with the same `length` tokens."""
+        end = length * _WIDTH
+        # The last token rules out most, however long the system prompt that they all share.
+        return (
+            self.data[end - _WIDTH : end] == other.data[end - _WIDTH : end]
+            and self.namespace == other.namespace
+            and end <= len(self.data)
+            and other.data.startswith(memoryview(self.data)[:end])
+        )
+
+
+@dataclass(eq=False, slots=True)
+class _Node(Generic[T]):
+    """Each but a root has a holder or two children."""
+
+    parent: "_Node[T] | None"
+    edge: bytes
+    depth: int
+    """Bytes from the root to the end of the edge."""
+    children: "dict[bytes, _Node[T]]" = field(default_factory=dict)
+    """By their first token."""
+    holders: dict[T, None] = field(default_factory=dict)
+    """An ordered set of those whose tokens end here."""
+
+    def adopt(self, child: "_Node[T]") -> "_Node[T]":
+        child.parent, self.children[child.edge[:_WIDTH]] = self, child
+        return child
+
+    def split(self, depth: int) -> "_Node[T]":
+        """The node that ends at `depth`, which lies on this edge."""
+        if depth == self.depth or self.parent is None:
+            return self
+        cut = depth - self.parent.depth
+        upper = self.parent.adopt(_Node(None, self.edge[:cut], depth))
+        self.edge = self.edge[cut:]
+        upper.adopt(self)
+        return upper
+
+    def path(self) -> "Iterator[_Node[T]]":
+        """From here to the root."""
+        node: _Node[T] | None = self
+        while node:
+            yield node
+            node = node.parent
+
+
+def _matched(data: bytes, start: int, end: int, edge: bytes) -> int:
+    """How many bytes of `edge`, in whole tokens, `data[start:end]` begins with."""
+    if data.startswith(edge, start, end):
+        return len(edge)
+    view, low, high = memoryview(edge), 0, min(len(edge), end - start) // _WIDTH
+    while low < high:
+        middle = (low + high + 1) // 2
+        if data.startswith(view[low * _WIDTH : middle * _WIDTH], start + low * _WIDTH):
+            low = middle
         else:
-            limit, stride = end - 1, (end - length) // 2
-    return length
+            high = middle - 1
+    return low * _WIDTH
 
 
-def longest_prefix(
-    tokens: list[int], candidates: Iterable[tuple[T, list[int], int]]
-) -> tuple[T | None, int]:
-    """Each candidate has a name, its tokens and a limit. The first of the best, and its length."""
-    best, longest = None, 0
-    for name, held, limit in candidates:
-        # One token rules out most, however long the system prompt that they all share.
-        if limit <= longest or held[longest : longest + 1] != tokens[longest : longest + 1]:
-            continue
-        if (length := common_prefix(tokens, held, limit)) > longest:
-            best, longest = name, length
-    return best, longest
+class PrefixIndex(Generic[T]):
+    def __init__(self) -> None:
+        self._roots: dict[str, _Node[T]] = {}
+        self._places: dict[T, tuple[str, _Node[T]]] = {}
 
+    def match(self, key: Key, limit: int) -> tuple[T | None, int]:
+        """Who holds most of the first `limit` tokens, and how many. Best is one with no more."""
+        node, depth = self._descend(key, limit)
+        if node is None or not depth:
+            return None, 0
+        while not node.holders:
+            node = next(reversed(node.children.values()))
+        return next(reversed(node.holders)), depth // _WIDTH
 
-@dataclass(eq=False)
-class Saved:
-    tokens: list[int]
-    kv: object
-    """As `Backend.save` gave it."""
+    def within(self, key: Key) -> list[T]:
+        """Those whose tokens are a prefix of `key`."""
+        node, depth = self._descend(key, key.length)
+        path = node.path() if node else ()
+        return [holder for each in path if each.depth <= depth for holder in each.holders]
 
+    def put(self, holder: T, key: Key, length: int) -> None:
+        """From now on it holds the first `length` tokens of `key`, and nothing else."""
+        if not length:
+            self.remove(holder)
+            return
+        node, depth = self._descend(key, length)
+        if node is None:
+            node = self._roots[key.namespace] = _Node(None, b"", 0)
+        node, end = node.split(depth), length * _WIDTH
+        if depth < end:
+            node = node.adopt(_Node(None, key.data[depth:end], end))
+        self._move(holder, key.namespace, node)
 
-class HostCache:
-    def __init__(self, capacity_tokens: int) -> None:
-        self.capacity_tokens = capacity_tokens
-        self.tokens = 0
-        self._saved: dict[Saved, None] = {}  # An ordered set, least recently used first.
+    def cut(self, holder: T, length: int) -> None:
+        """It holds at most `length` tokens."""
+        if not length:
+            self.remove(holder)
+        elif length < self.length(holder):
+            namespace, node = self._places[holder]
+            while node.parent and node.parent.depth >= length * _WIDTH:
+                node = node.parent
+            self._move(holder, namespace, node.split(length * _WIDTH))
 
-    def best(self, tokens: list[int], limit: int) -> tuple[Saved | None, int]:
-        """What holds most of `tokens[:limit]`, and how much of it."""
-        return longest_prefix(tokens, ((saved, saved.tokens, limit) for saved in self._saved))
+    def remove(self, holder: T) -> None:
+        if place := self._places.pop(holder, None):
+            self._leave(holder, *place)
 
-    def make_room(self, tokens: list[int]) -> None:
-        """Comes before `add`, so that the bound holds while the copy is made."""
-        for saved in [s for s in self._saved if tokens[: len(s.tokens)] == s.tokens]:
-            self.remove(saved)  # An earlier turn of the same conversation.
-        while self.tokens + len(tokens) > self.capacity_tokens or len(self._saved) >= _MAX_PREFIXES:
-            self.remove(next(iter(self._saved)))
+    def length(self, holder: T) -> int:
+        place = self._places.get(holder)
+        return place[1].depth // _WIDTH if place else 0
 
-    def add(self, saved: Saved) -> None:
-        self._saved[saved] = None
-        self.tokens += len(saved.tokens)
+    def key(self, holder: T) -> Key:
+        namespace, node = self._places[holder]
+        return Key(namespace, b"".join(reversed([each.edge for each in node.path()])))
 
-    def remove(self, saved: Saved) -> None:
-        del self._saved[saved]
-        self.tokens -= len(saved.tokens)
+    def overlap(self, holder: T) -> int:
+        """The most of its tokens that another holds too."""
+        _, node = self._places[holder]
+        alone = len(node.holders) == 1 and not node.children
+        return (node.parent.depth if alone and node.parent else node.depth) // _WIDTH
+
+    def _descend(self, key: Key, limit: int) -> tuple[_Node[T] | None, int]:
+        """The node on whose edge the match ends, and the bytes that match."""
+        node, data = self._roots.get(key.namespace), key.data
+        depth, end = 0, min(len(data), limit * _WIDTH)
+        while node and depth == node.depth < end:
+            child = node.children.get(data[depth : depth + _WIDTH])
+            if child is None:
+                break
+            node, depth = child, depth + _matched(data, depth, end, child.edge)
+        return node, depth
+
+    def _move(self, holder: T, namespace: str, node: _Node[T]) -> None:
+        before, self._places[holder] = self._places.get(holder), (namespace, node)
+        node.holders[holder] = None
+        if before and before[1] is not node:
+            self._leave(holder, *before)
+
+    def _leave(self, holder: T, namespace: str, node: _Node[T]) -> None:
+        del node.holders[holder]
+        if node.parent and not (node.holders or node.children):
+            del node.parent.children[node.edge[:_WIDTH]]
+            node = node.parent
+        if node.parent is None:
+            if not node.children:
+                del self._roots[namespace]
+        elif not node.holders and len(node.children) == 1:
+            _, child = node.children.popitem()
+            child.edge = node.edge + child.edge
+            node.parent.adopt(child)

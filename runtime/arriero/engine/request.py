@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 from arriero.backends.contract import Choice, Sampling
 from arriero.errors import ArrieroError
 
+MAX_CACHE_SALT = 1024  # Characters.
+
 
 class Constraint(Protocol):
     """One request's progress through a grammar. Both methods may raise GenerationError."""
@@ -30,6 +32,10 @@ class Request:
     """An update for each step; one at the end; or one for each `Engine.resume`, after the first."""
     said: Sequence[int] | None = None
     """The output that another server has already delivered, if it began the answer."""
+    priority: int = 0
+    """The lower goes first."""
+    cache_salt: str = field(default="", repr=False)
+    """Prefixes are shared only between requests with the same."""
 
 
 @dataclass(slots=True)

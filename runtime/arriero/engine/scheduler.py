@@ -1,59 +1,34 @@
-"""Decides which sequences hold KV, and which of their tokens go into the next step.
+"""Decides which sequences hold a slot and KV. docs/runtime.md gives the rules as users see them.
 
 A request that may run to the end of the context rarely does, so sequences are admitted on what they
-need soon. If the cache then fills, the youngest gives its room back and is computed again later.
-Draws are keyed by position, so its client sees only a pause.
+need soon. If the cache then fills, one gives its room back and is computed again later. Draws are
+keyed by position, so its client sees only a pause.
 """
 
 import bisect
-import itertools
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+import enum
+import heapq
+import time
+from typing import Generic
 
 from arriero.backends.contract import Backend
+from arriero.engine.batching import Step, Urgency, Work
 from arriero.engine.pacing import Pacing
-from arriero.engine.prefixes import common_prefix
+from arriero.engine.prefixes import Key
+from arriero.engine.sequence import S, Sequence, SequenceGroup, ticks
 from arriero.engine.slots import Slots
+
+STALLED_SECONDS = 1.0  # With no lock-step call for this long, others may borrow those slots.
 
 _HEADROOM_TOKENS = 256  # Growth that each running sequence must have room for, to admit another.
 _WORTH_WAITING_TOKENS = 8  # A prefix this long is not computed beside a sequence that is at it.
-
-_arrivals = itertools.count()
-
-
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]
-    """The prompt and the output so far."""
-    max_length: int
-    lockstep: bool = False
-    """Advances only when its client says, and takes room from other sequences when it must."""
-    paused: bool = False
-    unscored: range = range(0)
-    """Positions whose logits are wanted though the next token is known."""
-    slot: int | None = None
-    reused: int | None = None
-    """Tokens that came from the prefix cache when it first started."""
-    deferred: bool = False
-    """Waits for another sequence to finish computing their common prefix."""
-    arrival: int = field(default_factory=lambda: next(_arrivals))
-
-    def rank(self) -> tuple[bool, int]:
-        return not self.lockstep, self.arrival
+_BORROWER_SHARE = 8  # A borrower needs at most an eighth of what long prompts have yet to fill.
 
 
-S = TypeVar("S", bound=Sequence)
-
-
-@dataclass(slots=True)
-class Work(Generic[S]):
-    sequence: S
-    slot: int
-    start: int
-    end: int
-    scored: range
-    draw: bool
-    draft_room: int = 0
+class _Lacks(enum.Enum):
+    SLOT = enum.auto()
+    ROOM = enum.auto()
+    PREFIX = enum.auto()
 
 
 class Scheduler(Generic[S]):
@@ -63,133 +38,226 @@ class Scheduler(Generic[S]):
         self._ahead = max(max_drafts, 1)  # Without drafts, a backend may start on the next step.
         self.slots = Slots(backend)
         self.pacing = Pacing()
-        self.running: list[S] = []  # Both are in order of rank.
-        self.waiting: list[S] = []
+        self.running: list[S] = []
+        """In order of rank."""
+        self.waiting: set[S] = set()
         self.preemptions = 0
         self.draft_room = 0
         """In the last plan, for all its sequences together."""
+        self._queue: set[SequenceGroup[S]] = set()  # Those with a waiting sequence.
+        self._in_slot: dict[int, S] = {}
+        self._awaited: dict[S, Urgency] = {}
+        self._changed = False  # Running sequences only grow, so without a change no more will fit.
+        self._spare: tuple[int, int] | None = None
+        self._lockstep_ran = self._lockstep_stalled = False
+        self._lockstep_at = 0.0
 
     def add(self, sequence: S) -> None:
-        bisect.insort(self.waiting, sequence, key=Sequence.rank)
+        sequence.group.waiting.append(sequence)
+        self._enqueue(sequence)
 
     def remove(self, sequence: S) -> None:
+        self._changed = True
         if sequence.slot is not None:
-            self.slots.retire(sequence.slot)
-            sequence.slot = None
+            self.slots.retire(sequence.slot, sequence.key())
+            del self._in_slot[sequence.slot]
+            sequence.slot = self._spare = None
             self.running.remove(sequence)
+            sequence.group.running.remove(sequence)
+            if sequence.group.waiting:  # Its next choice queues behind those that came meanwhile.
+                sequence.group.queued = next(ticks)
         elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._dequeue(sequence)
+
+    def set_paused(self, sequence: S, paused: bool) -> None:
+        sequence.paused = paused
+        self._changed |= sequence in self.waiting
 
     def held_tokens(self) -> int:
         """The KV room that running sequences take in the next step."""
-        return sum(map(self._claim, self.running))
+        room, lengths, ahead = self.slots.room, self.slots.lengths, self._ahead
+        most = self._capacity.step_tokens
+        claims = [
+            room(min(min(len(s.tokens), lengths[slot] + most) + ahead, s.max_length))
+            for slot, s in self._in_slot.items()
+        ]
+        return sum(claims) - self.slots.running_overlap
 
     def schedule(self) -> list[Work[S]]:
         """The next step; empty when nothing can advance."""
-        total = self._capacity.total_tokens
-        while (held := self.held_tokens()) > total:
-            self._preempt(self._victim() or self.running[-1])
-        if self.waiting:
+        now = time.monotonic()
+        if self._lockstep_ran:
+            self._lockstep_at = now
+        self._lockstep_stalled = now - self._lockstep_at > STALLED_SECONDS
+        held, changed = self._fit(), self._changed or bool(self._awaited)
+        self._changed, self._awaited = False, {}
+        if self.waiting and (changed or any(map(self._is_abandoned, self.running))):
             self._admit()
-            held = self.held_tokens()
-        self.slots.shrink_cache(total - held)
-        return self._plan()
+            held = self._fit()
+        self.slots.shrink_cache(self._capacity.total_tokens - held)
 
-    def _claim(self, sequence: S) -> int:
-        return self.slots.room(min(len(sequence.tokens) + self._ahead, sequence.max_length))
+        step = Step[S](self._capacity, self.slots.lengths)
+        step.fill(self.running, self.pacing, self._awaited)
+        self.draft_room = step.draft_room
+        self._lockstep_ran = any(work.sequence.lockstep for work in step.work)
+        for work in step.work if self._max_drafts else ():
+            if work.draw:
+                work.draft_room = min(self._max_drafts, work.sequence.max_length - work.end - 1)
+        return step.work
 
-    def _outlook(self, sequence: S) -> int:
-        soon = len(sequence.tokens) + _HEADROOM_TOKENS
-        limit = sequence.max_length
-        return self.slots.room(limit if sequence.lockstep else min(soon, limit))
+    def _fit(self) -> int:
+        """Preempts until the next step has room. Returns what it takes."""
+        while (held := self.held_tokens()) > self._capacity.total_tokens:
+            self._preempt(self._victim())
+        return held
 
     def _admit(self) -> None:
-        capacity = self._capacity
-        outlook = sum(map(self._outlook, self.running))
-        for sequence in [waiting for waiting in self.waiting if not waiting.paused]:
-            if sequence.lockstep:
-                if not self._clear_way(sequence):
-                    return
-                outlook = sum(map(self._outlook, self.running))
-            elif (
-                len(self.running) == capacity.slots
-                or outlook + self._outlook(sequence) > capacity.total_tokens
-            ):
-                return  # Nothing overtakes it, or short requests could starve a long one.
-
-            # The last token is always computed, for its logits, and so is any still to be scored.
-            limit = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
-            source, length = self.slots.best_prefix(sequence.tokens, limit)
-            gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
-            wanted = self.slots.room(length + gain)  # Only whole pages can be shared.
-            sequence.deferred = self._is_being_computed(sequence.tokens, wanted, limit)
-            if sequence.deferred:
+        self.slots.index_progress()
+        self._spare = None
+        known = set(self._queue)
+        turns = [(group.turn(), group) for group in known]
+        heapq.heapify(turns)
+        blocked: list[tuple[SequenceGroup[S], int]] = []  # With the room that each waits for.
+        while turns:
+            _, group = heapq.heappop(turns)
+            sequence = next((s for s in group.waiting if not s.paused), None)
+            if sequence is None:
+                continue
+            # Short requests pass a long one until together they have had as much as it needs.
+            size = self._outlook(sequence)
+            if blocked and (group.running or group.priority > blocked[0][0].priority):
                 return
-            if self.slots.host.tokens and self.slots.recall(
-                sequence.tokens, limit, length, capacity.total_tokens - self.held_tokens()
-            ):
-                source, length = self.slots.best_prefix(sequence.tokens, limit)
-            sequence.slot = self.slots.acquire(sequence.tokens, source, length)
-            if sequence.reused is None:
-                sequence.reused = self.slots.lengths[sequence.slot]
-            self.waiting.remove(sequence)
-            bisect.insort(self.running, sequence, key=Sequence.rank)
-            outlook += self._outlook(sequence)
+            if any(other.passed_tokens + size > need for other, need in blocked):
+                continue
+            preemptions = self.preemptions
+            lacks = self._try(sequence)
+            if self.preemptions > preemptions:  # Those that gave way go before any with less claim.
+                for other in self._queue - known:
+                    heapq.heappush(turns, (other.turn(), other))
+                known |= self._queue
+            if lacks is _Lacks.PREFIX:
+                continue
+            if lacks and sequence.lockstep:
+                self._changed = True  # Those in its way pause after this step.
+                return
+            if lacks is _Lacks.SLOT:
+                return
+            if lacks:
+                blocked.append((group, size))
+                continue
+            for other, _ in blocked:
+                other.passed_tokens += size
+            group.passed_tokens = 0
+            if group.waiting:
+                heapq.heappush(turns, (group.turn(), group))
 
-    def _is_being_computed(self, tokens: list[int], length: int, limit: int) -> bool:
-        return length <= limit and any(
-            not other.paused
-            and len(other.tokens) > length  # Not a lone last token: an answer always has one.
-            and common_prefix(tokens, other.tokens, length) == length
-            for other in self.running
-        )
-
-    def _clear_way(self, sequence: S) -> bool:
-        while (
-            len(self.running) == self._capacity.slots
-            or self.held_tokens() + self._claim(sequence) > self._capacity.total_tokens
-        ):
+    def _try(self, sequence: S) -> _Lacks | None:
+        """Starts it, in the place of others if it is due that."""
+        key, slots = sequence.key(), self.slots
+        # The last token is always computed, for its logits, and so is any still to be scored.
+        limit = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        source, length = slots.best_prefix(key, limit)
+        if self._defer(sequence, key, length, limit):
+            return _Lacks.PREFIX
+        while lacks := self._lacks(sequence, slots.room_saved(source, length)):
             victim = self._victim()
-            if victim is None:
-                return False
+            if not self._gives_way(victim, sequence, lacks):
+                return lacks
             self._preempt(victim)
-        return True
 
-    def _victim(self) -> S | None:
-        """The last in rank that no lock-step call is waiting for."""
-        return next((s for s in reversed(self.running) if s.paused or not s.lockstep), None)
+        if slots.host.index.match(key, limit)[1] > length:
+            slots.recall(key, limit, length, self._capacity.total_tokens - self.held_tokens())
+            source, length = slots.best_prefix(key, limit)
+        overlap = slots.running_overlap
+        sequence.slot = slot = slots.acquire(key, source, length)
+        if sequence.reused is None:
+            sequence.reused = slots.lengths[slot]
+        self._dequeue(sequence)
+        self._in_slot[slot] = sequence
+        sequence.group.running.append(sequence)
+        bisect.insort(self.running, sequence, key=Sequence.rank)
+        if self._spare:
+            spare, unfilled = self._spare
+            spare -= self._outlook(sequence) - (slots.running_overlap - overlap)
+            self._spare = spare, unfilled + self._unfilled(sequence, slot)
+        return None
+
+    def _defer(self, sequence: S, key: Key, found: int, limit: int) -> bool:
+        gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
+        wanted = self.slots.room(found + gain)  # Only whole pages can be shared.
+        sequence.deferred = False
+        for slot, computing in self.slots.filling.items() if wanted <= limit else ():
+            if key.shares(computing, wanted) and not (leader := self._in_slot[slot]).paused:
+                urgency = sequence.group.priority, key.length - found
+                self._awaited[leader] = min(urgency, self._awaited.get(leader, urgency))
+                sequence.deferred = True
+                break
+        return sequence.deferred
+
+    def _lacks(self, sequence: S, saved: int) -> _Lacks | None:
+        slots, total = self.slots, self._capacity.total_tokens
+        if len(self.running) == self._capacity.slots:
+            return _Lacks.SLOT
+        if sequence.lockstep:  # What it grows into is taken from others when the time comes.
+            need = slots.room(min(len(sequence.tokens) + self._ahead, sequence.max_length))
+            return _Lacks.ROOM if need - saved > total - self.held_tokens() else None
+        if self._spare is None:
+            self._spare = (
+                total - sum(map(self._outlook, self.running)) + slots.running_overlap,
+                sum([self._unfilled(s, slot) for slot, s in self._in_slot.items()]),
+            )
+        (spare, unfilled), need = self._spare, self._outlook(sequence) - saved
+        # A short request will most likely be gone before a long prompt has come to its room.
+        loan = unfilled // 2 if need * _BORROWER_SHARE <= unfilled else 0
+        return _Lacks.ROOM if need > spare + loan else None
+
+    def _outlook(self, sequence: S) -> int:
+        return self.slots.room(min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length))
+
+    def _unfilled(self, sequence: S, slot: int) -> int:
+        """After the next step."""
+        left = len(sequence.tokens) - self.slots.lengths[slot]
+        return max(0, left - self._capacity.step_tokens)
+
+    def _is_abandoned(self, sequence: S) -> bool:
+        """For now: its client has stopped reading, or calling."""
+        return sequence.paused and (self._lockstep_stalled or not sequence.lockstep)
+
+    def _victim(self) -> S:
+        """The running sequence with the weakest claim."""
+
+        def weakness(s: S) -> tuple[bool, bool, bool, int, int, int]:
+            group = s.group
+            standing = self._is_abandoned(s), not s.lockstep, s.paused
+            return *standing, group.priority, len(group.running), s.arrival
+
+        return max(self.running, key=weakness)
+
+    def _gives_way(self, victim: S, sequence: S, lacks: _Lacks) -> bool:
+        theirs, ours = victim.group, sequence.group
+        if self._is_abandoned(victim):
+            return True
+        if victim.lockstep:
+            return sequence.lockstep and victim.paused
+        if sequence.lockstep or theirs.priority != ours.priority:
+            return sequence.lockstep or theirs.priority > ours.priority
+        # Sequences differ in size, so giving up several might still not make room for a second.
+        worthwhile = lacks is _Lacks.SLOT or not ours.running
+        return worthwhile and len(theirs.running) > len(ours.running) + 1
 
     def _preempt(self, sequence: S) -> None:
         self.remove(sequence)
-        self.add(sequence)
+        sequence.group.waiting.appendleft(sequence)
+        self._enqueue(sequence)
         self.preemptions += 1
 
-    def _plan(self) -> list[Work[S]]:
-        lengths = self.slots.lengths
-        tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
-        answers: list[tuple[S, int]] = []
-        prompts: list[tuple[S, int]] = []
-        for s in self.running:
-            if s.slot is not None and not s.paused:
-                (prompts if len(s.tokens) - lengths[s.slot] > 1 else answers).append((s, s.slot))
-        if answers:
-            tokens = min(tokens, self.pacing.step_tokens(len(answers)))
+    def _enqueue(self, sequence: S) -> None:
+        self.waiting.add(sequence)
+        self._queue.add(sequence.group)
+        self._changed = True
 
-        plan = []
-        # Sequences in mid-answer go first, so that a long prompt slows them but never stops them.
-        for sequence, slot in answers + prompts:
-            if not tokens or not outputs:
-                break
-            start, known, unscored = lengths[slot], len(sequence.tokens), sequence.unscored
-            end = min(known, start + tokens, unscored.start + outputs if unscored else known)
-            scored = range(unscored.start, min(end, unscored.stop))
-            draw = end == known < sequence.max_length
-            plan.append(Work(sequence, slot, start, end, scored, draw))
-            tokens -= end - start
-            outputs -= len(scored) + draw
-
-        self.draft_room = min(tokens, outputs)
-        for work in plan if self._max_drafts else ():
-            if work.draw:
-                work.draft_room = min(self._max_drafts, work.sequence.max_length - work.end - 1)
-        return plan
+    def _dequeue(self, sequence: S) -> None:
+        self.waiting.remove(sequence)
+        sequence.group.waiting.remove(sequence)
+        if not sequence.group.waiting:
+            self._queue.remove(sequence.group)

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from arriero.backends.contract import Backend, Chunk
+from arriero.engine.batching import Work
 from arriero.engine.generation import Generation
 from arriero.engine.request import Update
-from arriero.engine.scheduler import Scheduler, Work
+from arriero.engine.scheduler import STALLED_SECONDS, Scheduler
 from arriero.engine.speculation import MAX_DRAFTS, MAX_SEQUENCES, Speculation
 from arriero.errors import GenerationError
 
@@ -74,10 +75,10 @@ class Worker:
         self._post(self._scheduler.remove, generations)
 
     def pause(self, generations: list[Generation]) -> None:
-        self._post(lambda generation: setattr(generation, "paused", True), generations)
+        self._post(lambda generation: self._scheduler.set_paused(generation, True), generations)
 
     def resume(self, generations: list[Generation]) -> None:
-        self._post(lambda generation: setattr(generation, "paused", False), generations)
+        self._post(lambda generation: self._scheduler.set_paused(generation, False), generations)
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -103,8 +104,13 @@ class Worker:
             self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
 
     def _read_inbox(self, wait: bool) -> bool:
+        # Those that wait behind a lock-step client get their turn if it does not call again.
+        timeout = STALLED_SECONDS / 4 if self._scheduler.waiting else None
         while wait or not self._inbox.empty():
-            message = self._inbox.get()
+            try:
+                message = self._inbox.get(timeout=timeout)
+            except queue.Empty:
+                break
             if message is None:
                 return False
             message()

@@ -87,6 +87,8 @@ async def start_sequences(
             score_prompt,
             pace="stream" if options.stream else "whole",
             said=said.get(index),
+            priority=options.priority,
+            cache_salt=options.cache_salt or "",
         )
         for index, constraint in enumerate(constraints)
     ]

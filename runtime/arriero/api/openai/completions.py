@@ -27,11 +27,11 @@ async def complete(exchange: Exchange, body: CompletionBody) -> Response:
     grammar = body.response_format.grammar("response_format")
     score_prompt = body.echo and body.logprobs is not None
     scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
-    if score_prompt and scores > MAX_PROMPT_SCORES:
+    if body.echo and scores > MAX_PROMPT_SCORES:
         raise RequestError(
             f"With echo, prompt tokens times n times (logprobs + 1) is {scores}; "
             f"keep it within {MAX_PROMPT_SCORES}.",
-            "logprobs",
+            "logprobs" if score_prompt else "echo",
         )
     await common.start_sequences(exchange, body, ticket, grammar, body.logprobs, score_prompt)
     writers = [
@@ -96,6 +96,8 @@ class _ChoiceWriter:
         given, self._to_echo = self._to_echo, None
         if given is None:
             return ""
+        if isinstance(given, str) and not logprobs:
+            return given
         pieces = list(map(Detokenizer(self._tokenizer).push, self._prompt))
         text = given if isinstance(given, str) else "".join(pieces)
         if logprobs:

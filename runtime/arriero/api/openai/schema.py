@@ -12,6 +12,7 @@ from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.openai.resume import Resume
 from arriero.api.service import MAX_TOP_TOKENS
 from arriero.backends.contract import MAX_LOGIT_BIASES
+from arriero.engine.request import MAX_CACHE_SALT
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 128
@@ -70,6 +71,8 @@ class Options(Body):
         {}, max_length=MAX_LOGIT_BIASES
     )
     ignore_eos: bool = False
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63, description="The lower goes first")
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_CACHE_SALT)
     response_format: GrammarSpec = GrammarSpec(type="text")
     arriero_resume: SkipJsonSchema[Resume | None] = None
 

@@ -74,6 +74,7 @@ async def generate(
                 constraint=constraint,
                 score_prompt=p.decoder_input_details,
                 pace="stream" if stream else "whole",
+                cache_salt=p.cache_salt or "",
             )
             for constraint in await service.constraints(p.grammar.grammar("grammar"), p.best_of)
         ]

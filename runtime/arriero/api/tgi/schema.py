@@ -8,6 +8,7 @@ from pydantic import Field
 from arriero.api.http.bodies import Body, StopStrings
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.service import MAX_TOP_TOKENS
+from arriero.engine.request import MAX_CACHE_SALT
 from arriero.errors import RequestError
 
 MAX_BEST_OF = 8
@@ -34,6 +35,7 @@ class Parameters(Body):
     decoder_input_details: bool = False
     watermark: bool = False
     grammar: GrammarSpec = GrammarSpec(type="text")
+    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_CACHE_SALT)
 
 
 class TokenizeBody(Body):

@@ -8,7 +8,7 @@ guess is dropped: it wrote only past the end of each sequence.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
@@ -62,7 +62,7 @@ class PagedBackend(Generic[Launched]):
         vocab_size: int,
         run_ahead: bool,
     ) -> None:
-        self.capacity = capacity = shapes.capacity
+        self.capacity = capacity = replace(shapes.capacity, shares_pages=True)
         self.description = description
         self._runner = runner
         self._shapes = shapes

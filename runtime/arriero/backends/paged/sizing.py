@@ -4,8 +4,7 @@ from arriero.backends.contract import Capacity
 from arriero.backends.loading import Sizes
 from arriero.model import memory
 
-# A slot is only a list of pages, but each new request is compared with all of them.
-_MAX_SPARE_SLOTS = 1024
+_MAX_SPARE_SLOTS = 4096  # A slot is only a list of pages, but that of a long prefix takes 8 kB.
 
 
 def paged_capacity(

@@ -37,7 +37,7 @@ class Gathered:
         cache = cache.flatten(0, 1)
         cache.index_copy_(0, self._places, torch.stack([keys, values], dim=2))
         if layer.window not in self._groups:
-            self._groups[layer.window] = [self._group(layer, rows) for rows in self._alike()]
+            self._groups[layer.window] = [self._group(layer, r) for r in self._alike(len(cache))]
         groups = self._groups[layer.window]
 
         def attend(own: Tensor, group: _Group) -> Tensor:
@@ -53,15 +53,18 @@ class Gathered:
             output[group.tokens] = attend(queries[group.tokens], group)
         return output
 
-    def _alike(self) -> list[list[int]]:
-        """Sequences that attend in one call: those with one token and a similar length."""
+    def _alike(self, pool_tokens: int) -> list[list[int]]:
+        """Sequences that attend in one call: those with one token and a similar length.
+
+        A shared prefix is copied for each of them, so a call takes no more than the pool holds.
+        """
         starts, lengths = self._step["starts"].tolist(), self._step["lengths"].tolist()
         rows = range(self._step["sequence_count"][0])
         groups = [[row] for row in rows if starts[row + 1] - starts[row] > 1]
         singles = (row for row in rows if starts[row + 1] - starts[row] == 1)
         longest = -1
         for row in sorted(singles, key=lengths.__getitem__):
-            if lengths[row] > longest:
+            if lengths[row] > longest or (len(groups[-1]) + 1) * lengths[row] > pool_tokens:
                 groups.append([])
                 longest = lengths[row] * 5 // 4 + _PADDING_TOKENS
             groups[-1].append(row)

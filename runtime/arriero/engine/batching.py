@@ -1,0 +1,98 @@
+"""Shares one step's tokens between the running sequences.
+
+Answers go first, so that a long prompt slows them but never stops them. Of the rest, the oldest
+prompt is sure of half, and the other half goes to the requests that have least left to compute.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic
+
+from arriero.backends.contract import Capacity
+from arriero.engine.pacing import Pacing
+from arriero.engine.sequence import S, SequenceGroup
+
+Urgency = tuple[int, int]
+"""A request's priority, and the prompt tokens that it has left. The lower goes first."""
+
+
+@dataclass(slots=True)
+class Work(Generic[S]):
+    sequence: S
+    slot: int
+    start: int
+    end: int
+    scored: range
+    draw: bool
+    draft_room: int = 0
+
+
+class Step(Generic[S]):
+    def __init__(self, capacity: Capacity, lengths: list[int]) -> None:
+        self.work: list[Work[S]] = []
+        self._tokens, self._outputs = capacity.step_tokens, capacity.step_outputs
+        self._lengths = lengths
+
+    @property
+    def draft_room(self) -> int:
+        return min(self._tokens, self._outputs)
+
+    def fill(self, running: list[S], pacing: Pacing, awaited: Mapping[S, Urgency]) -> None:
+        """`running` is in order of rank. An awaited prompt is as urgent as those that wait."""
+        answers: list[tuple[S, int]] = []
+        prompts: list[tuple[S, int]] = []
+        for s in running:
+            if s.slot is not None and not s.paused:
+                left = len(s.tokens) - self._lengths[s.slot]
+                (answers if left == 1 else prompts).append((s, s.slot))
+        if answers:
+            self._tokens = min(self._tokens, pacing.step_tokens(len(answers)))
+            most = min(self._tokens // 2, self._outputs - 1) if prompts else self.draft_room
+            for sequence, slot in _fairly(answers, max(1, most)):
+                self._add(sequence, slot, self._tokens, self._outputs)
+        if prompts:
+            self._add_prompts(prompts, awaited)
+
+    def _add_prompts(self, prompts: list[tuple[S, int]], awaited: Mapping[S, Urgency]) -> None:
+        left: Counter[SequenceGroup[S]] = Counter()
+        for sequence, slot in prompts:
+            left[sequence.group] += len(sequence.tokens) - self._lengths[slot]
+
+        def urgency(prompt: tuple[S, int]) -> Urgency:
+            group = prompt[0].group
+            own = group.priority, left[group]
+            return min(own, awaited.get(prompt[0], own))
+
+        oldest, slot = prompts[0]
+        kept_tokens = min(self._tokens // 2, len(oldest.tokens) - self._lengths[slot])
+        kept_outputs = min(self._outputs // 2, len(oldest.unscored) + 1)
+        for sequence, slot in sorted(prompts, key=urgency):
+            if sequence is oldest:
+                kept_tokens = kept_outputs = 0
+            self._add(sequence, slot, self._tokens - kept_tokens, self._outputs - kept_outputs)
+
+    def _add(self, sequence: S, slot: int, tokens: int, outputs: int) -> None:
+        if not tokens or not outputs:
+            return
+        start, known, unscored = self._lengths[slot], len(sequence.tokens), sequence.unscored
+        end = min(known, start + tokens, unscored.start + outputs if unscored else known)
+        scored = range(unscored.start, min(end, unscored.stop))
+        draw = end == known < sequence.max_length
+        self.work.append(Work(sequence, slot, start, end, scored, draw))
+        self._tokens -= end - start
+        self._outputs -= len(scored) + draw
+
+
+def _fairly(answers: list[tuple[S, int]], most: int) -> list[tuple[S, int]]:
+    """At most so many: each request's first before any request's second."""
+    if len(answers) <= most:
+        return answers
+    seen: Counter[SequenceGroup[S]] = Counter()
+
+    def place(answer: tuple[S, int]) -> tuple[int, int]:
+        group = answer[0].group
+        seen[group] += 1
+        return group.priority, seen[group]
+
+    return sorted(answers, key=place)[:most]

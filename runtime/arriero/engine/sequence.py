@@ -1,0 +1,59 @@
+"""What the scheduler knows of a request, and of each of its sequences."""
+
+import itertools
+from collections import deque
+from typing import Generic, TypeVar
+
+from arriero.engine.history import Prompt
+from arriero.engine.prefixes import Key
+
+ticks = itertools.count()
+"""Orders events, from any thread."""
+
+S = TypeVar("S", bound="Sequence")
+
+
+class SequenceGroup(Generic[S]):
+    """The sequences of one request. Slots, KV room and prefill are shared between groups."""
+
+    def __init__(self, priority: int = 0, lockstep: bool = False) -> None:
+        self.priority = priority
+        """The lower goes first."""
+        self.lockstep = lockstep
+        """Advances only when its client says, and takes room from other sequences when it must."""
+        self.arrival = self.queued = next(ticks)
+        self.running: list[S] = []
+        self.waiting: deque[S] = deque()
+        self.passed_tokens = 0
+        """The room of the requests that have overtaken it since it last had a turn."""
+
+    def turn(self) -> tuple[bool, int, int, int]:
+        """Its place in the queue."""
+        return not self.lockstep, self.priority, len(self.running), self.queued
+
+
+class Sequence:
+    def __init__(
+        self: S, prompt: Prompt, max_length: int, group: SequenceGroup[S] | None = None
+    ) -> None:
+        self._prompt_key = prompt.key
+        self.tokens = prompt.history()
+        """The prompt and the output so far."""
+        self.max_length = max_length
+        self.group = group or SequenceGroup()
+        self.lockstep = self.group.lockstep
+        self.arrival = next(ticks)
+        self.paused = False
+        self.unscored = range(0)
+        """Positions whose logits are wanted though the next token is known."""
+        self.slot: int | None = None
+        self.reused: int | None = None
+        """Tokens that came from the prefix cache when it first started."""
+        self.deferred = False
+        """Waits for another sequence to finish computing their common prefix."""
+
+    def key(self) -> Key:
+        return self._prompt_key.plus(self.tokens[self._prompt_key.length :])
+
+    def rank(self) -> tuple[int, int, int]:
+        return self.group.priority, self.group.arrival, self.arrival

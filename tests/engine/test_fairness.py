@@ -1,0 +1,230 @@
+"""Slots, KV room and prefill are shared between requests, and none of them starves."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from arriero.engine import scheduler
+from tests.engine.stepper import Stepper
+from tests.engine.test_scheduling import prompt
+
+SHORT = prompt(7000, 10)
+
+
+def first_token(stepper, tokens=SHORT, **options):
+    job = stepper.add(tokens, **options)
+    return stepper.steps_until(lambda: job.generated)
+
+
+@pytest.mark.parametrize(
+    "shortage",
+    [
+        {"slots": 4},
+        {"slots": 32, "total_tokens": 4 * 60, "sequence_tokens": 60},
+        {"slots": 32, "step_outputs": 4},
+        {"slots": 32, "step_tokens": 16, "step_outputs": 32},
+    ],
+    ids=["slots", "room", "outputs", "tokens"],
+)
+def test_many_choices_get_one_requests_share(shortage):
+    stepper = Stepper(**shortage)
+    large = stepper.add(prompt(100, 20), 40, n=24)
+    stepper.step(5)
+    assert first_token(stepper) <= 2
+    short = stepper.add(prompt(8000, 4), 5)
+    assert stepper.steps_until(lambda: short.done) == 5
+    stepper.finish(large)
+
+
+def test_two_requests_with_many_choices_split_the_slots():
+    stepper = Stepper(slots=8)
+    first = stepper.add(prompt(100, 4), 50, n=16)
+    stepper.step(3)
+    second = stepper.add(prompt(200, 4), 50, n=16)
+    stepper.step(3)
+    assert len(first.group.running) == len(second.group.running) == 4
+    stepper.finish(first, second)
+    assert stepper.scheduler.preemptions == 4
+
+
+def test_a_request_keeps_its_last_slot():
+    stepper = Stepper(slots=2)
+    running = [stepper.add(prompt(100 * n, 4), 20) for n in (1, 2)]
+    stepper.step()
+    stepper.finish(*running, stepper.add(SHORT))
+    assert stepper.scheduler.preemptions == 0
+
+
+def test_choices_that_fit_only_one_at_a_time_take_turns_with_others():
+    stepper = Stepper(total_tokens=100, sequence_tokens=100)
+    large = stepper.add(prompt(100, 60), 10, n=20)
+    stepper.step(3)
+    assert first_token(stepper, prompt(900, 60)) < 15
+    stepper.finish(large)
+
+
+@pytest.mark.parametrize("lockstep", [False, True])
+@pytest.mark.parametrize("length", [3000, 4095], ids=["room to spare", "the whole cache"])
+def test_a_short_prompt_passes_a_long_one(length, lockstep):
+    stepper = Stepper()
+    long = stepper.add(prompt(100, length), lockstep=lockstep)
+    stepper.step(3)
+    assert first_token(stepper) == 1
+    stepper.finish(long)
+    assert stepper.computed == length + len(SHORT)
+
+
+def test_nor_is_it_held_up_by_a_prefix_that_it_shares_with_a_long_one_in_the_queue():
+    stepper = Stepper()
+    longs = [stepper.add(prompt(100, 1000)), stepper.add(prompt(2000, 1500))]
+    stepper.step(3)
+    assert first_token(stepper, [*prompt(2000, 12), 5]) == 2
+    stepper.finish(*longs)
+    assert stepper.computed == 1000 + 1500 + 1
+
+
+def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():
+    stepper, starts = Stepper(slots=8), itertools.count(5000)
+    long = stepper.add(prompt(100, 1600))
+    for _ in range(1600 // 16):
+        for _ in range(4):
+            stepper.add(prompt(next(starts), 10))
+        stepper.step()
+    assert long.done
+
+
+def test_short_requests_pass_one_that_waits_for_room_but_not_for_ever():
+    stepper, starts = Stepper(total_tokens=1000, sequence_tokens=1000), itertools.count(5000)
+    stepper.add(prompt(100, 10), 40)
+    stepper.step()
+    long = stepper.add(prompt(200, 990))
+    assert first_token(stepper) == 1
+    for _ in range(60):  # Each outlasts the next arrivals, so the cache would never be empty.
+        stepper.add(prompt(next(starts), 10), 12)
+        stepper.step(5)
+    assert long.done
+
+
+def test_a_lower_priority_value_goes_first_and_ties_go_by_arrival():
+    stepper, order = Stepper(slots=1), []
+    jobs = [stepper.add(prompt(100 * n, 4), priority=p) for n, p in enumerate([0, 5, -1, 0])]
+    for _ in jobs:
+        stepper.step()
+        order += [n for n, job in enumerate(jobs) if job.done and n not in order]
+    assert order == [2, 0, 3, 1]
+
+
+@pytest.mark.parametrize("shortage", [{"slots": 1}, {"total_tokens": 105, "sequence_tokens": 105}])
+def test_priority_takes_the_place_of_a_running_request(shortage):
+    stepper = Stepper(**shortage)
+    usual = stepper.add(prompt(100, 50), 50)
+    stepper.step(5)
+    later = stepper.add(prompt(300, 10), priority=1)
+    assert first_token(stepper, priority=-1) == 1
+    stepper.steps_until(lambda: later.done)
+    assert usual.done
+    usual.check()
+
+
+def test_a_full_cache_preempts_by_priority_before_age():
+    stepper = Stepper(total_tokens=600, sequence_tokens=600)
+    older, urgent = stepper.add([1], 400), stepper.add([2], 400, priority=-1)
+    stepper.finish(urgent)
+    assert stepper.scheduler.preemptions == 1
+    assert older.generated < 310
+    stepper.finish(older)
+
+
+@pytest.mark.parametrize("shortage", [{"slots": 1}, {"total_tokens": 105, "sequence_tokens": 105}])
+def test_a_client_that_has_stopped_reading_gives_way_and_goes_on_later(shortage):
+    stepper = Stepper(**shortage)
+    unread = stepper.add(prompt(100, 50), 50, priority=-1)
+    stepper.step(5)
+    stepper.pause(unread)
+    assert first_token(stepper) == 1
+    generated = unread.generated
+    stepper.step(5)
+    assert unread.generated == generated
+    stepper.pause(unread, False)
+    stepper.finish(unread)
+
+
+def test_a_lockstep_client_keeps_its_slots_between_calls_but_not_once_it_stalls(monkeypatch):
+    stepper = Stepper(slots=1)
+    monkeypatch.setattr(scheduler, "STALLED_SECONDS", 3600)
+    routed = stepper.add(prompt(100, 10), 3, lockstep=True)
+    stepper.step()
+    borrower = stepper.add(SHORT, 20, priority=-1)
+    stepper.step(5)
+    assert not borrower.generated
+    monkeypatch.setattr(scheduler, "STALLED_SECONDS", -1)
+    assert stepper.steps_until(lambda: borrower.generated) == 1
+    for generated in (2, 3):
+        stepper.pause(routed, False)
+        stepper.step()
+        assert routed.generated == generated
+    stepper.finish(routed, borrower)
+
+
+_job = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            lambda stem, tail: prompt(100, stem) + tail,
+            st.sampled_from([0, 9, 32, 70]),
+            st.lists(st.integers(1, 2), min_size=1, max_size=20),
+        ),
+        "count": st.integers(1, 20),
+        "n": st.sampled_from([1, 1, 5]),
+        "priority": st.sampled_from([0, 0, 0, 1]),
+        "salt": st.sampled_from(["", "", "", "other"]),
+    }
+)
+
+
+@settings(max_examples=80)
+@given(
+    events=st.lists(st.tuples(_job, st.integers(0, 12), st.integers(0, 20)), min_size=4),
+    slots=st.integers(1, 6),
+    spare_slots=st.sampled_from([0, 8]),
+    total_tokens=st.sampled_from([112, 176, 512]),
+    page_tokens=st.sampled_from([1, 4, 16]),
+    step_tokens=st.sampled_from([8, 64]),
+)
+def test_shared_pages_are_counted_exactly_once_in_any_order_of_events(events, **sizes):
+    stepper, jobs = Stepper(paged=True, sequence_tokens=112, **sizes), []
+    slots, pages = stepper.scheduler.slots, stepper.backend._pages
+    for job, steps, paused in events:
+        jobs.append(stepper.add(**job))
+        if paused < len(jobs):
+            stepper.pause(jobs[paused], not jobs[paused].sequences[0].paused)
+        for _ in range(steps):
+            stepper.step()
+            running = [pages.of_slot[s.slot] for s in stepper.scheduler.running]
+            held = set(itertools.chain(*running))
+            cached = set(itertools.chain(*pages.of_slot)) - held
+            assert slots.cached_tokens == len(cached) * pages.page_tokens
+            assert slots.running_overlap == (sum(map(len, running)) - len(held)) * pages.page_tokens
+    for job in jobs:
+        stepper.pause(job, False)
+    stepper.finish(*jobs)
+
+
+def test_conversations_that_share_a_prefix_fit_where_it_fits_once():
+    stepper = Stepper(paged=True, slots=8, spare_slots=32, page_tokens=16, total_tokens=4096)
+    system = prompt(100, 2000)
+    firsts = [stepper.add([*system, *prompt(5000 + 100 * n, 8)], 8) for n in range(32)]
+    stepper.steps_until(lambda: len(stepper.scheduler.running) == 8, most=70)
+    stepper.finish(*firsts)
+    stepper.finish(*[stepper.add([*job.sequences[0].tokens, 5]) for job in firsts])
+    assert stepper.computed == 2000 + 32 * (8 + 8 + 1)
+    assert stepper.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("where", [{}, {"slots": 1, "host_tokens": 4096}], ids=["cache", "host"])
+def test_only_requests_with_the_same_salt_share_a_prefix(where):
+    stepper = Stepper(**where)
+    for _ in range(2):
+        stepper.finish(*[stepper.add(prompt(100, 100), salt=salt) for salt in ("", "a", "b")])
+    assert stepper.computed == 3 * 100 + 3
