@@ -83,7 +83,7 @@ bench-gpu: setup ## Check and time a GPU on Llama 3.1 8B's shape, with no downlo
 	$(BIN)/pytest tests/torch_backend/test_kernels.py
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
-soak: setup ## Load a server for five minutes with clients that hang up
+soak: setup ## Mix ordinary and troublesome clients for five minutes, under a memory limit
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 .PHONY: crds images demo e2e e2e-setup bench-operator bench-sizing cluster

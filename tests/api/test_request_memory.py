@@ -152,7 +152,7 @@ def test_a_long_text_of_few_tokens_is_never_tokenized_whole(serve, monkeypatch):
     text = ("a" + " " * 999) * 100
     assert ask(server.port, post({"prompt": text, "max_tokens": 1})).status == 200
     assert ask(server.port, post({"inputs": text}, path="/tokenize")).status == 200
-    unbroken = ask(server.port, post({"prompt": " " * 170_000}))
+    unbroken = ask(server.port, post({"prompt": " " * 300_000}))
     assert (unbroken.status, b"word break" in unbroken.body) == (400, True)
     assert max(sizes) < 40_000
 

@@ -9,7 +9,7 @@ from arriero.api.lanes import Lane
 from arriero.errors import PromptTooLongError, RequestError
 from arriero.model.text.tokenizer import Tokenizer
 
-MAX_WORD_CHARACTERS = 128 * 1024  # Such a run is tokenized whole.
+MAX_WORD_CHARACTERS = 256 * 1024  # Such a run is tokenized whole.
 
 _INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
 _SLICE_CHARACTERS = 32 * 1024
