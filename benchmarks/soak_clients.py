@@ -199,7 +199,8 @@ async def paused_sequence(target: Target) -> list[str]:
     async with grpc.aio.insecure_channel(f"127.0.0.1:{target.grpc_port}") as channel:
 
         async def call(rpc: str, message: bytes) -> None:
-            await channel.unary_unary(f"/generate.v3.TextGenerationService/{rpc}")(message)
+            path = f"/generate.v3.TextGenerationService/{rpc}"
+            await channel.unary_unary(path, bytes, bytes)(message)
 
         try:
             batch = pb.Batch(id=1, requests=[request], size=1)

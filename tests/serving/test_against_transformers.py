@@ -1,6 +1,7 @@
 """The whole path on the real model: the same tokens and logprobs as transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 

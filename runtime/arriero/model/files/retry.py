@@ -12,7 +12,7 @@ from time import sleep
 from typing import TypeVar
 
 import httpx2
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 log = logging.getLogger(__name__)
 
