@@ -157,3 +157,21 @@ def test_what_would_break_a_step_is_refused(bench, request_):
     with pytest.raises(RequestError):
         b.run([Request([1], 1), request_])
     assert b.backend.steps == []
+
+
+def test_a_backend_that_does_not_share_pages_gets_each_history_as_a_list(bench):
+    b, kinds = bench(sequence_tokens=1100, total_tokens=2200), set()
+    step = b.backend.step
+    b.backend.step = lambda chunks: kinds.update(type(c.history) for c in chunks) or step(chunks)
+    request = Request(prompt(100, 1090), 3)
+    for updates in b.run([request, request]):
+        assert ids(updates) == continuation(counting, request.prompt, 3)
+    assert kinds == {list}
+
+
+def test_a_backend_may_round_a_cached_prefix_down_to_nothing(bench):
+    b = bench(total_tokens=512, page_tokens=16)
+    truncate = b.backend.truncate
+    b.backend.truncate = lambda slot, length: truncate(slot, length - length % 16)
+    _, updates = b.run([Request(prompt(100, 260), 1)], [Request(prompt(1000, 400), 1)])
+    assert ids(updates) == continuation(counting, prompt(1000, 400), 1)

@@ -85,7 +85,10 @@ class Chunk:
 
     slot: int
     history: Sequence[int]
-    """The prompt and the output so far. Borrowed for the step. A slice of it is a list."""
+    """The prompt and the output so far. Borrowed for the step; not to be changed.
+
+    It is a list, except that with `Capacity.shares_pages` only its slices are sure to be.
+    """
     start: int
     """The slot holds exactly `history[:start]`."""
     end: int

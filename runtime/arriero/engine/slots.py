@@ -165,7 +165,9 @@ class Slots:
         """Before a slot is cut to `keep`: copies it to host memory, unless little would be lost."""
         length = self.lengths[slot]
         spared = length - _worth_copying(length)  # If more stays anywhere, little is lost.
-        if length > self.host.capacity_tokens or max(keep, self._index.overlap(slot)) > spared:
+        if keep > spared or length > self.host.capacity_tokens:
+            return
+        if self._index.overlap(slot) > spared:
             return
         key = self._index.key(slot)
         if self.host.index.match(key, length)[1] <= spared:

@@ -163,6 +163,10 @@ class Worker:
         tokens = sum([chunk.end - chunk.start for chunk in chunks])
         only_decodes = tokens == len(chunks)
         self._draft(batch, only_decodes)
+        # Without shared pages the KV cache bounds all histories together, so copies are cheap.
+        for chunk in () if self._backend.capacity.shares_pages else chunks:
+            if not isinstance(chunk.history, list):
+                chunk.history = chunk.history[:]
         before = time.perf_counter()
         results = self._backend.step(chunks)
         forward_seconds = time.perf_counter() - before
