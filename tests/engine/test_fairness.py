@@ -1,6 +1,7 @@
 """Slots, KV room and prefill are shared between requests, and none of them starves."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -166,6 +167,58 @@ def test_a_lockstep_client_keeps_its_slots_between_calls_but_not_once_it_stalls(
         stepper.step()
         assert routed.generated == generated
     stepper.finish(routed, borrower)
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(prompt(1000, 2000), 1, -1)],
+        [(prompt(1000, 2000), 1, -1), (prompt(100, 500), 1, 0)],
+        [([n], 100, -1) for n in range(8)],
+    ],
+    ids=["a prompt", "and one with its prefix", "answers"],
+)
+def test_no_priority_keeps_a_lockstep_client_out_of_the_steps(requests):
+    stepper = Stepper(slots=16, step_outputs=4)
+    others = [stepper.add(tokens, count, priority=p) for tokens, count, p in requests]
+    stepper.step(5)
+    routed = stepper.add(prompt(100, 32), 2, lockstep=True)
+    assert stepper.steps_until(lambda: routed.generated) <= 2
+    stepper.pause(routed, False)
+    assert stepper.steps_until(lambda: routed.done) == 1
+    stepper.finish(routed, *others)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(scheduler, "time", clock)
+    return clock
+
+
+def test_a_lockstep_client_that_calls_after_a_slow_step_has_not_stalled(clock):
+    stepper = Stepper(slots=2)
+    first, borrower = stepper.add(prompt(100, 10), 3, lockstep=True), stepper.add(SHORT, 20)
+    stepper.step(2)
+    clock.now += 2 * scheduler.STALLED_SECONDS
+    second = stepper.add(prompt(200, 10), 3, lockstep=True)
+    stepper.step()
+    assert stepper.scheduler.running == first.sequences + second.sequences
+    assert stepper.scheduler.waiting == {*borrower.sequences}
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_request_that_cannot_fit_beside_a_lockstep_client_holds_up_no_other():
+    stepper = Stepper(total_tokens=1000, sequence_tokens=1000)
+    routed = stepper.add(prompt(100, 300), 2, lockstep=True)
+    stepper.steps_until(lambda: routed.generated)
+    long = stepper.add(prompt(1000, 800))
+    for n in range(50):
+        short = stepper.add(prompt(5000 + n, 30))
+        stepper.step()
+        assert short.done
+    stepper.pause(routed, False)
+    stepper.finish(routed, long)
 
 
 _job = st.fixed_dictionaries(

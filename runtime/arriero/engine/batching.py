@@ -1,7 +1,8 @@
 """Shares one step's tokens between the running sequences.
 
-Answers go first, so that a long prompt slows them but never stops them. Of the rest, the oldest
-prompt is sure of half, and the other half goes to the requests that have least left to compute.
+Answers go first, so that a long prompt slows them but never stops them. Of the rest, the prompt
+that ranks first (lock-step, then by priority, then the oldest) is sure of half. The other half goes
+to the requests that have least left to compute.
 """
 
 from collections import Counter
@@ -90,9 +91,9 @@ def _fairly(answers: list[tuple[S, int]], most: int) -> list[tuple[S, int]]:
         return answers
     seen: Counter[SequenceGroup[S]] = Counter()
 
-    def place(answer: tuple[S, int]) -> tuple[int, int]:
+    def place(answer: tuple[S, int]) -> tuple[bool, int, int]:
         group = answer[0].group
         seen[group] += 1
-        return group.priority, seen[group]
+        return not group.lockstep, group.priority, seen[group]
 
     return sorted(answers, key=place)[:most]

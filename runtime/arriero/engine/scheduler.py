@@ -29,6 +29,7 @@ class _Lacks(enum.Enum):
     SLOT = enum.auto()
     ROOM = enum.auto()
     PREFIX = enum.auto()
+    LOCKSTEP_ROOM = enum.auto()  # Holding others back would not free it.
 
 
 class Scheduler(Generic[S]):
@@ -49,10 +50,11 @@ class Scheduler(Generic[S]):
         self._awaited: dict[S, Urgency] = {}
         self._changed = False  # Running sequences only grow, so without a change no more will fit.
         self._spare: tuple[int, int] | None = None
-        self._lockstep_ran = self._lockstep_stalled = False
+        self._lockstep_active = self._lockstep_stalled = False
         self._lockstep_at = 0.0
 
     def add(self, sequence: S) -> None:
+        self._lockstep_active |= sequence.lockstep
         sequence.group.waiting.append(sequence)
         self._enqueue(sequence)
 
@@ -71,6 +73,7 @@ class Scheduler(Generic[S]):
 
     def set_paused(self, sequence: S, paused: bool) -> None:
         sequence.paused = paused
+        self._lockstep_active |= sequence.lockstep and not paused
         self._changed |= sequence in self.waiting
 
     def held_tokens(self) -> int:
@@ -86,7 +89,7 @@ class Scheduler(Generic[S]):
     def schedule(self) -> list[Work[S]]:
         """The next step; empty when nothing can advance."""
         now = time.monotonic()
-        if self._lockstep_ran:
+        if self._lockstep_active:
             self._lockstep_at = now
         self._lockstep_stalled = now - self._lockstep_at > STALLED_SECONDS
         held, changed = self._fit(), self._changed or bool(self._awaited)
@@ -99,7 +102,7 @@ class Scheduler(Generic[S]):
         step = Step[S](self._capacity, self.slots.lengths)
         step.fill(self.running, self.pacing, self._awaited)
         self.draft_room = step.draft_room
-        self._lockstep_ran = any(work.sequence.lockstep for work in step.work)
+        self._lockstep_active = any(work.sequence.lockstep for work in step.work)
         for work in step.work if self._max_drafts else ():
             if work.draw:
                 work.draft_room = min(self._max_drafts, work.sequence.max_length - work.end - 1)
@@ -135,7 +138,7 @@ class Scheduler(Generic[S]):
                 for other in self._queue - known:
                     heapq.heappush(turns, (other.turn(), other))
                 known |= self._queue
-            if lacks is _Lacks.PREFIX:
+            if lacks in (_Lacks.PREFIX, _Lacks.LOCKSTEP_ROOM):
                 continue
             if lacks and sequence.lockstep:
                 self._changed = True  # Those in its way pause after this step.
@@ -159,7 +162,9 @@ class Scheduler(Generic[S]):
         source, length = slots.best_prefix(key, limit)
         if self._defer(sequence, key, length, limit):
             return _Lacks.PREFIX
-        while lacks := self._lacks(sequence, slots.room_saved(source, length)):
+        while lacks := self._lacks(sequence, saved := slots.room_saved(source, length)):
+            if lacks is _Lacks.ROOM and self._lockstep_leaves_too_little(sequence, saved):
+                return _Lacks.LOCKSTEP_ROOM
             victim = self._victim()
             if not self._gives_way(victim, sequence, lacks):
                 return lacks
@@ -187,7 +192,9 @@ class Scheduler(Generic[S]):
         wanted = self.slots.room(found + gain)  # Only whole pages can be shared.
         sequence.deferred = False
         for slot, computing in self.slots.filling.items() if wanted <= limit else ():
-            if key.shares(computing, wanted) and not (leader := self._in_slot[slot]).paused:
+            if not key.shares(computing, wanted) or (leader := self._in_slot[slot]).paused:
+                continue
+            if leader.lockstep or not sequence.lockstep:  # Only those are sure to get a turn.
                 urgency = sequence.group.priority, key.length - found
                 self._awaited[leader] = min(urgency, self._awaited.get(leader, urgency))
                 sequence.deferred = True
@@ -210,6 +217,15 @@ class Scheduler(Generic[S]):
         # A short request will most likely be gone before a long prompt has come to its room.
         loan = unfilled // 2 if need * _BORROWER_SHARE <= unfilled else 0
         return _Lacks.ROOM if need > spare + loan else None
+
+    def _lockstep_leaves_too_little(self, sequence: S, saved: int) -> bool:
+        taken = [
+            self._outlook(s) - self._unfilled(s, slot)
+            for slot, s in self._in_slot.items()
+            if s.lockstep and not self._is_abandoned(s)
+        ]
+        left = self._capacity.total_tokens - sum(taken)
+        return not sequence.lockstep and self._outlook(sequence) - saved > left
 
     def _outlook(self, sequence: S) -> int:
         return self.slots.room(min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length))

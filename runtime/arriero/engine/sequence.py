@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 from arriero.engine.history import Prompt
 from arriero.engine.prefixes import Key
@@ -34,13 +34,13 @@ class SequenceGroup(Generic[S]):
 
 class Sequence:
     def __init__(
-        self: S, prompt: Prompt, max_length: int, group: SequenceGroup[S] | None = None
+        self, prompt: Prompt, max_length: int, group: SequenceGroup[Self] | None = None
     ) -> None:
         self._prompt_key = prompt.key
         self.tokens = prompt.history()
         """The prompt and the output so far."""
         self.max_length = max_length
-        self.group = group or SequenceGroup()
+        self.group: SequenceGroup[Self] = group or SequenceGroup()
         self.lockstep = self.group.lockstep
         self.arrival = next(ticks)
         self.paused = False
@@ -55,5 +55,5 @@ class Sequence:
     def key(self) -> Key:
         return self._prompt_key.plus(self.tokens[self._prompt_key.length :])
 
-    def rank(self) -> tuple[int, int, int]:
-        return self.group.priority, self.group.arrival, self.arrival
+    def rank(self) -> tuple[bool, int, int, int]:
+        return not self.lockstep, self.group.priority, self.group.arrival, self.arrival
