@@ -156,7 +156,7 @@ class Serving:
             self._uses_job = False
 
     def _job_for(self, work: Workload) -> Json | None:
-        return check_job.render_check_job(self._owner, work.template, work.model.facts, work.pool)
+        return check_job.render_check_job(self._owner, work.template, work.model, work.pool)
 
     def _check(self, work: Workload, job: Json) -> Verdict | None:
         own = self.state.pods_of(self.key)

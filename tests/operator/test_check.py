@@ -1,5 +1,6 @@
 """The check before a pod is stopped: the Job that the operator renders, run by the real command."""
 
+import dataclasses
 import json
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ from arriero.cli.main import app
 from arriero_operator import names
 from arriero_operator.checking import check
 from arriero_operator.cluster.children import Children
+from arriero_operator.placement.record import InspectedModel
 from arriero_operator.render.check_job import render_check_job
 from arriero_operator.render.pod import render_pod
 from tests.operator.controllers import sync_jobs
@@ -17,14 +19,17 @@ from tests.operator.fake_api import FakeApi
 from tests.operator.test_render import OWNER
 from tests.operator.world import CONFIG, World, demand_of
 from tests.support.llamas import FACTS_8B
-from tests.support.nodes import cpu, l4, tpu
+from tests.support.nodes import cpu, discovered, gpu, l4, tpu
 
 LIMITED = {"resources": {"limits": {"memory": "12Gi"}}}
+OWN_ARGUMENTS = {"name": "runtime", "args": ["serve", "another/model"]}
+SHARED = gpu("h100", 2, discovered("NVIDIA-H100-80GB-HBM3-SHARED", 81559, replicas=2))
 
 
-def job_for(node, **spec):
+def job_for(node, window=None, **spec):
     demand, pool = demand_of(**spec), World(node).place(**spec).placement.pool
-    return render_check_job(OWNER, render_pod("llm", demand, pool, CONFIG), FACTS_8B, pool)
+    model = InspectedModel(**dataclasses.asdict(FACTS_8B), served_context_length=window)
+    return render_check_job(OWNER, render_pod("llm", demand, pool, CONFIG), model, pool)
 
 
 def refusal(tmp_path, job, env=None):
@@ -58,7 +63,11 @@ def _logging_stays(monkeypatch):
                 ]
             },
         ),
+        (cpu(), {"args": ["--device=auto"]}),
+        (cpu(), {"podTemplate": {"spec": {"containers": [OWN_ARGUMENTS]}}}),
         (l4(), {}),
+        (l4(), {"window": 8192, "args": ["--max-total-tokens=16384"]}),
+        (SHARED, {"args": ["--max-batch-total-tokens=300000"]}),
         (l4(), {"backend": "llamacpp", "args": ["--n-gpu-layers=9"]}),
         (tpu("v5e", 4), {}),
         (tpu("v6e", 1), {"backend": "torch-xla"}),
@@ -80,6 +89,7 @@ def test_what_would_start_passes(tmp_path, node, spec):
         (cpu(), {"args": ["--rope-scaling=long"]}, "RoPE scaling"),
         (cpu(), {"args": ["--max-input-tokens=9000"]}, "must be below"),
         (cpu(), {"args": ["--max-total-tokens=200000"]}, "the model's is 131072"),
+        (cpu(), {"window": 8192, "args": ["--max-total-tokens=16384"]}, "the model's is 8192"),
         (cpu(), {"args": ["--max-batch-total-tokens=512"]}, "cannot hold one context"),
         (cpu(), LIMITED | {"args": ["--max-batch-total-tokens=99999"]}, "12.0 GiB is available"),
         (l4(), {"args": ["--use-mlock"]}, "is for llamacpp"),

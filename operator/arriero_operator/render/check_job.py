@@ -3,11 +3,10 @@
 import dataclasses
 import json
 
-from arriero.model.facts import ModelFacts
 from arriero_operator import names
 from arriero_operator.names import Json
 from arriero_operator.patch import merge
-from arriero_operator.placement.record import Pool
+from arriero_operator.placement.record import InspectedModel, Pool
 from arriero_operator.quantities import amount
 from arriero_operator.render import common
 
@@ -24,20 +23,14 @@ _SERVING_FIELDS = {
 _CLAIMS = {"persistentVolumeClaim", "ephemeral"}
 
 
-def render_check_job(owner: Json, template: Json, facts: ModelFacts, pool: Pool) -> Json | None:
+def render_check_job(owner: Json, template: Json, model: InspectedModel, pool: Pool) -> Json | None:
     """None if the podTemplate has the pod run something else than `arriero serve`."""
     pod = template["spec"]
     containers = [*pod.get("initContainers", ()), *pod.get("containers", ())]
     runtime: Json = next((each for each in containers if each["name"] == names.CONTAINER), {})
     if "command" in runtime or runtime.get("args", [])[:1] != ["serve"]:
         return None
-    limit = runtime.get("resources", {}).get("limits", {}).get("memory")
-    options = common.flags(
-        facts=json.dumps(dataclasses.asdict(facts)),
-        memory=pool.device_memory_bytes or (limit and amount("memory", limit)) or None,
-        devices=pool.ways,
-        output="/dev/termination-log",
-    )
+    options = [*_sizes(runtime, model, pool), *common.flags(output="/dev/termination-log")]
     container = {key: value for key, value in runtime.items() if key in _CONTAINER_FIELDS}
     container["args"] = ["check", *options, "--", *runtime["args"][1:]]
     # Little, as it must fit beside the pods that fill the node.
@@ -64,3 +57,18 @@ def render_check_job(owner: Json, template: Json, facts: ModelFacts, pool: Pool)
     checker = merge(checker, {"metadata": common.marks(owner["name"], checker, "check")})
     job = {"backoffLimit": 2**31 - 1, "template": checker}
     return common.child("batch/v1", "Job", owner, job, SUFFIX)
+
+
+def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:
+    """Left out if the user's arguments may put the model on another device than the pool's."""
+    devices = {each for each in runtime["args"] if str(each).startswith("--device")}
+    if devices != {f"--device={pool.kind}"}:
+        return []
+    contexts = model.model_dump(include={"context_length", "served_context_length"})
+    limit = runtime.get("resources", {}).get("limits", {}).get("memory")
+    memory = pool.device_memory_bytes or (limit and amount("memory", limit)) or None
+    return common.flags(
+        facts=json.dumps(dataclasses.asdict(model.facts) | contexts),
+        memory=None if pool.fraction == "share" else memory,  # The runtime sees the whole GPU.
+        devices=pool.ways,
+    )

@@ -18,11 +18,12 @@ from arriero.model.rope import RopeOverride
 _ANY = sys.maxsize
 
 
-def read_facts(text: str) -> ModelFacts:
+def read_facts(text: str) -> tuple[ModelFacts, int]:
+    """With the context that a sliding window leaves to llama.cpp and JAX."""
     try:
         report = json.loads(text)
-        report["context_length"] = report.get("served_context_length") or report["context_length"]
-        return ModelFacts(**{f.name: report[f.name] for f in dataclasses.fields(ModelFacts)})
+        facts = ModelFacts(**{f.name: report[f.name] for f in dataclasses.fields(ModelFacts)})
+        return facts, report.get("served_context_length") or facts.context_length
     except (ValueError, KeyError, TypeError, AttributeError):
         raise OptionError("--facts must be the output of `arriero inspect --json`.") from None
 
@@ -42,7 +43,7 @@ def check_options(options: ServeOptions) -> None:
 
 
 def check_model(
-    options: ServeOptions, facts: ModelFacts, available: int | None, devices: int
+    options: ServeOptions, facts: ModelFacts, windowed: int, available: int | None, devices: int
 ) -> None:
     """`available` is the memory of each of the `devices`. What is in doubt passes."""
     if options.device == "auto":
@@ -69,11 +70,12 @@ def check_model(
         )
         needs_of = memory.jax_needs if backend == "jax" else memory.torch_needs
         needs = needs_of(served, device, devices, sizes.outputs, sizes.step_tokens)
+    context = facts.context_length if backend.startswith("torch") else windowed
     extended = options.rope_scaling or options.rope_factor
     memory.plan_kv(
         needs,
         _ANY if available is None else available,
-        _ANY if extended else facts.context_length,
+        _ANY if extended else context,
         options.max_total_tokens,
         options.max_batch_total_tokens,
         options.max_input_tokens + 1 if options.max_input_tokens else 0,

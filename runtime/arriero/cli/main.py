@@ -99,7 +99,7 @@ def check(
             raise OptionError(error.format_message()) from None
         check.check_options(options)
         if facts:
-            check.check_model(options, check.read_facts(facts), memory, devices)
+            check.check_model(options, *check.read_facts(facts), memory, devices)
     print("Nothing to refuse.")
 
 
