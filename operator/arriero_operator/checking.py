@@ -6,14 +6,18 @@ made passes: the image may be too old to have the command, or the node too full 
 
 import contextlib
 import json
+import logging
 from datetime import datetime
 
 from arriero_operator import jobs, names, pods
 from arriero_operator.cluster.children import Children
+from arriero_operator.cluster.kube import ApiError
 from arriero_operator.config import Config
 from arriero_operator.diagnosis import PAST_DEADLINE, Phase, Verdict, pod_trouble
 from arriero_operator.names import Json
 from arriero_operator.render.check_job import SUFFIX
+
+logger = logging.getLogger(__name__)
 
 _CHECKING = Verdict(
     Phase.PROGRESSING, "Checking", "A Job is checking the spec before a pod is stopped for it."
@@ -25,7 +29,13 @@ def check(
     children: Children, job: Json, all_pods: list[Json], variant: str, config: Config, now: datetime
 ) -> Verdict | None:
     """Starts `job` if need be. None lets the rollout go on."""
-    live = jobs.start(children, job, SUFFIX)
+    try:
+        live = jobs.start(children, job, SUFFIX)
+    except ApiError as error:
+        if not error.is_refusal:
+            raise
+        logger.warning("Going on without the Job %s: %s", job["metadata"]["name"], error)
+        return None
     own = jobs.pods_of(live, all_pods)
     if jobs.is_over(live) and not own:  # Its pod was collected before we could read it.
         children.remove("Job", job["metadata"]["name"])

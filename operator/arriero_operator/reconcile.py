@@ -96,7 +96,7 @@ class _Reconcile:
         if model is None:
             result = self._inspect(spec, claims, inspection)
             if isinstance(result, Verdict):
-                if result.phase is Phase.STALLED:
+                if result.phase >= Phase.TROUBLED:  # No deadline ends an inspection's trouble.
                     self._rescue()
                 return result
             model = self._found.model = result

@@ -1,9 +1,10 @@
 """Places one spec and brings its objects about: a Deployment or groups, and their companions."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from arriero_operator import handover, pods
+from arriero_operator import handover, names, pods
 from arriero_operator.cluster.children import Children
 from arriero_operator.cluster.kube import ApiError
 from arriero_operator.config import image_variant
@@ -22,6 +23,7 @@ from arriero_operator.render.children import (
     render_deployment,
     render_group_companions,
 )
+from arriero_operator.render.group import render_group
 from arriero_operator.render.rollout import (
     SURGE,
     Headroom,
@@ -86,6 +88,8 @@ class Workload:
         wanted = [child for child, exists in companions if exists]
         hindrance = None
         try:
+            if live_digests(children) and not self.has_begun:
+                self._rehearse(wanted)
             if pool.hosts == 1:
                 live = self._deploy(wanted, alike, may_stop)
             else:
@@ -103,6 +107,24 @@ class Workload:
                 children.remove(child["kind"], child["metadata"]["name"])
         verdict = diagnose(live, alike, was_ready, pool.hosts, self.variant)
         return with_hindrance(verdict, hindrance)
+
+    def _rehearse(self, companions: list[Json]) -> None:
+        """A refusal must come before a group is stopped, or a Service is changed."""
+        owner, scheduling, children = self.owner, self.scheduling, self.children
+        groups = {each["metadata"]["name"] for each in children.all("StatefulSet")}
+        if self.pool.hosts == 1:
+            spec, records = scheduling.demand.spec, (self.model, self.placement)
+            body = render_deployment(owner, spec, self.template, SURGE, records, scheduling.config)
+        else:
+            numbered = (names.group_name(owner["name"], number) for number in itertools.count())
+            name = next(name for name in numbered if name not in groups)
+            body = render_group(owner, name, self.template, self.pool, [])
+        try:
+            children.rehearse([*companions, body])
+        except ApiError as error:
+            # An old group gives its place in the quota to the new one.
+            if not (groups and self.pool.hosts > 1 and "count/statefulsets" in str(error)):
+                raise
 
     def _keeps(self, others: list[Json], alike: list[Json], may_stop: Callable[[], bool]) -> bool:
         """Whether the pods of the other kind, single or in groups, serve on for now."""

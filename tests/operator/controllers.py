@@ -48,6 +48,10 @@ def undo(api, deployment):
     if len(sets) > 1:
         deployment["spec"]["template"] = copy.deepcopy(sets[-2]["spec"]["template"])
         deployment["metadata"]["annotations"] = dict(sets[-2]["copied"])
+        fields = {}
+        for key in (names.DIGEST_KEY, "annotations", "metadata", "template", "spec"):
+            fields = {f"f:{key}": fields}
+        deployment["metadata"]["managedFields"] = [{"manager": "kubectl", "fieldsV1": fields}]
         deployment["metadata"]["generation"] += 1
         api.store(deployment)
 

@@ -8,6 +8,7 @@ from arriero_operator import pods
 from arriero_operator.cluster.state import KINDS, ClusterState
 
 NAMESPACE = "team"
+RESTARTED_KEY = "kubectl.kubernetes.io/restartedAt"
 
 
 def clone(body):
@@ -19,6 +20,7 @@ class FakeApi:
         self.now = datetime(2026, 1, 1, tzinfo=UTC)
         self.objects, self.writes, self.version = {}, [], 0
         self.before_stop = lambda pod: None
+        self.admit = lambda body: None  # It may raise an ApiError.
         self.next_number = itertools.count(1).__next__
         self.restart_operator()
 
@@ -39,7 +41,10 @@ class FakeApi:
         body["metadata"]["creationTimestamp"] = self.now.isoformat()
         return clone(self.store(body))
 
-    def apply(self, body, force, subresource="", manager=None):
+    def apply(self, body, force, subresource="", manager=None, dry_run=False):
+        self.admit(body)
+        if dry_run:
+            return clone(body)
         self.writes.append((body["kind"], subresource))
         body, live = clone(body), self.objects.get((body["kind"], body["metadata"]["name"]))
         if live is None:
@@ -50,7 +55,18 @@ class FakeApi:
             live["metadata"] |= body["metadata"] | {
                 "generation": live["metadata"]["generation"] + 1
             }
+            live["metadata"].pop("managedFields", None)
+            if body["kind"] == "Deployment":  # An apply leaves the fields of others.
+                theirs = live["spec"]["template"]["metadata"]["annotations"].get(RESTARTED_KEY)
+                if theirs:
+                    body["spec"]["template"]["metadata"]["annotations"][RESTARTED_KEY] = theirs
             live["spec"] = body["spec"]
+        return clone(self.store(live))
+
+    def replace_template(self, body):
+        live = self.objects[body["kind"], body["metadata"]["name"]]
+        live["spec"]["template"] = clone(body["spec"]["template"])
+        live["metadata"]["generation"] += 1
         return clone(self.store(live))
 
     def delete(self, kind, metadata):

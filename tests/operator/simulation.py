@@ -9,13 +9,14 @@ from datetime import datetime, timedelta
 from unittest import mock
 
 from arriero_operator import names, pods, reconcile
+from arriero_operator.cluster.kube import ApiError
 from arriero_operator.diagnosis import BlockedError
 from arriero_operator.placement.record import InspectedModel
 from arriero_operator.quantities import amounts, pod_requests
 from arriero_operator.resolution import inspection_key
 from arriero_operator.spec import parse_spec
 from tests.operator.controllers import CONTROLLERS, undo
-from tests.operator.fake_api import NAMESPACE, FakeApi
+from tests.operator.fake_api import NAMESPACE, RESTARTED_KEY, FakeApi
 from tests.operator.specs import model
 from tests.operator.world import CONFIG
 from tests.support.llamas import FACTS_8B
@@ -74,6 +75,14 @@ class Simulation:
         for deployment in self.api.list("Deployment"):
             undo(self.api, deployment)
 
+    def restart(self):
+        """`kubectl rollout restart`."""
+        for deployment in self.api.list("Deployment"):
+            marks = deployment["spec"]["template"]["metadata"]["annotations"]
+            marks[RESTARTED_KEY] = self.api.now.isoformat()
+            deployment["metadata"]["generation"] += 1
+            self.api.store(deployment)
+
     def crash(self, pod):
         """Once. The kubelet starts it again."""
         self._started[pod["metadata"]["uid"]] = self.api.now
@@ -128,7 +137,7 @@ class Simulation:
             return
         api.has_news, seconds = False, 5
         clock = mock.patch.object(reconcile, "datetime", _Clock(api.now))
-        with clock, contextlib.suppress(BlockedError):
+        with clock, contextlib.suppress(BlockedError, ApiError):
             seconds = reconcile.reconcile(api, api.state, self.config, KEY)
         self._recheck = None if seconds is None else api.now + timedelta(seconds=seconds)
 

@@ -6,6 +6,7 @@ import dataclasses
 import pytest
 
 from arriero_operator import names, pods
+from arriero_operator.cluster.kube import ApiError
 from arriero_operator.revisions import without_counts
 from arriero_operator.spec import parse_spec
 from tests.operator.simulation import FAULTS, Simulation, fault_of
@@ -34,6 +35,14 @@ def serving(devices=1, spec=(), **options):
 
 def uids(sim):
     return [pod["metadata"]["uid"] for pod in sim.servers]
+
+
+def refuse(sim, when, error):
+    def admit(body):
+        if when(body):
+            raise error
+
+    sim.api.admit = admit
 
 
 def gone_back(sim, reason="RuntimeFailed"):
@@ -213,3 +222,78 @@ def test_a_move_to_or_from_groups_stops_the_old_kind_first_only_for_room(before,
     assert sim.verdict[0] == "Ready"
     assert len(sim.servers) == (2 if after is GROUPS else 1)
     assert len(sim.api.list("Deployment") + sim.api.list("StatefulSet")) == 1
+
+
+@pytest.mark.parametrize("devices", [2, 4])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (GROUPS, {}),
+        ({}, GROUPS),
+        (GROUPS, {"hardware": [{"kind": "gpu", "hosts": 1}]}),
+        ({}, {"tgiRouter": {"image": "tgi"}}),
+    ],
+)
+def test_a_template_that_the_api_server_refuses_changes_nothing(before, after, devices):
+    sim = serving(devices, before)
+    old, runtime = uids(sim), {"name": "runtime", "imagePulPolicy": "Always"}
+    error = ApiError(500, "failed to create typed patch object")
+    refuse(sim, lambda body: "imagePulPolicy" in str(body), error)
+    sim.edit(podTemplate={"spec": {"containers": [runtime]}}, **after)
+    sim.run(60)
+    writes = len(sim.api.writes)
+    sim.run(60)
+    assert (uids(sim), sim.verdict[:2]) == (old, ("Stalled", "ApplyFailed"))
+    assert not sim.api.writes[writes:]
+
+
+@pytest.mark.parametrize(("before", "condition"), [(GROUPS, "Ready"), ({}, "Stalled")])
+def test_a_quota_on_groups_holds_a_rollout_up_only_if_stopping_one_would_not_help(
+    before, condition
+):
+    sim = serving(2, before)
+    most = len(sim.api.list("StatefulSet"))
+
+    def is_one_too_many(body):
+        is_new = (body["kind"], body["metadata"]["name"]) not in sim.api.objects
+        return body["kind"] == "StatefulSet" and is_new and len(sim.api.list(body["kind"])) >= most
+
+    refuse(sim, is_one_too_many, ApiError(403, "exceeded quota: count/statefulsets.apps"))
+    old = uids(sim)
+    sim.edit(args=["--speculate=0"], **GROUPS)
+    sim.run(120)
+    assert (sim.verdict[0], uids(sim) == old) == (condition, condition == "Stalled")
+
+
+def test_a_check_whose_job_is_refused_holds_nothing_up():
+    sim = serving()
+    refuse(sim, lambda body: body["kind"] == "Job", ApiError(403, "exceeded quota: count/jobs"))
+    sim.edit(args=["--speculate=0"])
+    sim.run(80)
+    assert sim.verdict[0] == "Ready"
+
+
+def test_an_inspection_that_cannot_run_does_not_leave_a_broken_spec_in_place():
+    sim = serving()
+    sim.edit(**FAULTS["hang"])
+    sim.run(100)
+    assert not sim.ready()
+    nowhere = {"spec": {"nodeSelector": {"zone": "absent"}}}
+    sim.edit(model={"source": "hf://another/model"}, podTemplate=nowhere)
+    sim.run(100)
+    assert (len(sim.ready()), sim.verdict[1]) == (1, "Unschedulable")
+
+
+def test_an_undo_costs_no_pod_of_a_deployment_that_was_once_restarted():
+    sim = serving()
+    first = uids(sim)
+    sim.restart()
+    sim.run(100)
+    assert uids(sim) != first
+    assert sim.verdict[0] == "Ready"
+    sim.edit(args=["--speculate=0"])
+    sim.run(100)
+    before = uids(sim)
+    sim.undo()
+    sim.run(100)
+    assert (uids(sim), sim.verdict[0]) == (before, "Ready")

@@ -8,8 +8,11 @@ from arriero_operator.cluster.mirror import key_of
 from arriero_operator.cluster.state import ClusterState
 from arriero_operator.diagnosis import BlockedError, Phase, Verdict
 from arriero_operator.names import Json
+from arriero_operator.patch import merge
 
 logger = logging.getLogger(__name__)
+
+_RESTARTED_KEY = "kubectl.kubernetes.io/restartedAt"
 
 
 class Children:
@@ -33,6 +36,18 @@ class Children:
         """Writes none of them if any name is taken. Returns the live ones."""
         found = [self._find(desired) for desired in objects]
         return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+
+    def rehearse(self, objects: list[Json]) -> None:
+        """Raises what `apply` would, and changes nothing."""
+        for desired in objects:
+            live = self._find(desired)
+            if live and drift.is_current(live, desired):
+                continue
+            try:
+                self._kube.apply(desired, force=live is not None, dry_run=True)
+            except ApiError as error:
+                if live is None or "Duplicate value" not in str(error):  # `_apply` mends that.
+                    raise
 
     def create(self, body: Json) -> None:
         logger.info("Creating %s %s/%s.", body["kind"], *key_of(body))
@@ -85,7 +100,10 @@ class Children:
             self._kube.overwrite(desired)
             applied = self._kube.apply(desired, force=True)
         if undone:  # What only the other revision had now belongs to kubectl, and would stay.
-            applied = self._kube.replace_template(desired)
+            # The mark of a restart does stay, as the pods that serve have it.
+            stamp = applied["spec"]["template"]["metadata"]["annotations"].get(_RESTARTED_KEY)
+            template = {"metadata": {"annotations": {_RESTARTED_KEY: stamp}}}
+            applied = self._kube.replace_template(merge(desired, {"spec": {"template": template}}))
         self._state.put(desired["kind"], applied)
         return applied
 

@@ -98,12 +98,20 @@ class Kube:
         return self._request("POST", _path(body["kind"], body["metadata"]["namespace"]), body=body)
 
     def apply(
-        self, body: Json, *, force: bool, subresource: str = "", manager: str = names.OPERATOR
+        self,
+        body: Json,
+        *,
+        force: bool,
+        subresource: str = "",
+        manager: str = names.OPERATOR,
+        dry_run: bool = False,
     ) -> Json:
         """Server-side apply. With `force`, our fields are taken back from whoever changed them."""
         metadata = body["metadata"]
         path = f"{_path(body['kind'], metadata['namespace'])}/{metadata['name']}/{subresource}"
         query = {"fieldManager": manager, "force": str(force).lower()}
+        if dry_run:
+            query["dryRun"] = "All"
         # The server parses this as YAML, which lacks JSON's escapes for surrogate pairs.
         text = json.dumps(body, ensure_ascii=False).encode()
         return self._request("PATCH", path.rstrip("/"), query, text, "application/apply-patch+yaml")
