@@ -45,6 +45,10 @@ def demand_of(
         return None
 
 
+def _replica_of(pod: Json) -> str:
+    return pods.group_of(pod) or str(pod["metadata"]["name"])
+
+
 @dataclass(frozen=True)
 class Fallback:
     served: Revision
@@ -55,7 +59,7 @@ class Fallback:
         """Whether it has room for more replicas than it has. One that restarts still counts."""
         scheduling, pool = self.scheduling, self.served.placement.pool
         has = {
-            pods.group_of(pod) or pod["metadata"]["name"]
+            _replica_of(pod)
             for pod in scheduling.servers
             if not pods.is_leaving(pod) and pod["spec"]["nodeName"]
             if pods.digest(pod) == self.served.digest or pods.is_ready(pod)
@@ -63,7 +67,8 @@ class Fallback:
         wanted = scheduling.demand.spec.replicas
         if pool is None or len(has) >= wanted:
             return False
-        return len(has) < scheduling.room_in(pool, scheduling.servers)
+        others = [pod for pod in scheduling.servers if _replica_of(pod) not in has]
+        return scheduling.room_in(pool, others) > 0
 
     def place(self, current: Placement | None) -> tuple[Placement, Json] | None:
         """With its pod template. It goes where it served, unless it has had to move since."""

@@ -29,6 +29,11 @@ def group_of(pod: Json) -> str | None:
     return name
 
 
+def replica_set_of(pod: Json) -> str | None:
+    references: list[Json] = pod["metadata"].get("ownerReferences", [])
+    return next((each["name"] for each in references if each["kind"] == "ReplicaSet"), None)
+
+
 def has_ended(pod: Json) -> bool:
     return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
 

@@ -1,6 +1,6 @@
 """Runs the pure placement against the cluster as it is, and keeps the ledger's promises true."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -91,6 +91,18 @@ class Scheduling:
             stuck is not None and stuck <= settled and not self.is_overdue(pool)
         )
         return Headroom(may_surge, freed > beside, instead, settling)
+
+    def in_the_way(self, pool: Pool, digest: object) -> dict[str, bool]:
+        """For each ReplicaSet with old pods that serve: whether they hold room in the pool."""
+        old = defaultdict(list)
+        for pod in filter(pod_state.is_serving, self.servers):
+            if pod_state.digest(pod) != digest and (name := pod_state.replica_set_of(pod)):
+                old[name].append(pod)
+        with self.state.lock:
+            beside = self.room_in(pool, self._idle)
+            return {
+                name: self.room_in(pool, self._idle + own) > beside for name, own in old.items()
+            }
 
     def room_in(self, pool: Pool, without: list[Json]) -> int:
         """Replicas, once these pods have gone."""

@@ -154,6 +154,11 @@ class Workload:
         agreed = live and begun and stops_first(strategy_of(live)) and not self.is_held
         if stops_first(strategy) and not agreed and not may_stop():
             strategy = SURGE
+        if stops_first(strategy) and not agreed and (name := self._only_one_in_the_way()):
+            strategy = SURGE
+            if begun:
+                own = [p for p in servers if pods.replica_set_of(p) == name and pods.is_serving(p)]
+                children.shrink_replica_set(name, len(own) - 1)
         records = self.model, self.placement
         deployment = render_deployment(
             self.owner, demand.spec, self.template, strategy, records, scheduling.config
@@ -166,6 +171,17 @@ class Workload:
         if rolling and (refused or any(map(pods.unschedulable_since, servers))):
             self.recheck_seconds = _STUCK_SECONDS
         return applied
+
+    def _only_one_in_the_way(self) -> str | None:
+        """The ReplicaSet to take a pod from, if others' pods should stay.
+
+        The Deployment controller would stop the oldest, which may be on other hardware.
+        """
+        demand = self.scheduling.demand
+        if demand.spec.rollout.strategy != "Auto" or demand.one_node:
+            return None
+        old = self.scheduling.in_the_way(self.pool, pods.digest(self.template))
+        return None if all(old.values()) else min(filter(old.get, old), default=None)
 
     def _form_groups(
         self, companions: list[Json], may_stop: Callable[[], bool]

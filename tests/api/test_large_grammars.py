@@ -32,7 +32,8 @@ def on_shard(server, schema):
         return shard.generate("a", 60, parameters=parameters)[-1].generated_text.text
 
 
-def test_every_property_may_be_optional(server):
+def test_every_property_may_be_optional(serve):
+    server = serve(context=8192, pool=8192, step_tokens=8192)  # The prompt describes the tool.
     server.say(ANSWER)
     assert complete(server, WIDEST).json()["choices"][0]["text"] == ANSWER
     assert generate(server, WIDEST).json()["generated_text"] == ANSWER

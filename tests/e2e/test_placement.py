@@ -165,6 +165,39 @@ def test_a_rollout_finishes_without_a_spare_gpu_and_surges_with_one(ns, pools):
     assert serve()["metadata"]["uid"] == new["metadata"]["uid"]
 
 
+def test_a_rollout_stops_the_pod_in_its_way_and_not_an_older_one_elsewhere(ns, pools):
+    pools.add(l4(2), h100(1))
+
+    def on(pool):
+        return {"hardware": [{"kind": "gpu", "nodeSelector": {"pool": pool}}]}
+
+    def bound_to(pool):
+        return [p for p in pools.pods("llm") if p["spec"].get("nodeName", "").startswith(pool)]
+
+    ns.apply_inspected("llm", llama(replicas=2, **on("l4")), FACTS_8B)
+    pools.wait_for("llm", "l4", "l4")
+    for pod in pools.pods("llm"):
+        pools.report(pod, ready=True)
+    ns.wait_for("llm", "Ready", "Serving")
+    ns.edit("llm", on("h100"))
+    pools.wait_for("llm", "l4", "l4", "h100")
+    [in_the_way] = bound_to("h100")
+    pools.report(in_the_way, ready=True)
+    pools.wait_for("llm", "l4", "h100", None)
+    [stays] = bound_to("l4")
+
+    ns.edit("llm", {"limits": {"maxNewTokens": 5}})
+    pools.wait_for("llm", "l4", None, None)
+    pools.finish(in_the_way)
+    pools.wait_for("llm", "l4", "h100", None)
+
+    # An undo brings back that revision's annotations, and the gateway would obey this one.
+    ns.kubectl("annotate", "replicasets", "--all", 'arriero.dev/autoscaling={"maxReplicas":4}')
+    ns.kubectl("rollout", "undo", "deployment/llm")
+    eventually(lambda: "autoscaling" not in json.dumps(ns.get("deployment", "llm")["metadata"]))
+    assert [pod["metadata"]["uid"] for pod in bound_to("l4")] == [stays["metadata"]["uid"]]
+
+
 def test_ready_turns_false_with_the_pods_own_cause_and_recovers(ns, pools):
     pools.add(node := t4(2))
     ns.apply_inspected("llm", llama(), FACTS_8B)

@@ -52,6 +52,9 @@ class FakeApi:
         if subresource:
             live["status"] = body["status"]
         else:
+            if live["metadata"].get("managedFields"):  # What an undo brought back is kubectl's.
+                marks = live["metadata"]["annotations"] | body["metadata"]["annotations"]
+                body["metadata"]["annotations"] = marks
             live["metadata"] |= body["metadata"] | {
                 "generation": live["metadata"]["generation"] + 1
             }
@@ -63,8 +66,17 @@ class FakeApi:
             live["spec"] = body["spec"]
         return clone(self.store(live))
 
-    def replace_template(self, body):
+    def scale(self, kind, metadata, replicas, manager):
+        self.writes.append((kind, "scale"))
+        live = self.objects[kind, metadata["name"]]
+        if live["spec"]["replicas"] != replicas:
+            live["spec"]["replicas"] = replicas
+            self.store(live)
+
+    def replace_template(self, body, stale):
         live = self.objects[body["kind"], body["metadata"]["name"]]
+        for key in stale:
+            del live["metadata"]["annotations"][key]
         live["spec"]["template"] = clone(body["spec"]["template"])
         live["metadata"]["generation"] += 1
         return clone(self.store(live))

@@ -297,3 +297,15 @@ def test_an_undo_costs_no_pod_of_a_deployment_that_was_once_restarted():
     sim.undo()
     sim.run(100)
     assert (uids(sim), sim.verdict[0]) == (before, "Ready")
+
+
+def test_an_undo_does_not_bring_back_autoscaling():
+    sim = serving(2)
+    sim.edit(limits={"maxNewTokens": 9})
+    sim.run(100)
+    first = sim.api.list("ReplicaSet")[0]
+    first["copied"][names.AUTOSCALING_KEY] = '{"maxReplicas": 4}'
+    sim.undo()
+    sim.run(60)
+    [deployment] = sim.api.list("Deployment")
+    assert names.AUTOSCALING_KEY not in deployment["metadata"]["annotations"]

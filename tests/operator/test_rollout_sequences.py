@@ -80,6 +80,7 @@ class Rollouts(RuleBasedStateMachine):
         in_zone = [each for each in ready if each["spec"]["nodeSelector"]["zone"] == zone]
         assert version_of(pod) != self.version + 1, "It ran the spec that is asked for."
         assert len(in_zone) >= self.room[zone], "There was room to start the new one first."
+        assert pod in in_zone, "Its room is no use."
         assert fault not in CHECKABLE, "A check would have refused the new one."
         self.floor = len(ready) - 1
 
@@ -131,11 +132,11 @@ class Rollouts(RuleBasedStateMachine):
             return
         try:
             if not sys.exception():
-                self._check_the_end()
+                self.check_the_end()
         finally:
             note(str(self.sim))
 
-    def _check_the_end(self):
+    def check_the_end(self):
         sim, (fault, zone) = self.sim, self.versions[self.version]
         self._wait(900, step=30)
         self._wait(LONG_ENOUGH, step=600)
@@ -185,3 +186,15 @@ def test_after_a_bad_edit_neither_another_nor_an_undo_nor_a_good_one_costs_the_p
     machine.edit(None, move=0, pause=60)
     machine.undo(pause=40)
     assert machine.sim.verdict[0] == "Ready"
+
+
+@pytest.mark.parametrize("fault", [None, *FAULTS])
+def test_an_old_pod_that_stays_on_other_hardware_outlives_later_edits(fault):
+    machine = type("Rollouts", (Rollouts,), {"kinds": {"a": "cpu", "b": "gpu"}})()
+    machine.start(a=2, b=1, replicas=2, seed=0, drain=10)
+    machine.edit(None, move=3, pause=200)
+    [stays] = [pod for pod in machine.sim.ready() if version_of(pod) == 1]
+    machine.edit(fault, move=0, pause=200)
+    machine.check_the_end()
+    assert stays in machine.sim.ready()
+    assert sorted(map(version_of, machine.sim.ready())) == [1, 2 if fault else 3]

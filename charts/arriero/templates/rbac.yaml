@@ -13,6 +13,10 @@
 - apiGroups: [apps]
   resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
+# To stop the old pod that is in a rollout's way, and not just the oldest.
+- apiGroups: [apps]
+  resources: [replicasets/scale]
+  verbs: [patch]
 - apiGroups: [apps]
   resources: [controllerrevisions]
   verbs: [list, watch, create, delete]

@@ -60,6 +60,12 @@ class Children:
         body["spec"] = {"replicas": deployment["spec"]["replicas"]}
         self._kube.apply(body, force=False, manager=f"{names.OPERATOR}-handover")
 
+    def shrink_replica_set(self, name: str, replicas: int) -> None:
+        """One of an old revision. In a rollout, its Deployment never grows it again."""
+        logger.info("Scaling ReplicaSet %s/%s to %d.", self._owner["namespace"], name, replicas)
+        metadata = {"namespace": self._owner["namespace"], "name": name}
+        self._kube.scale("ReplicaSet", metadata, replicas, names.OPERATOR)
+
     def remove(self, kind: str, name: str) -> None:
         live = self._state.get(kind, (self._owner["namespace"], name))
         if live and drift.is_owned(live, self._owner):
@@ -103,7 +109,10 @@ class Children:
             # The mark of a restart does stay, as the pods that serve have it.
             stamp = applied["spec"]["template"]["metadata"]["annotations"].get(_RESTARTED_KEY)
             template = {"metadata": {"annotations": {_RESTARTED_KEY: stamp}}}
-            applied = self._kube.replace_template(merge(desired, {"spec": {"template": template}}))
+            # An undo brings back annotations too, and the gateway would obey this one.
+            extra = applied["metadata"]["annotations"].keys() - desired["metadata"]["annotations"]
+            restored = merge(desired, {"spec": {"template": template}})
+            applied = self._kube.replace_template(restored, extra & {names.AUTOSCALING_KEY})
         self._state.put(desired["kind"], applied)
         return applied
 

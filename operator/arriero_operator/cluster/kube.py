@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import urllib3
@@ -30,6 +30,7 @@ RESOURCES = {
     "PersistentVolumeClaim": ("", "v1", "persistentvolumeclaims"),
     "Pod": ("", "v1", "pods"),
     "PodDisruptionBudget": ("policy", "v1", "poddisruptionbudgets"),
+    "ReplicaSet": ("apps", "v1", "replicasets"),
     "Secret": ("", "v1", "secrets"),
     "Service": ("", "v1", "services"),
     "StatefulSet": ("apps", "v1", "statefulsets"),
@@ -85,9 +86,9 @@ class Kube:
                 yield event
 
     def scale(self, kind: str, metadata: Json, replicas: int, manager: str) -> None:
-        """A Deployment, or an InferenceService's groups. Fails with 409 if it has changed since."""
+        """Pods, or an InferenceService's groups. Fails with 409 if it has left a given version."""
         path = f"{_path(kind, metadata['namespace'])}/{metadata['name']}"
-        body: Json = {"metadata": {"resourceVersion": metadata["resourceVersion"]}}
+        body: Json = {"metadata": {"resourceVersion": metadata.get("resourceVersion", "")}}
         if kind == names.KIND:
             path, body["status"] = f"{path}/status", {names.WANTED_GROUPS: replicas}
         else:
@@ -121,13 +122,15 @@ class Kube:
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
         return self._request("PATCH", path, None, body, _MERGE_PATCH)
 
-    def replace_template(self, body: Json) -> Json:
-        """Unlike an apply, this drops the fields of a pod template that others own."""
+    def replace_template(self, body: Json, stale: Iterable[str] = ()) -> Json:
+        """Unlike an apply, this drops what others own of a template, and `stale` annotations."""
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
         steps = [
             {"op": "test", "path": "/metadata/uid", "value": body["metadata"]["uid"]},
             {"op": "replace", "path": "/spec/template", "value": body["spec"]["template"]},
         ]
+        pointers = (f"/metadata/annotations/{key.replace('/', '~1')}" for key in stale)
+        steps += [{"op": "remove", "path": pointer} for pointer in pointers]
         return self._request("PATCH", path, None, steps, "application/json-patch+json")
 
     def delete(self, kind: str, metadata: Json) -> None:
