@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import multiprocessing
 import random
 import re
@@ -21,14 +22,14 @@ from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.net.files import raise_file_limit
+from arriero.units import MIB
 from arriero_operator.placement.sizing import CONTEXTS, USUAL_CONTEXT
 from benchmarks import figures, servers
-from benchmarks.soak_clients import KINDS, Kind, Target
+from benchmarks.soak_clients import ANSWER_SECONDS, KINDS, Kind, Target
 from benchmarks.soak_limit import memory_limit
 from benchmarks.soak_probes import time_probes
 
 _HANG_UP_SHARE = 0.2
-_ANSWER_SECONDS = 120  # An ordinary request that takes longer has failed.
 _PROBE_SECONDS = 1
 _LEAST_PER_CLIENT_MINUTE = 1  # Ordinary requests that are served.
 _LEAST_SHARE_SERVED = 0.25  # Of ordinary tries. A refused client tries again each second.
@@ -41,6 +42,7 @@ _ORDINARY = "ordinary"
 @dataclass
 class Findings:
     endings: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    answers: list[float] = field(default_factory=list)
     megabytes: list[float] = field(default_factory=list)
     peak_megabytes: float = 0
     probes: dict[str, list[float]] = field(default_factory=dict)
@@ -58,7 +60,7 @@ async def one_request(http: httpx2.AsyncClient, seed: int, hangs_up: bool) -> st
     }
     try:
         # Short enough to strike requests that wait, that prefill and that decode.
-        async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else _ANSWER_SECONDS):
+        async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else ANSWER_SECONDS):
             reply = await http.post("/v1/chat/completions", json=body)
     except TimeoutError:
         return "hung up" if hangs_up else "no answer"
@@ -73,7 +75,10 @@ async def soak(server: servers.Running, target: Target, clients: int, seconds: f
 
     async def ordinary(http: httpx2.AsyncClient, hangs_up: bool) -> None:
         while time.monotonic() < deadline:
+            began = time.monotonic()
             ending = await one_request(http, next(seeds), hangs_up)
+            if ending == "200" and not hangs_up:
+                found.answers.append(time.monotonic() - began)
             found.endings["hanging up" if hangs_up else _ORDINARY][ending] += 1
             await asyncio.sleep(0 if ending in ("200", "hung up") else 1)  # As Retry-After says.
 
@@ -120,9 +125,9 @@ def report(found: Findings, limit: int) -> None:
         for name, endings in found.endings.items()
     ]
     print(figures.table(("Clients", "Endings"), rows))
-    for path, times in found.probes.items():
+    for path, times in (found.probes | {"Answers": found.answers or [math.inf]}).items():
         middle = statistics.median(times)
-        print(f"{path}: {len(times)} probes, median {middle:.3f} s, slowest {max(times):.3f} s")
+        print(f"{path}: {len(times)} timed, median {middle:.3f} s, slowest {max(times):.3f} s")
     print("Memory, MB:", " ".join(f"{value:.0f}" for value in found.megabytes))
     print(f"Peak {found.peak_megabytes:.0f} MB, of a computed need of {limit / 1e6:.0f} MB")
 
@@ -166,7 +171,8 @@ def main() -> None:
     facts = open_checkpoint(gguf, Cache()).facts
     context = min(USUAL_CONTEXT, facts.context_length)
     kv_tokens = memory.whole_granules(CONTEXTS * context)
-    limit = memory.needs_on(facts, "llamacpp", "cpu", 1, memory.DEFAULT_SLOTS).total(kv_tokens)
+    need = memory.needs_on(facts, "llamacpp", "cpu", 1, memory.DEFAULT_SLOTS).total(kv_tokens)
+    limit = math.ceil(need / MIB) * MIB  # A cgroup would round it down to whole pages.
     command = [
         *_USUAL_FILE_LIMIT,
         *(servers.ARRIERO, "serve", gguf, f"--grpc-port={grpc_port}"),

@@ -17,8 +17,10 @@ from arriero.net.connection import Deadlines
 
 CLOSED, LEFT = "closed", "left"  # By the server; by the client, when it had waited enough.
 
+ANSWER_SECONDS = 120  # A request for a few tokens that takes longer has failed.
+
 _CHAT = "/v1/chat/completions"
-_PATIENCE_SECONDS = 40
+_PATIENCE_SECONDS = 40  # For a refusal.
 _ESTABLISHED = 1  # A TCP state.
 
 
@@ -85,6 +87,10 @@ async def _send(
             await asyncio.wait([writer])
 
 
+async def _ask(target: Target, request: bytes) -> str:
+    return await _send(target, request, patience=ANSWER_SECONDS)
+
+
 async def _many(count: int, one: Callable[[], Awaitable[str]]) -> list[str]:
     return await asyncio.gather(*(one() for _ in range(count)))
 
@@ -148,16 +154,16 @@ async def unread_streams(target: Target) -> list[str]:
 
 async def burst(target: Target) -> list[str]:
     request = _post(_chat(max_tokens=1))
-    return await _many(1000, lambda: _send(target, request))
+    return await _many(1000, lambda: _ask(target, request))
 
 
 async def h2c(target: Target) -> list[str]:
     offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
-    return [await _send(target, _post(_chat(), *offer))]
+    return [await _ask(target, _post(_chat(), *offer))]
 
 
 async def gzipped(target: Target) -> list[str]:
-    return [await _send(target, _post(gzip.compress(_chat()), "Content-Encoding: gzip"))]
+    return [await _ask(target, _post(gzip.compress(_chat()), "Content-Encoding: gzip"))]
 
 
 async def gzip_bombs(target: Target) -> list[str]:
@@ -167,17 +173,17 @@ async def gzip_bombs(target: Target) -> list[str]:
 
 async def choices_of_a_long_prompt(target: Target) -> list[str]:
     text = story(target.chance, target.context_tokens * 3 // 4)
-    return [await _send(target, _post(_chat(text, n=256)))]
+    return [await _ask(target, _post(_chat(text, n=256)))]
 
 
 async def many_choices(target: Target) -> list[str]:
-    return [await _send(target, _post(_chat(n=128, max_tokens=16, ignore_eos=True)))]
+    return [await _ask(target, _post(_chat(n=128, max_tokens=16, ignore_eos=True)))]
 
 
 async def optional_properties(target: Target) -> list[str]:
     schema = {"type": "object", "properties": {f"p{n}": {"type": "integer"} for n in range(501)}}
     form = {"type": "json_schema", "json_schema": {"name": "wide", "schema": schema}}
-    return [await _send(target, _post(_chat(response_format=form, max_tokens=8)))]
+    return [await _ask(target, _post(_chat(response_format=form, max_tokens=8)))]
 
 
 async def tools(target: Target) -> list[str]:
@@ -189,7 +195,7 @@ async def tools(target: Target) -> list[str]:
         _chat(tools=offered, tool_choice="required", max_tokens=16),
         _chat(tools=offered, response_format=spaces, max_tokens=16),
     )
-    return [await _send(target, _post(body)) for body in bodies]
+    return [await _ask(target, _post(body)) for body in bodies]
 
 
 async def paused_sequence(target: Target) -> list[str]:
@@ -210,7 +216,8 @@ async def paused_sequence(target: Target) -> list[str]:
         except grpc.aio.AioRpcError as error:
             return [error.code().name]
         finally:
-            await call("ClearCache", b"")
+            with contextlib.suppress(grpc.aio.AioRpcError):  # Then KV stays held, which fails too.
+                await call("ClearCache", b"")
 
 
 # A client that is still sending when the server is at its cap may be closed for another.

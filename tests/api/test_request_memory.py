@@ -1,5 +1,6 @@
 """All requests together stay within a budget, which large and slow ones cannot take whole."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -11,6 +12,7 @@ import pytest
 from arriero.api import prompts
 from arriero.api.http import exchange
 from arriero.api.http.bodies import parse
+from arriero.api.lanes import Lane
 from arriero.api.openai import tools
 from arriero.api.openai.schema import ChatBody
 from arriero.net.footprint import footprint_of
@@ -171,3 +173,27 @@ def test_a_text_in_parts_has_the_ids_and_offsets_of_the_whole(server, monkeypatc
     text, vocabulary = unit * (12_000 // len(unit)), server.tokenizer.vocabulary
     assert server.service.encoder.encode(text, 1 << 20) == vocabulary.encode(text)
     assert server.service.encoder.offsets(text) == vocabulary.offsets(text)
+
+
+def test_a_grammar_counts_while_its_request_runs(serve):
+    server = serve(Gate(), settings={"request_memory": 8 << 20})
+    schema = {"type": "object", "properties": {f"p{n}": {} for n in range(600)}}
+    request = post({"prompt": "a", "response_format": {"type": "json", "schema": schema}})
+    with connect(server.port, request):
+        wait_until(lambda: server.engine.in_flight == 1)
+        assert ask(server.port, request).status == 429
+
+
+def test_the_refusal_of_a_client_that_has_left_is_not_logged(caplog):
+    async def leave_early():
+        lane, gate = Lane("test"), Gate(lambda _: 1 / 0)
+        waiter = asyncio.create_task(lane.run(lambda: gate([])))
+        await asyncio.to_thread(gate.reached.wait)
+        waiter.cancel()
+        await asyncio.wait([waiter])
+        gate.open.set()
+        assert await lane.run(lambda: 1) == 1
+
+    asyncio.run(leave_early())
+    gc.collect()
+    assert "never retrieved" not in caplog.text

@@ -96,6 +96,25 @@ def test_a_stream_of_short_prompts_leaves_a_long_one_half_of_each_step():
     assert long.done
 
 
+def test_tiny_prompts_do_not_starve_a_middling_one_behind_a_long_one():
+    stepper, starts = Stepper(slots=16), itertools.count(5000)
+    long, middling = stepper.add(prompt(100, 3000)), stepper.add(prompt(4000, 40))
+    for _ in range(25):
+        for _ in range(4):
+            stepper.add(prompt(next(starts), 4))
+        stepper.step()
+    assert (middling.done, long.done) == (True, False)
+
+
+def test_a_short_prompt_passes_many_long_ones_however_long_they_have_waited():
+    stepper = Stepper(slots=16, total_tokens=16384)
+    longs = [stepper.add(prompt(100 * n, 1000)) for n in range(1, 13)]
+    for number in range(8):
+        stepper.step(20)
+        assert first_token(stepper, prompt(7000 + number, 10)) <= 2
+    stepper.finish(*longs)
+
+
 def test_short_requests_pass_one_that_waits_for_room_but_not_for_ever():
     stepper, starts = Stepper(total_tokens=1000, sequence_tokens=1000), itertools.count(5000)
     stepper.add(prompt(100, 10), 40)

@@ -25,7 +25,10 @@ class Allowance:
         self._resize(self._footprint.peak)
 
     def cover_tokens(self, count: int) -> None:
-        self._resize(self.lease.size + _BYTES_PER_TOKEN * count)
+        self.cover(_BYTES_PER_TOKEN * count)
+
+    def cover(self, size: int) -> None:
+        self._resize(self.lease.size + size)
 
     def settle(self) -> None:
         """The body's bytes and the prompt's text are gone."""

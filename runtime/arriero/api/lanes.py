@@ -19,8 +19,14 @@ class Lane:
     async def run(self, work: Callable[[], T]) -> T:
         await self._turn.acquire()
         job = asyncio.get_running_loop().run_in_executor(self._thread, work)
-        job.add_done_callback(lambda _: self._turn.release())
+        job.add_done_callback(self._finished)
         try:
-            return await asyncio.shield(job)
+            await asyncio.wait([job])  # A client that leaves does not free the lane early.
+            return job.result()
         finally:
             del job  # An error's traceback would make a cycle, and keep the input.
+
+    def _finished(self, job: asyncio.Future[T]) -> None:
+        self._turn.release()
+        if not job.cancelled():
+            job.exception()  # Or asyncio logs the refusal of a client that has left.

@@ -102,6 +102,8 @@ class Service:
         """One for each of `count` sequences."""
         if grammar is None:
             return [None] * count
+        if allowance := current_allowance.get():
+            allowance.cover(grammar.memory_bytes(count))
 
         def compile_all() -> list[Matcher | None]:
             first = self._grammars.compile(grammar)

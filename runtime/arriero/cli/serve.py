@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import uvloop
 
 from arriero.api import listeners
+from arriero.cli.heap import settle_memory
 from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError
 
@@ -72,7 +72,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.request_memory,
         options.max_connections,
     )
-    _settle_memory()
+    settle_memory(small_buffers=service.engine.description.backend == "llamacpp")
     uvloop.run(_run(Server(service, settings), service, started, group))
     if group:
         hosts.leave(group)
@@ -94,14 +94,6 @@ def _start_loading(
     loading: concurrent.futures.Future[Service] = concurrent.futures.Future()
     threading.Thread(target=load, daemon=True).start()
     return loading
-
-
-def _settle_memory() -> None:
-    """Hands back what loading used, and spares later collections the objects that stay."""
-    gc.collect()
-    gc.freeze()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 async def _run(server: "Server", service: "Service", started: float, group: "Group | None") -> None:

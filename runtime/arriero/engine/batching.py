@@ -2,7 +2,7 @@
 
 Answers go first, so that a long prompt slows them but never stops them. Of the rest, the prompt
 that ranks first (lock-step, then by priority, then the oldest) is sure of half. The other half goes
-to the requests that have least left to compute.
+to the requests that have least left to compute, but for a share for the one passed over longest.
 """
 
 from collections import Counter
@@ -16,6 +16,8 @@ from arriero.engine.sequence import S, SequenceGroup
 
 Urgency = tuple[int, int]
 """A request's priority, and the prompt tokens that it has left. The lower goes first."""
+
+_MOST_SKIPPED_STEPS = 4
 
 
 @dataclass(slots=True)
@@ -65,13 +67,27 @@ class Step(Generic[S]):
             own = group.priority, left[group]
             return min(own, awaited.get(prompt[0], own))
 
-        oldest, slot = prompts[0]
-        kept_tokens = min(self._tokens // 2, len(oldest.tokens) - self._lengths[slot])
-        kept_outputs = min(self._outputs // 2, len(oldest.unscored) + 1)
-        for sequence, slot in sorted(prompts, key=urgency):
-            if sequence is oldest:
-                kept_tokens = kept_outputs = 0
-            self._add(sequence, slot, self._tokens - kept_tokens, self._outputs - kept_outputs)
+        kept = {prompts[0][0]: self._share(*prompts[0], 2)}
+        order = sorted(prompts, key=urgency)
+        # Or a flow of tiny prompts would starve all but the oldest.
+        peers = (prompt for prompt in order if prompt[0].group.priority <= urgency(order[0])[0])
+        late = max(peers, key=lambda prompt: prompt[0].group.skipped_steps, default=None)
+        if late and late[0].group.skipped_steps >= _MOST_SKIPPED_STEPS:
+            kept.setdefault(late[0], self._share(*late, 4))
+        for group in left:
+            group.skipped_steps += 1
+        for sequence, slot in order:
+            kept.pop(sequence, None)
+            tokens = self._tokens - sum(tokens for tokens, _ in kept.values())
+            outputs = self._outputs - sum(outputs for _, outputs in kept.values())
+            if tokens and outputs:
+                sequence.group.skipped_steps = 0
+                self._add(sequence, slot, tokens, outputs)
+
+    def _share(self, sequence: S, slot: int, parts: int) -> tuple[int, int]:
+        """The tokens and outputs that it can use of one part of what is left."""
+        tokens = min(self._tokens // parts, len(sequence.tokens) - self._lengths[slot])
+        return tokens, min(self._outputs // parts, len(sequence.unscored) + 1)
 
     def _add(self, sequence: S, slot: int, tokens: int, outputs: int) -> None:
         if not tokens or not outputs:

@@ -126,6 +126,11 @@ class Grammar:
                     f"{self.param} has {count} {what}; keep them within {most}.", self.param
                 )
 
+    def memory_bytes(self, matchers: int) -> int:
+        """About what they take, by measurement. Copies share most of it."""
+        size = 6000 * sum(map(_property_count, self.nodes)) + 40 * len(self.source)
+        return 100_000 + size + (matchers - 1) * size // 32
+
     @property
     def nodes(self) -> list[dict[str, Any]]:
         """Every object in its schemas."""

@@ -26,6 +26,8 @@ class SequenceGroup(Generic[S]):
         self.waiting: deque[S] = deque()
         self.passed_tokens = 0
         """The room of the requests that have overtaken it since it last had a turn."""
+        self.skipped_steps = 0
+        """In a row, that computed others' prompts and none of its own."""
 
     def turn(self) -> tuple[bool, int, int, int]:
         """Its place in the queue."""
