@@ -30,7 +30,7 @@ def settle_memory(small_buffers: bool) -> None:
 
 
 def _keep_trimming(libc: ctypes.CDLL) -> None:
-    """Uploads grow by small pieces, and leave holes that no large block can use."""
+    """Small blocks leave holes in their thread's heap, which no other thread can use."""
     while True:
         time.sleep(_TRIM_SECONDS)
         libc.malloc_trim(0)

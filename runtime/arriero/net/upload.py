@@ -1,6 +1,7 @@
 """Reads a request's body within its size limit, its deadline and the memory that is free."""
 
 import asyncio
+import mmap
 import zlib
 from collections.abc import AsyncIterator, Mapping
 
@@ -28,12 +29,12 @@ async def read_body(
     too_large = f"The body is over {limit} bytes; send less."
     if int(headers.get("content-length", "").lstrip("0") or 0) > limit:
         raise RefusalError(413, too_large)
-    body, received, revoked = bytearray(), 0, False
+    # It takes memory only as it fills. Many growing bytearrays take twice their size, in holes.
+    body = mmap.mmap(-1, max(1, min(limit, lease.budget.size)))
+    received = size = 0
 
     def revoke() -> None:
-        nonlocal revoked
-        revoked = True
-        body.clear()
+        body.close()
         if not deadline.expired():
             deadline.reschedule(0)
 
@@ -41,22 +42,24 @@ async def read_body(
         async with asyncio.timeout(seconds) as deadline:
             with lease.budget.uploading(lease, revoke):
                 async for piece in pieces:
-                    received += len(piece)
-                    body += inflater.push(piece, limit + 1 - len(body)) if inflater else piece
-                    if max(received, len(body)) > limit:
+                    plain = inflater.push(piece, limit + 1 - size) if inflater else piece
+                    received, size = received + len(piece), size + len(plain)
+                    if max(received, size) > limit:
                         raise RefusalError(413, too_large)
-                    if revoked or not lease.resize(len(body)):
+                    if body.closed or not lease.resize(size):
                         raise no_room()
-        if revoked:
+                    body.write(plain)
+                    del plain  # It may be a whole body, and the next piece may be long in coming.
+        if body.closed:
             raise no_room()
         if inflater and not inflater.complete:
             raise _badly_encoded()
-        return bytes(body)
+        return body[:size]
     except TimeoutError:
         late = RefusalError(408, f"The body did not arrive within {seconds:g} s.")
-        raise (no_room() if revoked else late) from None
+        raise (no_room() if body.closed else late) from None
     finally:
-        body.clear()  # An error's traceback would keep it.
+        body.close()
 
 
 def _badly_encoded() -> RefusalError:
