@@ -176,7 +176,7 @@ def test_a_rollout_stops_the_pod_in_its_way_and_not_an_older_one_elsewhere(ns, p
 
     ns.apply_inspected("llm", llama(replicas=2, **on("l4")), FACTS_8B)
     pools.wait_for("llm", "l4", "l4")
-    for pod in pools.pods("llm"):
+    for pod in (first := pools.pods("llm")):
         pools.report(pod, ready=True)
     ns.wait_for("llm", "Ready", "Serving")
     ns.edit("llm", on("h100"))
@@ -185,6 +185,7 @@ def test_a_rollout_stops_the_pod_in_its_way_and_not_an_older_one_elsewhere(ns, p
     pools.report(in_the_way, ready=True)
     pools.wait_for("llm", "l4", "h100", None)
     [stays] = bound_to("l4")
+    pools.finish(next(pod for pod in first if pod["metadata"]["uid"] != stays["metadata"]["uid"]))
 
     ns.edit("llm", {"limits": {"maxNewTokens": 5}})
     pools.wait_for("llm", "l4", None, None)
