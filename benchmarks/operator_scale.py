@@ -73,7 +73,7 @@ def operator(namespace: str) -> Iterator[Running]:
         subprocess.Popen([program, *flags], stderr=log) as process,
     ):
         try:
-            yield Running(f"http://{_ADDRESS}", process.pid, 0, process, log)
+            yield Running(f"http://{_ADDRESS}", 0, process, log)
         finally:
             process.terminate()
 

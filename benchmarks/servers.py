@@ -37,10 +37,13 @@ def arriero_command(gguf: str) -> list[str]:
 @dataclass(frozen=True)
 class Running:
     url: str
-    pid: int
     start_seconds: float
     process: subprocess.Popen[bytes]
     log: IO[str]
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
 
     def megabytes(self, field: str) -> float:
         """`field` is VmRSS for now, or VmHWM for the peak. Mapped weights count."""
@@ -66,7 +69,7 @@ def running(command: Sequence[str]) -> Iterator[Running]:
                         log.seek(0)
                         sys.exit(f"{command[0]} did not start:\n{log.read()}")
                     time.sleep(0.03)
-                yield Running(url, process.pid, time.monotonic() - started, process, log)
+                yield Running(url, time.monotonic() - started, process, log)
             finally:
                 process.terminate()
 

@@ -100,11 +100,7 @@ def _within_file_limit(settings: Settings) -> tuple[Settings, int]:
     files, wanted = raise_file_limit(), settings.max_concurrent_requests
     caps = caps_within(files // 2, _OWN_FILES, wanted, settings.max_connections)
     if caps.requests < wanted:
-        logger.warning(
-            "Only %d requests may be in flight, as connections are capped at %d; raise "
-            "--max-connections, or the limit of %d open files.",
-            *(caps.requests, caps.connections, files),
-        )
+        logger.warning(caps.shortfall_warning(files))
     return dataclasses.replace(settings, max_concurrent_requests=caps.requests), caps.connections
 
 

@@ -95,8 +95,7 @@ def converge_groups(
     wanted = {group.name: _slices_of(group) for group in changes.kept}
     # A name is used again only when its last pod has gone, so no host meets one of another group.
     taken = existing | set(map(pod_state.group_of, gone))
-    unused = (names.group_name(owner["name"], number) for number in itertools.count())
-    for name in itertools.islice((name for name in unused if name not in taken), changes.new):
+    for name in itertools.islice(names.unused_group_names(owner["name"], taken), changes.new):
         wanted[name] = _slices_among(scheduling, pool, list(beside.places))
     children.apply([render_group(owner, n, template, pool, each) for n, each in wanted.items()])
 

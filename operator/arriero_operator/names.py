@@ -1,8 +1,10 @@
 """The names that tie an InferenceService to its objects."""
 
 import hashlib
+import itertools
 import json
 import re
+from collections.abc import Container, Iterator
 from typing import Any
 
 # A Kubernetes object, or a part of one, as the API server sends it.
@@ -85,3 +87,8 @@ def leader_labels(name: str, hosts: int) -> dict[str, str]:
 
 def pod_selector(name: str, hosts: int) -> str:
     return ",".join(f"{key}={value}" for key, value in sorted(leader_labels(name, hosts).items()))
+
+
+def unused_group_names(name: str, taken: Container[object]) -> Iterator[str]:
+    numbered = (group_name(name, number) for number in itertools.count())
+    return (each for each in numbered if each not in taken)

@@ -1,6 +1,5 @@
 """Places one spec and brings its objects about: a Deployment or groups, and their companions."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -116,8 +115,7 @@ class Workload:
             spec, records = scheduling.demand.spec, (self.model, self.placement)
             body = render_deployment(owner, spec, self.template, SURGE, records, scheduling.config)
         else:
-            numbered = (names.group_name(owner["name"], number) for number in itertools.count())
-            name = next(name for name in numbered if name not in groups)
+            name = next(names.unused_group_names(owner["name"], groups))
             body = render_group(owner, name, self.template, self.pool, [])
         try:
             children.rehearse([*companions, body])
@@ -154,7 +152,7 @@ class Workload:
         agreed = live and begun and stops_first(strategy_of(live)) and not self.is_held
         if stops_first(strategy) and not agreed and not may_stop():
             strategy = SURGE
-        if stops_first(strategy) and not agreed and (name := self._only_one_in_the_way()):
+        if stops_first(strategy) and not agreed and (name := self._replica_set_to_shrink()):
             strategy = SURGE
             if begun:
                 own = [p for p in servers if pods.replica_set_of(p) == name and pods.is_serving(p)]
@@ -172,8 +170,8 @@ class Workload:
             self.recheck_seconds = _STUCK_SECONDS
         return applied
 
-    def _only_one_in_the_way(self) -> str | None:
-        """The ReplicaSet to take a pod from, if others' pods should stay.
+    def _replica_set_to_shrink(self) -> str | None:
+        """An old one whose pods hold room that the new pods need, if another's do not.
 
         The Deployment controller would stop the oldest, which may be on other hardware.
         """

@@ -86,7 +86,10 @@ class Kube:
                 yield event
 
     def scale(self, kind: str, metadata: Json, replicas: int, manager: str) -> None:
-        """Pods, or an InferenceService's groups. Fails with 409 if it has left a given version."""
+        """Sets the replicas of a Deployment or a ReplicaSet, or an InferenceService's groups.
+
+        If `metadata` has a resourceVersion, this fails with 409 when the object has changed since.
+        """
         path = f"{_path(kind, metadata['namespace'])}/{metadata['name']}"
         body: Json = {"metadata": {"resourceVersion": metadata.get("resourceVersion", "")}}
         if kind == names.KIND:

@@ -33,7 +33,7 @@ class Metrics:
         """The server puts its own here."""
         for name, about, value in (
             ("arriero_request_memory_bytes", "Held by HTTP requests", lambda: self.budget.used),
-            ("arriero_request_memory_limit_bytes", "The most of it", lambda: self.budget.size),
+            ("arriero_request_memory_limit_bytes", "Budget for requests", lambda: self.budget.size),
         ):
             prometheus.Gauge(name, about, registry=registry).set_function(value)
         self._tgi_counters: list[bytes] = []

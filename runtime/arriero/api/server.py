@@ -100,11 +100,7 @@ class Server:
             raise cannot_listen(host, port, "--port", error) from error
         caps, deadlines = self._caps, settings.deadlines
         if caps.requests < self._service.limits.max_concurrent_requests:
-            log.warning(
-                "Only %d requests may be in flight, as connections are capped at %d; raise "
-                "--max-connections, or the limit of %d open files.",
-                *(caps.requests, caps.connections, self._files),
-            )
+            log.warning(caps.shortfall_warning(self._files))
         limits = BodyLimits(settings.payload_limit, deadlines.body_seconds, self._budget)
         app = create_app(self._service, self._occupancy, limits, settings.cors_origins)
         async with serving(app, settings.http, caps.connections, deadlines):

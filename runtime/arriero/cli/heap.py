@@ -14,7 +14,8 @@ _TRIM_SECONDS = 0.5
 def settle_memory(small_buffers: bool) -> None:
     """Hands back what loading used, and spares later collections the objects that stay.
 
-    `small_buffers` is whether steps allocate little, so that large blocks may be slow to get.
+    With `small_buffers`, freed memory goes on returning to the kernel. That slows large
+    allocations, so it suits only a backend whose steps make none.
     """
     gc.collect()
     gc.freeze()

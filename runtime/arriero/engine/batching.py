@@ -2,7 +2,8 @@
 
 Answers go first, so that a long prompt slows them but never stops them. Of the rest, the prompt
 that ranks first (lock-step, then by priority, then the oldest) is sure of half. The other half goes
-to the requests that have least left to compute, but for a share for the one passed over longest.
+to the requests that have least left to compute. So that none starves, a quarter is first set aside
+for the one that has been skipped longest.
 """
 
 from collections import Counter
@@ -69,8 +70,8 @@ class Step(Generic[S]):
 
         kept = {prompts[0][0]: self._share(*prompts[0], 2)}
         order = sorted(prompts, key=urgency)
-        # Or a flow of tiny prompts would starve all but the oldest.
-        peers = (prompt for prompt in order if prompt[0].group.priority <= urgency(order[0])[0])
+        top_priority, _ = urgency(order[0])
+        peers = (prompt for prompt in order if prompt[0].group.priority <= top_priority)
         late = max(peers, key=lambda prompt: prompt[0].group.skipped_steps, default=None)
         if late and late[0].group.skipped_steps >= _MOST_SKIPPED_STEPS:
             kept.setdefault(late[0], self._share(*late, 4))

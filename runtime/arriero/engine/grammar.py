@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 import llguidance
@@ -131,7 +132,7 @@ class Grammar:
         size = 6000 * sum(map(_property_count, self.nodes)) + 40 * len(self.source)
         return 100_000 + size + (matchers - 1) * size // 32
 
-    @property
+    @cached_property
     def nodes(self) -> list[dict[str, Any]]:
         """Every object in its schemas."""
         levels = _levels(list(self.schemas))

@@ -16,6 +16,13 @@ class Caps:
     requests: int
     """Below `connections`, so that there is always one to close for a probe."""
 
+    def shortfall_warning(self, files: int) -> str:
+        """For when `requests` is fewer than was asked for."""
+        return (
+            f"Only {self.requests} requests may be in flight, as connections are capped at "
+            f"{self.connections}; raise --max-connections, or the limit of {files} open files."
+        )
+
 
 def raise_file_limit() -> int:
     """Returns the soft limit that is then in force."""
