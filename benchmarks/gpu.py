@@ -13,13 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from arriero.backends import hardware, host
-from arriero.backends.loading import Sizes
-from arriero.backends.torch.start import start_torch
+from arriero.backends.loading import RequestedLimits
+from arriero.backends.torch.devices.start import start_torch
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request, Update
 from arriero.errors import ArrieroError
-from arriero.model.facts import ModelFacts
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
+from arriero.planning.facts import ModelFacts
 
 LLAMA31_8B = {"layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 LLAMA31_8B |= {"heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -119,7 +119,9 @@ def main() -> None:
 
     theirs = [n * length / seconds(lambda n=n: generate(n)) for n in (1, many)]  # type: ignore[misc]
     device.free_memory()  # Hands back what that left cached.
-    backend = loader.serve(model, facts, device, Sizes(context_tokens=2 * length), available)
+    backend = loader.serve(
+        model, facts, device, RequestedLimits(context_tokens=2 * length), available
+    )
     text = Tokenizer(
         Letters(), size=facts.vocab_size, bos_id=None, adds_bos=False, eos_id=None, end_ids=()
     )

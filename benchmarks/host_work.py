@@ -11,11 +11,11 @@ import time
 from typing import Any
 
 from arriero.backends.jax.devices import start_jax
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request, Update
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import open_checkpoint, text_of
+from arriero.model.checkpoint import load_tokenizer, open_checkpoint
 from benchmarks.peer import CACHE
 from benchmarks.servers import DEFAULT_MODEL
 
@@ -47,10 +47,10 @@ async def main() -> None:
     cache = Cache(CACHE / "tests")
     checkpoint = open_checkpoint(DEFAULT_MODEL, cache)
     tuning = loader.Tuning(64, least_bucket=BATCH, bucket_growth=64, stacked=False, run_ahead=False)
-    sizes = Sizes(slots=BATCH, step_tokens=BATCH)
+    sizes = RequestedLimits(slots=BATCH, step_tokens=BATCH)
     backend: Any = loader.load(checkpoint, cache, "cpu", devices, sizes, "F32", tuning)
     backend._runner = runner = TimedRunner(backend._runner)
-    tokenizer, _ = text_of(checkpoint, lambda: NotImplemented)
+    tokenizer, _ = load_tokenizer(checkpoint, lambda: NotImplemented)
     engine = Engine(backend, tokenizer)
 
     # The thread's own processor time leaves out the waiting, and the device's threads.

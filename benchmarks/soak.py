@@ -18,10 +18,10 @@ from dataclasses import dataclass, field
 import httpx2
 
 from arriero.client.workloads import story
-from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.net.files import raise_file_limit
+from arriero.planning import memory
 from arriero.units import MIB
 from arriero_operator.placement.sizing import CONTEXTS, USUAL_CONTEXT
 from benchmarks import figures, servers

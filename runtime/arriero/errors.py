@@ -1,19 +1,58 @@
-"""Errors that are shown to users as they are: one sentence, with the cause and the remedy."""
+"""Errors for users: one sentence with the cause and the remedy, and a typed reason for programs.
+
+A message refers to a setting with `Setting`, never by its flag. The command line then words it as
+a flag, and the operator as a field of the InferenceService.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Reason(StrEnum):
+    """Why a model cannot be served. The values appear in an InferenceService's status."""
+
+    MODEL_UNUSABLE = "ModelUnusable"
+    MODEL_NOT_FOUND = "ModelNotFound"
+    REVISION_NOT_FOUND = "RevisionNotFound"
+    TOKEN_REQUIRED = "TokenRequired"
+    TOKEN_REJECTED = "TokenRejected"
+    ACCESS_DENIED = "AccessDenied"
+    SOURCE_UNREACHABLE = "SourceUnreachable"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An option of `arriero serve` (max_total_tokens), or an environment variable (HF_TOKEN)."""
+
+    name: str
+    value: str | None = None
+    """Set when the message suggests a value, as in "pass --device cpu"."""
+
+    def as_flag(self) -> str:
+        name = self.name if self.name.isupper() else f"--{self.name.replace('_', '-')}"
+        return name if self.value is None else f"{name} {self.value}"
+
+
+Part = str | Setting
 
 
 class ArrieroError(Exception):
-    """Anything else that reaches a user is a bug, and keeps its traceback."""
+    """Anything else that reaches a user is a bug, and keeps its traceback.
 
-    reason = "ModelUnusable"
-    """One word for programs, which the operator puts in a resource's status."""
+    The message is the `parts`, joined: `OptionError("Lower ", Setting("max_batch_size"), ".")`.
+    """
+
+    def __init__(self, *parts: Part, reason: Reason = Reason.MODEL_UNUSABLE) -> None:
+        super().__init__(*parts)
+        self.parts = parts
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return "".join(part if isinstance(part, str) else part.as_flag() for part in self.parts)
 
 
 class ModelError(ArrieroError):
     """The model cannot be found, read or run."""
-
-    def __init__(self, message: str, reason: str = ArrieroError.reason) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 class OptionError(ArrieroError):

@@ -9,7 +9,7 @@ from arriero.backends.llamacpp import backend as module
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.batching import split_step
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from tests.support.checkpoints import TOKENS, make_tiny
@@ -29,7 +29,7 @@ def test_answers_get_a_call_of_their_own_only_if_they_are_long(cells, calls):
 
 
 def test_results_come_in_the_order_of_the_chunks(tmp_path, monkeypatch):
-    cache, sizes = Cache(tmp_path / "cache"), Sizes(256, pool_tokens=512, slots=4)
+    cache, sizes = Cache(tmp_path / "cache"), RequestedLimits(256, pool_tokens=512, slots=4)
     checkpoint = open_checkpoint(str(make_tiny(tmp_path / "model")), cache)
     backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F32").backend
     chunks = [

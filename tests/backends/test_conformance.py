@@ -8,7 +8,7 @@ import pytest
 from arriero.backends.contract import Capacity, Chunk, Sampling
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.backends.scripted import ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
@@ -27,7 +27,7 @@ STORY = (
 
 @pytest.fixture(scope="module", params=[TORCH] if ON_XLA else [*OTHERS, TORCH])
 def loaded(request, smollm, cache_dir):
-    sizes = Sizes(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
+    sizes = RequestedLimits(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
     if request.param == "llamacpp":
         cache = Cache(cache_dir)
         checkpoint = open_checkpoint(str(smollm), cache)

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged import backend
-from arriero.backends.paged.draws import draw_packing, lay_out_draws, mask_bytes
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.pages import Pages
+from arriero.backends.paged.sampling_metadata import draw_packing, lay_out_draws, mask_bytes
 from arriero.backends.sampler import finish_chunk
 from tests.support.jax_backend import devices
 from tests.support.torch_backend import ON_XLA, TORCH, device

@@ -8,10 +8,10 @@ from arriero.backends import hardware, host
 from arriero.backends.hardware import Accelerator
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.backends.selection import select_backend
 from arriero.errors import OptionError
-from arriero.model.memory import default_backend
+from arriero.planning.memory import default_backend
 from tests.support.llamas import FACTS_Q4
 
 GIB = 1 << 30
@@ -150,6 +150,6 @@ def test_a_gguf_gets_as_many_layers_on_the_gpu_as_fit(free, layers, monkeypatch)
     monkeypatch.setattr(loader.library, "free_gpu_memory", lambda: [free])
     monkeypatch.setattr(host, "available_memory", lambda: 16 * GIB)
     settings = LlamaCppSettings(1, 1, use_gpu=True)
-    assert loader.offloading_what_fits(FACTS_Q4, settings, Sizes()).n_gpu_layers == layers
+    assert loader.offloading_what_fits(FACTS_Q4, settings, RequestedLimits()).n_gpu_layers == layers
     told = LlamaCppSettings(1, 1, use_gpu=True, n_gpu_layers=32)
-    assert loader.offloading_what_fits(FACTS_Q4, told, Sizes()) == told
+    assert loader.offloading_what_fits(FACTS_Q4, told, RequestedLimits()) == told

@@ -7,7 +7,7 @@ import pytest
 from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.engine.prefixes import Key
 from arriero.engine.slots import Slots
 from arriero.model.cache import Cache
@@ -47,7 +47,7 @@ def test_half_of_an_evicted_prefix(settings, window, tmp_path):
     path = as_gemma3(path, tmp_path / "g.gguf") if window else path
     cache, settings = Cache(tmp_path / "cache"), LlamaCppSettings(1, 1, **settings)
     checkpoint = open_checkpoint(str(path), cache)
-    backend = loader.load(checkpoint, cache, settings, Sizes(256, slots=1)).backend
+    backend = loader.load(checkpoint, cache, settings, RequestedLimits(256, slots=1)).backend
     slots = Slots(backend)
 
     def answer(tokens):

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from arriero.backends.contract import Capacity, Sampling
-from arriero.backends.paged.draws import Row, advance_draws, lay_out_draws
 from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
 from arriero.backends.paged.pages import Pages
+from arriero.backends.paged.sampling_metadata import Row, advance_draws, lay_out_draws
 from arriero.engine.request import Request
 from tests.engine.test_host_cache import conversations
 from tests.engine.test_scheduling import _requests, computed, ids, prompt, repetitive

@@ -13,7 +13,7 @@ from jax.experimental import topologies
 from jax.sharding import Mesh
 
 from arriero.backends.jax import programs
-from arriero.backends.jax.plan import AXIS
+from arriero.backends.jax.model_spec import AXIS
 from arriero.model.cache import write_atomically
 from tests.jax_backend.tpu_cases import Case
 from tests.support.jax_backend import PROGRAMS
@@ -23,12 +23,12 @@ def main(fields, program, bucket):
     case = Case(**fields)
     topology = f"{case.generation}:{case.topology}"
     devices = topologies.get_topology_desc(platform="tpu", topology_name=topology).devices
-    plan = case.plan(Mesh(np.array(devices[: case.chips]), (AXIS,)))
-    shapes = plan.shapes
+    spec = case.spec(Mesh(np.array(devices[: case.chips]), (AXIS,)))
+    shapes = spec.shapes
     if program == "sample":
-        lowered = programs.lower_sample(plan, shapes.output_buckets[bucket])
+        lowered = programs.lower_sample(spec, shapes.output_buckets[bucket])
     else:
-        lowered = programs.lower_forward(plan, shapes.token_buckets[bucket])
+        lowered = programs.lower_forward(spec, shapes.token_buckets[bucket])
     print(json.dumps(compile_once(lowered, topology) | {"kv_tokens": shapes.capacity.total_tokens}))
 
 

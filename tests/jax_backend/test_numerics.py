@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from tests.support.checkpoints import (
@@ -79,7 +79,7 @@ def test_600_tokens_past_the_original_context_need_the_scaling(tmp_path):
     scaling = LLAMA3 | {"original_max_position_embeddings": 256}
     folder = make_tiny(tmp_path / "scaled", rope_scaling=scaling, max_position_embeddings=2048)
     plain = copy_with(folder, tmp_path / "plain", drop=["rope_parameters"])
-    expected, sizes = Oracle(folder).logprobs(TOKENS * 3), Sizes(640, 0, 640, 4, 64)
+    expected, sizes = Oracle(folder).logprobs(TOKENS * 3), RequestedLimits(640, 0, 640, 4, 64)
     right, wrong = (scores(load_jax(each, sizes=sizes), TOKENS * 3)[0] for each in (folder, plain))
     assert worst(right, expected) < 1e-3
     assert worst(wrong, expected) > 0.1

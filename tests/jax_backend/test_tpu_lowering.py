@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from arriero.model import memory
+from arriero.planning import memory
 from tests.jax_backend.tpu_cases import CASES, ODD_HEADS
 from tests.support.jax_backend import devices
 
@@ -51,14 +51,14 @@ def lower(case, program="forward", bucket=-1):
     from jax.sharding import AbstractDevice, AbstractMesh
 
     from arriero.backends.jax import programs
-    from arriero.backends.jax.plan import AXIS
+    from arriero.backends.jax.model_spec import AXIS
 
     chip = AbstractDevice(DEVICE_KINDS[case.generation], num_cores=1, platform="tpu")
-    plan = case.plan(AbstractMesh((case.chips,), (AXIS,), abstract_device=chip))
+    spec = case.spec(AbstractMesh((case.chips,), (AXIS,), abstract_device=chip))
     if program == "sample":
-        lowered = programs.lower_sample(plan, plan.shapes.output_buckets[bucket])
+        lowered = programs.lower_sample(spec, spec.shapes.output_buckets[bucket])
     else:
-        lowered = programs.lower_forward(plan, plan.shapes.token_buckets[bucket])
+        lowered = programs.lower_forward(spec, spec.shapes.token_buckets[bucket])
     text = lowered.as_text()
     assert f"mhlo.num_partitions = {case.chips} " in text
     signature = re.search(r"public @main\((.*)\) ->", text)[1]

@@ -6,10 +6,10 @@ test_tpu_lowering.py lowers these steps, and test_tpu_compiler.py compiles the s
 from dataclasses import dataclass
 from functools import cached_property
 
-from arriero.backends.loading import Sizes
-from arriero.model import memory
-from arriero.model.config import parse_config
-from arriero.model.rope import RopeOverride
+from arriero.backends.loading import RequestedLimits
+from arriero.model.architectures.llama_config import parse_config
+from arriero.model.architectures.rope import RopeOverride
+from arriero.planning import memory
 from tests.operator.world import World
 from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, LLAMA31_405B, facts_of
 from tests.support.nodes import tpu, tpu_slice
@@ -44,17 +44,17 @@ class Case:
         """The operator's estimate, for each chip."""
         return memory.needs_on(self.facts, "jax", "tpu", self.chips, memory.DEFAULT_SLOTS)
 
-    def plan(self, mesh):
+    def spec(self, mesh):
         from arriero.backends.jax import loader
 
         pool = self.placement.pool
-        return loader.make_plan(
+        return loader.make_spec(
             parse_config(self.config, RopeOverride()),
             self.facts,
             "tpu",
             mesh,
             int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE),
-            Sizes(context_tokens=self.placement.context_tokens),
+            RequestedLimits(context_tokens=self.placement.context_tokens),
             loader.TUNING["tpu"],
             spans_hosts=pool.hosts > 1,
         )

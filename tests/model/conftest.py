@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import constants
 
 from arriero.model.cache import Cache
-from arriero.model.files import retry
+from arriero.model.sources import retry
 from tests.support.checkpoints import make_tiny, to_gguf
 from tests.support.hub_stub import HubStub
 

@@ -7,9 +7,9 @@ import torch
 
 from arriero.backends.llamacpp.settings import WEIGHT_TYPES
 from arriero.errors import ModelError, OptionError
+from arriero.model.architectures.rope import RopeOverride
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.convert import tensors
-from arriero.model.rope import RopeOverride
+from arriero.model.conversion import tensors
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,

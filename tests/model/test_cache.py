@@ -4,10 +4,10 @@ import pytest
 
 from arriero.backends.llamacpp import conversion
 from arriero.errors import ModelError
+from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache, exclusive
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.files.url import UrlFiles
-from arriero.model.rope import RopeOverride
+from arriero.model.sources.url import UrlFiles
 from tests.support.checkpoints import (
     copy_with,
     distance,

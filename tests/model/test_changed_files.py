@@ -10,10 +10,10 @@ import pytest
 
 from arriero.backends import mapped
 from arriero.backends.llamacpp import conversion
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.weight_files import WeightFile
+from arriero.model.sources.weight_files import WeightFile
 from tests.support.checkpoints import rewrite_gguf, token_logprobs
 from tests.support.process import Serving
 
@@ -139,4 +139,6 @@ def test_jax_refuses_weights_of_two_files(tiny, tmp_path, models, monkeypatch):
     monkeypatch.setattr(loader, "_keep_programs_in", lambda _: None)
     checkpoint, devices = open_checkpoint(str(folder), models), start_jax("cpu")[:1]
     with pytest.raises(ModelError, match="replaced while it was being loaded"):
-        loader.load(checkpoint, models, "cpu", devices, Sizes(slots=1, pool_tokens=256), "F32")
+        loader.load(
+            checkpoint, models, "cpu", devices, RequestedLimits(slots=1, pool_tokens=256), "F32"
+        )

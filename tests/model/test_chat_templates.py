@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from arriero.errors import ChatTemplateError
-from arriero.model.text.chat_template import ChatTemplate
+from arriero.model.tokenizer.chat_template import ChatTemplate
 from tests.support.checkpoints import copy_with, edit_json, running, to_gguf
 from tests.support.scripted import text_tools
 

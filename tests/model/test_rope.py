@@ -6,8 +6,8 @@ import gguf
 import pytest
 
 from arriero.errors import ModelError, OptionError
+from arriero.model.architectures.rope import Rope, RopeOverride
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.rope import Rope, RopeOverride
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from arriero.backends import host
 from arriero.errors import OptionError
-from arriero.model.memory import KvPlan, MemoryNeeds, plan_kv
+from arriero.planning.memory import KvPlan, MemoryNeeds, plan_kv
 from arriero.units import GIB, MIB
 from tests.support.checkpoints import copy_with, running
 from tests.support.process import refusal

@@ -7,7 +7,7 @@ import pytest
 
 from arriero.errors import ModelError, OptionError
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.gguf_names import choose_gguf
+from arriero.model.formats.gguf_names import choose_gguf
 from tests.support.checkpoints import distance, make_tiny, rewrite_gguf, to_gguf, token_logprobs
 from tests.support.hub_stub import COMMIT, HubStub
 from tests.support.process import Serving, refusal

@@ -16,7 +16,7 @@ from arriero.backends.llamacpp.model import Model
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.text.gguf_tokenizer import tokenizer_from_gguf
+from arriero.model.tokenizer.gguf_tokenizer import tokenizer_from_gguf
 from tests.support.checkpoints import (
     CORPUS,
     ONE_THREAD,

@@ -14,7 +14,7 @@ import tokenizers
 from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import conversion, loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 
@@ -149,7 +149,9 @@ def rewrite_gguf(source, path, changes=None, parts=1):
 @contextlib.contextmanager
 def running(model, cache, weight_type=None, rope=None, settings=ONE_THREAD, **sizes):
     checkpoint = open_checkpoint(str(model), cache, rope=rope)
-    loaded = loader.load(checkpoint, cache, settings, Sizes(slots=2, **sizes), weight_type)
+    loaded = loader.load(
+        checkpoint, cache, settings, RequestedLimits(slots=2, **sizes), weight_type
+    )
     try:
         yield loaded
     finally:

@@ -6,13 +6,13 @@ from functools import cache
 from pathlib import Path
 
 from arriero.backends.jax.devices import start_jax
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 
 # Compiled programs are kept between runs. Their keys cover the code and the processor.
 PROGRAMS = Path(os.environ.get("ARRIERO_DEV_CACHE") or Path.home() / ".cache/arriero-dev", "tests")
-SMALL = Sizes(context_tokens=256, pool_tokens=512, slots=4, step_tokens=64)
+SMALL = RequestedLimits(context_tokens=256, pool_tokens=512, slots=4, step_tokens=64)
 
 
 @cache

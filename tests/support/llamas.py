@@ -7,10 +7,10 @@ import os
 import gguf
 import numpy as np
 
-from arriero.model.config import parse_config
-from arriero.model.convert.tensors import gguf_name
-from arriero.model.facts import ModelFacts
-from arriero.model.rope import RopeOverride
+from arriero.model.architectures.llama_config import parse_config
+from arriero.model.architectures.rope import RopeOverride
+from arriero.model.conversion.tensors import gguf_name
+from arriero.planning.facts import ModelFacts
 
 LLAMA31_8B = {
     "model_type": "llama",

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from arriero.backends.paged.draws import INTEGERS, draw_packing
 from arriero.backends.paged.layout import step_packing
+from arriero.backends.paged.sampling_metadata import INTEGERS, draw_packing
 
 
 class ScriptedRunner:

@@ -14,14 +14,14 @@ import openai
 import uvloop
 
 from arriero.api import listeners
+from arriero.api.served_model import Limits, ServedModel
 from arriero.api.server import Server, ServerSettings
-from arriero.api.service import Limits, Service
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.engine import Engine
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
-from arriero.model.text.chat_template import ChatTemplate
+from arriero.model.tokenizer.chat_template import ChatTemplate
 from tests.support.process import wait_until
 
 
@@ -90,7 +90,7 @@ class ScriptedServer:
         capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32, page_tokens=page)
         self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
         self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
-        self.service = Service(
+        self.service = ServedModel(
             "scripted",
             self.engine,
             self.tokenizer,

@@ -4,7 +4,7 @@ import copy
 import os
 from functools import cache
 
-from arriero.backends.torch.start import start_torch
+from arriero.backends.torch.devices.start import start_torch
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from tests.support.jax_backend import PROGRAMS, SMALL

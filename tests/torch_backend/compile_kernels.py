@@ -12,8 +12,8 @@ from triton.compiler import ASTSource
 
 from arriero.backends.contract import Capacity
 from arriero.backends.paged.layout import Shapes, step_packing
-from arriero.backends.torch import kernels
-from arriero.backends.torch.attention import Layer
+from arriero.backends.torch.attention import kernels
+from arriero.backends.torch.attention.interface import Layer
 
 TYPES = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 TYPES |= {torch.int32: "*i32", int: "i32", float: "fp32"}

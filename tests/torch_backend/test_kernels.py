@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from arriero.backends.contract import Capacity
 from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
 from arriero.backends.paged.pages import Pages
-from arriero.backends.torch import kernels
-from arriero.backends.torch.attention import Layer
+from arriero.backends.torch.attention import kernels
+from arriero.backends.torch.attention.interface import Layer
 from tests.support.checkpoints import TOKENS, make_tiny
 from tests.support.jax_backend import PROGRAMS
 from tests.support.numerics import errors

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk, Sampling
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError, OptionError
-from arriero.model.rope import RopeOverride
+from arriero.model.architectures.rope import RopeOverride
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,
@@ -61,9 +61,9 @@ def test_an_unquantized_gguf_is_the_same_model(config, tmp_path):
 def test_600_tokens_past_the_original_context_need_the_scaling(tmp_path):
     scaling = LLAMA3 | {"original_max_position_embeddings": 256}
     folder = make_tiny(tmp_path, rope_scaling=scaling, max_position_embeddings=2048)
-    expected, sizes = Oracle(folder).logprobs(TOKENS * 3), Sizes(640, 0, 640, 4, 64)
+    expected, sizes = Oracle(folder).logprobs(TOKENS * 3), RequestedLimits(640, 0, 640, 4, 64)
     assert worst(*scores(load_torch(folder, sizes=sizes), TOKENS * 3), expected) < 1e-3
-    sizes, rope = Sizes(256, 0, 256, 4, 64), RopeOverride("none")
+    sizes, rope = RequestedLimits(256, 0, 256, 4, 64), RopeOverride("none")
     assert worst(*scores(load_torch(folder, sizes=sizes, rope=rope), TOKENS), expected[:200]) > 0.1
 
 
@@ -98,7 +98,7 @@ def test_longrope_is_served_up_to_where_its_frequencies_would_change(spelling, t
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"] |= {"type": spelling, "rope_type": spelling}
     (folder / "config.json").write_text(json.dumps(config))
-    backend = load_torch(folder, sizes=Sizes(slots=2, pool_tokens=256, step_tokens=64))
+    backend = load_torch(folder, sizes=RequestedLimits(slots=2, pool_tokens=256, step_tokens=64))
     assert backend.capacity.sequence_tokens == 64
     assert_is(folder, backend, TOKENS[:64])
     with pytest.raises(OptionError, match="do not work on the architecture 'phi3'"):
@@ -159,7 +159,7 @@ def test_a_config_cannot_choose_how_the_model_is_run(tmp_path, monkeypatch):
 def test_a_fault_that_shows_only_past_a_window_fails_the_longer_check(tmp_path, monkeypatch):
     folder = make_tiny(tmp_path, "mistral", sliding_window=100)
     load_torch(folder, checked_tokens=600)
-    monkeypatch.setattr("arriero.backends.torch.gathered.visible", lambda _, q, k: k <= q)
+    monkeypatch.setattr("arriero.backends.torch.attention.cpu.visible", lambda _, q, k: k <= q)
     with pytest.raises(ModelError, match="cannot be served correctly"):
         load_torch(folder, checked_tokens=600)
 

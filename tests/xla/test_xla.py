@@ -52,8 +52,8 @@ def test_after_ready_nothing_compiles_and_nothing_falls_back_to_the_host(tmp_pat
 @pytest.mark.parametrize(("window", "softcap"), [(None, None), (5, 2.0)])
 def test_the_tpu_kernels_inputs_give_torch_xlas_reference_plain_attention(window, softcap):
     device()
-    from arriero.backends.torch import xla
-    from arriero.backends.torch.attention import Layer
+    from arriero.backends.torch.attention.interface import Layer
+    from arriero.backends.torch.devices import xla
 
     layer = Layer(9, 3, 24, 0.2, window, softcap)  # The kernel takes neither size as it is.
     shapes, pages = Shapes(Capacity(4, 64, 256, 64, 4, 8), least_bucket=16), Pages(4, 32, 8)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from arriero.model import memory
+from arriero.planning import memory
 from arriero_operator.hardware import HardwareOption
 from arriero_operator.placement import accelerators as known
 from arriero_operator.placement.nodes import Devices, Node

@@ -6,7 +6,7 @@ from typing import Literal
 
 import pydantic
 
-from arriero.model.facts import ModelFacts
+from arriero.planning.facts import ModelFacts
 from arriero_operator import names
 from arriero_operator.schema import Model
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from arriero.model import memory
+from arriero.planning import memory
 from arriero_operator.hardware import HardwareOption
 from arriero_operator.placement.candidates import allows, candidates
 from arriero_operator.placement.record import PassedOver, Pool

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from arriero.model import memory
-from arriero.model.facts import ModelFacts
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
 from arriero_operator import names
 from arriero_operator.patch import merge
 from arriero_operator.placement.constraints import Constraints, constraints_of

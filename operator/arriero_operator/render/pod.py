@@ -2,7 +2,7 @@
 
 import math
 
-from arriero.model.memory import DEFAULT_SLOTS
+from arriero.planning.memory import DEFAULT_SLOTS
 from arriero_operator import names
 from arriero_operator.config import Config
 from arriero_operator.names import Json

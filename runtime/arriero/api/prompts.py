@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from arriero.api.lanes import Lane
 from arriero.errors import PromptTooLongError, RequestError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 MAX_WORD_CHARACTERS = 256 * 1024  # Such a run is tokenized whole.
 

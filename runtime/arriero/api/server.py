@@ -14,14 +14,14 @@ from arriero.api.http.exchange import Occupancy
 from arriero.api.http.guard import BodyLimits
 from arriero.api.http.serving import serving
 from arriero.api.listeners import cannot_listen
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.shard.server import MAX_CONNECTIONS, ShardServer
-from arriero.model.memory import request_bytes
 from arriero.net.budget import Budget
 from arriero.net.connection import Deadlines
 from arriero.net.files import caps_within, raise_file_limit
 from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT, least_budget
 from arriero.net.listener import listen
+from arriero.planning.memory import request_bytes
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def _address(listener: socket.socket) -> tuple[str, int]:
 
 
 class Server:
-    def __init__(self, service: Service, settings: ServerSettings) -> None:
+    def __init__(self, service: ServedModel, settings: ServerSettings) -> None:
         self._service = service
         self._settings = settings
         self._files = raise_file_limit()

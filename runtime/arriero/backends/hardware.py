@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from arriero.model.memory import DeviceKind
+from arriero.planning.memory import DeviceKind
 
 _GOOGLE = "0x1ae0"
 _TPUS = {"0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "7x"}

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
 from arriero.errors import ModelError
-from arriero.model import memory
-from arriero.model.text.chat_template import ChatTemplate
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
+from arriero.model.tokenizer.chat_template import ChatTemplate
+from arriero.planning import memory
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -16,7 +16,7 @@ _MIN_STEP_OUTPUTS = 64  # Scoring a prompt takes one for each token, however few
 
 
 @dataclass(frozen=True)
-class Sizes:
+class RequestedLimits:
     """What was asked for. None leaves the choice to the memory that there is."""
 
     context_tokens: int | None = None

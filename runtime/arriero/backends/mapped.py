@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from arriero.backends.contract import Backend, Chunk, ChunkResult
 from arriero.errors import ModelError
-from arriero.model.weight_files import WeightFile
+from arriero.model.sources.weight_files import WeightFile
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from arriero.backends.hardware import Accelerator
 from arriero.errors import OptionError
-from arriero.model.memory import UNFIT, DeviceKind
+from arriero.planning.memory import UNFIT, DeviceKind
 
 
 @dataclass(frozen=True)

@@ -3,27 +3,27 @@
 import logging
 from pathlib import Path
 
-from arriero.api.service import Limits, Service
+from arriero.api.served_model import Limits, ServedModel
 from arriero.api.tracing import Tracing
 from arriero.api_key import clean_key
 from arriero.backends.contract import Watermark
 from arriero.backends.group.group import Group
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.cli.backends import choose_backend
 from arriero.cli.options import ServeOptions
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError
+from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, open_checkpoint
-from arriero.model.files.base import read_json
-from arriero.model.files.folder import FolderFiles
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
-from arriero.model.rope import RopeOverride
+from arriero.model.sources.base import read_json
+from arriero.model.sources.folder import FolderFiles
 
 log = logging.getLogger(__name__)
 
 
-def build_service(options: ServeOptions, group: Group | None = None) -> Service:
+def build_service(options: ServeOptions, group: Group | None = None) -> ServedModel:
     """Blocks for as long as downloading, converting and loading take; on a follower, for ever."""
     inputs, total = options.max_input_tokens, options.max_total_tokens
     if inputs and total and inputs >= total:
@@ -45,7 +45,7 @@ def build_service(options: ServeOptions, group: Group | None = None) -> Service:
         selection.device.upper(),
         selection.reason,
     )
-    sizes = Sizes(
+    sizes = RequestedLimits(
         context_tokens=total,
         min_context_tokens=inputs + 1 if inputs else 0,
         pool_tokens=options.max_batch_total_tokens,
@@ -61,7 +61,7 @@ def build_service(options: ServeOptions, group: Group | None = None) -> Service:
         log.info("Every output is capped at %d tokens, by %s", cap, origin)
     if values := defaults.sampling_defaults():
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
-    return Service(
+    return ServedModel(
         name=options.served_model_name or checkpoint.name,
         engine=Engine(loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout),
         tokenizer=loaded.tokenizer,

@@ -13,23 +13,23 @@ from arriero.backends.llamacpp.settings import (
     LlamaCppSettings,
     ggml_type_name,
 )
-from arriero.backends.loading import Loaded, Sizes
+from arriero.backends.loading import Loaded, RequestedLimits
 from arriero.backends.selection import Selection, check_device, select_backend
-from arriero.backends.torch.start import gpu_obstacle, start_torch
+from arriero.backends.torch.devices.start import gpu_obstacle, start_torch
 from arriero.cli import entry
 from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.options import ONLY_FOR, SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.errors import OptionError
 from arriero.extras import how_to_install
-from arriero.model import memory
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint, text_of
-from arriero.model.gguf_checkpoint import GgufCheckpoint
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.checkpoint import Checkpoint, load_tokenizer
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.tokenizer.base import Tokenizer
+from arriero.planning import memory
 
 log = logging.getLogger(__name__)
 
-Load = Callable[[Checkpoint, Cache, Sizes], Loaded]
+Load = Callable[[Checkpoint, Cache, RequestedLimits], Loaded]
 
 _DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 
@@ -114,7 +114,7 @@ def _llamacpp(options: ServeOptions, selection: Selection) -> Load:
     settings = _llamacpp_settings(options, use_gpu=selection.device == "gpu")
     from arriero.backends.llamacpp import loader
 
-    def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
+    def load(checkpoint: Checkpoint, cache: Cache, sizes: RequestedLimits) -> Loaded:
         threads = settings.n_threads, settings.n_threads_batch
         log.info("Threads: %d for decoding, %d for batches", *threads)
         return loader.load(checkpoint, cache, settings, sizes, weight_type, entry.abort)
@@ -140,9 +140,9 @@ def _jax(options: ServeOptions, selection: Selection, group: Group | None) -> Lo
     devices = start_jax(device, group)
     from arriero.backends.jax import loader
 
-    def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
+    def load(checkpoint: Checkpoint, cache: Cache, sizes: RequestedLimits) -> Loaded:
         log.info("Threads: %d", threads)
-        tokenizer, template = text_of(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
+        tokenizer, template = load_tokenizer(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
         served = weight_type or memory.default_weight_type(checkpoint.facts, device, "jax")
         backend = loader.load(checkpoint, cache, device, devices, sizes, served, group=group)
         return Loaded(backend, tokenizer, template)
@@ -167,9 +167,9 @@ def _torch(options: ServeOptions, selection: Selection, group: Group | None) -> 
         group,
     )
 
-    def load(checkpoint: Checkpoint, cache: Cache, sizes: Sizes) -> Loaded:
+    def load(checkpoint: Checkpoint, cache: Cache, sizes: RequestedLimits) -> Loaded:
         log.info("Threads: %d", threads)
-        tokenizer, template = text_of(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
+        tokenizer, template = load_tokenizer(checkpoint, lambda: _llamacpp_tokenizer(checkpoint))
         return Loaded(loader.load(checkpoint, cache, device, sizes, settings), tokenizer, template)
 
     return load

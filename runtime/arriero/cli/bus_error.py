@@ -6,7 +6,7 @@ import threading
 
 from arriero.cli import entry
 from arriero.errors import ModelError
-from arriero.model.weight_files import check_open_files
+from arriero.model.sources.weight_files import check_open_files
 
 _first = threading.Lock()  # Every computing thread faults. The others wait here for the end.
 

@@ -6,14 +6,14 @@ import sys
 
 from arriero.api_key import clean_key
 from arriero.backends.llamacpp import settings
-from arriero.backends.loading import Sizes
+from arriero.backends.loading import RequestedLimits
 from arriero.cli import logs
 from arriero.cli.backends import _llamacpp_settings, _refuse_others_options, _type_on, _weight_type
 from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError
-from arriero.model import memory
-from arriero.model.facts import ModelFacts
-from arriero.model.rope import RopeOverride
+from arriero.model.architectures.rope import RopeOverride
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
 
 _ANY = sys.maxsize
 
@@ -58,7 +58,9 @@ def check_model(
         raise OptionError(f"--backend {backend} cannot be used here: {unfit}.")
     _refuse_others_options(options, backend)
 
-    sizes = Sizes(slots=options.max_batch_size, step_tokens=options.max_batch_prefill_tokens)
+    sizes = RequestedLimits(
+        slots=options.max_batch_size, step_tokens=options.max_batch_prefill_tokens
+    )
     if backend == "llamacpp":
         needs = _llamacpp_needs(options, facts, sizes)
         available = available if device == "cpu" else None  # It offloads as much as fits.
@@ -82,7 +84,9 @@ def check_model(
     )
 
 
-def _llamacpp_needs(options: ServeOptions, facts: ModelFacts, sizes: Sizes) -> memory.MemoryNeeds:
+def _llamacpp_needs(
+    options: ServeOptions, facts: ModelFacts, sizes: RequestedLimits
+) -> memory.MemoryNeeds:
     chosen = _llamacpp_settings(options, use_gpu=options.device == "gpu")
     weight_type = _weight_type(options, settings.WEIGHT_TYPES)
     if facts.format == "gguf":

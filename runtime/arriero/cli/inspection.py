@@ -8,10 +8,11 @@ from pathlib import Path
 
 from arriero.backends.llamacpp import settings
 from arriero.errors import ArrieroError
-from arriero.model import cache, memory
+from arriero.model import cache
 from arriero.model.checkpoint import Checkpoint
-from arriero.model.convert.writer import converted_context_length
-from arriero.model.gguf_checkpoint import GgufCheckpoint
+from arriero.model.conversion.writer import converted_context_length
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.planning import memory
 from arriero.units import format_bytes
 
 _USUAL_CONTEXT = 8192

@@ -13,7 +13,7 @@ from arriero.cli import entry, logs
 from arriero.cli import options as o
 from arriero.cli.bench import bench
 from arriero.errors import ModelError, OptionError
-from arriero.model.memory import DEFAULT_WEIGHT_TYPE
+from arriero.planning.memory import DEFAULT_WEIGHT_TYPE
 
 app = entry.new_app("Serves a language model on the hardware that it finds.")
 
@@ -118,9 +118,9 @@ def inspect_model(
 ) -> None:
     """Prints MODEL's facts and memory needs. It reads headers, never whole weights."""
     from arriero.cli import inspection
+    from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
-    from arriero.model.rope import RopeOverride
 
     with inspection.reporting_errors_to(output):
         rope = RopeOverride.of(rope_scaling, rope_factor)
@@ -143,10 +143,10 @@ def convert(
     from arriero.backends import host
     from arriero.backends.llamacpp import conversion
     from arriero.backends.llamacpp.settings import WEIGHT_TYPES, ggml_type_name
+    from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
-    from arriero.model.rope import RopeOverride
-    from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+    from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
     from arriero.units import format_bytes
 
     weight_type = ggml_type_name("--quantize", quantize or DEFAULT_WEIGHT_TYPE, WEIGHT_TYPES)

@@ -19,8 +19,8 @@ from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError
 
 if TYPE_CHECKING:
+    from arriero.api.served_model import ServedModel
     from arriero.api.server import Server
-    from arriero.api.service import Service
     from arriero.backends.group.group import Group
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
 
 def _start_loading(
     options: ServeOptions, group: "Group | None"
-) -> "concurrent.futures.Future[Service]":
+) -> "concurrent.futures.Future[ServedModel]":
     """On a thread, because signals wait while the main one is inside llama.cpp."""
     from arriero.cli.assembly import build_service
 
@@ -91,12 +91,14 @@ def _start_loading(
         except BaseException as error:
             loading.set_exception(error)
 
-    loading: concurrent.futures.Future[Service] = concurrent.futures.Future()
+    loading: concurrent.futures.Future[ServedModel] = concurrent.futures.Future()
     threading.Thread(target=load, daemon=True).start()
     return loading
 
 
-async def _run(server: "Server", service: "Service", started: float, group: "Group | None") -> None:
+async def _run(
+    server: "Server", service: "ServedModel", started: float, group: "Group | None"
+) -> None:
     stop, signalled = asyncio.Event(), False
 
     def on_signal() -> None:

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 

@@ -16,7 +16,7 @@ from arriero.engine.request import Request, Update
 from arriero.engine.sequence import SequenceGroup
 from arriero.engine.worker import Delivery, Load, StepReport, Worker
 from arriero.errors import RequestError, UnavailableError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from arriero.engine.history import Prompt
 from arriero.engine.request import Finish, Request, Token, Update
 from arriero.engine.sequence import Sequence, SequenceGroup
 from arriero.errors import GenerationError, RequestError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 
 class Generation(Sequence):

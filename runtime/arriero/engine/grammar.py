@@ -14,7 +14,7 @@ from typing import Any, Self
 import llguidance
 
 from arriero.errors import GenerationError, RequestError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024

@@ -5,16 +5,16 @@ import json
 from collections.abc import Callable
 
 from arriero.errors import ModelError
+from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
-from arriero.model.files.base import read_json
-from arriero.model.files.source import Source, open_source
-from arriero.model.gguf_checkpoint import GgufCheckpoint
-from arriero.model.gguf_names import choose_gguf, is_gguf
-from arriero.model.rope import RopeOverride
-from arriero.model.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
-from arriero.model.text.chat_template import ChatTemplate
-from arriero.model.text.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.formats.gguf_names import choose_gguf, is_gguf
+from arriero.model.formats.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+from arriero.model.sources.base import read_json
+from arriero.model.sources.source import Source, open_source
+from arriero.model.tokenizer.base import Tokenizer
+from arriero.model.tokenizer.chat_template import ChatTemplate
+from arriero.model.tokenizer.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
 
 Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
 
@@ -53,7 +53,7 @@ def _checkpoint_in(source: Source, rope: RopeOverride) -> Checkpoint:
     return GgufCheckpoint(files, file, source.name, rope)
 
 
-def text_of(
+def load_tokenizer(
     checkpoint: Checkpoint, llamacpps: Callable[[], Tokenizer]
 ) -> tuple[Tokenizer, ChatTemplate]:
     """`llamacpps` gives llama.cpp's tokenizer, for a kind in a GGUF file that we do not rebuild."""

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arriero.errors import ModelError
+from arriero.model.architectures.llama_config import HEAD, ModelConfig
 from arriero.model.checkpoint import Checkpoint
-from arriero.model.config import HEAD, ModelConfig
-from arriero.model.convert import tensors
-from arriero.model.gguf_checkpoint import GgufCheckpoint
-from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.conversion import tensors
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 
 Blocks = Iterator[NDArray[np.float32]]
 

@@ -17,7 +17,7 @@ from arriero.api.http.bodies import documented
 from arriero.api.http.exchange import Exchange, Occupancy
 from arriero.api.http.guard import BodyLimits, Guard
 from arriero.api.openai import routes as openai_routes
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.tgi import routes as tgi_routes
 from arriero.errors import UnavailableError
 
@@ -45,7 +45,7 @@ async def prometheus_metrics(request: Request) -> Response:
 
 
 def create_app(
-    service: Service, occupancy: Occupancy, limits: BodyLimits, cors_origins: Sequence[str]
+    service: ServedModel, occupancy: Occupancy, limits: BodyLimits, cors_origins: Sequence[str]
 ) -> FastAPI:
     app = FastAPI(redoc_url=None, redirect_slashes=False)
     routers = (openai_routes.router, tgi_routes.router, _operations)
@@ -66,7 +66,7 @@ def create_app(
     return app
 
 
-def _document(app: FastAPI, service: Service) -> dict[str, Any]:
+def _document(app: FastAPI, service: ServedModel) -> dict[str, Any]:
     """The routes parse their own bodies, so their schemas are added here, when first asked for."""
     document = get_openapi(title="Arriero", version=__version__, routes=app.routes)
     components = document.setdefault("components", {})

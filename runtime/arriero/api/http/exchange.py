@@ -12,7 +12,7 @@ from starlette.requests import Request as HttpRequest
 from arriero.api.allowance import Allowance
 from arriero.api.http.bodies import B, parse
 from arriero.api.http.errors import Failure, describe
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.engine.generation import Generation
 from arriero.engine.request import Finish, Request, Update
 from arriero.errors import OverloadedError, UnavailableError
@@ -32,7 +32,7 @@ class Occupancy:
 class Exchange:
     def __init__(
         self,
-        service: Service,
+        service: ServedModel,
         occupancy: Occupancy,
         allowance: Allowance,
         path: str,

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from arriero.api.allowance import Allowance, current_allowance
 from arriero.api.http.exchange import Exchange, Occupancy
 from arriero.api.http.serving import connection_of
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.tracing import Attributes
 from arriero.net.budget import Budget
 from arriero.net.connection import WRITE_BUFFER_BYTES
@@ -37,7 +37,7 @@ class Guard:
     def __init__(
         self,
         app: ASGIApp,
-        service: Service,
+        service: ServedModel,
         occupancy: Occupancy,
         limits: BodyLimits,
         routes: Collection[str],

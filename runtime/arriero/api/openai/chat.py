@@ -13,7 +13,7 @@ from arriero.api.openai.schema import ChatBody
 from arriero.api.openai.tool_parser import CallPiece, Form, ToolCallParser
 from arriero.engine.request import Token, Update
 from arriero.errors import RequestError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 
 async def chat(exchange: Exchange, body: ChatBody) -> Response:

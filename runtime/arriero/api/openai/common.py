@@ -15,7 +15,7 @@ from arriero.api.http.responses import EventStream, event, json_response
 from arriero.api.openai import resume
 from arriero.api.openai.resume import Ticket
 from arriero.api.openai.schema import Options
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.engine.grammar import Grammar
 from arriero.engine.request import Request, Update
 from arriero.errors import RequestError, UnavailableError
@@ -28,7 +28,7 @@ _INLINE_TOKENS = 1000  # A reply about more than this is built off the event loo
 
 
 async def ticket_for(
-    service: Service,
+    service: ServedModel,
     options: Options,
     id_prefix: str,
     count: int,

@@ -11,7 +11,7 @@ from arriero.api.openai.schema import CompletionBody
 from arriero.engine.detokenizer import Detokenizer
 from arriero.engine.request import Update
 from arriero.errors import RequestError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 MAX_PROMPT_SCORES = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as lm-eval asks.
 

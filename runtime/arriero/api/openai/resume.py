@@ -10,7 +10,7 @@ from pydantic import Field
 
 from arriero.api.http.bodies import Body, TokenIds, check_entries, limited
 from arriero.api.http.exchange import MAX_SEQUENCES
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
 from arriero.errors import RequestError
 
@@ -45,7 +45,7 @@ class Resume(Body):
     ]
     """By choice. One that has had no update is absent."""
 
-    def check(self, service: Service, prompts: int, n: int) -> None:
+    def check(self, service: ServedModel, prompts: int, n: int) -> None:
         ticket = self.ticket
         if ticket.model != service.identity:
             raise RequestError("The answer was begun by another model.", _FIELD)

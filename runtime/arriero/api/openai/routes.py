@@ -11,7 +11,7 @@ from arriero.api.openai.chat import chat
 from arriero.api.openai.common import Json
 from arriero.api.openai.completions import complete
 from arriero.api.openai.schema import ChatBody, CompletionBody
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
@@ -50,7 +50,7 @@ async def model(request: Request) -> Response:
     return json_response(_model(Exchange.of(request).service))
 
 
-def _model(service: Service) -> Json:
+def _model(service: ServedModel) -> Json:
     return {
         "id": service.name,
         "object": "model",

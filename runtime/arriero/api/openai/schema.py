@@ -10,7 +10,7 @@ from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, 
 from arriero.api.http.exchange import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.openai.resume import Resume
-from arriero.api.service import MAX_TOP_TOKENS
+from arriero.api.served_model import MAX_TOP_TOKENS
 from arriero.backends.contract import MAX_LOGIT_BIASES
 from arriero.engine.request import MAX_CACHE_SALT
 

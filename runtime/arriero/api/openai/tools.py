@@ -9,7 +9,7 @@ from arriero.api.openai.schema import ChatBody, Function, Message, Tool
 from arriero.api.openai.tool_parser import CLOSE_TAG, OPEN_TAG
 from arriero.engine.grammar import Grammar, json_rule
 from arriero.errors import RequestError
-from arriero.model.text.chat_template import ChatTemplate
+from arriero.model.tokenizer.chat_template import ChatTemplate
 
 Style = Literal["llama", "tagged", "taught"]
 """Llama 3.1's bare JSON; JSON in <tool_call> tags; or the latter, where only we explain it."""

@@ -8,7 +8,7 @@ from arriero.api import tgi_rules
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.engine.generation import Generation
 from arriero.engine.request import Finish, Request, Update
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 _REASONS = {
     "length": pb.FINISH_REASON_LENGTH,

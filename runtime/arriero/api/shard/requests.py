@@ -5,7 +5,7 @@ import math
 from functools import cache
 
 from arriero.api import tgi_rules
-from arriero.api.service import MAX_STOP_LENGTH, MAX_STOP_STRINGS, Service
+from arriero.api.served_model import MAX_STOP_LENGTH, MAX_STOP_STRINGS, ServedModel
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.backends.contract import MAX_TOP_LOGPROBS, Sampling
 from arriero.engine.grammar import Grammar
@@ -29,7 +29,7 @@ def prompt_text(request: pb.Request) -> str:
 
 
 async def to_engine_request(
-    service: Service, request: pb.Request, add_bos: bool, max_new_tokens: int
+    service: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int
 ) -> Request:
     if request.adapter_id:
         _ignoring("adapter_id")
@@ -61,7 +61,9 @@ async def to_engine_request(
     )
 
 
-def _sampling(service: Service, p: pb.NextTokenChooserParameters, top_n_tokens: int) -> Sampling:
+def _sampling(
+    service: ServedModel, p: pb.NextTokenChooserParameters, top_n_tokens: int
+) -> Sampling:
     for name in ("temperature", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"):
         value = getattr(p, name)
         if not math.isfinite(value) or (value < 0 and name != "frequency_penalty"):

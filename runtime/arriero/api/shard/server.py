@@ -14,7 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from arriero import errors
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.shard.ledger import Client, Ledger
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
 from arriero.api.shard.servicer import Servicer, UnknownBatchError
@@ -50,7 +50,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ShardServer:
-    def __init__(self, service: Service, idle_seconds: float) -> None:
+    def __init__(self, service: ServedModel, idle_seconds: float) -> None:
         self.ledger = Ledger(service.engine, idle_seconds)
         self._service = service
         self._urls: list[str] = []

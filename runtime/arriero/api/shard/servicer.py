@@ -3,7 +3,7 @@
 import logging
 import time
 
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.shard.entry import Entry, write_refusal
 from arriero.api.shard.ledger import Batch, Client, Ledger
 from arriero.api.shard.proto import generate_v3_pb2 as pb
@@ -20,7 +20,7 @@ class UnknownBatchError(RequestError):
 
 
 class Servicer:
-    def __init__(self, service: Service, ledger: Ledger, urls: list[str], v3: bool) -> None:
+    def __init__(self, service: ServedModel, ledger: Ledger, urls: list[str], v3: bool) -> None:
         self._service = service
         self._engine = service.engine
         self._ledger = ledger

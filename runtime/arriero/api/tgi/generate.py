@@ -12,7 +12,7 @@ from starlette.responses import Response
 from arriero.api import tgi_rules
 from arriero.api.http.exchange import Exchange
 from arriero.api.http.responses import EventStream, event, json_response
-from arriero.api.service import Service
+from arriero.api.served_model import ServedModel
 from arriero.api.tgi.schema import GenerateBody, Parameters
 from arriero.backends.contract import Sampling
 from arriero.engine.request import Finish, Request, Token, Update
@@ -21,7 +21,7 @@ from arriero.errors import RequestError
 Json = dict[str, Any]
 
 
-def _sampling(service: Service, p: Parameters, with_logprobs: bool) -> Sampling:
+def _sampling(service: ServedModel, p: Parameters, with_logprobs: bool) -> Sampling:
     temperature = 1 if p.temperature is None else p.temperature
     draws = tgi_rules.is_sampling(
         p.do_sample, temperature, p.top_k or 0, p.top_p or 1, p.typical_p or 1

@@ -6,7 +6,7 @@ from arriero import __version__
 from arriero.api.http.bodies import Body
 from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
 from arriero.api.http.responses import json_response
-from arriero.api.service import MAX_STOP_STRINGS, Service
+from arriero.api.served_model import MAX_STOP_STRINGS, ServedModel
 from arriero.api.tgi.generate import generate
 from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody, TokenizeBody
 
@@ -56,7 +56,7 @@ async def tokenize(request: Request) -> Response:
     return await exchange.service.encoder.run(text, lambda: _tokenized(exchange.service, text))
 
 
-def _tokenized(service: Service, text: str) -> Response:
+def _tokenized(service: ServedModel, text: str) -> Response:
     tokens = service.encoder.encode(text, max(MAX_TOKENIZED, service.limits.max_input_tokens))
     spans, data = service.encoder.offsets(text), text.encode()
     spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.

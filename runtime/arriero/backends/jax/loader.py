@@ -15,22 +15,22 @@ from jax.sharding import AbstractMesh, Mesh
 from arriero.backends import host
 from arriero.backends.contract import Backend, Chunk, Description, Sampling
 from arriero.backends.group.group import Group
+from arriero.backends.jax.model_spec import AXIS, ModelSpec
 from arriero.backends.jax.parameters import load_parameters
-from arriero.backends.jax.plan import AXIS, Plan
 from arriero.backends.jax.runner import JaxRunner
-from arriero.backends.loading import Sizes, log_capacity, log_share, warm_up
+from arriero.backends.loading import RequestedLimits, log_capacity, log_share, warm_up
 from arriero.backends.paged.backend import PagedBackend, Runner
+from arriero.backends.paged.broadcast import BroadcastRunner, follow
 from arriero.backends.paged.layout import Shapes
-from arriero.backends.paged.mirror import Mirrored, follow
 from arriero.backends.paged.sizing import paged_capacity
-from arriero.model import memory
+from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
-from arriero.model.config import ModelConfig
-from arriero.model.facts import ModelFacts
-from arriero.model.memory import DeviceKind
-from arriero.model.weight_files import unchanged
+from arriero.model.sources.weight_files import unchanged
 from arriero.model.weights import weights_of
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
+from arriero.planning.memory import DeviceKind
 from arriero.progress import byte_progress
 from arriero.units import format_bytes
 
@@ -71,7 +71,7 @@ def load(
     cache: Cache,
     kind: DeviceKind,
     devices: Sequence[jax.Device],
-    sizes: Sizes,
+    sizes: RequestedLimits,
     weight_type: str,
     tuning: Tuning | None = None,
     group: Group | None = None,
@@ -87,11 +87,11 @@ def load(
         available = group.least(available)
     mesh = Mesh(np.array(devices), (AXIS,))
     # From the headers, before any long download.
-    plan = make_plan(config, facts, kind, mesh, available, sizes, tuning, mesh.is_multi_process)
+    spec = make_spec(config, facts, kind, mesh, available, sizes, tuning, mesh.is_multi_process)
     paths = checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
-    plan = dataclasses.replace(plan, frequencies=tuple(source.rope_frequencies()))
+    spec = dataclasses.replace(spec, frequencies=tuple(source.rope_frequencies()))
 
     _keep_programs_in(cache)
     count = sum(map(math.prod, config.tensor_shapes().values()))
@@ -99,9 +99,9 @@ def load(
         unchanged(paths, cache),
         byte_progress(f"Loading {checkpoint.name}", facts.weight_bytes) as report,
     ):
-        weights = load_parameters(plan, source, lambda n: report(facts.weight_bytes * n // count))
-    description = Description("jax", kind, "int8" if plan.int8 else plan.dtype)
-    runner: Runner[Any] = JaxRunner(plan, weights)
+        weights = load_parameters(spec, source, lambda n: report(facts.weight_bytes * n // count))
+    description = Description("jax", kind, "int8" if spec.int8 else spec.dtype)
+    runner: Runner[Any] = JaxRunner(spec, weights)
     if group:
         layers = jax.tree.leaves(weights["layers"])
         held = sum(shard.data.nbytes for array in layers for shard in array.addressable_shards)
@@ -109,8 +109,8 @@ def load(
         group.loaded()
         if not group.leads:
             follow(runner, group.messages())
-        runner = Mirrored(runner, group)
-    backend = PagedBackend(runner, plan.shapes, description, config.vocab_size, tuning.run_ahead)
+        runner = BroadcastRunner(runner, group)
+    backend = PagedBackend(runner, spec.shapes, description, config.vocab_size, tuning.run_ahead)
     warm_up(backend)
     if tuning.tries_largest:
         _run_the_largest(backend)
@@ -127,16 +127,16 @@ def load(
     return backend
 
 
-def make_plan(
+def make_spec(
     config: ModelConfig,
     facts: ModelFacts,
     kind: DeviceKind,
     mesh: Mesh | AbstractMesh,
     available: int,
-    sizes: Sizes,
+    sizes: RequestedLimits,
     tuning: Tuning,
     spans_hosts: bool,
-) -> Plan:
+) -> ModelSpec:
     """`facts` are those of the weights as they are served, and `available` is on each device."""
     # Attention here has no window, which is right only inside it.
     longest = min(config.context_length, config.sliding_window or config.context_length)
@@ -144,7 +144,7 @@ def make_plan(
     capacity = paged_capacity(
         needs, available, longest, sizes, kind, tuning.page_tokens, _MAX_PAGES_PER_SEQUENCE
     )
-    return Plan(
+    return ModelSpec(
         config,
         Shapes(capacity, tuning.least_bucket, tuning.bucket_growth),
         kind,

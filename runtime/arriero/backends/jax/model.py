@@ -9,53 +9,55 @@ from jax import Array, lax
 
 from arriero.backends.jax import attention
 from arriero.backends.jax.attention import Step, einsum
-from arriero.backends.jax.plan import AXIS, Plan, Tree
+from arriero.backends.jax.model_spec import AXIS, ModelSpec, Tree
 
 
-def forward(plan: Plan, weights: Tree, cache: Tree, step: Step, drawn: Array) -> tuple[Array, Tree]:
+def forward(
+    spec: ModelSpec, weights: Tree, cache: Tree, step: Step, drawn: Array
+) -> tuple[Array, Tree]:
     """Returns the last hidden states of the step's outputs, and the cache with the step in it."""
-    tokens, page = step["tokens"], plan.shapes.capacity.page_tokens
+    tokens, page = step["tokens"], spec.shapes.capacity.page_tokens
     tokens = jnp.where(tokens < 0, drawn.at[-1 - tokens].get(mode="clip"), tokens)
     history = cache["tokens"].at[step["pages"], step["positions"] % page].set(tokens)
-    angles = step["positions"][:, None, None] * jnp.array(plan.frequencies, jnp.float32)
-    scale = plan.config.rope.attention_scale
+    angles = step["positions"][:, None, None] * jnp.array(spec.frequencies, jnp.float32)
+    scale = spec.config.rope.attention_scale
     rotation = scale * jnp.cos(angles), scale * jnp.sin(angles)
 
-    layer = jax.jit(partial(_layer, plan))  # Traced once, however many times it is unrolled.
-    state = _embed(plan, weights["embedding"], tokens), cache["kv"]
-    if plan.stacked:
+    layer = jax.jit(partial(_layer, spec))  # Traced once, however many times it is unrolled.
+    state = _embed(spec, weights["embedding"], tokens), cache["kv"]
+    if spec.stacked:
         state, _ = lax.scan(
             lambda state, each: (layer(*state, *each, step, rotation), None),
             state,
-            (weights["layers"], jnp.arange(plan.config.layers)),
+            (weights["layers"], jnp.arange(spec.config.layers)),
         )
     else:
-        for number in range(plan.config.layers):
+        for number in range(spec.config.layers):
             own = jax.tree.map(itemgetter(number), weights["layers"], is_leaf=_is_tuple)
             state = layer(*state, own, jnp.int32(number), step, rotation)
     hidden, kv = state
-    return _norm(plan, hidden[step["outputs"]], weights["norm"]), {"kv": kv, "tokens": history}
+    return _norm(spec, hidden[step["outputs"]], weights["norm"]), {"kv": kv, "tokens": history}
 
 
 def _is_tuple(node: object) -> bool:
     return isinstance(node, tuple)
 
 
-def logits(plan: Plan, head: Array, hidden: Array) -> Array:
+def logits(spec: ModelSpec, head: Array, hidden: Array) -> Array:
     """[rows, vocabulary] in float32, whole on every device."""
-    own = _matmul(plan, hidden, head)
-    whole: Array = lax.all_gather(own, AXIS, axis=1, tiled=True) if plan.devices > 1 else own
-    return whole[:, : plan.config.vocab_size]
+    own = _matmul(spec, hidden, head)
+    whole: Array = lax.all_gather(own, AXIS, axis=1, tiled=True) if spec.devices > 1 else own
+    return whole[:, : spec.config.vocab_size]
 
 
-def _embed(plan: Plan, table: Array, tokens: Array) -> Array:
+def _embed(spec: ModelSpec, table: Array, tokens: Array) -> Array:
     rows = tokens - lax.axis_index(AXIS) * len(table)
     mine = (rows >= 0) & (rows < len(table))
-    return _sum(plan, jnp.where(mine[:, None], table.at[rows].get(mode="clip"), 0))
+    return _sum(spec, jnp.where(mine[:, None], table.at[rows].get(mode="clip"), 0))
 
 
 def _layer(
-    plan: Plan,
+    spec: ModelSpec,
     x: Array,
     kv: Array,
     own: Tree,
@@ -63,38 +65,38 @@ def _layer(
     step: Step,
     rotation: tuple[Array, Array],
 ) -> tuple[Array, Array]:
-    count, size = len(x), plan.config.head_dim
+    count, size = len(x), spec.config.head_dim
     with jax.named_scope("attention"):
-        normed = _norm(plan, x, own["input_layernorm"]["weight"])
-        heads = _project(plan, normed, own["qkv_proj"]).reshape(count, -1, size)
-        groups = plan.heads.groups_per_device
+        normed = _norm(spec, x, own["input_layernorm"]["weight"])
+        heads = _project(spec, normed, own["qkv_proj"]).reshape(count, -1, size)
+        groups = spec.heads.groups_per_device
         q, k, v = heads[:, : -2 * groups], heads[:, -2 * groups : -groups], heads[:, -groups:]
         if "q_norm" in own:
-            q, k = _norm(plan, q, own["q_norm"]["weight"]), _norm(plan, k, own["k_norm"]["weight"])
+            q, k = _norm(spec, q, own["q_norm"]["weight"]), _norm(spec, k, own["k_norm"]["weight"])
         q, k = _rotate(q, *rotation), _rotate(k, *rotation)
 
-        padding = (0, 0), (0, 0), (0, plan.heads.cached_head_dim - size)
+        padding = (0, 0), (0, 0), (0, spec.heads.cached_head_dim - size)
         new = jnp.pad(jnp.stack([k, v], axis=2).reshape(count, -1, size), padding)
-        first_page = number * plan.shapes.pages
+        first_page = number * spec.shapes.pages
         kv = kv.at[first_page + step["pages"], step["positions"] % kv.shape[1]].set(new)
-        attend = attention.ragged_kernel if plan.ragged_kernel else attention.plain
+        attend = attention.ragged_kernel if spec.ragged_kernel else attention.plain
         mixed = attend(jnp.pad(q, padding), kv, step, first_page, size**-0.5)[..., :size]
-        x += _project(plan, mixed.reshape(count, -1), own["o_proj"], summed=True)
+        x += _project(spec, mixed.reshape(count, -1), own["o_proj"], summed=True)
     with jax.named_scope("mlp"):
-        normed = _norm(plan, x, own["post_attention_layernorm"]["weight"])
-        gate, up = jnp.split(_project(plan, normed, own["gate_up_proj"]), 2, axis=1)
-        return x + _project(plan, jax.nn.silu(gate) * up, own["down_proj"], summed=True), kv
+        normed = _norm(spec, x, own["post_attention_layernorm"]["weight"])
+        gate, up = jnp.split(_project(spec, normed, own["gate_up_proj"]), 2, axis=1)
+        return x + _project(spec, jax.nn.silu(gate) * up, own["down_proj"], summed=True), kv
 
 
-def _project(plan: Plan, x: Array, own: Tree, summed: bool = False) -> Array:
-    y = _matmul(plan, x, own["weight"].astype(x.dtype))
+def _project(spec: ModelSpec, x: Array, own: Tree, summed: bool = False) -> Array:
+    y = _matmul(spec, x, own["weight"].astype(x.dtype))
     y = (y * own["scale"] if "scale" in own else y).astype(x.dtype)
-    y = _sum(plan, y) if summed else y
+    y = _sum(spec, y) if summed else y
     return y + own["bias"] if "bias" in own else y
 
 
-def _matmul(plan: Plan, x: Array, weight: Array) -> Array:
-    if plan.kind != "cpu":
+def _matmul(spec: ModelSpec, x: Array, weight: Array) -> Array:
+    if spec.kind != "cpu":
         return einsum("ti,oi->to", x, weight)
     # XLA's CPU kernel is nearly twice as fast with the weights on the left. The barrier keeps the
     # compiler from swapping them back.
@@ -103,14 +105,14 @@ def _matmul(plan: Plan, x: Array, weight: Array) -> Array:
     return result
 
 
-def _sum(plan: Plan, x: Array) -> Array:
-    total: Array = lax.psum(x, AXIS) if plan.devices > 1 else x
+def _sum(spec: ModelSpec, x: Array) -> Array:
+    total: Array = lax.psum(x, AXIS) if spec.devices > 1 else x
     return total
 
 
-def _norm(plan: Plan, x: Array, weight: Array) -> Array:
+def _norm(spec: ModelSpec, x: Array, weight: Array) -> Array:
     wide = x.astype(jnp.float32)
-    scale = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + plan.config.norm_eps)
+    scale = lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + spec.config.norm_eps)
     return weight * (wide * scale).astype(x.dtype)
 
 

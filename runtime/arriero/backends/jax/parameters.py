@@ -9,15 +9,15 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from arriero.backends.jax.plan import FUSED, Plan, Tree
+from arriero.backends.jax.model_spec import FUSED, ModelSpec, Tree
 from arriero.backends.jax.runner import zeros
-from arriero.model.config import EMBEDDING, HEAD
+from arriero.model.architectures.llama_config import EMBEDDING, HEAD
 from arriero.model.weights import Weights
 
 
-def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) -> Tree:
+def load_parameters(spec: ModelSpec, source: Weights, report: Callable[[int], None]) -> Tree:
     """`report` gets the count of weights so far."""
-    wanted, shapes, done = plan.weights(), plan.config.tensor_shapes(), 0
+    wanted, shapes, done = spec.weights(), spec.config.tensor_shapes(), 0
 
     def read(name: str, dtype: Any) -> NDArray[Any]:
         nonlocal done
@@ -31,10 +31,10 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
     def load_module(prefix: str, slots: Tree) -> dict[str, NDArray[Any]]:
         name, quantized = f"{prefix}.weight", "scale" in slots
         stored = read(name, np.float32 if quantized else slots["weight"].dtype)
-        weight = _arrange_heads(plan, name, stored)
+        weight = _arrange_heads(spec, name, stored)
         parts = _to_int8(weight) if quantized else {"weight": weight}
         if (name := f"{prefix}.bias") in shapes:
-            parts["bias"] = _arrange_heads(plan, name, read(name, slots["bias"].dtype))
+            parts["bias"] = _arrange_heads(spec, name, read(name, slots["bias"].dtype))
         elif "bias" in slots:  # Another part of the same matrix has one.
             parts["bias"] = np.zeros(len(weight), slots["bias"].dtype)
         return parts
@@ -44,11 +44,11 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         modules = (n.rpartition(".")[0] for n in shapes if n.startswith(f"model.layers.{number}."))
         prefixes = {module.rpartition(".")[2]: module for module in modules}
         layer: Tree = {}
-        for name, slots in plan.layer().items():
+        for name, slots in spec.layer().items():
             members = [load_module(prefixes[member], slots) for member in FUSED.get(name, [name])]
             layer[name] = {}
             for part, slot in slots.items():
-                whole = _pad(_fuse(plan, [member[part] for member in members]), slot.shape)
+                whole = _pad(_fuse(spec, [member[part] for member in members]), slot.shape)
                 layer[name][part] = _put(whole, slot) if whole.ndim > 1 else whole
         return layer
 
@@ -58,15 +58,15 @@ def load_parameters(plan: Plan, source: Weights, report: Callable[[int], None]) 
         for key, name in names.items()
         if key in wanted
     }
-    if not plan.stacked:
-        layers = map(load_layer, range(plan.config.layers))
+    if not spec.stacked:
+        layers = map(load_layer, range(spec.config.layers))
         joined = jax.tree.map(lambda *each: each if each[0].ndim > 1 else np.stack(each), *layers)
         return loaded | {"layers": jax.tree.map(_put, joined, wanted["layers"])}
     shardings = jax.tree.map(lambda array: array.sharding, wanted["layers"])
     stack = zeros(wanted["layers"])
     insert = jax.jit(_insert, donate_argnums=0, out_shardings=shardings)
-    for number in range(plan.config.layers):
-        layer = jax.tree.map(_put, load_layer(number), plan.layer())
+    for number in range(spec.config.layers):
+        layer = jax.tree.map(_put, load_layer(number), spec.layer())
         # Waiting keeps at most one layer in flight.
         stack = jax.block_until_ready(insert(stack, layer, number))
     return loaded | {"layers": stack}
@@ -78,17 +78,17 @@ def _insert(stack: Tree, layer: Tree, number: Array) -> Tree:
     return result
 
 
-def _fuse(plan: Plan, members: list[NDArray[Any]]) -> NDArray[Any]:
+def _fuse(spec: ModelSpec, members: list[NDArray[Any]]) -> NDArray[Any]:
     if len(members) == 1:
         return members[0]
     rest = members[0].shape[1:]
-    padded = (_pad(member, (plan.padded(len(member)), *rest)) for member in members)
-    by_device = [member.reshape(plan.devices, -1, *rest) for member in padded]
+    padded = (_pad(member, (spec.padded(len(member)), *rest)) for member in members)
+    by_device = [member.reshape(spec.devices, -1, *rest) for member in padded]
     return np.concatenate(by_device, axis=1).reshape(-1, *rest)
 
 
-def _arrange_heads(plan: Plan, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
-    module, heads, size = name.split(".")[-2], plan.heads, plan.config.head_dim
+def _arrange_heads(spec: ModelSpec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
+    module, heads, size = name.split(".")[-2], spec.heads, spec.config.head_dim
     if module not in ("q_proj", "k_proj", "v_proj", "o_proj") or name.endswith("o_proj.bias"):
         return tensor
     sources = heads.kv_sources() if module in ("k_proj", "v_proj") else heads.query_sources()

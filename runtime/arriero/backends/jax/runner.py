@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 
 from arriero.backends.jax import programs
-from arriero.backends.jax.plan import Plan, Tree
-from arriero.backends.paged.draws import Draws
-from arriero.backends.paged.packing import Words
+from arriero.backends.jax.model_spec import ModelSpec, Tree
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.paged.sampling_metadata import SamplingMetadata
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,8 @@ def zeros(tree: Any) -> Any:
 
 
 class JaxRunner:
-    def __init__(self, plan: Plan, weights: Tree) -> None:
-        shapes = plan.shapes
+    def __init__(self, spec: ModelSpec, weights: Tree) -> None:
+        shapes = spec.shapes
         wanted = [("tokens", size) for size in shapes.token_buckets]
         wanted += [("outputs", size) for size in shapes.output_buckets]
         # A compiled program refuses other shapes, so nothing can compile later.
@@ -31,7 +31,7 @@ class JaxRunner:
         for number, (what, size) in enumerate(wanted, 1):
             lower = programs.lower_forward if what == "tokens" else programs.lower_sample
             started = time.monotonic()
-            self._programs[what, size] = lower(plan, size).compile()
+            self._programs[what, size] = lower(spec, size).compile()
             seconds = time.monotonic() - started
             log.info(
                 "Compiled %d of %d, for %d %s, in %.1f s", number, len(wanted), size, what, seconds
@@ -39,12 +39,14 @@ class JaxRunner:
 
         self._weights = weights
         self._head = weights.get("head", weights["embedding"])
-        self._cache = zeros(plan.cache())
-        self._drawn = zeros(programs.drawn_tokens(plan))
+        self._cache = zeros(spec.cache())
+        self._drawn = zeros(programs.drawn_tokens(spec))
         # For steps with no biases or masks, which then send none.
-        self._extras = {rows: zeros(programs.extras(plan, rows)) for rows in shapes.output_buckets}
+        self._extras = {rows: zeros(programs.extras(spec, rows)) for rows in shapes.output_buckets}
 
-    def launch(self, bucket: int, step: Words, draws: Draws | None) -> tuple[Array, bool]:
+    def launch(
+        self, bucket: int, step: Int32Buffer, draws: SamplingMetadata | None
+    ) -> tuple[Array, bool]:
         forward = self._programs["tokens", bucket]
         hidden, self._cache = forward(self._weights, self._cache, step, self._drawn)
         if draws is None:
@@ -62,7 +64,7 @@ class JaxRunner:
         result.copy_to_host_async()
         return result, True
 
-    def fetch(self, launched: tuple[Array, bool]) -> Words:
+    def fetch(self, launched: tuple[Array, bool]) -> Int32Buffer:
         result, has_rows = launched
         if has_rows:
             return np.asarray(result)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from arriero.backends.contract import MAX_TOP_LOGPROBS, MIN_TEMPERATURE
-from arriero.backends.paged.draws import FLOATS, INTEGERS, LOGPROBS
+from arriero.backends.paged.sampling_metadata import FLOATS, INTEGERS, LOGPROBS
 
 Options = dict[str, Array]  # Each is [rows, 1].
 

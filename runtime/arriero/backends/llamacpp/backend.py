@@ -15,8 +15,8 @@ from arriero.backends.llamacpp.model import Model
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.sampler import Logits, finish_chunk
 from arriero.errors import ModelError, OptionError
-from arriero.model.facts import ModelFacts
-from arriero.model.rope import Rope
+from arriero.model.architectures.rope import Rope
+from arriero.planning.facts import ModelFacts
 
 _ROPE_TYPES = {
     "none": llama.LLAMA_ROPE_SCALING_TYPE_NONE,

@@ -12,10 +12,10 @@ from pathlib import Path
 from arriero.backends.llamacpp.settings import bits_per_weight
 from arriero.errors import ModelError
 from arriero.model import cache
-from arriero.model.convert.writer import CONVERTER_VERSION, converted_context_length, write_gguf
-from arriero.model.facts import ModelFacts
-from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.safetensors_header import FLOAT_BYTES
+from arriero.model.conversion.writer import CONVERTER_VERSION, converted_context_length, write_gguf
+from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.formats.safetensors_header import FLOAT_BYTES
+from arriero.planning.facts import ModelFacts
 from arriero.units import MIB
 
 log = logging.getLogger(__name__)

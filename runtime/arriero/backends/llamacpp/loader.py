@@ -15,18 +15,18 @@ from arriero.backends.llamacpp.settings import (
     bits_per_weight,
     refuse_weight_type,
 )
-from arriero.backends.loading import Loaded, Sizes, log_capacity, warm_up
+from arriero.backends.loading import Loaded, RequestedLimits, log_capacity, warm_up
 from arriero.errors import ModelError, OptionError
-from arriero.model import memory
+from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint, text_of
-from arriero.model.facts import ModelFacts
-from arriero.model.files.folder import FolderFiles
-from arriero.model.gguf_checkpoint import GgufCheckpoint
-from arriero.model.gguf_header import WINDOW_KEY
-from arriero.model.rope import RopeOverride
-from arriero.model.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.weight_files import check_loaded, unchanged
+from arriero.model.checkpoint import Checkpoint, load_tokenizer
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.formats.gguf_header import WINDOW_KEY
+from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.sources.folder import FolderFiles
+from arriero.model.sources.weight_files import check_loaded, unchanged
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def load(
     checkpoint: Checkpoint,
     cache: Cache,
     settings: LlamaCppSettings,
-    sizes: Sizes,
+    sizes: RequestedLimits,
     weight_type: str | None = None,
     on_lost: Callable[[str], None] | None = None,
 ) -> Loaded:
@@ -89,7 +89,7 @@ def _start(
     checkpoint: Checkpoint, gguf: GgufCheckpoint, settings: LlamaCppSettings, capacity: Capacity
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
-    tokenizer, template = text_of(checkpoint, model.tokenizer)
+    tokenizer, template = load_tokenizer(checkpoint, model.tokenizer)
     if model.has_sliding_window and capacity.host_tokens:
         # llama.cpp saves only the last window, so a restored prefix could not be cut back.
         log.info("Evicted prefixes are not kept in host memory, as the model has a sliding window")
@@ -104,7 +104,7 @@ def _converted(
     checkpoint: SafetensorsCheckpoint,
     cache: Cache,
     settings: LlamaCppSettings,
-    sizes: Sizes,
+    sizes: RequestedLimits,
     weight_type: str,
 ) -> GgufCheckpoint:
     path = conversion.cached_path(checkpoint, weight_type, cache)
@@ -123,7 +123,7 @@ def _converted(
 
 
 def offloading_what_fits(
-    facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes
+    facts: ModelFacts, settings: LlamaCppSettings, sizes: RequestedLimits
 ) -> LlamaCppSettings:
     """Unless told otherwise: as many layers as leave the GPUs room for a useful context."""
     if not settings.use_gpu or settings.n_gpu_layers is not None:
@@ -138,7 +138,7 @@ def offloading_what_fits(
     return settings
 
 
-def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: Sizes) -> Capacity:
+def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: RequestedLimits) -> Capacity:
     outputs = sizes.outputs
     needs = memory.memory_needs(
         facts,

@@ -12,7 +12,7 @@ from typing import TypeVar
 from arriero.backends.llamacpp.library import first_error, initialize, llama
 from arriero.backends.llamacpp.settings import NUMA_MODES, LlamaCppSettings
 from arriero.errors import ModelError
-from arriero.model.text.tokenizer import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer
 
 _LOAD_MODES = {  # By (mmap, mlock).
     (False, False): llama.LLAMA_LOAD_MODE_NONE,

@@ -21,19 +21,24 @@ from arriero.backends.contract import (
     ChunkResult,
     Description,
 )
-from arriero.backends.paged.draws import Draws, Row, advance_draws, lay_out_draws
 from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
-from arriero.backends.paged.packing import Words
+from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.pages import Pages
+from arriero.backends.paged.sampling_metadata import (
+    Row,
+    SamplingMetadata,
+    advance_draws,
+    lay_out_draws,
+)
 
 Launched = TypeVar("Launched")
 
 
 class Runner(Protocol[Launched]):
-    def launch(self, bucket: int, step: Words, draws: Draws | None) -> Launched:
+    def launch(self, bucket: int, step: Int32Buffer, draws: SamplingMetadata | None) -> Launched:
         """Returns at once. Steps run in the order of their launch."""
 
-    def fetch(self, launched: Launched) -> Words:
+    def fetch(self, launched: Launched) -> Int32Buffer:
         """Waits. For each row: its token, or -1 if no token has a finite score; the bits of its
         logprob; and, if any row wants them, MAX_TOP_LOGPROBS tokens and then their logprobs."""
 
@@ -43,8 +48,8 @@ class Runner(Protocol[Launched]):
 @dataclass(slots=True)
 class _Flight(Generic[Launched]):
     bucket: int
-    step: Words
-    draws: Draws | None
+    step: Int32Buffer
+    draws: SamplingMetadata | None
     rows: list[Row]
     first_row: dict[int, int]
     """By slot. A slot that changes is taken out."""
@@ -191,7 +196,7 @@ def _rows(chunk: Chunk) -> list[Row]:
     return rows
 
 
-def _result(chunk: Chunk, words: Words) -> ChunkResult:
+def _result(chunk: Chunk, words: Int32Buffer) -> ChunkResult:
     result, scored = ChunkResult(), len(chunk.scored)
     for number in range(len(chunk.outputs)):
         if words[number, 0] < 0:
@@ -207,7 +212,7 @@ def _result(chunk: Chunk, words: Words) -> ChunkResult:
     return result
 
 
-def _choice(words: Words, top: int) -> Choice:
+def _choice(words: Int32Buffer, top: int) -> Choice:
     floats = words.view(np.float32)
     tokens, logprobs = words[2:][:top].tolist(), floats[2 + MAX_TOP_LOGPROBS :][:top].tolist()
     best = [pair for pair in zip(tokens, logprobs, strict=True) if math.isfinite(pair[1])]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from arriero.backends.contract import Capacity
-from arriero.backends.paged.packing import Packing, Words
+from arriero.backends.paged.packing import Int32Buffer, Packing
 from arriero.backends.paged.pages import Pages
 
 TILE_TOKENS = 32  # Queries of one prompt that attend together.
@@ -91,7 +91,7 @@ def step_packing(shapes: Shapes, tokens: int) -> Packing:
     )
 
 
-def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, Words]:
+def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, Int32Buffer]:
     """Returns the bucket, and a buffer as `step_packing` describes it."""
     bucket = bucket_for(sum(len(span.tokens) for span in spans), shapes.token_buckets)
     buffer, part = step_packing(shapes, bucket).new()
@@ -140,8 +140,8 @@ def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, W
 
 
 def advance_step(
-    step: Words, shapes: Shapes, bucket: int, count: int, tables: Mapping[int, list[int]]
-) -> Words:
+    step: Int32Buffer, shapes: Shapes, bucket: int, count: int, tables: Mapping[int, list[int]]
+) -> Int32Buffer:
     """The step after one in which `count` sequences had a token each, on the tokens that it draws.
 
     `tables` has the pages of each row that starts a new one.
@@ -157,7 +157,7 @@ def advance_step(
 
 
 @lru_cache(maxsize=16)
-def _step_change(shapes: Shapes, bucket: int, count: int) -> tuple[Words, Words]:
+def _step_change(shapes: Shapes, bucket: int, count: int) -> tuple[Int32Buffer, Int32Buffer]:
     change, part = step_packing(shapes, bucket).new()
     part["positions"][:count] = part["lengths"][:count] = 1
     return change, -1 - np.arange(count, dtype=np.int32)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Words = NDArray[np.int32]
+Int32Buffer = NDArray[np.int32]
 
 
 class Packing:
@@ -21,7 +21,7 @@ class Packing:
     def __iter__(self) -> Iterator[tuple[str, slice, tuple[int, ...]]]:
         return ((name, span, shape) for name, (span, shape) in self._parts.items())
 
-    def new(self) -> tuple[Words, dict[str, Words]]:
+    def new(self) -> tuple[Int32Buffer, dict[str, Int32Buffer]]:
         """A buffer of zeros, and views of its parts. Never reused: a device may still read it."""
         buffer = np.zeros(self.size, np.int32)
         return buffer, self.parts(buffer)

@@ -1,8 +1,8 @@
 """Turns the memory that there is into whole pages."""
 
 from arriero.backends.contract import Capacity
-from arriero.backends.loading import Sizes
-from arriero.model import memory
+from arriero.backends.loading import RequestedLimits
+from arriero.planning import memory
 
 _MAX_SPARE_SLOTS = 4096  # A slot is only a list of pages, but that of a long prefix takes 8 kB.
 
@@ -11,7 +11,7 @@ def paged_capacity(
     needs: memory.MemoryNeeds,
     available: int,
     model_context: int,
-    sizes: Sizes,
+    sizes: RequestedLimits,
     kind: memory.DeviceKind,
     page_tokens: int,
     max_pages_per_sequence: int,

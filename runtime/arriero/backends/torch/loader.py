@@ -15,25 +15,25 @@ import torch
 
 from arriero.backends.contract import Backend, Capacity, Description
 from arriero.backends.group.group import Group
-from arriero.backends.loading import Sizes, log_capacity, log_share
+from arriero.backends.loading import RequestedLimits, log_capacity, log_share
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.sizing import paged_capacity
-from arriero.backends.torch import ranks
-from arriero.backends.torch.device import Device
-from arriero.backends.torch.fusion import fuse, local
-from arriero.backends.torch.pretrained import Pretrained, blaming_the_model
+from arriero.backends.torch.attention.probe import AttentionProbe, probe_attention
+from arriero.backends.torch.devices.base import Device
+from arriero.backends.torch.distributed import ranks
+from arriero.backends.torch.model.fusion import fuse, local
+from arriero.backends.torch.model.pretrained import Pretrained, blaming_the_model
+from arriero.backends.torch.model.rank_model import RankModel, bytes_per_token
+from arriero.backends.torch.model.unmapping import unmap
 from arriero.backends.torch.runner import TorchRunner
 from arriero.backends.torch.self_check import self_check
-from arriero.backends.torch.shard import Shard, bytes_per_token
-from arriero.backends.torch.survey import Survey, survey
-from arriero.backends.torch.unmapping import unmap
 from arriero.errors import OptionError
-from arriero.model import memory
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
-from arriero.model.facts import ModelFacts
-from arriero.model.weight_files import unchanged
+from arriero.model.sources.weight_files import unchanged
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,11 @@ class TorchSettings:
 
 
 def load(
-    checkpoint: Checkpoint, cache: Cache, device: Device, sizes: Sizes, settings: TorchSettings
+    checkpoint: Checkpoint,
+    cache: Cache,
+    device: Device,
+    sizes: RequestedLimits,
+    settings: TorchSettings,
 ) -> Backend:
     """On a follower it never returns."""
     group = settings.group
@@ -150,10 +154,10 @@ def _explaining_memory() -> Iterator[None]:
         ) from error
 
 
-def prepare(model: Any, device: Device, context: int) -> Survey:
+def prepare(model: Any, device: Device, context: int) -> AttentionProbe:
     """What every rank does between loading its weights and hearing the size of the cache."""
     with blaming_the_model(model.config.model_type):
-        found = survey(model, context, device.loads_on, device.checked_tokens)
+        found = probe_attention(model, context, device.loads_on, device.checked_tokens)
     # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
     eager = device.backend == "torch"
     on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -170,7 +174,7 @@ def serve(
     model: Any,
     facts: ModelFacts,
     device: Device,
-    sizes: Sizes,
+    sizes: RequestedLimits,
     available: int,
     followers: ranks.Followers | None = None,
 ) -> Backend:
@@ -182,9 +186,9 @@ def serve(
     if followers:
         followers.send_sizes(capacity)
     shapes = Shapes(capacity, device.least_bucket)
-    shard = Shard(model, found.layers, shapes, device)
-    shard.compile(lambda *numbers: log.info("Compiled %d of %d, for %d tokens", *numbers))
-    runner = TorchRunner(shard, followers)
+    rank_model = RankModel(model, found.layers, shapes, device)
+    rank_model.compile(lambda *numbers: log.info("Compiled %d of %d, for %d tokens", *numbers))
+    runner = TorchRunner(rank_model, followers)
     if device.fixed_sampler:
         runner.compile_sampler(lambda *n: log.info("Compiled %d of %d, for %d outputs", *n))
     description = Description(device.backend, device.kind, str(model.dtype).removeprefix("torch."))
@@ -198,17 +202,24 @@ def follow(model: Any, facts: ModelFacts, device: Device, messages: Iterator[byt
     """What every other rank does while rank 0 serves."""
     found = prepare(model, device, facts.context_length)
     shapes = Shapes(Capacity(**json.loads(next(messages))), device.least_bucket)
-    shard = Shard(model, found.layers, shapes, device)
-    shard.compile()
+    rank_model = RankModel(model, found.layers, shapes, device)
+    rank_model.compile()
     for message in messages:
         bucket, rows = ranks.STEP_HEADER.unpack_from(message)
-        shard(bucket, np.frombuffer(bytearray(message[ranks.STEP_HEADER.size :]), np.int32), rows)
+        rank_model(
+            bucket, np.frombuffer(bytearray(message[ranks.STEP_HEADER.size :]), np.int32), rows
+        )
         if rows:
-            ranks.share_drawn(shard.drawn)
+            ranks.share_drawn(rank_model.drawn)
 
 
 def plan_capacity(
-    facts: ModelFacts, device: Device, count: int, sizes: Sizes, available: int, per_token: int = 0
+    facts: ModelFacts,
+    device: Device,
+    count: int,
+    sizes: RequestedLimits,
+    available: int,
+    per_token: int = 0,
 ) -> Capacity:
     """Without `per_token`, which only the loaded model can tell, it goes by the headers."""
     needs = memory.torch_needs(facts, device.kind, count, sizes.outputs, sizes.step_tokens)

@@ -8,28 +8,32 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 
-from arriero.backends.paged.draws import Draws, draw_packing
 from arriero.backends.paged.layout import step_packing
-from arriero.backends.paged.packing import Words
-from arriero.backends.torch.ranks import Followers, share_drawn
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.paged.sampling_metadata import SamplingMetadata, draw_packing
+from arriero.backends.torch.distributed.ranks import Followers, share_drawn
+from arriero.backends.torch.model.rank_model import RankModel
 from arriero.backends.torch.sampling import FIXED_STAGES, Sampler, as_words
-from arriero.backends.torch.shard import Shard
 
 Launched = Callable[[], NDArray[Any]]
 
 
 class TorchRunner:
-    def __init__(self, shard: Shard, followers: Followers | None = None) -> None:
-        self._shard = shard
+    def __init__(self, rank_model: RankModel, followers: Followers | None = None) -> None:
+        self._shard = rank_model
         self._followers = followers
-        self._sample = Sampler(shard.shapes, shard.device.send, shard.device.fixed_sampler)
-        self._nothing = shard.device.send(np.zeros((1, 2), np.float32))
+        self._sample = Sampler(
+            rank_model.shapes, rank_model.device.send, rank_model.device.fixed_sampler
+        )
+        self._nothing = rank_model.device.send(np.zeros((1, 2), np.float32))
 
     def compile_sampler(self, report: Callable[[int, int, int], None]) -> None:
         """`report` gets how many are done, of how many, and the last one's rows."""
-        shard, shapes = self._shard, self._shard.shapes
-        buckets = {shard.rows(bucket): bucket for bucket in reversed(shapes.token_buckets)}
-        none = Draws(0, shapes.least_bucket, draw_packing(shapes, shapes.least_bucket).new()[0])
+        rank_model, shapes = self._shard, self._shard.shapes
+        buckets = {rank_model.rows(bucket): bucket for bucket in reversed(shapes.token_buckets)}
+        none = SamplingMetadata(
+            0, shapes.least_bucket, draw_packing(shapes, shapes.least_bucket).new()[0]
+        )
         for number, (rows, bucket) in enumerate(buckets.items(), 1):
             for stages in FIXED_STAGES:
                 self.launch(bucket, step_packing(shapes, bucket).new()[0], none, stages)()
@@ -37,24 +41,30 @@ class TorchRunner:
 
     @torch.no_grad()
     def launch(
-        self, bucket: int, step: Words, draws: Draws | None, stages: frozenset[str] = frozenset()
+        self,
+        bucket: int,
+        step: Int32Buffer,
+        draws: SamplingMetadata | None,
+        stages: frozenset[str] = frozenset(),
     ) -> Launched:
-        shard, device, rows = self._shard, self._shard.device, draws.rows if draws else 0
+        rank_model, device, rows = self._shard, self._shard.device, draws.rows if draws else 0
         if self._followers:
             self._followers.send_step(bucket, rows, step)
-        logits = shard(bucket, step, rows)
+        logits = rank_model(bucket, step, rows)
         if not device.fixed_sampler:  # There, even a slice would be one more program.
             logits = logits[:rows]
         if draws is None:
             # Or a long prompt's steps would all queue up, and hold back whoever comes next.
             return device.receive(self._nothing)
-        result = self._sample(logits, draws, shard.history, stages)
-        shard.drawn.copy_(pad(result[:, 0].clamp(min=0), (0, len(shard.drawn) - len(result))))
+        result = self._sample(logits, draws, rank_model.history, stages)
+        rank_model.drawn.copy_(
+            pad(result[:, 0].clamp(min=0), (0, len(rank_model.drawn) - len(result)))
+        )
         if self._followers:
-            share_drawn(shard.drawn)
+            share_drawn(rank_model.drawn)
         return device.receive(result)
 
-    def fetch(self, launched: Launched) -> Words:
+    def fetch(self, launched: Launched) -> Int32Buffer:
         return as_words(launched())
 
     def close(self) -> None:

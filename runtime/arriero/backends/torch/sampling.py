@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from arriero.backends.contract import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, MIN_TEMPERATURE
-from arriero.backends.paged.draws import (
+from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.paged.sampling_metadata import (
     FLOATS,
     INTEGERS,
     LOGPROBS,
-    Draws,
+    SamplingMetadata,
     draw_packing,
     mask_bytes,
 )
-from arriero.backends.paged.layout import Shapes
-from arriero.backends.paged.packing import Words
 from arriero.backends.sampler import RACE_BLOCK, race_noise
 
 Send = Callable[[NDArray[Any]], Tensor]
@@ -43,7 +43,11 @@ class Sampler:
     fixed: bool
 
     def __call__(
-        self, raw: Tensor, draws: Draws, history: Tensor, least: frozenset[str] = frozenset()
+        self,
+        raw: Tensor,
+        draws: SamplingMetadata,
+        history: Tensor,
+        least: frozenset[str] = frozenset(),
     ) -> Tensor:
         """The rows of `Runner.fetch`, all as floats. It runs the stages in `least` regardless."""
         rows, width = raw.shape
@@ -97,7 +101,7 @@ class Sampler:
         return torch.cat([torch.where(sound, token, -1).float(), *details], dim=1)
 
 
-def as_words(result: NDArray[np.float32]) -> Words:
+def as_words(result: NDArray[np.float32]) -> Int32Buffer:
     words = result.view(np.int32).copy()
     for tokens in (slice(0, 1), slice(2, 2 + MAX_TOP_LOGPROBS)):
         words[:, tokens] = result[:, tokens]
@@ -108,7 +112,7 @@ def _or_zeros(array: NDArray[Any] | None, shape: tuple[int, ...], dtype: Any) ->
     return np.broadcast_to(dtype(0), shape) if array is None else array
 
 
-def _stages(o: dict[str, NDArray[Any]], draws: Draws) -> frozenset[str]:
+def _stages(o: dict[str, NDArray[Any]], draws: SamplingMetadata) -> frozenset[str]:
     drawn = o["temperature"] >= MIN_TEMPERATURE
     wanted: dict[str, Any] = {
         "bias": np.bool_(draws.biases is not None),

@@ -12,7 +12,7 @@ import statistics
 import torch
 
 from arriero.backends.contract import NO_TOKEN, Backend, Chunk, Sampling
-from arriero.backends.torch.survey import Survey
+from arriero.backends.torch.attention.probe import AttentionProbe
 from arriero.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -22,9 +22,11 @@ _ROUNDINGS = 4
 _STRETCH = 24  # Tokens that are judged together.
 
 
-def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str) -> None:
+def self_check(
+    backend: Backend, probe_attention: AttentionProbe, dtype: torch.dtype, family: str
+) -> None:
     capacity = backend.capacity
-    tokens = survey.tokens[: capacity.sequence_tokens]
+    tokens = probe_attention.tokens[: capacity.sequence_tokens]
     room = min(capacity.step_tokens, capacity.step_outputs)
     pages = -(-len(tokens) // capacity.page_tokens) * capacity.page_tokens
     # Another sequence goes before it in each step, where there is room for two.
@@ -49,11 +51,13 @@ def self_check(backend: Backend, survey: Survey, dtype: torch.dtype, family: str
     for slot in range(len(histories)):
         backend.release(slot)
 
-    errors = [abs(a - b) for a, b in zip(logprobs, survey.logprobs, strict=False)]
+    errors = [abs(a - b) for a, b in zip(logprobs, probe_attention.logprobs, strict=False)]
     # Medians, as rounding may send a token to another expert.
     ends = range(len(errors), 0, -_STRETCH)
     error = max(statistics.median(errors[max(0, end - _STRETCH) :][:_STRETCH]) for end in ends)
-    tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps * survey.largest_logit)
+    tolerance = max(
+        _LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps * probe_attention.largest_logit
+    )
     log.debug("Paged and plain logprobs differ by %.2g, and may by %.2g", error, tolerance)
     if any(map(math.isnan, errors)) or error > tolerance:
         raise ModelError(

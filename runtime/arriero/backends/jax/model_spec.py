@@ -1,0 +1,119 @@
+"""All that is fixed when a model's programs are compiled, and the shapes that follow from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from arriero.backends.paged.layout import Shapes
+from arriero.model.architectures.llama_config import ModelConfig
+from arriero.planning.heads import HeadLayout
+from arriero.planning.memory import DeviceKind
+
+AXIS = "model"
+Tree = dict[str, Any]
+
+# Each projection's matrix is [outputs, inputs]. Those that widen are split by outputs, and those
+# that follow them by inputs, so that a layer needs two sums between devices.
+# Those that widen the same input are one matrix, in which each device has its share of each part.
+FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    config: ModelConfig
+    shapes: Shapes
+    kind: DeviceKind
+    mesh: Mesh | AbstractMesh
+    """With an abstract one, programs can be lowered for devices that are not here."""
+    dtype: str
+    frequencies: tuple[float, ...]
+    int8: bool = False
+    spans_hosts: bool = False
+    stacked: bool = False
+    """Layers are one array each and run in a loop, which compiles in a fraction of the time. A CPU
+    would copy each layer's matrices out of the stack, so there they are apart and unrolled."""
+
+    @property
+    def devices(self) -> int:
+        return int(self.mesh.size)
+
+    @property
+    def ragged_kernel(self) -> bool:
+        """The TPU's attention, in place of plain XLA."""
+        return self.kind == "tpu"
+
+    @cached_property
+    def heads(self) -> HeadLayout:
+        config = self.config
+        sizes = config.heads, config.kv_heads, config.head_dim
+        return HeadLayout(*sizes, self.devices, self.ragged_kernel)
+
+    def array(self, shape: tuple[int, ...], dtype: Any, *split: str | None) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(self.mesh, P(*split)))
+
+    def padded(self, size: int) -> int:
+        return size + -size % self.devices
+
+    def layer(self) -> Tree:
+        """One layer's weights, by the last part of their names in transformers."""
+        config, heads = self.config, self.heads
+        hidden, inner = config.hidden_size, self.padded(config.intermediate_size)
+        keys = len(heads.kv_sources()) * config.head_dim
+        queries = keys * heads.group_size
+        matrices = {"qkv_proj": (queries + 2 * keys, hidden), "o_proj": (hidden, queries)}
+        matrices |= {"gate_up_proj": (2 * inner, hidden), "down_proj": (hidden, inner)}
+        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+        if config.family == "qwen3":
+            norms |= {"q_norm": config.head_dim, "k_norm": config.head_dim}
+
+        layer = {name: {"weight": self.array((size,), self.dtype)} for name, size in norms.items()}
+        for name, shape in matrices.items():
+            rows, columns = (AXIS, None) if name in FUSED else (None, AXIS)
+            layer[name] = {
+                "weight": self.array(shape, jnp.int8 if self.int8 else self.dtype, rows, columns)
+            }
+            if self.int8:
+                layer[name]["scale"] = self.array(shape[:1], jnp.float32, rows)
+            if config.biased.intersection(FUSED.get(name, [name])):
+                layer[name]["bias"] = self.array(shape[:1], self.dtype, rows)
+        return layer
+
+    def weights(self) -> Tree:
+        config = self.config
+
+        def of_all_layers(one: jax.ShapeDtypeStruct) -> Any:
+            # Vectors are always stacked, as each array adds to the cost of a launch.
+            if one.ndim > 1 and not self.stacked:
+                return (one,) * config.layers
+            return self.array((config.layers, *one.shape), one.dtype, None, *one.sharding.spec)
+
+        vocabulary = self.array(
+            (self.padded(config.vocab_size), config.hidden_size), self.dtype, AXIS
+        )
+        weights = {"embedding": vocabulary, "layers": jax.tree.map(of_all_layers, self.layer())}
+        weights["norm"] = self.array((config.hidden_size,), self.dtype)
+        return weights if config.tied else weights | {"head": vocabulary}
+
+    def cache(self) -> Tree:
+        """All layers' pages are one array, so that a layer needs no slice of it, and so no copy."""
+        heads, page = self.heads, self.shapes.capacity.page_tokens
+        # Keys and values take turns on the third axis, as the TPU's kernel wants them.
+        kv = (
+            self.config.layers * self.shapes.pages,
+            page,
+            2 * len(heads.kv_sources()),
+            heads.cached_head_dim,
+        )
+        return {
+            "kv": self.array(kv, self.dtype, None, None, AXIS),
+            "tokens": self.array((self.shapes.pages, page), jnp.int32),  # For penalties.
+        }
+
+
+def specs(tree: Any) -> Any:
+    return jax.tree.map(lambda array: array.sharding.spec, tree)

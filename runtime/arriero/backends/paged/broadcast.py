@@ -1,0 +1,62 @@
+"""Has every host launch the leader's steps, for a runner whose programs span them all."""
+
+import struct
+from collections.abc import Iterable
+from typing import Any, Generic
+
+import numpy as np
+
+from arriero.backends.contract import MAX_LOGIT_BIASES
+from arriero.backends.group.group import Group
+from arriero.backends.paged.backend import Launched, Runner
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.paged.sampling_metadata import SamplingMetadata
+
+# The bucket; the draws' rows, bucket and wants_top; the bytes of the four arrays that follow.
+_HEADER = struct.Struct("<8I")
+
+
+class BroadcastRunner(Generic[Launched]):
+    def __init__(self, runner: Runner[Launched], group: Group) -> None:
+        self._runner, self._group = runner, group
+
+    def launch(self, bucket: int, step: Int32Buffer, draws: SamplingMetadata | None) -> Launched:
+        self._group.send(pack(bucket, step, draws))
+        return self._runner.launch(bucket, step, draws)
+
+    def fetch(self, launched: Launched) -> Int32Buffer:
+        return self._runner.fetch(launched)
+
+    def close(self) -> None:
+        self._runner.close()
+
+
+def follow(runner: Runner[Any], messages: Iterable[bytes]) -> None:
+    launched = None
+    for message in messages:
+        before, launched = launched, runner.launch(*unpack(message))
+        # Raises if that step failed. One behind, so the device never waits for it.
+        if before is not None:
+            runner.fetch(before)
+
+
+def pack(bucket: int, step: Int32Buffer, draws: SamplingMetadata | None) -> bytes:
+    arrays = (step, draws.options, draws.biases, draws.masks) if draws else (step, None, None, None)
+    parts = [b"" if array is None else array.tobytes() for array in arrays]
+    counts = (draws.rows, draws.bucket, draws.wants_top) if draws else (0, 0, 0)
+    return b"".join([_HEADER.pack(bucket, *counts, *map(len, parts)), *parts])
+
+
+def unpack(message: bytes) -> tuple[int, Int32Buffer, SamplingMetadata | None]:
+    bucket, rows, outputs, wants_top, *sizes = _HEADER.unpack_from(message)
+    data = np.frombuffer(message, np.uint8, offset=_HEADER.size)
+    step, options, biases, masks = np.split(data, np.cumsum(sizes)[:-1])
+    draws = SamplingMetadata(
+        rows,
+        outputs,
+        options.view(np.int32),
+        biases.view(np.int32).reshape(outputs, 2, MAX_LOGIT_BIASES) if len(biases) else None,
+        masks.reshape(outputs, 2, -1) if len(masks) else None,
+        bool(wants_top),
+    )
+    return bucket, step.view(np.int32), draws if outputs else None

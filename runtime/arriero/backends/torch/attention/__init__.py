@@ -1,0 +1,1 @@
+"""Paged attention, plugged into transformers' models."""

@@ -1,0 +1,1 @@
+"""What differs between a CPU, a CUDA GPU and an XLA device."""

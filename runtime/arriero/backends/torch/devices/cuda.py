@@ -1,0 +1,97 @@
+"""An NVIDIA GPU: Triton's attention inside CUDA graphs, and transfers that never wait."""
+
+import logging
+import os
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from arriero.backends.paged.layout import Shapes
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.torch.attention.interface import Attend, Step
+from arriero.backends.torch.attention.kernels import paged_attention
+from arriero.backends.torch.devices.base import Device, Program
+from arriero.planning import memory
+
+log = logging.getLogger(__name__)
+
+_MAX_GRAPH_TOKENS = 1024  # Beyond this the GPU's work hides the launches, and a graph holds memory.
+
+
+class Cuda(Device):
+    kind = "gpu"
+    fixed_shapes = run_ahead = True
+    checked_tokens = 600  # Several of the kernel's blocks of keys, and a large bucket.
+
+    def __init__(self, number: int) -> None:
+        torch.cuda.set_device(number)
+        self.target = self.loads_on = torch.device("cuda", number)
+        self.name = torch.cuda.get_device_name(number)
+        self.count = torch.cuda.device_count()
+        self.weight_type = "BF16" if torch.cuda.get_device_capability(number)[0] >= 8 else "F16"
+        self._pool = torch.cuda.graph_pool_handle()  # Graphs run one at a time, so they share one.
+
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        return int(torch.cuda.mem_get_info(self.target)[0] * memory.USABLE_DEVICE_SHARE)
+
+    def keep_programs_in(self, folder: Path) -> None:
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
+
+    def send(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self.target, non_blocking=True)
+
+    def receive(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        pinned.copy_(tensor, non_blocking=True)
+        arrived = torch.cuda.current_stream(self.target).record_event()
+
+        def wait() -> NDArray[Any]:
+            arrived.synchronize()
+            return pinned.numpy()
+
+        return wait
+
+    def attention(self, step: Step, shapes: Shapes) -> Attend:
+        return partial(paged_attention, step)
+
+    def compile(
+        self, forward: Callable[[Tensor], Tensor], empty: Int32Buffer, tokens: int
+    ) -> Program:
+        eager = super().compile(forward, empty, tokens)  # Triton compiles outside the capture.
+        fixed = self.send(empty)
+        if tokens > _MAX_GRAPH_TOKENS or self._waits(partial(forward, fixed), tokens):
+            return eager
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog polls from another thread, which the default mode takes for an error.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            logits = forward(fixed)
+
+        def replay(words: Int32Buffer) -> Tensor:
+            fixed.copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)
+            graph.replay()
+            return logits
+
+        return replay
+
+    def _waits(self, run: Callable[[], object], tokens: int) -> bool:
+        """A capture that meets a wait leaves CUDA unusable, so look for one beforehand.
+
+        For each bucket, as a mixture of experts takes another path with few tokens.
+        """
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            run()
+        except RuntimeError as error:
+            if "synchroniz" not in str(error):
+                raise
+            log.warning("Steps of %d tokens wait for the GPU, so they get no CUDA graphs", tokens)
+            return True
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return False

@@ -1,0 +1,1 @@
+"""Tensor parallelism, with one process for each rank."""

@@ -1,0 +1,223 @@
+"""Tensor parallelism: a process for each device, joined by torch.distributed.
+
+Each host's first rank starts that host's others, and writes each step to their standard input, so
+they wait without a time limit while it is idle, and end when it does. Rank 0 serves.
+"""
+
+import contextlib
+import dataclasses
+import datetime
+import fcntl
+import json
+import logging
+import os
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from transformers.distributed.configuration_utils import DistributedConfig
+
+from arriero.backends.group.group import Group
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.torch.devices.base import Device
+from arriero.backends.torch.distributed.pipe import write_message
+from arriero.backends.torch.model.pretrained import Pretrained
+from arriero.errors import OptionError
+from arriero.planning import memory
+from arriero.planning.facts import ModelFacts
+
+log = logging.getLogger(__name__)
+
+STEP_HEADER = struct.Struct("<II")  # The bucket, and the rows that are sampled. Its buffer follows.
+_SIOCGIFADDR = 0x8915
+_COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)  # Loading is inside it. Steps have a watchdog.
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a follower must know to load its share. The model's files are on the disk already."""
+
+    rope: tuple[str | None, float | None]
+    trust_remote_code: bool
+    kind: memory.DeviceKind
+    weight_type: str
+    threads: int
+    ranks: int
+    programs: str | None
+    model: str = ""
+    store: str = ""
+    rank: int = 0
+    hosts: int = 1
+    leader: tuple[str, int] | None = None
+    """With several hosts, where they meet. Otherwise that is the file `store`."""
+    interface: str | None = "lo"
+
+    @property
+    def local_rank(self) -> int:
+        return self.rank % (self.ranks // self.hosts)
+
+    def on(self, group: Group) -> "Job":
+        return dataclasses.replace(
+            self,
+            rank=self.ranks // group.hosts * group.index,
+            hosts=group.hosts,
+            leader=group.framework_address(),
+            interface=_interface_of(group.own_address),
+        )
+
+
+def count_for(
+    facts: ModelFacts, config: Any, asked: int | None, devices: int, hosts: int = 1
+) -> int:
+    """Of all hosts together. `asked` and `devices` are for each."""
+    tried = [hosts * n for n in ([asked] if asked else range(devices, 0, -1))]
+    count = next((n for n in tried if not _obstacle(facts, config, n)), None)
+    why = _obstacle(facts, config, tried[0])
+    if count is None:
+        remedy = "lower --num-shard" if hosts == 1 else "change --hosts or --num-shard"
+        raise OptionError(f"The model cannot run on {tried[0]} devices, as {why}; {remedy}.")
+    if why:
+        log.warning("The model uses only %d of %d devices, as %s", count, tried[0], why)
+    return count
+
+
+def _interface_of(address: str) -> str | None:
+    """Gloo would go by the host's name, which on many systems resolves to loopback."""
+    with contextlib.suppress(OSError):
+        for fields in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
+            if socket.inet_ntop(socket.AF_INET6, bytes.fromhex(fields[0])) == address:
+                return fields[-1]
+    with socket.socket() as probe:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
+                if socket.inet_ntoa(reply[20:24]) == address:
+                    return name
+    log.warning("No interface has %s first; set GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME", address)
+    return None
+
+
+def _store(job: Job) -> Any:
+    if not job.leader:
+        return distributed.FileStore(job.store, job.ranks)  # type: ignore[attr-defined]
+    host, port = job.leader
+    listener = None
+    if not job.rank:  # Its own would be on every address.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family).detach()
+    return distributed.TCPStore(  # type: ignore[attr-defined]
+        host, port, job.ranks, not job.rank, _COLLECTIVE_TIMEOUT, master_listen_fd=listener
+    )
+
+
+def _obstacle(facts: ModelFacts, config: Any, ranks: int) -> str | None:
+    experts = getattr(config, "num_experts", None) or ranks
+    if ranks > 1 and not config.base_model_tp_plan:
+        return f"transformers has no plan to split the architecture {facts.architecture!r}"
+    if not memory.can_shard(facts, ranks):
+        return f"its {facts.heads} query and {facts.kv_heads} KV heads cannot be split evenly"
+    return f"its {experts} experts cannot be split evenly" if experts % ranks else None
+
+
+def join(job: Job, device: Device, config: Any) -> DistributedConfig:
+    """Waits for all ranks. Returns how transformers is to split the model."""
+    os.environ["LOCAL_RANK"] = str(job.local_rank)
+    for library in ("GLOO", "NCCL"):  # Their ports take no key, so they keep to one interface.
+        if job.interface:
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", job.interface)
+    distributed.init_process_group(
+        "nccl" if device.kind == "gpu" else "gloo",
+        store=_store(job),
+        rank=job.rank,
+        world_size=job.ranks,
+        timeout=_COLLECTIVE_TIMEOUT,
+    )
+    copied: dict[str, str] = {}
+    if (getattr(config, "num_key_value_heads", None) or job.ranks) < job.ranks:
+        keys = (key for key in config.base_model_tp_plan if key.endswith((".k_proj", ".v_proj")))
+        copied = {f"model.{key}": "unit_colwise" for key in keys}
+    experts = job.ranks if getattr(config, "base_model_ep_plan", None) else 1
+    return DistributedConfig(tp_size=job.ranks, tp_plan=copied or "auto", ep_size=experts)
+
+
+def least(value: int, device: Device) -> int:
+    """Over all ranks."""
+    shared = torch.tensor(value, device=device.target)
+    distributed.all_reduce(shared, distributed.ReduceOp.MIN)
+    return int(shared)
+
+
+def share_drawn(drawn: Tensor) -> None:
+    """On the devices, as the next step may start before the host has seen the tokens."""
+    distributed.broadcast(drawn, src=0)
+
+
+class Followers:
+    """The ranks that hear of steps from this one."""
+
+    def __init__(
+        self, job: Job, model: Pretrained, on_lost: Callable[[str], None], group: Group | None
+    ) -> None:
+        """`on_lost` gets the reason when one ends unasked, on another thread."""
+        self._group = group
+        self._folder = tempfile.TemporaryDirectory(prefix="arriero-")
+        folder = Path(self._folder.name)
+        path = model.link_into(folder / "model")
+        self.job = dataclasses.replace(job, model=str(path), store=str(folder / "store"))
+        self._closing = False
+        self._processes = []
+        for rank in range(job.rank + 1, job.rank + job.ranks // job.hosts):
+            command = [sys.executable, "-P", "-m", "arriero.backends.torch.distributed.worker"]
+            # In its own session, so that Ctrl-C lets the first rank finish its requests.
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True)
+            self._processes.append(process)
+            write_message(process.stdin, _as_json(dataclasses.replace(self.job, rank=rank)))
+            threading.Thread(target=self._watch, args=(rank, process, on_lost), daemon=True).start()
+
+    def _watch(
+        self, rank: int, process: subprocess.Popen[bytes], on_lost: Callable[[str], None]
+    ) -> None:
+        code = process.wait()
+        if not self._closing:
+            on_lost(f"The process of device {rank} ended with code {code}; see the log above.")
+
+    def send_sizes(self, sizes: Any) -> None:
+        self._send(_as_json(sizes))
+
+    def send_step(self, bucket: int, rows: int, step: Int32Buffer) -> None:
+        self._send(STEP_HEADER.pack(bucket, rows) + step.tobytes())
+
+    def relayed(self, messages: Iterator[bytes]) -> Iterator[bytes]:
+        """Rank 0's, on another host."""
+        for message in messages:
+            self._send(message)
+            yield message
+
+    def _send(self, message: bytes) -> None:
+        if self._group and self._group.leads:
+            self._group.send(message)
+        for process in self._processes:
+            write_message(process.stdin, message)
+
+    def close(self) -> None:
+        self._closing = True
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        # NCCL's clean-up would wait for other hosts, which have yet to hear why.
+        if distributed.is_initialized() and not self._group:
+            distributed.destroy_process_group()
+        self._folder.cleanup()
+
+
+def _as_json(fields: Any) -> bytes:
+    return json.dumps(dataclasses.asdict(fields)).encode()

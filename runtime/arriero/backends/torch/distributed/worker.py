@@ -1,0 +1,48 @@
+"""The program of every rank but a host's first. ranks.py starts it and feeds it."""
+
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+
+from arriero.backends.torch.devices.start import start_torch
+from arriero.backends.torch.distributed.pipe import read_messages
+
+
+def main() -> None:
+    messages = read_messages(sys.stdin.buffer)
+    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    fields = json.loads(next(messages))
+    number = fields["rank"] % (fields["ranks"] // fields["hosts"])
+    device = start_torch("torch", fields["kind"], fields["threads"], number)
+
+    from arriero.backends.torch import loader
+    from arriero.backends.torch.distributed import ranks
+    from arriero.backends.torch.model.pretrained import Pretrained
+    from arriero.model.architectures.rope import RopeOverride
+    from arriero.model.cache import Cache
+    from arriero.model.checkpoint import open_checkpoint
+
+    job = ranks.Job(**fields)
+    if job.programs:
+        device.keep_programs_in(Path(job.programs))
+    checkpoint = open_checkpoint(job.model, Cache(), rope=RopeOverride(*job.rope))
+    pretrained = Pretrained(checkpoint, job.trust_remote_code)
+    split = ranks.join(job, device, pretrained.config)
+    ranks.least(device.free_memory(), device)
+    model = pretrained.load(job.weight_type, distributed_config=split)
+    loader.follow(model, checkpoint.facts, device, messages)
+    os._exit(0)  # NCCL's clean-up would wait for the rank that has gone.
+
+
+def _end_with(parent: int) -> None:
+    """Inside a collective it would not see its input close, and would keep the GPU's memory."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

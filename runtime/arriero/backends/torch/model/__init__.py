@@ -1,0 +1,1 @@
+"""Loads a transformers model and prepares it for serving."""

@@ -1,0 +1,211 @@
+"""From a checkpoint of either format to a transformers model with its weights."""
+
+import contextlib
+import json
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from arriero.backends.torch.attention.probe import cannot_serve
+from arriero.errors import ArrieroError, ModelError
+from arriero.model.architectures.generic_config import LENGTH_DEPENDENT_ROPE
+from arriero.model.architectures.llama_config import ModelConfig
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.formats.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+from arriero.model.sources.base import read_json
+from arriero.model.weights import Weights, weights_of
+
+log = logging.getLogger(__name__)
+
+_DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
+# How to run the model is ours to say. An implementation may even name code on the Hub.
+_RUN_KEYS = re.compile(r"implementation|^(return_dict|transformers_weights|output_\w+s)$")
+
+
+class Pretrained:
+    """Making one refuses what it can from the config alone, and fetches no weights."""
+
+    def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
+        self.checkpoint = checkpoint
+        self.trust_remote_code = trust_remote_code
+        self._weights = None if checkpoint.needs_transformers else weights_of(checkpoint)
+        if isinstance(checkpoint, GgufCheckpoint):
+            assert self._weights
+            self.config = _config_of_gguf(self._weights.config)
+            self._class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+            return
+        with self._staged(checkpoint) as folder:
+            self.config, self._class = self._read_config(folder, checkpoint.architecture)
+        if not self._class.is_backend_compatible():
+            raise cannot_serve(self.config.model_type, "its attention cannot be replaced")
+
+    def _read_config(self, folder: Path, family: str) -> tuple[Any, Any]:
+        remote = json.loads((folder / "config.json").read_text()).get("auto_map")
+        remote = remote.get("AutoModelForCausalLM") if isinstance(remote, dict) else None
+        runs_remote = bool(remote and self.trust_remote_code and not self._weights)
+        if not runs_remote and family not in transformers.CONFIG_MAPPING:
+            remedy = "upgrade it, or use a GGUF file"
+            if remote:
+                remedy = "read the model's own code, and pass --trust-remote-code to run it"
+            raise ModelError(
+                f"transformers {transformers.__version__} lacks the architecture {family!r}; "
+                f"{remedy}."
+            )
+        with blaming_the_model(family):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_remote)
+            if runs_remote:
+                loader = transformers.dynamic_module_utils.get_class_from_dynamic_module
+                return config, loader(str(remote), folder)
+            return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+    @contextlib.contextmanager
+    def _staged(self, checkpoint: SafetensorsCheckpoint, weights: bool = False) -> Iterator[Path]:
+        """A folder with only what transformers is to read, and JSON as it can read it."""
+        files = checkpoint.files
+        config = _without_run_keys(read_json(files, "config.json"))
+        if self._weights:  # Ours is the one reading of their RoPE, which `load` puts in.
+            config = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
+        linked = checkpoint.weight_files if weights else []
+        with tempfile.TemporaryDirectory(prefix="arriero-") as name:
+            folder = Path(name)
+            (folder / "config.json").write_text(json.dumps(config))
+            if weights and SINGLE_FILE not in linked:
+                index = {"metadata": {}, "weight_map": read_json(files, INDEX)["weight_map"]}
+                (folder / INDEX).write_text(json.dumps(index))
+            self._link(folder, linked)
+            yield folder
+
+    def _link(self, folder: Path, names: list[str]) -> None:
+        files = self.checkpoint.files
+        code = [n for n in files.names if self.trust_remote_code and n.endswith(".py")]
+        for name in [*names, *code]:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).symlink_to(files.fetch(name).absolute())
+
+    def link_into(self, folder: Path) -> Path:
+        """Returns the model as a path there, which another process can open with no network."""
+        checkpoint = self.checkpoint
+        if isinstance(checkpoint, GgufCheckpoint):
+            self._link(folder, checkpoint.parts)
+            return folder / checkpoint.parts[0]
+        index = [] if checkpoint.weight_files == [SINGLE_FILE] else [INDEX]
+        self._link(folder, checkpoint.needed_files() + index)
+        return folder
+
+    def load(self, weight_type: str, **placement: Any) -> Any:
+        """`placement` is transformers' `device_map` or `distributed_config`, and the like."""
+        checkpoint = self.checkpoint
+        options = placement | {"config": self.config, "dtype": _DTYPES[weight_type]}
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        if isinstance(checkpoint, GgufCheckpoint):
+            assert self._weights
+            state = _dequantized(self._weights, self.config, _DTYPES[weight_type])
+            model, report = self._class.from_pretrained(None, state_dict=state, **options)
+        else:
+            with (
+                self._staged(checkpoint, weights=True) as folder,
+                blaming_the_model(checkpoint.architecture),
+            ):
+                model, report = self._class.from_pretrained(folder, use_safetensors=True, **options)
+        # transformers fills these with random numbers.
+        if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
+            raise ModelError(
+                f"{checkpoint.name} lacks the tensor {min(wrong)}, or has it in another shape; "
+                "use the weights that belong with this config.json."
+            )
+        if unused := report["unexpected_keys"]:
+            log.warning(
+                "%d tensors are not part of the model, such as %s", len(unused), min(unused)
+            )
+        self._settle_rope(model)
+        return model.eval().requires_grad_(False)
+
+    def _settle_rope(self, model: Any) -> None:
+        if self._weights:
+            rotary = model.model.rotary_emb
+            rotary.inv_freq.copy_(torch.tensor(self._weights.rope_frequencies()))
+            rotary.attention_scaling = self._weights.config.rope.attention_scale
+        for module in model.modules():
+            # They would look at the batch's highest position. The context ends before it matters.
+            if getattr(module, "rope_type", None) in LENGTH_DEPENDENT_ROPE:
+                module.rope_type = "default"
+
+
+def _without_run_keys(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_run_keys(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _RUN_KEYS.search(key)
+    }
+
+
+@contextlib.contextmanager
+def blaming_the_model(family: str) -> Iterator[None]:
+    """Each architecture raises its own kinds of error."""
+    try:
+        yield
+    except (ArrieroError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        log.debug("transformers failed", exc_info=True)
+        cause = str(error).partition("For details")[0]  # They would be in a log that is off.
+        raise ModelError(
+            f"transformers cannot set up the architecture {family!r} "
+            f"({type(error).__name__}: {cause}); mend config.json, or use the weights that belong "
+            "with it."
+        ) from error
+
+
+def _config_of_gguf(config: ModelConfig) -> Any:
+    biases = {}
+    if config.family != "qwen2":  # Its biases are always there.
+        biases["attention_bias"] = any(f"{name}_proj" in config.biased for name in "qkvo")
+        biases["mlp_bias"] = any(f"{n}_proj" in config.biased for n in ("gate", "up", "down"))
+    return transformers.AutoConfig.for_model(
+        config.family,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_hidden_layers=config.layers,
+        num_attention_heads=config.heads,
+        num_key_value_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        max_position_embeddings=config.context_length,
+        rms_norm_eps=config.norm_eps,
+        tie_word_embeddings=config.tied,
+        **biases,
+    )
+
+
+class _Lazy:
+    """Stands for a tensor as safetensors' slices do, so that only a few are in memory at once."""
+
+    def __init__(self, weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype):
+        self._weights, self._name, self._shape, self._dtype = weights, name, shape, dtype
+
+    def get_shape(self) -> list[int]:
+        return list(self._shape)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        blocks = [torch.tensor(b, dtype=self._dtype) for b in self._weights.blocks(self._name)]
+        return torch.cat(blocks).reshape(self._shape)[index]
+
+
+def _dequantized(weights: Weights, config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    shapes = weights.config.tensor_shapes()
+    state: dict[str, Any] = {n: _Lazy(weights, n, shape, dtype) for n, shape in shapes.items()}
+    for name, shape in shapes.items():
+        # transformers gives a bias to all of a block's projections, or to none.
+        switch = "attention_bias" if ".self_attn." in name else "mlp_bias"
+        if name.endswith("_proj.weight") and getattr(config, switch, False):
+            state.setdefault(name.replace(".weight", ".bias"), torch.zeros(shape[0], dtype=dtype))
+    return state

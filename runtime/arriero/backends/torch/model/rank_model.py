@@ -1,0 +1,77 @@
+"""One rank's share of a model with its KV cache: from a step's buffer to logits."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from arriero.backends.paged.layout import Shapes, step_packing
+from arriero.backends.paged.packing import Int32Buffer
+from arriero.backends.torch.attention.interface import Layer
+from arriero.backends.torch.devices.base import Device, Program
+
+
+def bytes_per_token(device: Device, layers: list[Layer], dtype: torch.dtype) -> int:
+    return sum(math.prod(device.cache_shape(layer)) for layer in layers) * dtype.itemsize
+
+
+class RankModel:
+    @torch.no_grad()
+    def __init__(self, model: Any, layers: list[Layer], shapes: Shapes, device: Device) -> None:
+        self.shapes = shapes
+        self.device = device
+        self._model = model
+        zeros = partial(torch.zeros, device=device.target)
+        pool = shapes.pages, shapes.page_tokens
+        self._caches = [
+            (layer, zeros(*pool, *device.cache_shape(layer), dtype=model.dtype)) for layer in layers
+        ]
+        self.history = zeros(pool, dtype=torch.long)
+        """The cache's tokens, for penalties."""
+        self.drawn = zeros(shapes.capacity.step_outputs, dtype=torch.long)
+        """By the step before, in each of its rows."""
+        device.flush()
+        self._programs: dict[int, Program] = {}
+
+    @torch.no_grad()
+    def compile(self, report: Callable[[int, int, int], None] = lambda *_: None) -> None:
+        """`report` gets how many are done, of how many, and the last one's tokens."""
+        buckets = self.shapes.token_buckets if self.device.fixed_shapes else []
+        for number, bucket in enumerate(reversed(buckets), 1):  # The largest sizes shared memory.
+            forward = partial(self._forward, bucket, bucket, self.rows(bucket))
+            empty, _ = step_packing(self.shapes, bucket).new()
+            self._programs[bucket] = self.device.compile(forward, empty, bucket)
+            report(number, len(buckets), bucket)
+
+    def rows(self, bucket: int) -> int:
+        """Of a fixed shape's logits. So there is one program for each bucket, and not several."""
+        return min(bucket, self.shapes.capacity.step_outputs)
+
+    def __call__(self, bucket: int, words: Int32Buffer, rows: int) -> Tensor:
+        """At least `rows` of logits, which are valid until the next call."""
+        if self.device.fixed_shapes:
+            return self._programs[bucket](words)
+        tokens = int(step_packing(self.shapes, bucket).parts(words)["starts"][-1])
+        # Inference mode takes a tenth off a small model's step, but split tensors cannot use it.
+        with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
+            return self._forward(bucket, tokens, max(1, rows), self.device.send(words))
+
+    def _forward(self, bucket: int, count: int, rows: int, words: Tensor) -> Tensor:
+        step = step_packing(self.shapes, bucket).parts(words)
+        tokens, positions, pages = (
+            step[n][:count].long() for n in ("tokens", "positions", "pages")
+        )
+        tokens = torch.where(tokens < 0, self.drawn[(-1 - tokens).clamp(min=0)], tokens)
+        self.history.index_put_((pages, positions % self.shapes.page_tokens), tokens)
+        attend, caches = self.device.attention(step, self.shapes), iter(self._caches)
+        logits: Tensor = self._model(
+            tokens[None],
+            position_ids=positions[None],
+            use_cache=False,
+            logits_to_keep=step["outputs"][:rows].long(),
+            next_layer=lambda *heads: attend(*next(caches), *heads),
+        ).logits[0]
+        return logits

@@ -1,0 +1,16 @@
+"""Frees a loaded model from its files, so that nothing done to them can reach it."""
+
+from typing import Any
+
+import torch
+
+from arriero.backends.torch.model.fusion import local
+
+
+@torch.no_grad()
+def unmap(model: Any) -> None:
+    """Copies the tensors that are still views of a safetensors file, which is then unmapped."""
+    for tensor in map(local, (*model.parameters(), *model.buffers())):
+        # Only memory that torch did not allocate itself cannot be resized.
+        if tensor.is_cpu and not tensor.is_mkldnn and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.clone()

@@ -1,0 +1,1 @@
+"""What config.json says of a model: its dimensions, tensors and RoPE."""

@@ -1,0 +1,67 @@
+"""The dimensions of a model that only transformers has code for, without importing transformers."""
+
+from typing import Any
+
+import pydantic
+from pydantic import AliasChoices, Field, PositiveInt
+
+from arriero.errors import ModelError, OptionError
+from arriero.model.architectures.rope import Positions, RopeOverride
+
+# These types change their frequencies once a sequence is long enough, and then for all its tokens.
+# A cache cannot follow that, so the context ends where they would.
+LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
+
+
+def _named(*names: str, **more: Any) -> Any:
+    return Field(validation_alias=AliasChoices(*names), **more)
+
+
+class OtherConfig(pydantic.BaseModel):
+    family: str = _named("model_type")
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt = _named("hidden_size", "n_embd", "d_model")
+    layers: int = _named("num_hidden_layers", "n_layer", "num_layers", gt=0, le=512)
+    heads: PositiveInt = _named("num_attention_heads", "n_head", "num_heads")
+    intermediate_size: PositiveInt | None = _named("intermediate_size", "n_inner", default=None)
+    kv_heads: PositiveInt | None = _named("num_key_value_heads", default=None)
+    head_dim: PositiveInt | None = None
+    positions: Positions = _named("max_position_embeddings", "n_positions")
+    original_positions: Positions | None = _named("original_max_position_embeddings", default=None)
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    @property
+    def _rope(self) -> dict[str, Any]:
+        return self.rope_scaling or self.rope_parameters or {}
+
+    @property
+    def rope_type(self) -> str:
+        kind = str(self._rope.get("rope_type") or self._rope.get("type") or "default").lower()
+        if (self.family, kind) == ("phi3", "yarn"):  # Its early name for longrope.
+            return "longrope"
+        return "none" if kind == "default" else kind
+
+    @property
+    def context_length(self) -> int:
+        if self.rope_type not in ("longrope", "su"):
+            return self.positions
+        original = self.original_positions or self._rope.get("original_max_position_embeddings")
+        return original if isinstance(original, int) and original > 0 else self.positions
+
+
+def parse_other_config(raw: dict[str, Any], override: RopeOverride) -> OtherConfig:
+    family = raw.get("model_type")
+    if override:
+        raise OptionError(
+            f"--rope-scaling and --rope-factor do not work on the architecture {family!r}; "
+            "edit its config.json."
+        )
+    try:
+        return OtherConfig.model_validate(raw)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(
+            f"The architecture {family!r} is not supported, as {first['loc'][0]} in config.json "
+            f"is wrong ({first['msg'].lower()}); use a decoder-only transformer."
+        ) from error

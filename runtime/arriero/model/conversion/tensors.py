@@ -1,0 +1,79 @@
+"""Names, row order and number formats of tensors, on their way into GGUF."""
+
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arriero.errors import ModelError
+from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
+
+_BLOCK_WEIGHTS = 1 << 22  # Converted at a time, so memory does not grow with the model.
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16.
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+
+def gguf_name(name: str) -> str:
+    module, _, kind = name.rpartition(".")
+    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
+        return f"blk.{layer[1]}.{_NAMES[layer[2]]}.{kind}"
+    return f"{_NAMES[module]}.{kind}"
+
+
+def read_blocks(
+    path: Path, tensor: StoredTensor, row_multiple: int = 1
+) -> Iterator[NDArray[np.float32]]:
+    """The tensor as float32 blocks of [rows, columns]; a vector is one column."""
+    columns = math.prod(tensor.shape[1:])
+    rows = max(1, _BLOCK_WEIGHTS // (columns * row_multiple)) * row_multiple
+    with path.open("rb") as file:
+        file.seek(tensor.offset)
+        for first in range(0, tensor.shape[0], rows):
+            count = min(rows, tensor.shape[0] - first) * columns
+            stored = np.frombuffer(
+                file.read(count * FLOAT_BYTES[tensor.dtype]), _STORAGE[tensor.dtype]
+            )
+            if tensor.dtype == "BF16":
+                stored = (stored.astype(np.uint32) << 16).view(np.float32)
+            yield stored.astype(np.float32, copy=False).reshape(-1, columns)
+
+
+def interleave_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """transformers rotates row j of a head with row j + d/2; GGUF's llama rotates neighbours."""
+    halves = block.reshape(-1, 2, head_dim // 2, block.shape[1])
+    return halves.swapaxes(1, 2).reshape(block.shape)
+
+
+def separate_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Undoes `interleave_halves`."""
+    pairs = block.reshape(-1, head_dim // 2, 2, block.shape[1])
+    return pairs.swapaxes(1, 2).reshape(block.shape)
+
+
+def encode(block: NDArray[np.float32], dtype: str, name: str) -> bytes:
+    if not np.isfinite(block).all():
+        raise ModelError(f"{name} holds values that are not finite; use an undamaged checkpoint.")
+    if dtype == "BF16":
+        bits = block.view(np.uint32)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2").tobytes()  # Ties to even.
+    if dtype == "F16" and np.abs(block).max() > np.finfo(np.float16).max:
+        raise ModelError(f"{name} has values too large for F16; convert to BF16 or Q8_0 instead.")
+    return block.astype(_STORAGE[dtype], copy=False).tobytes()

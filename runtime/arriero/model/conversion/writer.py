@@ -1,0 +1,146 @@
+"""Writes a checkpoint as a GGUF file that stock llama.cpp loads."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from arriero.errors import ModelError
+from arriero.model.architectures.llama_config import EMBEDDING, HEAD, ModelConfig
+from arriero.model.architectures.rope import MAX_POSITIONS
+from arriero.model.conversion import tensors
+from arriero.model.conversion.vocabulary import UnnamedTokenizerError, write_vocabulary
+from arriero.model.formats.gguf_header import WINDOW_KEY
+from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
+from arriero.model.generation_config import generation_config_to_gguf
+from arriero.progress import byte_progress
+
+# Raise it when the output changes in a way that makes cached conversions wrong.
+CONVERTER_VERSION = 1
+
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_FILE_TYPES = {
+    "F32": gguf.LlamaFileType.ALL_F32,
+    "F16": gguf.LlamaFileType.MOSTLY_F16,
+    "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+}
+
+
+def converted_context_length(config: ModelConfig) -> int:
+    """llama.cpp runs these families with no sliding window, which is right only inside it."""
+    return min(config.context_length, config.sliding_window or MAX_POSITIONS)
+
+
+def write_gguf(
+    checkpoint: SafetensorsCheckpoint, path: Path, dtype: str, need_tokenizer: bool = True
+) -> None:
+    """`dtype` is F32, F16 or BF16. Vectors are F32 whatever it is, as llama.cpp requires."""
+    config = checkpoint.config
+    architecture = _ARCHITECTURES[config.family]
+    if config.rope.type == "llama3" and architecture != "llama":
+        raise ModelError(f"GGUF has no llama3 RoPE scaling for {config.family}; use yarn.")
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(Path(checkpoint.name).name or "model")
+    writer.add_file_type(_FILE_TYPES[dtype])
+    _write_dimensions(writer, config)
+    _write_sampling_defaults(writer, checkpoint)
+    try:
+        write_vocabulary(writer, checkpoint.tokenizer_files())
+    except UnnamedTokenizerError:
+        if need_tokenizer:
+            raise
+        writer.add_tokenizer_model("none")
+
+    stored = dict(checkpoint.tensors)  # Checks the headers before any long download.
+    paths = {name: checkpoint.files.fetch(name) for name in checkpoint.weight_files}
+    if config.tied and HEAD in stored and _equal(paths, stored[HEAD], stored[EMBEDDING]):
+        del stored[HEAD]
+
+    # GGUF name -> shape, type and data. The data is read only as it is written.
+    plan: dict[str, tuple[tuple[int, ...], str, Iterator[bytes]]] = {}
+    if config.rope.type == "llama3":
+        divisors = np.array(config.rope.llama3_divisors(config.head_dim), "<f4")
+        plan["rope_freqs.weight"] = (divisors.shape, "F32", iter([divisors.tobytes()]))
+    for name, tensor in stored.items():
+        kind = dtype if len(tensor.shape) == 2 else "F32"
+        rotated = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+        data = _data(paths[tensor.file], name, tensor, kind, config.head_dim if rotated else None)
+        plan[tensors.gguf_name(name)] = (tensor.shape, kind, data)
+
+    total = 0
+    for name, (shape, kind, _) in plan.items():
+        nbytes = math.prod(shape) * FLOAT_BYTES[kind]
+        total += nbytes
+        writer.add_tensor_info(
+            name, shape, np.dtype(np.float32), nbytes, gguf.GGMLQuantizationType[kind]
+        )
+    with contextlib.closing(writer):
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+    # The writer takes only whole tensors, and the largest of a big model is several GB.
+    with path.open("ab") as file, byte_progress(f"Converting {checkpoint.name}", total) as report:
+        done = 0
+        for _, _, data in plan.values():
+            writer.write_padding(file, file.tell())
+            for block in data:
+                done += file.write(block)
+                report(done)
+        writer.write_padding(file, file.tell())
+
+
+def _data(
+    path: Path, name: str, tensor: StoredTensor, dtype: str, rotated_head_dim: int | None
+) -> Iterator[bytes]:
+    for block in tensors.read_blocks(path, tensor, rotated_head_dim or 1):
+        if rotated_head_dim:
+            block = tensors.interleave_halves(block, rotated_head_dim)
+        yield tensors.encode(block, dtype, name)
+
+
+def _equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) -> bool:
+    blocks = (tensors.read_blocks(paths[tensor.file], tensor) for tensor in (first, second))
+    return all(np.array_equal(one, other) for one, other in zip(*blocks, strict=True))
+
+
+def _write_dimensions(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(converted_context_length(config))
+    if config.sliding_window:
+        writer.add_uint32(WINDOW_KEY, config.sliding_window)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_layer_norm_rms_eps(config.norm_eps)
+
+    rope = config.rope
+    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_rope_freq_base(rope.theta)
+    if rope.type in ("linear", "yarn"):
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope.type))
+        writer.add_rope_scaling_factor(rope.factor)
+    if rope.type == "yarn":
+        writer.add_rope_scaling_orig_ctx_len(rope.original_context)
+        if rope.attention_factor:
+            # llama.cpp multiplies the paper's scale by this key; transformers replaces it.
+            papers = 1 + 0.1 * math.log(rope.factor)
+            writer.add_rope_scaling_attn_factors(rope.attention_factor / papers)
+
+
+def _write_sampling_defaults(writer: gguf.GGUFWriter, checkpoint: SafetensorsCheckpoint) -> None:
+    # A broken file is reported where its values are used, and only if they are.
+    with contextlib.suppress(ModelError):
+        for key, value in generation_config_to_gguf(checkpoint.generation_config()).items():
+            if isinstance(value, int):
+                writer.add_int32(key, value)
+            else:
+                writer.add_float32(key, value)

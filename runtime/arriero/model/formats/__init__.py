@@ -1,0 +1,1 @@
+"""The two checkpoint formats, GGUF and safetensors."""

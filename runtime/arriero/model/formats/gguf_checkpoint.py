@@ -1,0 +1,147 @@
+"""A model in one GGUF file, or split over several."""
+
+import math
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+from typing import Any, cast
+
+from gguf.constants import LlamaFileType
+
+from arriero.errors import ModelError, OptionError
+from arriero.model.architectures.rope import Rope, RopeOverride, RopeType
+from arriero.model.formats.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
+from arriero.model.formats.gguf_names import part_names
+from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
+from arriero.model.sources.base import ModelFiles
+from arriero.planning.facts import ModelFacts
+
+
+class GgufCheckpoint:
+    needs_transformers = False
+
+    def __init__(self, files: ModelFiles, file: str, name: str, rope: RopeOverride) -> None:
+        self.files = files
+        self.name = name
+        self.parts = part_names(file)
+        self.rope_override = rope
+        for part in self.parts:
+            if part not in files.names:
+                remedy = "add that part" if len(self.parts) > 1 else "check the file's name"
+                raise ModelError(f"{files.label} has no file {part}; {remedy}.")
+        self._label = f"{files.label}/{self.parts[0]}"
+
+    @cached_property
+    def _header(self) -> GgufHeader:
+        headers = [read_gguf_header(self.files, part) for part in self.parts]
+        count = headers[0].metadata.get("split.count") or 1
+        if count != len(headers):
+            raise ModelError(
+                f"{self._label} is one of {count} parts; "
+                f"give them all their original names, such as NAME-00001-of-{count:05}.gguf."
+            )
+        tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+        if not tensors:
+            raise ModelError(f"{self._label} holds no weights; use a whole model.")
+        return GgufHeader(headers[0].metadata, tensors)
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self._header.metadata
+
+    @property
+    def tensors(self) -> dict[str, GgufTensor]:
+        return self._header.tensors
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture"))
+
+    def number(self, key: str, default: float | None = None) -> Any:
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        if isinstance(value, list):  # One value a layer. The largest gives a safe size.
+            value = max(value, default=None)
+        kind = int | float if isinstance(default, float) else int
+        if isinstance(value, kind) and 0 < value < math.inf:
+            return value
+        if default is None:
+            raise ModelError(
+                f"{self._label} has no {self.architecture}.{key}, so its architecture "
+                f"{self.architecture!r} is not supported; use a transformer language model."
+            )
+        return default
+
+    @cached_property
+    def rope(self) -> tuple[Rope, int]:
+        """The settings in force, and the context length under them."""
+        kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
+        factor = self.number("rope.scaling.factor", 1.0)
+        if kind not in ("none", "linear", "yarn", "longrope"):
+            raise ModelError(
+                f"RoPE scaling {kind!r} in {self._label} is not supported; use another file."
+            )
+        if "rope_freqs.weight" in self._header.tensors:
+            kind = "llama3"
+        elif "rope_factors_long.weight" in self._header.tensors:
+            kind = "longrope"
+        elif kind == "none" or (factor == 1 and kind != "longrope"):
+            kind, factor = "none", 1.0
+        if self.rope_override and (
+            kind in ("llama3", "longrope") or self.rope_override.type == "llama3"
+        ):
+            raise OptionError(
+                "llama3 and longrope scaling are part of a GGUF file's weights, so --rope-scaling "
+                "and --rope-factor cannot add or change them; serve the safetensors checkpoint."
+            )
+        # llama.cpp would go on applying it, though it belongs with the scaling that is replaced.
+        if self.rope_override and self.number("rope.scaling.attn_factor", 1.0) != 1:
+            raise OptionError(
+                f"{self._label} has an attention factor of its own, so --rope-scaling and "
+                "--rope-factor cannot change its scaling; serve the safetensors checkpoint."
+            )
+        own = Rope(
+            theta=self.number("rope.freq_base", 10000.0),
+            type=cast(RopeType, kind),
+            factor=factor,
+            original_context=self.number("rope.scaling.original_context_length", 0),
+        )
+        declared = own.context_length(self.number("context_length"))
+        rope, context = self.rope_override.apply(own, declared)
+        return rope, min(context, self.metadata.get(WINDOW_KEY) or context)
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        tensors = self._header.tensors.values()
+        hidden, heads = self.number("embedding_length"), self.number("attention.head_count")
+        rope, context = self.rope
+        return ModelFacts(
+            format="gguf",
+            architecture=self.architecture,
+            revision=self.files.revision,
+            parameters=sum(math.prod(tensor.shape) for tensor in tensors),
+            weight_type=self._weight_type(),
+            weight_bytes=sum(tensor.nbytes for tensor in tensors),
+            layers=self.number("block_count"),
+            hidden_size=hidden,
+            intermediate_size=self.number("feed_forward_length", 4 * hidden),
+            heads=heads,
+            kv_heads=self.number("attention.head_count_kv", heads),
+            head_dim=self.number("attention.key_length", hidden // heads),
+            vocab_size=len(self.metadata.get("tokenizer.ggml.tokens", ()))
+            or self.number("vocab_size"),
+            context_length=context,
+            rope_scaling=rope.type,
+        )
+
+    def _weight_type(self) -> str:
+        try:
+            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2]
+        except (KeyError, ValueError):
+            matrices = (t.type for t in self._header.tensors.values() if len(t.shape) > 1)
+            return next(iter(Counter(matrices).most_common(1)), ("F32", 0))[0]
+
+    def generation_config(self) -> GenerationConfig:
+        return generation_config_from_gguf(self.metadata)
+
+    def fetch(self) -> list[Path]:
+        return [self.files.fetch(part) for part in self.parts]

@@ -1,0 +1,156 @@
+"""A model in transformers' layout. Only the files that a caller needs are fetched."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from collections import Counter
+from functools import cached_property
+from pathlib import Path
+
+from arriero.errors import ModelError
+from arriero.model.architectures.generic_config import OtherConfig, parse_other_config
+from arriero.model.architectures.llama_config import (
+    EMBEDDING,
+    HEAD,
+    ModelConfig,
+    family_of,
+    parse_config,
+)
+from arriero.model.architectures.rope import RopeOverride
+from arriero.model.formats.safetensors_header import (
+    FLOAT_BYTES,
+    StoredTensor,
+    read_safetensors_header,
+)
+from arriero.model.generation_config import GenerationConfig, parse_generation_config
+from arriero.model.sources.base import ModelFiles, read_json
+from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
+from arriero.planning.facts import NATIVE_FAMILIES, ModelFacts
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+
+_METADATA_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.json",
+)
+
+
+class SafetensorsCheckpoint:
+    def __init__(self, files: ModelFiles, name: str, rope: RopeOverride) -> None:
+        if "config.json" not in files.names:
+            raise ModelError(f"{files.label} has no config.json; put the model's own there.")
+        self.files = files
+        self.name = name
+        self.rope_override = rope
+        self._raw_config = read_json(files, "config.json")
+        self.architecture = family_of(self._raw_config)
+        self.needs_transformers = self.architecture not in NATIVE_FAMILIES
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """Of a native family. The same goes for `tensors`."""
+        return parse_config(self._raw_config, self.rope_override)
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """Never a glob: some repositories hold the same weights again in another layout."""
+        if SINGLE_FILE in self.files.names:
+            return [SINGLE_FILE]
+        weight_map = read_json(self.files, INDEX).get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise ModelError(f"{INDEX} in {self.files.label} has no weight_map; replace it.")
+        names = sorted({str(name) for name in weight_map.values()})
+        for name in names:
+            if name not in self.files.names:
+                raise ModelError(f"{self.files.label} lacks {name}, which {INDEX} lists; add it.")
+        return names
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The model's tensors in its own order, checked against the config."""
+        shapes, stored = self.config.tensor_shapes(), self._stored()
+        if self.config.tied and EMBEDDING not in stored and HEAD in stored:
+            # safetensors' save_model keeps one name of a shared tensor, and it is the head's.
+            stored[EMBEDDING] = stored.pop(HEAD)
+        if HEAD in stored:
+            shapes[HEAD] = (self.config.vocab_size, self.config.hidden_size)
+
+        remedy = "use the weights that belong with this config.json"
+        for name, shape in shapes.items():
+            if name not in stored:
+                raise ModelError(f"{self.files.label} lacks the tensor {name}; {remedy}.")
+            if stored[name].shape != shape:
+                raise ModelError(f"{name} has shape {stored[name].shape}, not {shape}; {remedy}.")
+            if stored[name].dtype not in FLOAT_BYTES:
+                raise ModelError(
+                    f"{name} is {stored[name].dtype}; use weights in float32, float16 or bfloat16."
+                )
+        for name in stored.keys() - shapes.keys():
+            # Old checkpoints store RoPE's frequencies, which follow from the config.
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise ModelError(f"{self.files.label} has the unexpected tensor {name}; {remedy}.")
+        return {name: stored[name] for name in shapes}
+
+    def _stored(self) -> dict[str, StoredTensor]:
+        headers = (read_safetensors_header(self.files, name) for name in self.weight_files)
+        return {name: tensor for header in headers for name, tensor in header.items()}
+
+    @cached_property
+    def _dimensions(self) -> ModelConfig | OtherConfig:
+        if self.needs_transformers:
+            return parse_other_config(self._raw_config, self.rope_override)
+        return self.config
+
+    @cached_property
+    def facts(self) -> ModelFacts:
+        config = self._dimensions
+        if isinstance(config, ModelConfig):
+            scaling: str = config.rope.type
+            used = [self.tensors[name] for name in config.tensor_shapes()]
+        else:
+            used, scaling = list(self._stored().values()), config.rope_type
+        types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
+        if not types:
+            raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
+        return ModelFacts(
+            format="safetensors",
+            architecture=config.family,
+            revision=self.files.revision,
+            parameters=sum(math.prod(tensor.shape) for tensor in used),
+            weight_type=types.most_common(1)[0][0],
+            weight_bytes=sum(tensor.nbytes for tensor in used),
+            layers=config.layers,
+            hidden_size=config.hidden_size,
+            intermediate_size=config.intermediate_size or 4 * config.hidden_size,
+            heads=config.heads,
+            kv_heads=config.kv_heads or config.heads,
+            head_dim=config.head_dim or config.hidden_size // config.heads,
+            vocab_size=config.vocab_size,
+            context_length=config.context_length,
+            rope_scaling=scaling,
+        )
+
+    def tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles(self.files, self._dimensions.vocab_size)
+
+    def generation_config(self) -> GenerationConfig:
+        return parse_generation_config(read_json(self.files, "generation_config.json"))
+
+    def fingerprint(self) -> str:
+        """Changes with any file or setting that a conversion depends on."""
+        rope = dataclasses.astuple(self.config.rope)
+        parts = [*map(self.files.identity, self.needed_files()), rope, self.config.context_length]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
+
+    def fetch(self) -> list[Path]:
+        return [self.files.fetch(name) for name in self.needed_files()]
+
+    def needed_files(self) -> list[str]:
+        metadata = (name for name in _METADATA_FILES if name in self.files.names)
+        return [*metadata, *template_files(self.files).values(), *self.weight_files]

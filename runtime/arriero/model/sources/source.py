@@ -1,0 +1,83 @@
+"""The MODEL argument, in all its spellings."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from arriero.errors import ModelError, OptionError, Reason
+from arriero.model.cache import Cache
+from arriero.model.formats.gguf_names import is_gguf
+from arriero.model.sources.base import ModelFiles
+from arriero.model.sources.folder import FolderFiles
+
+_NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
+_HUB = re.compile(
+    rf"(?P<repo>{_NAME}(?:/{_NAME})?)(?::(?P<type>{_NAME})|/(?P<file>.+\.gguf)|/?)", re.I
+)
+_FORMS = "a Hub id (org/name or org/name:Q4_K_M), an https:// GGUF, a folder or a .gguf file"
+
+
+@dataclass(frozen=True)
+class Source:
+    files: ModelFiles
+    name: str
+    """What the APIs call the model, unless told otherwise."""
+    gguf_file: str | None = None
+    gguf_type: str | None = None
+
+
+def open_source(
+    model: str, revision: str | None, cache: Cache, is_whole: Callable[[Source], bool]
+) -> Source:
+    """`is_whole` says whether a local copy of a Hub repository can stand in for it."""
+    model = model.strip()
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises without a home
+    if model and os.path.exists(path):  # noqa: PTH110 - Path's raises on a long name
+        _refuse_revision(revision)
+        if path.is_dir():
+            return Source(FolderFiles(path), name=model)
+        if path.suffix.lower() in (".safetensors", ".json"):
+            raise ModelError(f"{model} is one file of a checkpoint; name its folder instead.")
+        return Source(FolderFiles(path.parent), name=model, gguf_file=path.name)
+    if re.match(r"https?://", model, re.I):
+        _refuse_revision(revision)
+        return _open_url(model, cache)
+
+    hub_id = re.sub(r"^hf://", "", model, flags=re.I)
+    match = _HUB.fullmatch(hub_id)
+    if hub_id == model and (model.startswith(("/", ".", "~")) or is_gguf(model)):
+        raise ModelError(
+            f"{model} does not exist; check the path, or put hf:// before a Hub file.",
+            reason=Reason.MODEL_NOT_FOUND,
+        )
+    if not match:
+        raise ModelError(f"{model!r} does not name a model; give {_FORMS}.")
+
+    # Imported here, so that a local model starts without the HTTP client.
+    from arriero.model.sources.hub import open_repository
+
+    def source(files: ModelFiles) -> Source:
+        return Source(files, hub_id.rstrip("/"), gguf_file=match["file"], gguf_type=match["type"])
+
+    return source(open_repository(match["repo"], revision, cache, lambda f: is_whole(source(f))))
+
+
+def _open_url(url: str, cache: Cache) -> Source:
+    from arriero.model.sources.url import UrlFiles
+
+    try:
+        parts = urlsplit(url)
+        name = unquote(parts.path).rpartition("/")[2] if parts.hostname and parts.port != 0 else ""
+    except ValueError:
+        name = ""
+    if not is_gguf(name) or not name.isprintable():
+        raise ModelError("A model's URL must name a .gguf file; for a Hub repository, give its id.")
+    return Source(UrlFiles(url, name, cache), name=name, gguf_file=name)
+
+
+def _refuse_revision(revision: str | None) -> None:
+    if revision:
+        raise OptionError("--revision applies only to a Hub repository; leave it out.")

@@ -1,0 +1,40 @@
+"""A GGUF file at a URL, with its other parts if it is split. Its content is taken as fixed."""
+
+import hashlib
+from urllib.parse import quote, urlsplit
+
+import httpx2
+
+from arriero.errors import ModelError
+from arriero.model.cache import Cache
+from arriero.model.formats.gguf_names import part_names
+from arriero.model.sources.download import RemoteFile, RemoteFiles, http_client
+
+
+class UrlFiles(RemoteFiles):
+    revision = None
+
+    def __init__(self, url: str, name: str, cache: Cache) -> None:
+        parts = urlsplit(url)
+        folder = parts.path.rpartition("/")[0]
+        # Credentials and signed queries stay out of messages.
+        self.label = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{folder}"
+        self._key = hashlib.sha256(f"{self.label}?{parts.query}".encode()).hexdigest()[:32]
+        client = http_client({})
+
+        def remote(part: str) -> RemoteFile:
+            label = f"{self.label}/{part}"
+
+            def explain(response: httpx2.Response) -> ModelError:
+                return ModelError(
+                    f"{label} answered {response.status_code}; check the URL and its permissions."
+                )
+
+            path = parts.path if part == name else f"{folder}/{quote(part)}"
+            location = parts._replace(path=path).geturl()
+            return RemoteFile(client, location, label, cache.urls / self._key / part, explain)
+
+        super().__init__({part: remote(part) for part in part_names(name)})
+
+    def identity(self, name: str) -> str:
+        return f"{self._key}/{name}"

@@ -1,0 +1,103 @@
+"""Renders chat templates as transformers does, without the seconds that importing it takes."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+
+from arriero.errors import ChatTemplateError
+from arriero.model.tokenizer.base import Tokenizer
+
+Message = dict[str, Any]
+
+_END_OF_MESSAGE = "\ue000end of message\ue000"  # Private-use characters, which no filter trims.
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and renders as its content."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer) -> None:
+        self._sources = sources
+        # Templates come with the model, so they run in the sandbox.
+        self._environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            loader=jinja2.DictLoader(sources),
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+        )
+        self._environment.filters["tojson"] = _to_json
+        self._environment.globals["raise_exception"] = _raise
+        self._environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
+            self._environment.globals[name] = "" if token is None else tokenizer.decode([token])
+
+    @property
+    def tool_source(self) -> str:
+        """The text of the template that is used when there are tools."""
+        return self._sources.get(self._name(with_tools=True), "")
+
+    def render(
+        self,
+        messages: list[Message],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        name = self._name(with_tools=bool(tools))
+        if name not in self._sources:
+            raise ChatTemplateError(
+                "This model has no chat template; use /v1/completions, or an instruct model."
+            )
+        if continue_final_message:
+            last = messages[-1]
+            # The space after the mark shows whether the template trims the message.
+            marked = f"{last.get('content') or ''}{_END_OF_MESSAGE} "
+            messages = [*messages[:-1], last | {"content": marked}]
+        try:
+            text = self._environment.get_template(name).render(
+                {"documents": None} | (variables or {}),
+                messages=messages,
+                tools=tools or None,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise ChatTemplateError(
+                f"The model's chat template refused these messages: {error}", "messages"
+            ) from error
+        if continue_final_message:
+            text, found, rest = text.rpartition(_END_OF_MESSAGE)
+            if not found:
+                raise ChatTemplateError(
+                    "The model's chat template drops the last message, so it cannot be continued.",
+                    "messages",
+                )
+            if not rest.startswith(" "):
+                return text.rstrip()
+        return text
+
+    def _name(self, with_tools: bool) -> str:
+        return "tool_use" if with_tools and "tool_use" in self._sources else "default"

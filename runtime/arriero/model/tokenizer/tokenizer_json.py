@@ -1,0 +1,115 @@
+"""The tokenizer and chat template of a safetensors checkpoint."""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import pydantic
+import tokenizers
+
+from arriero.errors import ModelError
+from arriero.model.sources.base import TEMPLATE_FOLDER, ModelFiles, read_json, read_text
+from arriero.model.tokenizer.base import Tokenizer
+from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
+
+_IDS = pydantic.TypeAdapter(list[int | None])
+
+
+def stages(component: Any) -> Iterator[dict[str, Any]]:
+    """The steps of a normalizer, pre-tokenizer or decoder in JSON, with sequences flattened."""
+    if component and component["type"] == "Sequence":
+        for inner in next(value for value in component.values() if isinstance(value, list)):
+            yield from stages(inner)
+    elif component:
+        yield component
+
+
+def template_files(files: ModelFiles) -> dict[str, str]:
+    """The chat templates that have a file of their own, by name."""
+    named = (re.fullmatch(rf"{TEMPLATE_FOLDER}/([^/]+)\.jinja", n) for n in sorted(files.names))
+    default = {"default": "chat_template.jinja"} if "chat_template.jinja" in files.names else {}
+    return default | {match[1]: match[0] for match in named if match}
+
+
+class TokenizerFiles:
+    def __init__(self, files: ModelFiles, vocab_size: int) -> None:
+        if "tokenizer.json" not in files.names:
+            raise ModelError(
+                f"{files.label} has no tokenizer.json; make one with transformers' "
+                "AutoTokenizer.save_pretrained, or use a GGUF file."
+            )
+        self._files = files
+        self._vocab_size = vocab_size
+        self._config = read_json(files, "special_tokens_map.json") | read_json(
+            files, "tokenizer_config.json"
+        )
+
+    @cached_property
+    def fast(self) -> tokenizers.Tokenizer:
+        text = read_text(self._files, "tokenizer.json")
+        try:
+            return tokenizers.Tokenizer.from_str(text)
+        except Exception as error:  # The library raises nothing narrower.
+            raise ModelError(
+                f"tokenizer.json in {self._files.label} cannot be read ({error}); replace it."
+            ) from error
+
+    @cached_property
+    def byte_level(self) -> bool:
+        decoder = self.fast.decoder
+        kinds = {s["type"] for s in stages(decoder and json.loads(decoder.__getstate__()))}
+        if not kinds & {"ByteLevel", "ByteFallback", "Metaspace"}:
+            raise ModelError(
+                f"The tokenizer of {self._files.label} is neither byte-level nor SentencePiece "
+                "BPE, so it is not supported; use a GGUF file."
+            )
+        return "ByteLevel" in kinds
+
+    def tokenizer(self) -> Tokenizer:
+        added = self.fast.encode("a", add_special_tokens=True)
+        # tokenizer.json's post-processor decides, as it does in transformers.
+        adds_bos = added.special_tokens_mask[:1] == [1]
+        return Tokenizer(
+            FastVocabulary(self.fast, self.byte_level),
+            size=self._vocab_size,
+            bos_id=added.ids[0] if adds_bos else self._marker("bos"),
+            adds_bos=adds_bos,
+            eos_id=self._marker("eos"),
+            end_ids=[*self._ids("config.json", "eos"), *self._ids("generation_config.json", "eos")],
+        )
+
+    def named_token(self, role: str) -> int | None:
+        entry = self._config.get(f"{role}_token")
+        text = entry.get("content") if isinstance(entry, dict) else entry
+        return self.fast.token_to_id(text) if isinstance(text, str) else None
+
+    def _marker(self, role: str) -> int | None:
+        # Qwen's tokenizer says that there is no BOS, though its config.json gives one an id.
+        if self._config.get(f"{role}_token", "") is None:
+            return None
+        token = self.named_token(role)
+        return next(iter(self._ids("config.json", role)), None) if token is None else token
+
+    def _ids(self, file: str, role: str) -> list[int]:
+        value = read_json(self._files, file).get(f"{role}_token_id")
+        try:
+            ids = _IDS.validate_python(value if isinstance(value, list) else [value])
+        except pydantic.ValidationError as error:
+            raise ModelError(
+                f"{role}_token_id in {file} is {value!r}; make it a token id, or a list of them."
+            ) from error
+        return [token for token in ids if token is not None and token >= 0]
+
+    def chat_templates(self) -> dict[str, str]:
+        """By name, in transformers' order of precedence."""
+        if separate := template_files(self._files):
+            return {name: read_text(self._files, file) for name, file in separate.items()}
+        stored = self._config.get("chat_template") or read_json(
+            self._files, "chat_template.json"
+        ).get("chat_template")
+        if isinstance(stored, list):
+            entries = (entry for entry in stored if isinstance(entry, dict))
+            return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
+        return {"default": stored} if isinstance(stored, str) else {}

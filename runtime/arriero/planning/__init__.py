@@ -1,0 +1,1 @@
+"""What each backend can do, and what a model needs on given hardware. Imports no framework."""
