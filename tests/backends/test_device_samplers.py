@@ -11,7 +11,7 @@ from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged import backend
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.pages import Pages
-from arriero.backends.paged.sampling_metadata import draw_packing, lay_out_draws, mask_bytes
+from arriero.backends.paged.sampling_metadata import lay_out_sampling, mask_bytes, sampling_packing
 from arriero.backends.sampler import finish_chunk
 from tests.support.jax_backend import devices
 from tests.support.torch_backend import ON_XLA, TORCH, device
@@ -29,7 +29,7 @@ def jax_sampler():
 
     @jax.jit
     def program(logits, options, *more):
-        return sampling.sample(logits, draw_packing(SHAPES, ROWS).parts(options), *more)
+        return sampling.sample(logits, sampling_packing(SHAPES, ROWS).parts(options), *more)
 
     def run(logits, draws, history):
         biases = np.zeros((ROWS, 2, 1024), np.int32) if draws.biases is None else draws.biases
@@ -42,12 +42,12 @@ def jax_sampler():
 
 def torch_sampler():
     own = device()
-    from arriero.backends.torch.sampling import Sampler, as_words
+    from arriero.backends.torch.sampling import Sampler, to_int32_buffer
 
     def run(logits, draws, history):
         logits, history = own.send(logits), own.send(history.astype(np.int64))
         result = Sampler(SHAPES, own.send, own.fixed_sampler)(logits, draws, history)
-        return as_words(own.receive(result)())
+        return to_int32_buffer(own.receive(result)())
 
     return run
 
@@ -62,7 +62,7 @@ def on_device(request):
 
     def run(logits, chunks):
         rows = [row for chunk in chunks for row in backend._rows(chunk)]
-        draws = lay_out_draws(rows, pages, SHAPES, VOCABULARY)
+        draws = lay_out_sampling(rows, pages, SHAPES, VOCABULARY)
         words = sample(np.tile(logits, (ROWS, 1)), draws, history)
         return [backend._result(chunk, words[row:]) for row, chunk in enumerate(chunks)]
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from arriero.backends.contract import Capacity, Sampling
 from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
 from arriero.backends.paged.pages import Pages
-from arriero.backends.paged.sampling_metadata import Row, advance_draws, lay_out_draws
+from arriero.backends.paged.sampling_metadata import SampleRow, advance_sampling, lay_out_sampling
 from arriero.engine.request import Request
 from tests.engine.test_host_cache import conversations
 from tests.engine.test_scheduling import _requests, computed, ids, prompt, repetitive
@@ -63,10 +63,10 @@ def test_advancing_a_decode_step_equals_laying_out_the_next(lengths):
         for slot, length in enumerate(lengths):
             pages.extend(slot, length + more + 1)
         spans = [Span(n, at + more, [-1 - n], [at + more]) for n, at in enumerate(lengths)]
-        rows = [Row(n, at + more + 1, 1, sampling) for n, at in enumerate(lengths)]
-        return *lay_out(spans, pages, shapes), lay_out_draws(rows, pages, shapes, 8)
+        rows = [SampleRow(n, at + more + 1, 1, sampling) for n, at in enumerate(lengths)]
+        return *lay_out(spans, pages, shapes), lay_out_sampling(rows, pages, shapes, 8)
 
     (bucket, step, draws), (_, next_step, next_draws) = laid_out(0), laid_out(1)
     tables = {n: pages.of_slot[n] for n, at in enumerate(lengths) if (at + 1) % 4 == 0}
     assert advance_step(step, shapes, bucket, len(lengths), tables).tolist() == next_step.tolist()
-    assert advance_draws(draws, shapes, tables).options.tolist() == next_draws.options.tolist()
+    assert advance_sampling(draws, shapes, tables).options.tolist() == next_draws.options.tolist()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from arriero.backends.paged.layout import step_packing
-from arriero.backends.paged.sampling_metadata import INTEGERS, draw_packing
+from arriero.backends.paged.sampling_metadata import INTEGERS, sampling_packing
 
 
 class ScriptedRunner:
@@ -22,7 +22,7 @@ class ScriptedRunner:
         self._cache[step["pages"], step["positions"] % self._cache.shape[1]] = tokens
         if draws is None:
             return np.zeros((0, 2), np.int32)
-        options = draw_packing(self._shapes, draws.bucket).parts(draws.options)["integers"]
+        options = sampling_packing(self._shapes, draws.bucket).parts(draws.options)["integers"]
         result = np.zeros((draws.bucket, 2), np.int32)
         for row, (at, values) in enumerate(zip(step["outputs"], options, strict=False)):
             history = self._cache[step["page_table"][step["sequences"][at]]].ravel()

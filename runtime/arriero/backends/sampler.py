@@ -20,7 +20,7 @@ from arriero.backends.watermark import red_list
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-RACE_BLOCK = 256
+GUMBEL_BLOCK = 256
 _GROUPS = 1024
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -65,7 +65,7 @@ def _draw(raw: Logits, history: Sequence[int], chunk: Chunk) -> Choice:
         weights = np.exp(logits)
         if (kept := _filter(weights, sampling)) is not None:
             ids, logits, weights = kept if ids is None else ids[kept], logits[kept], weights[kept]
-        token = _race(weights, ids, size, sampling.seed, len(history))
+        token = _gumbel_max(weights, ids, size, sampling.seed, len(history))
         if ids is not None and sampling.logprobs == "processed":
             few, logits = logits, np.full(size, -np.inf, np.float32)
             logits[ids] = few
@@ -144,7 +144,7 @@ def _filter(weights: Logits, s: Sampling) -> Ids | None:
     return typical
 
 
-def _race(weights: Logits, ids: Ids | None, size: int, seed: int, position: int) -> int:
+def _gumbel_max(weights: Logits, ids: Ids | None, size: int, seed: int, position: int) -> int:
     """Draws a token in proportion to its weight: first a block of the vocabulary, then one in it.
 
     The winner has the largest weight over exponential noise. Unlike a cumulative sum, that is
@@ -152,18 +152,18 @@ def _race(weights: Logits, ids: Ids | None, size: int, seed: int, position: int)
     """
     if ids is not None and len(ids) == 1:
         return int(ids[0])
-    count = -(-size // RACE_BLOCK)
-    noise = race_noise(seed, position, count)
+    count = -(-size // GUMBEL_BLOCK)
+    noise = exponential_noise(seed, position, count)
     blocks: NDArray[Any]
     if ids is None:
-        blocks = np.add.reduceat(weights, np.arange(0, size, RACE_BLOCK))
+        blocks = np.add.reduceat(weights, np.arange(0, size, GUMBEL_BLOCK))
     else:
-        blocks = np.bincount(ids // RACE_BLOCK, weights, count)
-    first = int((blocks / noise[RACE_BLOCK:]).argmax()) * RACE_BLOCK
+        blocks = np.bincount(ids // GUMBEL_BLOCK, weights, count)
+    first = int((blocks / noise[GUMBEL_BLOCK:]).argmax()) * GUMBEL_BLOCK
     if ids is None:
-        inside = weights[first : first + RACE_BLOCK]
+        inside = weights[first : first + GUMBEL_BLOCK]
         return first + int((inside / noise[: len(inside)]).argmax())
-    span = slice(*ids.searchsorted((first, first + RACE_BLOCK)))
+    span = slice(*ids.searchsorted((first, first + GUMBEL_BLOCK)))
     return int(ids[span][(weights[span] / noise[ids[span] - first]).argmax()])
 
 
@@ -183,11 +183,11 @@ class _Noise(threading.local):
 _NOISE = _Noise()
 
 
-def race_noise(seed: int, position: int, blocks: int) -> NDArray[np.float64]:
+def exponential_noise(seed: int, position: int, blocks: int) -> NDArray[np.float64]:
     """For the places in a block, and then for the blocks."""
     # Philox's raw stream is fixed by its definition; numpy's distributions may change.
     stream = _NOISE.keyed(seed, position)
-    return -np.log(((stream.random_raw(RACE_BLOCK + blocks) >> 12) + 0.5) / (1 << 52))
+    return -np.log(((stream.random_raw(GUMBEL_BLOCK + blocks) >> 12) + 0.5) / (1 << 52))
 
 
 def _choice(token: int, logits: Logits, top: int) -> Choice:

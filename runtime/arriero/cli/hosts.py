@@ -61,7 +61,7 @@ def wait_for_load(group: Group, loading: "concurrent.futures.Future[Any]") -> No
 def leave(group: Group) -> None:
     """Ends the process, without the frameworks' clean-up, which would wait for the other hosts."""
     group.end()
-    group.see_followers_off()
+    group.wait_for_followers()
     if group.failure:
         entry.abort(group.failure)
     log.info("Stopped")

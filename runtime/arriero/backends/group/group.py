@@ -130,7 +130,7 @@ class Group:
                 sender.join(max(0, deadline - time.monotonic()))
             self.ended.set()
 
-    def see_followers_off(self) -> None:
+    def wait_for_followers(self) -> None:
         """JAX aborts a follower, without a word, if the leader's process ends first."""
         deadline = time.monotonic() + _FAREWELL_SECONDS
         for link in list(self._links.values()) if self.leads else ():

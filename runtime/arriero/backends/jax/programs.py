@@ -16,7 +16,7 @@ from arriero.backends.contract import MAX_LOGIT_BIASES
 from arriero.backends.jax import model, sampling
 from arriero.backends.jax.model_spec import AXIS, ModelSpec, Tree, specs
 from arriero.backends.paged.layout import step_packing
-from arriero.backends.paged.sampling_metadata import draw_packing, mask_bytes
+from arriero.backends.paged.sampling_metadata import mask_bytes, sampling_packing
 
 
 def drawn_tokens(spec: ModelSpec) -> jax.ShapeDtypeStruct:
@@ -52,7 +52,7 @@ def lower_forward(spec: ModelSpec, tokens: int) -> Lowered:
 
 def lower_sample(spec: ModelSpec, rows: int) -> Lowered:
     """(head, hidden states, history, options, biases, masks) -> (drawn tokens, brief, full)."""
-    packing = draw_packing(spec.shapes, rows)
+    packing = sampling_packing(spec.shapes, rows)
 
     def sample(
         head: Array, hidden: Array, history: Array, options: Array, biases: Array, masks: Array

@@ -41,7 +41,7 @@ def sample(raw: Array, packed: Options, biases: Array, masks: Array, history: Ar
 
     def draw(_: object) -> tuple[Array, Array]:
         scaled = _filter((x - peak) / jnp.where(draws, o["temperature"], 1), o, draws)
-        return jnp.where(draws, _race(jnp.exp(scaled), o), best), scaled
+        return jnp.where(draws, _gumbel_max(jnp.exp(scaled), o), best), scaled
 
     token, x = lax.cond(draws.any(), draw, lambda _: (best, x), None)
     token = jnp.where(o["given"] >= 0, o["given"], token)
@@ -49,7 +49,7 @@ def sample(raw: Array, packed: Options, biases: Array, masks: Array, history: Ar
     def report(_: object) -> Array:
         logprobs = jax.nn.log_softmax(jnp.where(o["logprobs"] == LOGPROBS["raw"], raw, x))
         chosen = jnp.take_along_axis(logprobs, token, axis=1)
-        return jnp.hstack([_as_words(chosen), *_likeliest(logprobs, o["top_logprobs"].max())])
+        return jnp.hstack([_as_int32(chosen), *_likeliest(logprobs, o["top_logprobs"].max())])
 
     nothing = jnp.zeros((len(raw), 1 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
     details = lax.cond(o["logprobs"].any(), report, lambda _: nothing, None)
@@ -67,7 +67,7 @@ def _as_floats(words: Array) -> Array:
     return lax.bitcast_convert_type(words, jnp.float32)
 
 
-def _as_words(floats: Array) -> Array:
+def _as_int32(floats: Array) -> Array:
     return lax.bitcast_convert_type(floats, jnp.int32)
 
 
@@ -120,7 +120,7 @@ def _highest(key: Array, weights: Array, enough: Array) -> Array:
     Keys are at most 0, so the bits of their magnitudes sort as they do. The floor is found a bit at
     a time, as sorting the vocabulary is slow on a TPU.
     """
-    depth = _as_words(jnp.abs(key))
+    depth = _as_int32(jnp.abs(key))
 
     def next_bit(number: Array, floor: Array) -> Array:
         trial = floor | (1 << (30 - number))
@@ -131,7 +131,7 @@ def _highest(key: Array, weights: Array, enough: Array) -> Array:
     return depth <= floor
 
 
-def _race(weights: Array, o: Options) -> Array:
+def _gumbel_max(weights: Array, o: Options) -> Array:
     """As the reference does: first a block of the vocabulary, then a token in it."""
 
     def one(weights: Array, low: Array, high: Array, length: Array) -> Array:
@@ -159,4 +159,4 @@ def _likeliest(logprobs: Array, count: Array) -> tuple[Array, Array]:
     shape = len(logprobs), MAX_TOP_LOGPROBS
     start = logprobs, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)
     _, tokens, values = lax.fori_loop(0, count, take, start)
-    return tokens, _as_words(values)
+    return tokens, _as_int32(values)

@@ -25,10 +25,10 @@ from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.pages import Pages
 from arriero.backends.paged.sampling_metadata import (
-    Row,
+    SampleRow,
     SamplingMetadata,
-    advance_draws,
-    lay_out_draws,
+    advance_sampling,
+    lay_out_sampling,
 )
 
 Launched = TypeVar("Launched")
@@ -50,7 +50,7 @@ class _Flight(Generic[Launched]):
     bucket: int
     step: Int32Buffer
     draws: SamplingMetadata | None
-    rows: list[Row]
+    rows: list[SampleRow]
     first_row: dict[int, int]
     """By slot. A slot that changes is taken out."""
     launched: Launched | None = None
@@ -122,20 +122,22 @@ class PagedBackend(Generic[Launched]):
             flight.launched = self._runner.launch(flight.bucket, flight.step, flight.draws)
         return flight.launched
 
-    def _lay_out(self, spans: list[Span], rows: list[Row]) -> _Flight[Launched]:
+    def _lay_out(self, spans: list[Span], rows: list[SampleRow]) -> _Flight[Launched]:
         first_row, count = {}, 0
         for span in spans:
             self._pages.extend(span.slot, span.start + len(span.tokens))
             first_row[span.slot], count = count, count + len(span.outputs)
         bucket, step = lay_out(spans, self._pages, self._shapes)
-        draws = lay_out_draws(rows, self._pages, self._shapes, self._vocab_size) if rows else None
+        draws = (
+            lay_out_sampling(rows, self._pages, self._shapes, self._vocab_size) if rows else None
+        )
         return _Flight(bucket, step, draws, rows, first_row)
 
     def _following(
         self, chunks: Sequence[Chunk], flight: _Flight[Launched]
     ) -> _Flight[Launched] | None:
         pages, limit = self._pages, self.capacity.sequence_tokens
-        rows = [Row(c.slot, c.end + 1, c.prompt_length, c.sampling) for c in chunks]
+        rows = [SampleRow(c.slot, c.end + 1, c.prompt_length, c.sampling) for c in chunks]
         turning = [n for n, c in enumerate(chunks) if not c.end % pages.page_tokens]
         if len(turning) > pages.free or any(row.length > limit for row in rows):
             return None
@@ -148,7 +150,7 @@ class PagedBackend(Generic[Launched]):
             pages.extend(rows[number].slot, rows[number].length)
         tables = {number: pages.of_slot[rows[number].slot] for number in turning}
         step = advance_step(flight.step, self._shapes, flight.bucket, len(rows), tables)
-        draws = advance_draws(flight.draws, self._shapes, tables)
+        draws = advance_sampling(flight.draws, self._shapes, tables)
         return _Flight(flight.bucket, step, draws, rows, first_row)
 
     def share(self, source: int, target: int, length: int) -> int:
@@ -187,12 +189,14 @@ def _was_guessed(chunk: Chunk, guess: _Flight[Launched]) -> bool:
     return same_token and row[1:4] == (chunk.end, chunk.prompt_length, chunk.sampling)
 
 
-def _rows(chunk: Chunk) -> list[Row]:
+def _rows(chunk: Chunk) -> list[SampleRow]:
     slot, history, prompt, sampling = chunk.slot, chunk.history, chunk.prompt_length, chunk.sampling
-    rows = [Row(slot, at + 1, prompt, sampling, given=history[at + 1]) for at in chunk.scored]
+    rows = [SampleRow(slot, at + 1, prompt, sampling, given=history[at + 1]) for at in chunk.scored]
     if chunk.draw:
         for offset, last in enumerate([history[chunk.end - 1], *chunk.drafts]):
-            rows.append(Row(slot, chunk.end + offset, prompt, sampling, last, -1, chunk.allowed))
+            rows.append(
+                SampleRow(slot, chunk.end + offset, prompt, sampling, last, -1, chunk.allowed)
+            )
     return rows
 
 

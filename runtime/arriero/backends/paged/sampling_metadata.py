@@ -28,7 +28,7 @@ _NEUTRAL = Sampling()
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class Row(NamedTuple):
+class SampleRow(NamedTuple):
     """One position whose logits are used."""
 
     slot: int
@@ -55,7 +55,7 @@ class SamplingMetadata(NamedTuple):
 
 
 @cache
-def draw_packing(shapes: Shapes, rows: int) -> Packing:
+def sampling_packing(shapes: Shapes, rows: int) -> Packing:
     return Packing(
         integers=(rows, len(INTEGERS)),
         floats=(rows, len(FLOATS)),
@@ -67,11 +67,11 @@ def mask_bytes(vocab_size: int) -> int:
     return -(-vocab_size // 8)
 
 
-def lay_out_draws(
-    rows: Sequence[Row], pages: Pages, shapes: Shapes, vocab_size: int
+def lay_out_sampling(
+    rows: Sequence[SampleRow], pages: Pages, shapes: Shapes, vocab_size: int
 ) -> SamplingMetadata:
     bucket = bucket_for(len(rows), shapes.output_buckets)
-    options, part = draw_packing(shapes, bucket).new()
+    options, part = sampling_packing(shapes, bucket).new()
     biases = masks = None
     integers, floats = [], []
     for number, row in enumerate(rows):
@@ -107,20 +107,22 @@ def lay_out_draws(
     return SamplingMetadata(len(rows), bucket, options, biases, masks, wants_top)
 
 
-def advance_draws(
+def advance_sampling(
     draws: SamplingMetadata, shapes: Shapes, tables: Mapping[int, list[int]]
 ) -> SamplingMetadata:
     """What goes with `advance_step`."""
     options = draws.options.copy()
     options[: draws.rows * len(INTEGERS) : len(INTEGERS)] += 1  # The lengths.
     if tables:
-        page_table = draw_packing(shapes, draws.bucket).parts(options)["page_table"]
+        page_table = sampling_packing(shapes, draws.bucket).parts(options)["page_table"]
         for row, table in tables.items():
             page_table[row, len(table) - 1] = table[-1]
     return SamplingMetadata(draws.rows, draws.bucket, options, *draws[3:])
 
 
-def _fill_masks(masks: NDArray[np.uint8], row: Row, sampling: Sampling, vocab_size: int) -> None:
+def _fill_masks(
+    masks: NDArray[np.uint8], row: SampleRow, sampling: Sampling, vocab_size: int
+) -> None:
     if row.allowed is not None:
         bits = np.frombuffer(row.allowed, np.uint8)[: masks.shape[1]]
         masks[0, : len(bits)] = bits

@@ -10,10 +10,10 @@ from torch.nn.functional import pad
 
 from arriero.backends.paged.layout import step_packing
 from arriero.backends.paged.packing import Int32Buffer
-from arriero.backends.paged.sampling_metadata import SamplingMetadata, draw_packing
+from arriero.backends.paged.sampling_metadata import SamplingMetadata, sampling_packing
 from arriero.backends.torch.distributed.ranks import Followers, share_drawn
 from arriero.backends.torch.model.rank_model import RankModel
-from arriero.backends.torch.sampling import FIXED_STAGES, Sampler, as_words
+from arriero.backends.torch.sampling import FIXED_STAGES, Sampler, to_int32_buffer
 
 Launched = Callable[[], NDArray[Any]]
 
@@ -32,7 +32,7 @@ class TorchRunner:
         rank_model, shapes = self._shard, self._shard.shapes
         buckets = {rank_model.rows(bucket): bucket for bucket in reversed(shapes.token_buckets)}
         none = SamplingMetadata(
-            0, shapes.least_bucket, draw_packing(shapes, shapes.least_bucket).new()[0]
+            0, shapes.least_bucket, sampling_packing(shapes, shapes.least_bucket).new()[0]
         )
         for number, (rows, bucket) in enumerate(buckets.items(), 1):
             for stages in FIXED_STAGES:
@@ -65,7 +65,7 @@ class TorchRunner:
         return device.receive(result)
 
     def fetch(self, launched: Launched) -> Int32Buffer:
-        return as_words(launched())
+        return to_int32_buffer(launched())
 
     def close(self) -> None:
         if self._followers:

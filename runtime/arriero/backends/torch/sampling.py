@@ -21,10 +21,10 @@ from arriero.backends.paged.sampling_metadata import (
     INTEGERS,
     LOGPROBS,
     SamplingMetadata,
-    draw_packing,
     mask_bytes,
+    sampling_packing,
 )
-from arriero.backends.sampler import RACE_BLOCK, race_noise
+from arriero.backends.sampler import GUMBEL_BLOCK, exponential_noise
 
 Send = Callable[[NDArray[Any]], Tensor]
 Options = dict[str, Tensor]  # Each is [rows, 1].
@@ -52,7 +52,7 @@ class Sampler:
         """The rows of `Runner.fetch`, all as floats. It runs the stages in `least` regardless."""
         rows, width = raw.shape
         raw = raw.float()
-        part = draw_packing(self.shapes, draws.bucket).parts(draws.options)
+        part = sampling_packing(self.shapes, draws.bucket).parts(draws.options)
         integers, floats = part["integers"], part["floats"].view(np.float32)
         host = dict(zip(INTEGERS + FLOATS, (*integers.T, *floats.T), strict=True))
         stages = least | _stages(host, draws)
@@ -84,7 +84,7 @@ class Sampler:
             wanted = o["temperature"] >= MIN_TEMPERATURE
             x = (x - peak) / torch.where(wanted, o["temperature"], 1)
             x = _filter(x, o, wanted, stages, width if self.fixed else _sorted_width(host, width))
-            token = torch.where(wanted, _race(x.exp(), send(_noise(host, width))), token)
+            token = torch.where(wanted, _gumbel_max(x.exp(), send(_noise(host, width))), token)
         token = torch.where(o["given"] >= 0, o["given"].long(), token)
 
         details = [torch.zeros_like(peak)]
@@ -101,7 +101,7 @@ class Sampler:
         return torch.cat([torch.where(sound, token, -1).float(), *details], dim=1)
 
 
-def as_words(result: NDArray[np.float32]) -> Int32Buffer:
+def to_int32_buffer(result: NDArray[np.float32]) -> Int32Buffer:
     words = result.view(np.int32).copy()
     for tokens in (slice(0, 1), slice(2, 2 + MAX_TOP_LOGPROBS)):
         words[:, tokens] = result[:, tokens]
@@ -139,11 +139,11 @@ def _sorted_width(o: dict[str, NDArray[Any]], width: int) -> int:
 
 def _noise(o: dict[str, NDArray[Any]], width: int) -> NDArray[np.float32]:
     """A few hundred numbers for each row. They depend on nothing that the device works out."""
-    blocks = -(-width // RACE_BLOCK)
-    noise = np.ones((len(o["length"]), RACE_BLOCK + blocks), np.float32)
+    blocks = -(-width // GUMBEL_BLOCK)
+    noise = np.ones((len(o["length"]), GUMBEL_BLOCK + blocks), np.float32)
     for row in np.flatnonzero(o["temperature"] >= MIN_TEMPERATURE):
         low, high = (int(o[half][row]) & 0xFFFFFFFF for half in ("seed_low", "seed_high"))
-        noise[row] = race_noise(high << 32 | low, int(o["length"][row]), blocks)
+        noise[row] = exponential_noise(high << 32 | low, int(o["length"][row]), blocks)
     return noise
 
 
@@ -197,10 +197,10 @@ def _filter(x: Tensor, o: Options, draws: Tensor, stages: frozenset[str], width:
     return x
 
 
-def _race(weights: Tensor, noise: Tensor) -> Tensor:
+def _gumbel_max(weights: Tensor, noise: Tensor) -> Tensor:
     """As the reference does: first a block of the vocabulary, then a token in it."""
-    blocks = pad(weights, (0, -weights.shape[1] % RACE_BLOCK)).unflatten(1, (-1, RACE_BLOCK))
-    block: Tensor = (blocks.sum(dim=2) / noise[:, RACE_BLOCK:]).argmax(dim=1, keepdim=True)
-    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, RACE_BLOCK))[:, 0]
-    place: Tensor = (inside / noise[:, :RACE_BLOCK]).argmax(dim=1, keepdim=True)
-    return block * RACE_BLOCK + place
+    blocks = pad(weights, (0, -weights.shape[1] % GUMBEL_BLOCK)).unflatten(1, (-1, GUMBEL_BLOCK))
+    block: Tensor = (blocks.sum(dim=2) / noise[:, GUMBEL_BLOCK:]).argmax(dim=1, keepdim=True)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, GUMBEL_BLOCK))[:, 0]
+    place: Tensor = (inside / noise[:, :GUMBEL_BLOCK]).argmax(dim=1, keepdim=True)
+    return block * GUMBEL_BLOCK + place

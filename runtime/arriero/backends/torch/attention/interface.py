@@ -45,7 +45,7 @@ def _paged(
     attention_mask: object = None,
     *,
     next_layer: Callable[[Tensor, Tensor, Tensor], Tensor],
-    **_surveyed: object,
+    **_probed: object,
 ) -> tuple[Tensor, None]:
     return next_layer(*(part[0].transpose(0, 1) for part in (query, key, value)))[None], None
 

@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from arriero.backends.torch.attention.interface import PAGED, Layer, dense, visible
 from arriero.errors import ModelError
 
-SURVEY = "arriero_survey"
+PROBE = "arriero_survey"
 
 # What models pass to attention, and either the mask shows or has no bearing on the result.
 _HARMLESS = {"position_ids", "use_cache", "sliding_window", "output_attentions", "dropout"}
@@ -101,8 +101,8 @@ def _rule_as_mask(*, mask_function: Any, q_length: int, kv_length: int, **more: 
     return mask
 
 
-AttentionInterface.register(SURVEY, _observed)
-AttentionMaskInterface.register(SURVEY, _rule_as_mask)
+AttentionInterface.register(PROBE, _observed)
+AttentionMaskInterface.register(PROBE, _rule_as_mask)
 
 
 @torch.no_grad()
@@ -111,7 +111,7 @@ def probe_attention(model: Any, context: int, device: torch.device, length: int)
     config, observer = model.config, _Observer(context)
     tokens = random.Random(0).choices(range(config.vocab_size), k=min(length, context))
     ids = torch.tensor(tokens, device=device)
-    model.set_attn_implementation(SURVEY)
+    model.set_attn_implementation(PROBE)
     try:
         logits = model(ids[None], use_cache=False, observer=observer).logits[0].float()
     except _UnsupportedError as error:

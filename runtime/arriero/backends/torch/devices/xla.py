@@ -67,14 +67,18 @@ class Xla(Device):
         return kernel_cache_shape(layer) if self.kind == "tpu" else super().cache_shape(layer)
 
     def attention(self, step: Step, shapes: Shapes) -> Attend:
-        return partial(ragged_kernel, step) if self.kind == "tpu" else WholePool(step, shapes)
+        return (
+            partial(ragged_kernel, step)
+            if self.kind == "tpu"
+            else WholeCacheAttention(step, shapes)
+        )
 
 
 def _store(step: Step, cache: Tensor, new: Tensor) -> None:
     cache.index_put_((step["pages"].long(), (step["positions"] % cache.shape[1]).long()), new)
 
 
-class WholePool:
+class WholeCacheAttention:
     """Every token attends to the whole cache, under a mask. For a CPU, where the pool is small."""
 
     def __init__(self, step: Step, shapes: Shapes) -> None:
