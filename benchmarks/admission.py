@@ -11,9 +11,9 @@ from typing import Any, cast
 from arriero.backends.contract import Capacity, Description
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
-from arriero.engine.history import Prompt
+from arriero.engine.prompt import Prompt
 from arriero.engine.scheduler import Scheduler
-from arriero.engine.sequence import Sequence
+from arriero.engine.sequence import SequenceState
 from benchmarks.figures import table
 
 _SYSTEM_TOKENS = 8000
@@ -26,7 +26,7 @@ class Conversations:
         capacity = Capacity(128, 16384, 1 << 20, 512, 128, page_tokens=16, spare_slots=4096)
         description = Description("none", "cpu", "none")
         self._backend = PagedBackend[Any](cast(Any, None), Shapes(capacity), description, 1, False)
-        self._scheduler = Scheduler[Sequence](self._backend)
+        self._scheduler = Scheduler[SequenceState](self._backend)
         self._chance = random.Random(count)
         self._system = self._tokens(_SYSTEM_TOKENS)
         self._histories = [self._turn(self._system)[0] for _ in range(count)]
@@ -46,15 +46,15 @@ class Conversations:
         """The new history; and the milliseconds of the event loop, and of the engine's thread."""
         scheduler, tokens = self._scheduler, history + self._tokens(_TURN_TOKENS)
         started = time.perf_counter()
-        sequence = Sequence(Prompt(tokens), len(tokens) + 1)
+        sequence = SequenceState(Prompt(tokens), len(tokens) + 1)
         packed = time.perf_counter()
         scheduler.add(sequence)
         scheduler.schedule()
         admitted = time.perf_counter()
-        if sequence.slot is None or (cached and sequence.reused != len(history)):
+        if sequence.slot is None or (cached and sequence.num_cached_tokens != len(history)):
             raise SystemExit("A conversation was not found in the cache.")
         self._backend._pages.extend(sequence.slot, len(tokens))  # As its steps would.
-        scheduler.slots.lengths[sequence.slot] = len(tokens)
+        scheduler.kv_cache.lengths[sequence.slot] = len(tokens)
         scheduler.remove(sequence)
         return tokens, 1000 * (packed - started), 1000 * (admitted - packed)
 

@@ -14,10 +14,10 @@ from arriero.backends import host
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.client.workloads import WORKLOADS
-from arriero.engine.history import Prompt
+from arriero.engine.prompt import Prompt
 from arriero.engine.scheduler import Scheduler
-from arriero.engine.sequence import Sequence
-from arriero.engine.speculation import MAX_DRAFTS
+from arriero.engine.sequence import SequenceState
+from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS
 from benchmarks import servers
 from benchmarks.figures import spread, table
 from benchmarks.versus_llama_server import in_turns
@@ -28,16 +28,16 @@ _STEPS = 200
 def scheduling_ms(sequences: int) -> list[float]:
     """For a step in which all of them decode."""
     backend = ScriptedBackend(lambda _: 0, 1, Capacity(sequences, 1024, 1 << 30, 4096, 4096))
-    scheduler = Scheduler[Sequence](backend, MAX_DRAFTS)
+    scheduler = Scheduler[SequenceState](backend, MAX_DRAFTS)
     for number in range(sequences):
-        scheduler.add(Sequence(Prompt([number]), max_length=1024))
+        scheduler.add(SequenceState(Prompt([number]), max_length=1024))
     times = []
     for _ in range(_STEPS + 1):
         started = time.perf_counter()
         plan = scheduler.schedule()
         times.append(1000 * (time.perf_counter() - started))
         for work in plan:
-            scheduler.slots.lengths[work.slot] = work.end
+            scheduler.kv_cache.lengths[work.slot] = work.end
             work.sequence.tokens.append(0)
     return times[1:]  # The first admits them.
 

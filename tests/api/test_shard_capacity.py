@@ -100,7 +100,7 @@ def test_http_borrows_promised_room_and_gives_it_back(serve):
         assert len(routed.result()[0].ids) == 200
         text = borrower.result().json()["choices"][0]["text"]
     assert text == server.tokenizer.decode(continuation(counting, [9], 500))
-    assert server.engine.load.preemptions == 1
+    assert server.engine.stats.preemptions == 1
 
 
 def test_ids_and_clear_cache_are_scoped_to_a_client(serve):

@@ -119,5 +119,5 @@ def test_every_request_gets_its_own_tokens_and_no_kv_stays_held(serve):
             lambda: Traffic(server, shard, pool),
             settings=settings(max_examples=60, stateful_step_count=30),
         )
-    assert server.engine.load.preemptions > 0
+    assert server.engine.stats.preemptions > 0
     assert server.metric("tgi_batch_current_max_tokens") == 0

@@ -8,8 +8,8 @@ from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import RequestedLimits
-from arriero.engine.prefixes import Key
-from arriero.engine.slots import Slots
+from arriero.engine.kv_cache_manager import KVCacheManager
+from arriero.engine.prefix_index import PrefixKey
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from tests.support.checkpoints import TOKENS, make_tiny, to_gguf
@@ -48,24 +48,24 @@ def test_half_of_an_evicted_prefix(settings, window, tmp_path):
     cache, settings = Cache(tmp_path / "cache"), LlamaCppSettings(1, 1, **settings)
     checkpoint = open_checkpoint(str(path), cache)
     backend = loader.load(checkpoint, cache, settings, RequestedLimits(256, slots=1)).backend
-    slots = Slots(backend)
+    slots = KVCacheManager(backend)
 
     def answer(tokens):
-        key = Key("").plus(tokens)
-        slots.recall(key, len(tokens) - 1, 0, 256)
+        key = PrefixKey("").plus(tokens)
+        slots.swap_in(key, len(tokens) - 1, 0, 256)
         slot = slots.acquire(key, *slots.best_prefix(key, len(tokens) - 1))
         start, end = slots.lengths[slot], len(tokens)
         sampling = Sampling(logprobs="raw", top_logprobs=3)
         [result] = backend.step([Chunk(slot, tokens, start, end, end, sampling, draw=True)])
         slots.lengths[slot] = end
-        slots.retire(slot, key)
+        slots.mark_cached(slot, key)
         return start, [logprob for _, logprob in result.drawn[0].top]
 
     half = [*TOKENS[:70], 7, 8]
     _, fresh = answer(half)
     for other in (TOKENS[:140], TOKENS[::-1]):
         answer(other)
-    reused, found = answer(half)
+    num_cached_tokens, found = answer(half)
     backend.close()
     assert found == pytest.approx(fresh, abs=0.1)
-    assert reused >= 70 or window
+    assert num_cached_tokens >= 70 or window

@@ -39,7 +39,7 @@ class Bench:
         while not all(r and (r[-1].finish or r[-1].error) for r in results):
             update = await queue.get()
             results[update.index].append(update)
-            if requests[update.index].pace == "lockstep" and not update.error:
+            if requests[update.index].output_kind == "lockstep" and not update.error:
                 self.engine.resume([generations[update.index]])
         return results
 

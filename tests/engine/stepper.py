@@ -4,9 +4,9 @@ from arriero.backends.contract import Capacity, Chunk, Sampling
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.scripted import ScriptedBackend
-from arriero.engine.history import Prompt
+from arriero.engine.prompt import Prompt
 from arriero.engine.scheduler import Scheduler
-from arriero.engine.sequence import Sequence, SequenceGroup
+from arriero.engine.sequence import SequenceGroup, SequenceState
 from tests.support.paged import ScriptedRunner
 from tests.support.scripted import continuation
 
@@ -21,7 +21,7 @@ class Job:
         self.prompt, self.count = prompt, count
         self.group = SequenceGroup(priority, lockstep)
         shared = Prompt(prompt, salt, n)
-        self.sequences = [Sequence(shared, len(prompt) + count, self.group) for _ in range(n)]
+        self.sequences = [SequenceState(shared, len(prompt) + count, self.group) for _ in range(n)]
 
     @property
     def generated(self):
@@ -69,7 +69,7 @@ class Stepper:
             ]
             for work, result in zip(plan, self.backend.step(chunks) if plan else (), strict=True):
                 sequence = work.sequence
-                self.scheduler.slots.lengths[work.slot] = work.end
+                self.scheduler.kv_cache.lengths[work.slot] = work.end
                 self.computed += work.end - work.start
                 if work.draw:
                     sequence.tokens.append(result.drawn[0].token)

@@ -266,7 +266,7 @@ _job = st.fixed_dictionaries(
 )
 def test_shared_pages_are_counted_exactly_once_in_any_order_of_events(events, **sizes):
     stepper, jobs = Stepper(paged=True, sequence_tokens=112, **sizes), []
-    slots, pages = stepper.scheduler.slots, stepper.backend._pages
+    slots, pages = stepper.scheduler.kv_cache, stepper.backend._pages
     for job, steps, paused in events:
         jobs.append(stepper.add(**job))
         if paused < len(jobs):

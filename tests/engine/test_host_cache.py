@@ -26,7 +26,7 @@ def test_more_conversations_than_there_is_room_for_compute_each_token_once(bench
     assert list(map(ids, with_host.run(*waves))) == list(map(ids, without.run(*waves)))
     assert computed(with_host.backend) == distinct
     assert computed(without.backend) > 1.5 * distinct
-    assert with_host.engine.load.host_tokens <= distinct  # No earlier turn is kept beside a later.
+    assert with_host.engine.stats.host_tokens <= distinct  # No earlier turn is kept beside a later.
 
 
 def test_the_oldest_goes_when_host_memory_is_full(bench):
@@ -48,7 +48,7 @@ def test_a_long_prefix_is_not_restored_for_a_few_of_its_tokens(bench):
 def test_nor_is_it_saved_for_a_few(bench):
     b = bench(slots=2, sequence_tokens=1100, total_tokens=2200, host_tokens=8192)
     b.run(*([Request(prompt(5000, 1000) + prompt(100 * n, 40), 1)] for n in range(1, 6)))
-    assert b.engine.load.host_tokens == 0
+    assert b.engine.stats.host_tokens == 0
 
 
 def test_a_restore_that_fails_costs_only_time(bench):
@@ -79,4 +79,4 @@ def test_under_any_pressure_each_request_gets_its_own_tokens(bench, waves, **siz
     requests = [request for wave in waves for request in wave]
     for request, updates in zip(requests, b.run(*waves), strict=True):
         assert ids(updates) == continuation(counting, request.prompt, request.max_new_tokens)
-    assert b.engine.load.host_tokens <= sizes["host_tokens"]
+    assert b.engine.stats.host_tokens <= sizes["host_tokens"]

@@ -30,13 +30,13 @@ def repetitive(tokens):
 
 
 _requests = st.builds(
-    lambda stem, tail, count, pace, score, **rest: Request(
-        prompt(100, stem) + tail, count, pace=pace, score_prompt=score, **rest
+    lambda stem, tail, count, output_kind, score, **rest: Request(
+        prompt(100, stem) + tail, count, output_kind=output_kind, prompt_logprobs=score, **rest
     ),
     st.integers(0, 50),
     st.lists(st.integers(1000, 1001), min_size=1, max_size=12),
     st.integers(0, 40),
-    st.sampled_from(["stream", "whole", "lockstep"]),
+    st.sampled_from(["stream", "final_only", "lockstep"]),
     st.booleans(),
     priority=st.sampled_from([0, 0, 1, -1]),
     cache_salt=st.sampled_from(["", "", "other"]),
@@ -61,9 +61,9 @@ def test_any_mix_gives_each_request_its_own_tokens(bench, waves, script, **optio
     requests = [request for wave in waves for request in wave]
     for request, updates in zip(requests, b.run(*waves), strict=True):
         assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
-        if request.score_prompt:
-            assert [choice.token for choice in updates[0].prompt_scores] == request.prompt[1:]
-    assert b.engine.load.held_tokens == 0
+        if request.prompt_logprobs:
+            assert [choice.token for choice in updates[0].prompt_logprobs] == request.prompt[1:]
+    assert b.engine.stats.held_tokens == 0
 
 
 def test_requests_share_steps(bench):
@@ -103,7 +103,7 @@ def test_requests_that_cannot_fit_together_queue(bench):
     requests = [Request(prompt(1000 * n, 100), 200) for n in range(1, 5)]
     for request, updates in zip(requests, b.run(requests), strict=True):
         assert ids(updates) == continuation(counting, request.prompt, 200)
-    assert (b.engine.load.held_tokens, b.engine.load.preemptions) == (0, 0)
+    assert (b.engine.stats.held_tokens, b.engine.stats.preemptions) == (0, 0)
 
 
 def test_open_ended_requests_run_together_and_survive_a_full_cache(bench, tokenizer):
@@ -111,7 +111,7 @@ def test_open_ended_requests_run_together_and_survive_a_full_cache(bench, tokeni
     b = bench(noisy(tokenizer.size), total_tokens=600)
     together = b.run(sampled)
     assert b.backend.steps[1] == [1, 1]
-    assert b.engine.load.preemptions > 0
+    assert b.engine.stats.preemptions > 0
     assert ids(together[1]) == ids(bench(noisy(tokenizer.size)).run(sampled[1:])[0])
 
 

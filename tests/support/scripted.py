@@ -123,7 +123,7 @@ class ScriptedServer:
 
     def wait_until_idle(self):
         def idle():
-            load = self.engine.load
+            load = self.engine.stats
             return not (self.engine.in_flight or load.held_tokens or load.running or load.waiting)
 
         wait_until(idle)

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from arriero.engine.engine import Engine
 from arriero.engine.request import Finish, Request
-from arriero.engine.worker import StepReport
+from arriero.engine.stats import StepStats
 from arriero.net.budget import Budget
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -95,7 +95,7 @@ class Metrics:
         self._output.observe(finish.generated_tokens)
         self._limit.observe(request.max_new_tokens)
 
-    def _step(self, report: StepReport) -> None:
+    def _step(self, report: StepStats) -> None:
         steps, good_steps, whole, forward = self._prefill if report.prefill else self._decode
         steps.inc()
         good_steps.inc()
@@ -122,7 +122,7 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load, capacity = self._engine.load, self._engine.capacity
+        load, capacity = self._engine.stats, self._engine.capacity
         # Requests that arrived during this step are not in the snapshot yet.
         waiting = max(0, self._engine.in_flight - load.running)
         for name, about, value in (

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Generic
 
 from arriero.backends.contract import Capacity
-from arriero.engine.pacing import Pacing
+from arriero.engine.prefill_budget import PrefillBudget
 from arriero.engine.sequence import S, SequenceGroup
 
 Urgency = tuple[int, int]
@@ -22,7 +22,7 @@ _MOST_SKIPPED_STEPS = 4
 
 
 @dataclass(slots=True)
-class Work(Generic[S]):
+class ScheduledSequence(Generic[S]):
     sequence: S
     slot: int
     start: int
@@ -32,9 +32,9 @@ class Work(Generic[S]):
     draft_room: int = 0
 
 
-class Step(Generic[S]):
+class StepBuilder(Generic[S]):
     def __init__(self, capacity: Capacity, lengths: list[int]) -> None:
-        self.work: list[Work[S]] = []
+        self.work: list[ScheduledSequence[S]] = []
         self._tokens, self._outputs = capacity.step_tokens, capacity.step_outputs
         self._lengths = lengths
 
@@ -42,7 +42,7 @@ class Step(Generic[S]):
     def draft_room(self) -> int:
         return min(self._tokens, self._outputs)
 
-    def fill(self, running: list[S], pacing: Pacing, awaited: Mapping[S, Urgency]) -> None:
+    def fill(self, running: list[S], pacing: PrefillBudget, awaited: Mapping[S, Urgency]) -> None:
         """`running` is in order of rank. An awaited prompt is as urgent as those that wait."""
         answers: list[tuple[S, int]] = []
         prompts: list[tuple[S, int]] = []
@@ -88,16 +88,24 @@ class Step(Generic[S]):
     def _share(self, sequence: S, slot: int, parts: int) -> tuple[int, int]:
         """The tokens and outputs that it can use of one part of what is left."""
         tokens = min(self._tokens // parts, len(sequence.tokens) - self._lengths[slot])
-        return tokens, min(self._outputs // parts, len(sequence.unscored) + 1)
+        return tokens, min(self._outputs // parts, len(sequence.pending_prompt_logprobs) + 1)
 
     def _add(self, sequence: S, slot: int, tokens: int, outputs: int) -> None:
         if not tokens or not outputs:
             return
-        start, known, unscored = self._lengths[slot], len(sequence.tokens), sequence.unscored
-        end = min(known, start + tokens, unscored.start + outputs if unscored else known)
-        scored = range(unscored.start, min(end, unscored.stop))
+        start, known, pending_prompt_logprobs = (
+            self._lengths[slot],
+            len(sequence.tokens),
+            sequence.pending_prompt_logprobs,
+        )
+        end = min(
+            known,
+            start + tokens,
+            pending_prompt_logprobs.start + outputs if pending_prompt_logprobs else known,
+        )
+        scored = range(pending_prompt_logprobs.start, min(end, pending_prompt_logprobs.stop))
         draw = end == known < sequence.max_length
-        self.work.append(Work(sequence, slot, start, end, scored, draw))
+        self.work.append(ScheduledSequence(sequence, slot, start, end, scored, draw))
         self._tokens -= end - start
         self._outputs -= len(scored) + draw
 

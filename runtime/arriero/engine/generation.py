@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable
 from typing import Literal
 
 from arriero.backends.contract import Choice, Chunk, ChunkResult
-from arriero.engine.batching import Work
+from arriero.engine.batching import ScheduledSequence
 from arriero.engine.detokenizer import Detokenizer, StopMatcher
-from arriero.engine.drafting import Drafter, Odds
-from arriero.engine.history import Prompt
+from arriero.engine.prompt import Prompt
 from arriero.engine.request import Finish, Request, Token, Update
-from arriero.engine.sequence import Sequence, SequenceGroup
+from arriero.engine.sequence import SequenceGroup, SequenceState
+from arriero.engine.spec_decode.ngram_proposer import AcceptanceStats, NgramProposer
 from arriero.errors import GenerationError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
 
-class Generation(Sequence):
+class Generation(SequenceState):
     """To all but the engine's thread, only a handle."""
 
     def __init__(
@@ -26,28 +26,34 @@ class Generation(Sequence):
         group: SequenceGroup["Generation"],
         deliver: Callable[[Update], None],
         tokenizer: Tokenizer,
-        odds: Odds,
+        odds: AcceptanceStats,
     ) -> None:
         super().__init__(prompt, len(request.prompt) + request.max_new_tokens, group)
-        self.unscored = range(len(request.prompt) - 1 if request.score_prompt else 0)
+        self.pending_prompt_logprobs = range(
+            len(request.prompt) - 1 if request.prompt_logprobs else 0
+        )
         self.request = request
         self.index = index
         self.deliver = deliver
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(request.stop)
-        self.drafter = Drafter(odds)
+        self.drafter = NgramProposer(odds)
         self._scores: list[Choice] = []
-        self._update = Update(index, prompt_scores=self._scores if request.score_prompt else None)
+        self._update = Update(
+            index, prompt_logprobs=self._scores if request.prompt_logprobs else None
+        )
         self._arrived = time.monotonic()
         self._started = self._first_token = 0.0
-        self.replayed = None if request.said is None else self._replay(request.said)
+        self.replayed = (
+            None if request.resumed_tokens is None else self._replay(request.resumed_tokens)
+        )
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def chunk(self, work: Work["Generation"]) -> Chunk:
+    def chunk(self, work: ScheduledSequence["Generation"]) -> Chunk:
         self._started = self._started or time.monotonic()
         request = self.request
         chunk = Chunk(
@@ -71,14 +77,14 @@ class Generation(Sequence):
         if self.drafter.guess:
             self.drafter.learn([choice.token for choice in result.drawn])
         self._scores += result.scored
-        self.unscored = self.unscored[len(result.scored) :]
+        self.pending_prompt_logprobs = self.pending_prompt_logprobs[len(result.scored) :]
         if chunk.end < len(self.tokens):
             return None
 
         self._first_token = self._first_token or time.monotonic()
         update = self._update
         self._extend(result.drawn, update)
-        if not update.finish and self.request.pace == "whole":
+        if not update.finish and self.request.output_kind == "final_only":
             return None
         self.paused = self.lockstep
         self._update = Update(self.index)
@@ -87,7 +93,7 @@ class Generation(Sequence):
     def _replay(self, said: Iterable[int]) -> Update:
         """Text, stop strings and the grammar follow from the tokens, and end up as they were."""
         update, choices = Update(self.index, replayed=True), [Choice(token) for token in said]
-        self.unscored, self._update = range(0), Update(self.index)
+        self.pending_prompt_logprobs, self._update = range(0), Update(self.index)
         try:
             self._extend(choices, update)
         except GenerationError as error:
@@ -110,7 +116,7 @@ class Generation(Sequence):
             update.finish = Finish(
                 reason,
                 generated_tokens=self.output_length,
-                cached_tokens=min(self.reused or 0, len(self.request.prompt)),
+                cached_tokens=min(self.num_cached_tokens or 0, len(self.request.prompt)),
                 queue_seconds=started - self._arrived,
                 inference_seconds=time.monotonic() - started,
                 first_token_seconds=(self._first_token or started) - self._arrived,

@@ -27,10 +27,10 @@ class Request:
     stop: Sequence[str] = ()
     ignore_eos: bool = False
     constraint: Constraint | None = None
-    score_prompt: bool = False
-    pace: Literal["stream", "whole", "lockstep"] = "stream"
+    prompt_logprobs: bool = False
+    output_kind: Literal["stream", "final_only", "lockstep"] = "stream"
     """An update for each step; one at the end; or one for each `Engine.resume`, after the first."""
-    said: Sequence[int] | None = None
+    resumed_tokens: Sequence[int] | None = None
     """The output that another server has already delivered, if it began the answer."""
     priority: int = 0
     """The lower goes first."""
@@ -67,9 +67,9 @@ class Update:
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
     """Safe to show: it has no special token, and no part of a stop string."""
-    prompt_scores: list[Choice] | None = None
+    prompt_logprobs: list[Choice] | None = None
     """In the first update, if asked for: one for each prompt token but the first."""
     finish: Finish | None = None
     error: ArrieroError | None = None
     replayed: bool = False
-    """This is all of `Request.said`, which the client has seen."""
+    """This is all of `Request.resumed_tokens`, which the client has seen."""

@@ -12,11 +12,11 @@ import time
 from typing import Generic
 
 from arriero.backends.contract import Backend
-from arriero.engine.batching import Step, Urgency, Work
-from arriero.engine.pacing import Pacing
-from arriero.engine.prefixes import Key
-from arriero.engine.sequence import S, Sequence, SequenceGroup, ticks
-from arriero.engine.slots import Slots
+from arriero.engine.batching import ScheduledSequence, StepBuilder, Urgency
+from arriero.engine.kv_cache_manager import KVCacheManager
+from arriero.engine.prefill_budget import PrefillBudget
+from arriero.engine.prefix_index import PrefixKey
+from arriero.engine.sequence import S, SequenceGroup, SequenceState, ticks
 
 STALLED_SECONDS = 1.0  # With no lock-step call for this long, others may borrow those slots.
 
@@ -37,8 +37,8 @@ class Scheduler(Generic[S]):
         self._capacity = backend.capacity
         self._max_drafts = max_drafts
         self._ahead = max(max_drafts, 1)  # Without drafts, a backend may start on the next step.
-        self.slots = Slots(backend)
-        self.pacing = Pacing()
+        self.kv_cache = KVCacheManager(backend)
+        self.pacing = PrefillBudget()
         self.running: list[S] = []
         """In order of rank."""
         self.waiting: set[S] = set()
@@ -61,7 +61,7 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S) -> None:
         self._changed = True
         if sequence.slot is not None:
-            self.slots.retire(sequence.slot, sequence.key())
+            self.kv_cache.mark_cached(sequence.slot, sequence.key())
             del self._in_slot[sequence.slot]
             sequence.slot = self._spare = None
             self.running.remove(sequence)
@@ -78,15 +78,15 @@ class Scheduler(Generic[S]):
 
     def held_tokens(self) -> int:
         """The KV room that running sequences take in the next step."""
-        room, lengths, ahead = self.slots.room, self.slots.lengths, self._ahead
+        room, lengths, ahead = self.kv_cache.room, self.kv_cache.lengths, self._ahead
         most = self._capacity.step_tokens
         claims = [
             room(min(min(len(s.tokens), lengths[slot] + most) + ahead, s.max_length))
             for slot, s in self._in_slot.items()
         ]
-        return sum(claims) - self.slots.running_overlap
+        return sum(claims) - self.kv_cache.running_overlap
 
-    def schedule(self) -> list[Work[S]]:
+    def schedule(self) -> list[ScheduledSequence[S]]:
         """The next step; empty when nothing can advance."""
         now = time.monotonic()
         if self._lockstep_active:
@@ -97,9 +97,9 @@ class Scheduler(Generic[S]):
         if self.waiting and (changed or any(map(self._is_abandoned, self.running))):
             self._admit()
             held = self._fit()
-        self.slots.shrink_cache(self._capacity.total_tokens - held)
+        self.kv_cache.shrink_cache(self._capacity.total_tokens - held)
 
-        step = Step[S](self._capacity, self.slots.lengths)
+        step = StepBuilder[S](self._capacity, self.kv_cache.lengths)
         step.fill(self.running, self.pacing, self._awaited)
         self.draft_room = step.draft_room
         self._lockstep_active = any(work.sequence.lockstep for work in step.work)
@@ -115,7 +115,7 @@ class Scheduler(Generic[S]):
         return held
 
     def _admit(self) -> None:
-        self.slots.index_progress()
+        self.kv_cache.index_progress()
         self._spare = None
         known = set(self._queue)
         turns = [(group.turn(), group) for group in known]
@@ -156,9 +156,13 @@ class Scheduler(Generic[S]):
 
     def _try(self, sequence: S) -> _Lacks | None:
         """Starts it, in the place of others if it is due that."""
-        key, slots = sequence.key(), self.slots
+        key, slots = sequence.key(), self.kv_cache
         # The last token is always computed, for its logits, and so is any still to be scored.
-        limit = sequence.unscored.start if sequence.unscored else len(sequence.tokens) - 1
+        limit = (
+            sequence.pending_prompt_logprobs.start
+            if sequence.pending_prompt_logprobs
+            else len(sequence.tokens) - 1
+        )
         source, length = slots.best_prefix(key, limit)
         if self._defer(sequence, key, length, limit):
             return _Lacks.PREFIX
@@ -171,27 +175,27 @@ class Scheduler(Generic[S]):
             self._preempt(victim)
 
         if slots.host.index.match(key, limit)[1] > length:
-            slots.recall(key, limit, length, self._capacity.total_tokens - self.held_tokens())
+            slots.swap_in(key, limit, length, self._capacity.total_tokens - self.held_tokens())
             source, length = slots.best_prefix(key, limit)
         overlap = slots.running_overlap
         sequence.slot = slot = slots.acquire(key, source, length)
-        if sequence.reused is None:
-            sequence.reused = slots.lengths[slot]
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = slots.lengths[slot]
         self._dequeue(sequence)
         self._in_slot[slot] = sequence
         sequence.group.running.append(sequence)
-        bisect.insort(self.running, sequence, key=Sequence.rank)
+        bisect.insort(self.running, sequence, key=SequenceState.rank)
         if self._spare:
             spare, unfilled = self._spare
             spare -= self._outlook(sequence) - (slots.running_overlap - overlap)
             self._spare = spare, unfilled + self._unfilled(sequence, slot)
         return None
 
-    def _defer(self, sequence: S, key: Key, found: int, limit: int) -> bool:
+    def _defer(self, sequence: S, key: PrefixKey, found: int, limit: int) -> bool:
         gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
-        wanted = self.slots.room(found + gain)  # Only whole pages can be shared.
+        wanted = self.kv_cache.room(found + gain)  # Only whole pages can be shared.
         sequence.deferred = False
-        for slot, computing in self.slots.filling.items() if wanted <= limit else ():
+        for slot, computing in self.kv_cache.filling.items() if wanted <= limit else ():
             if not key.shares(computing, wanted) or (leader := self._in_slot[slot]).paused:
                 continue
             if leader.lockstep or not sequence.lockstep:  # Only those are sure to get a turn.
@@ -202,7 +206,7 @@ class Scheduler(Generic[S]):
         return sequence.deferred
 
     def _lacks(self, sequence: S, saved: int) -> _Lacks | None:
-        slots, total = self.slots, self._capacity.total_tokens
+        slots, total = self.kv_cache, self._capacity.total_tokens
         if len(self.running) == self._capacity.slots:
             return _Lacks.SLOT
         if sequence.lockstep:  # What it grows into is taken from others when the time comes.
@@ -228,11 +232,11 @@ class Scheduler(Generic[S]):
         return not sequence.lockstep and self._outlook(sequence) - saved > left
 
     def _outlook(self, sequence: S) -> int:
-        return self.slots.room(min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length))
+        return self.kv_cache.room(min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length))
 
     def _unfilled(self, sequence: S, slot: int) -> int:
         """After the next step."""
-        left = len(sequence.tokens) - self.slots.lengths[slot]
+        left = len(sequence.tokens) - self.kv_cache.lengths[slot]
         return max(0, left - self._capacity.step_tokens)
 
     def _is_abandoned(self, sequence: S) -> bool:

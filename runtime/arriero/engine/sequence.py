@@ -4,13 +4,13 @@ import itertools
 from collections import deque
 from typing import Generic, Self, TypeVar
 
-from arriero.engine.history import Prompt
-from arriero.engine.prefixes import Key
+from arriero.engine.prefix_index import PrefixKey
+from arriero.engine.prompt import Prompt
 
 ticks = itertools.count()
 """Orders events, from any thread."""
 
-S = TypeVar("S", bound="Sequence")
+S = TypeVar("S", bound="SequenceState")
 
 
 class SequenceGroup(Generic[S]):
@@ -34,7 +34,7 @@ class SequenceGroup(Generic[S]):
         return not self.lockstep, self.priority, len(self.running), self.queued
 
 
-class Sequence:
+class SequenceState:
     def __init__(
         self, prompt: Prompt, max_length: int, group: SequenceGroup[Self] | None = None
     ) -> None:
@@ -46,15 +46,15 @@ class Sequence:
         self.lockstep = self.group.lockstep
         self.arrival = next(ticks)
         self.paused = False
-        self.unscored = range(0)
+        self.pending_prompt_logprobs = range(0)
         """Positions whose logits are wanted though the next token is known."""
         self.slot: int | None = None
-        self.reused: int | None = None
+        self.num_cached_tokens: int | None = None
         """Tokens that came from the prefix cache when it first started."""
         self.deferred = False
         """Waits for another sequence to finish computing their common prefix."""
 
-    def key(self) -> Key:
+    def key(self) -> PrefixKey:
         return self._prompt_key.plus(self.tokens[self._prompt_key.length :])
 
     def rank(self) -> tuple[bool, int, int, int]:

@@ -85,8 +85,8 @@ async def start_sequences(
             options.ignore_eos,
             constraint,
             score_prompt,
-            pace="stream" if options.stream else "whole",
-            said=said.get(index),
+            output_kind="stream" if options.stream else "final_only",
+            resumed_tokens=said.get(index),
             priority=options.priority,
             cache_salt=options.cache_salt or "",
         )
@@ -134,7 +134,7 @@ async def respond(
         try:
             async for update in exchange.updates():
                 choices = choices_of(update)
-                if update.replayed or len(update.prompt_scores or ()) > _INLINE_TOKENS:
+                if update.replayed or len(update.prompt_logprobs or ()) > _INLINE_TOKENS:
                     choices = await asyncio.to_thread(list, choices)
                 if update.replayed:  # Its writer has caught up, which is all that was needed.
                     continue

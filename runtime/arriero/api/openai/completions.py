@@ -104,7 +104,7 @@ class _ChoiceWriter:
             # What tokenizing put in front, a BOS or a space, is not in the text.
             offset = len(text) - sum(map(len, pieces))
             logprobs.add(self._prompt[0], None, (), 0)
-            for choice, before in zip(update.prompt_scores or (), pieces, strict=False):
+            for choice, before in zip(update.prompt_logprobs or (), pieces, strict=False):
                 offset += len(before)
                 logprobs.add(choice.token, choice.logprob, choice.top, max(0, offset))
         self._offset = len(text)

@@ -61,8 +61,8 @@ class Entry:
         )
         if self.request.sampling.top_logprobs:
             generation.top_tokens.extend(self._singly(token.top) for token in tokens)
-        if update.prompt_scores is not None:
-            scores = [(choice.token, choice.logprob or 0.0) for choice in update.prompt_scores]
+        if update.prompt_logprobs is not None:
+            scores = [(choice.token, choice.logprob or 0.0) for choice in update.prompt_logprobs]
             prefill = self._singly([(self.request.prompt[0], math.nan), *scores])
             generation.prefill_tokens.CopyFrom(prefill)
         if update.finish:

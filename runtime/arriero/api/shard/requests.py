@@ -56,8 +56,8 @@ async def to_engine_request(
         stops,
         stopping.ignore_eos_token,
         constraint,
-        score_prompt=request.prefill_logprobs,
-        pace="lockstep",
+        prompt_logprobs=request.prefill_logprobs,
+        output_kind="lockstep",
     )
 
 

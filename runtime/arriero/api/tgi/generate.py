@@ -72,8 +72,8 @@ async def generate(
                 ),
                 p.stop,
                 constraint=constraint,
-                score_prompt=p.decoder_input_details,
-                pace="stream" if stream else "whole",
+                prompt_logprobs=p.decoder_input_details,
+                output_kind="stream" if stream else "final_only",
                 cache_salt=p.cache_salt or "",
             )
             for constraint in await service.constraints(p.grammar.grammar("grammar"), p.best_of)
@@ -116,9 +116,9 @@ class _Writer:
 
     def details(self, update: Update) -> Json:
         prefill = []
-        if update.prompt_scores is not None:
+        if update.prompt_logprobs is not None:
             prompt = self._exchange.requests[update.index].prompt
-            logprobs = [None, *(choice.logprob for choice in update.prompt_scores)]
+            logprobs = [None, *(choice.logprob for choice in update.prompt_logprobs)]
             prefill = [
                 {"id": token, "text": self._tokenizer.decode([token]), "logprob": logprob}
                 for token, logprob in zip(prompt, logprobs, strict=True)

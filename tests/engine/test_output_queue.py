@@ -3,7 +3,7 @@
 import asyncio
 import threading
 
-from arriero.engine import outbox
+from arriero.engine import output_queue
 from arriero.engine.request import Request
 from tests.support.scripted import counting
 
@@ -27,7 +27,7 @@ def test_tokens_that_wait_for_company_arrive_while_the_next_step_hangs(bench):
 
 
 def test_a_first_token_and_an_end_do_not_wait(bench, monkeypatch):
-    monkeypatch.setattr(outbox, "_INTERVAL_SECONDS", 3600)
+    monkeypatch.setattr(output_queue, "_INTERVAL_SECONDS", 3600)
     steps = threading.Semaphore(0)
 
     def script(tokens):

@@ -5,7 +5,7 @@ _LEAST_TOKENS = 64  # With fewer, ggml leaves its tiled attention and the prompt
 _MEMORY = 0.7
 
 
-class Pacing:
+class PrefillBudget:
     def __init__(self) -> None:
         self._tokens = self._seconds = 0.0
 

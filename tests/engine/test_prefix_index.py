@@ -3,8 +3,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from arriero.engine.history import Branch
-from arriero.engine.prefixes import Key, PrefixIndex
+from arriero.engine.prefix_index import PrefixIndex, PrefixKey
+from arriero.engine.prompt import SharedPromptTokens
 
 # The bytes of these tokens overlap, so a match in mid-token would show.
 _tokens = st.lists(st.sampled_from([0, 1, 256, 1 << 24]), max_size=9)
@@ -20,7 +20,7 @@ def common(first, second):
 
 
 def key_of(named):
-    return Key(named[0]).plus(named[1])
+    return PrefixKey(named[0]).plus(named[1])
 
 
 @settings(max_examples=100)
@@ -63,7 +63,7 @@ def test_keys_share_what_their_tokens_share(first, second, length):
 
 @given(_tokens, _tokens, st.data())
 def test_a_branch_reads_as_a_list(prompt, output, data):
-    branch, whole = Branch(prompt), prompt + output
+    branch, whole = SharedPromptTokens(prompt), prompt + output
     for token in output:
         branch.append(token)
     part = data.draw(st.slices(len(whole)))

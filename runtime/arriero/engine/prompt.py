@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import overload
 
-from arriero.engine.prefixes import Key
+from arriero.engine.prefix_index import PrefixKey
 
 _WORTH_SHARING_TOKENS = 1024  # A shorter prompt is copied, as a plain list is quicker to read.
 
 
-class Branch(Sequence[int]):
+class SharedPromptTokens(Sequence[int]):
     """A borrowed prompt, and one sequence's output. It reads as the list of both."""
 
     def __init__(self, prompt: list[int]) -> None:
@@ -41,10 +41,10 @@ class Branch(Sequence[int]):
 
 class Prompt:
     def __init__(self, tokens: list[int], namespace: str = "", sequences: int = 1) -> None:
-        self.key = Key(namespace).plus(tokens)
+        self.key = PrefixKey(namespace).plus(tokens)
         self._tokens = tokens
         self._shared = sequences > 1 and len(tokens) >= _WORTH_SHARING_TOKENS
 
-    def history(self) -> list[int] | Branch:
+    def history(self) -> list[int] | SharedPromptTokens:
         """For one sequence to append to."""
-        return Branch(self._tokens) if self._shared else list(self._tokens)
+        return SharedPromptTokens(self._tokens) if self._shared else list(self._tokens)

@@ -13,7 +13,7 @@ _WIDTH = array("I").itemsize  # Bytes for each token.
 T = TypeVar("T")
 
 
-class Key(NamedTuple):
+class PrefixKey(NamedTuple):
     """Tokens in a namespace. Keys of different namespaces have nothing in common."""
 
     namespace: str
@@ -23,10 +23,10 @@ class Key(NamedTuple):
     def length(self) -> int:
         return len(self.data) // _WIDTH
 
-    def plus(self, tokens: Iterable[int]) -> "Key":
-        return Key(self.namespace, self.data + array("I", tokens).tobytes())
+    def plus(self, tokens: Iterable[int]) -> "PrefixKey":
+        return PrefixKey(self.namespace, self.data + array("I", tokens).tobytes())
 
-    def shares(self, other: "Key", length: int) -> bool:
+    def shares(self, other: "PrefixKey", length: int) -> bool:
         """Whether both start with the same `length` tokens."""
         end = length * _WIDTH
         # The last token rules out most, however long the system prompt that they all share.
@@ -92,7 +92,7 @@ class PrefixIndex(Generic[T]):
         self._roots: dict[str, _Node[T]] = {}
         self._places: dict[T, tuple[str, _Node[T]]] = {}
 
-    def match(self, key: Key, limit: int) -> tuple[T | None, int]:
+    def match(self, key: PrefixKey, limit: int) -> tuple[T | None, int]:
         """Who holds most of the first `limit` tokens, and how many. Best is one with no more."""
         node, depth = self._descend(key, limit)
         if node is None or not depth:
@@ -101,13 +101,13 @@ class PrefixIndex(Generic[T]):
             node = next(reversed(node.children.values()))
         return next(reversed(node.holders)), depth // _WIDTH
 
-    def within(self, key: Key) -> list[T]:
+    def within(self, key: PrefixKey) -> list[T]:
         """Those whose tokens are a prefix of `key`."""
         node, depth = self._descend(key, key.length)
         path = node.path() if node else ()
         return [holder for each in path if each.depth <= depth for holder in each.holders]
 
-    def put(self, holder: T, key: Key, length: int) -> None:
+    def put(self, holder: T, key: PrefixKey, length: int) -> None:
         """From now on it holds the first `length` tokens of `key`, and nothing else."""
         if not length:
             self.remove(holder)
@@ -138,9 +138,9 @@ class PrefixIndex(Generic[T]):
         place = self._places.get(holder)
         return place[1].depth // _WIDTH if place else 0
 
-    def key(self, holder: T) -> Key:
+    def key(self, holder: T) -> PrefixKey:
         namespace, node = self._places[holder]
-        return Key(namespace, b"".join(reversed([each.edge for each in node.path()])))
+        return PrefixKey(namespace, b"".join(reversed([each.edge for each in node.path()])))
 
     def overlap(self, holder: T) -> int:
         """The most of its tokens that another holds too."""
@@ -148,7 +148,7 @@ class PrefixIndex(Generic[T]):
         alone = len(node.holders) == 1 and not node.children
         return (node.parent.depth if alone and node.parent else node.depth) // _WIDTH
 
-    def _descend(self, key: Key, limit: int) -> tuple[_Node[T] | None, int]:
+    def _descend(self, key: PrefixKey, limit: int) -> tuple[_Node[T] | None, int]:
         """The node on whose edge the match ends, and the bytes that match."""
         node, data = self._roots.get(key.namespace), key.data
         depth, end = 0, min(len(data), limit * _WIDTH)

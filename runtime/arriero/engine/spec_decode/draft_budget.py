@@ -40,7 +40,7 @@ def _shape(sequences: int, drafts: int) -> _Shape:
     return sequences.bit_length(), round(drafts / sequences)
 
 
-class Speculation:
+class DraftBudget:
     """Sees only steps in which every sequence decodes."""
 
     def __init__(self) -> None:

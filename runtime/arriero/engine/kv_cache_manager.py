@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from arriero.backends.contract import Backend
 from arriero.engine.host_cache import HostCache
-from arriero.engine.prefixes import Key, PrefixIndex
+from arriero.engine.prefix_index import PrefixIndex, PrefixKey
 from arriero.engine.shared_pages import SharedPages
 
 _TRIM_TOKENS = 256  # Cached prefixes shrink by this much at a time, to make eviction rare.
@@ -17,7 +17,7 @@ def _worth_copying(length: int) -> int:
     return max(_WORTH_COPYING_TOKENS, length // _COPIES_FOR_ONE_COMPUTED)
 
 
-class Slots:
+class KVCacheManager:
     def __init__(self, backend: Backend) -> None:
         capacity = backend.capacity
         self._backend = backend
@@ -30,7 +30,7 @@ class Slots:
         self._idle_room = 0
         self.lengths = [0] * capacity.all_slots
         """How many of its tokens each slot holds the KV of."""
-        self.filling: dict[int, Key] = {}
+        self.filling: dict[int, PrefixKey] = {}
         """The running slots that had not computed their prompts at the last `index_progress`."""
         self.host = HostCache(capacity.host_tokens)
 
@@ -56,7 +56,7 @@ class Slots:
             if length == key.length:
                 del self.filling[slot]
 
-    def best_prefix(self, key: Key, limit: int) -> tuple[int | None, int]:
+    def best_prefix(self, key: PrefixKey, limit: int) -> tuple[int | None, int]:
         """The slot that holds most of the first `limit` tokens, and how many."""
         return self._index.match(key, limit)
 
@@ -66,7 +66,7 @@ class Slots:
             return 0
         return self._shared.held_by_running(source, length - length % self._page)
 
-    def recall(self, key: Key, limit: int, found: int, room: int) -> bool:
+    def swap_in(self, key: PrefixKey, limit: int, found: int, room: int) -> bool:
         """Brings a prefix back from host memory into an idle slot, if it beats `found` by enough.
 
         `room` is what running sequences leave of the KV cache. A slot must be free or idle.
@@ -87,7 +87,7 @@ class Slots:
             self._keep(slot, held)
         return True  # The slots may have changed even if it failed.
 
-    def acquire(self, key: Key, source: int | None, length: int) -> int:
+    def acquire(self, key: PrefixKey, source: int | None, length: int) -> int:
         """A slot for `key`, started on `best_prefix`'s answer. One must be free or idle."""
         if source in self._idle and source is not None and length == self.lengths[source]:
             slot = source  # Its whole content is wanted: a conversation's next turn.
@@ -112,7 +112,7 @@ class Slots:
         if length < self.lengths[slot]:
             self._note_length(slot, self._backend.truncate(slot, length))
 
-    def retire(self, slot: int, key: Key) -> None:
+    def mark_cached(self, slot: int, key: PrefixKey) -> None:
         """The slot's sequence, whose tokens are now `key`, is done with it."""
         self.filling.pop(slot, None)
         self._shared.stop(slot)
@@ -139,7 +139,7 @@ class Slots:
         if self._shares_pages:
             self._shared.share(source, target, self.lengths[target])
 
-    def _keep(self, slot: int, key: Key) -> None:
+    def _keep(self, slot: int, key: PrefixKey) -> None:
         self._index.put(slot, key, self.lengths[slot])
         self._idle[slot] = None
         self._idle_room += self.room(self.lengths[slot])

@@ -5,53 +5,29 @@ import queue
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from arriero.backends.contract import Backend, Chunk
-from arriero.engine.batching import Work
+from arriero.engine.batching import ScheduledSequence
 from arriero.engine.generation import Generation
 from arriero.engine.request import Update
 from arriero.engine.scheduler import STALLED_SECONDS, Scheduler
-from arriero.engine.speculation import MAX_DRAFTS, MAX_SEQUENCES, Speculation
+from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS, MAX_SEQUENCES, DraftBudget
+from arriero.engine.stats import EngineStats, StepStats
 from arriero.errors import GenerationError
 
 log = logging.getLogger(__name__)
 
-Delivery = list[tuple[Generation, Update]]
-_Batch = list[tuple[Work[Generation], Chunk]]
+StepOutputs = list[tuple[Generation, Update]]
+_Batch = list[tuple[ScheduledSequence[Generation], Chunk]]
 
 
-@dataclass(frozen=True)
-class Load:
-    running: int = 0
-    waiting: int = 0
-    held_tokens: int = 0
-    """KV that running sequences hold."""
-    cached_tokens: int = 0
-    """KV that is kept for reuse, and given up when the room is needed."""
-    preemptions: int = 0
-    host_tokens: int = 0
-    """Evicted KV that is kept in host memory."""
-
-
-@dataclass(frozen=True)
-class StepReport:
-    sequences: int
-    prefill: bool
-    """Whether any prompt was computed."""
-    forward_seconds: float
-    total_seconds: float
-    drafts: int
-    accepted_drafts: int
-
-
-class Worker:
+class EngineCore:
     def __init__(
         self,
         backend: Backend,
         max_drafts: int | None,
-        on_updates: Callable[[Delivery], None],
-        on_step: Callable[[StepReport], None],
+        on_updates: Callable[[StepOutputs], None],
+        on_step: Callable[[StepStats], None],
         on_failure: Callable[[str], None],
     ) -> None:
         """The callbacks run on the worker's thread."""
@@ -59,13 +35,13 @@ class Worker:
         self._scheduler = Scheduler[Generation](
             backend, MAX_DRAFTS if max_drafts is None else max_drafts
         )
-        self._speculation = Speculation() if max_drafts is None else None
+        self._speculation = DraftBudget() if max_drafts is None else None
         self._on_updates = on_updates
         self._on_step = on_step
         self._on_failure = on_failure
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self.load = Load()
+        self.stats = EngineStats()
         self.busy_since: float | None = None
 
     def add(self, generations: list[Generation]) -> None:
@@ -122,7 +98,7 @@ class Worker:
         started = time.perf_counter()
         plan = self._scheduler.schedule()
         self._publish_load()
-        delivery: Delivery = []
+        delivery: StepOutputs = []
         batch: _Batch = []
         for work in plan:
             try:
@@ -158,8 +134,8 @@ class Worker:
             chunk.drafts = chunk.drafts[: min(count, room)]
             room -= len(chunk.drafts)
 
-    def _run_batch(self, batch: _Batch, delivery: Delivery, started: float) -> None:
-        slots, chunks = self._scheduler.slots, [chunk for _, chunk in batch]
+    def _run_batch(self, batch: _Batch, delivery: StepOutputs, started: float) -> None:
+        slots, chunks = self._scheduler.kv_cache, [chunk for _, chunk in batch]
         tokens = sum([chunk.end - chunk.start for chunk in chunks])
         only_decodes = tokens == len(chunks)
         self._draft(batch, only_decodes)
@@ -191,16 +167,16 @@ class Worker:
             self._scheduler.pacing.record(tokens, forward_seconds)
         elif self._speculation and not prefill:
             self._speculation.record(len(chunks), drafts, total_seconds)
-        report = StepReport(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
+        report = StepStats(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
         self._on_step(report)
 
     def _publish_load(self) -> None:
         scheduler = self._scheduler
-        self.load = Load(
+        self.stats = EngineStats(
             len(scheduler.running),
             len(scheduler.waiting),
             scheduler.held_tokens(),
-            scheduler.slots.cached_tokens,
+            scheduler.kv_cache.cached_tokens,
             scheduler.preemptions,
-            scheduler.slots.host.tokens,
+            scheduler.kv_cache.host.tokens,
         )

@@ -14,10 +14,10 @@ _PRIOR_TRIALS = 4  # What the odds of other requests count for.
 _MEMORY = 0.98  # A text may stop copying, so old trials fade.
 
 
-class Odds:
+class AcceptanceStats:
     """That a guess is right, by the length of the match that it rests on."""
 
-    def __init__(self, prior: "Odds | None" = None) -> None:
+    def __init__(self, prior: "AcceptanceStats | None" = None) -> None:
         self._prior = prior
         self._hits = [0.0] * len(_MATCHES)
         self._trials = [0.0] * len(_MATCHES)
@@ -35,10 +35,10 @@ class Odds:
             self._prior.record(match, hit)
 
 
-class Drafter:
-    def __init__(self, prior: Odds | None = None) -> None:
+class NgramProposer:
+    def __init__(self, prior: AcceptanceStats | None = None) -> None:
         self.guess: list[int] = []
-        self._odds = Odds(prior)
+        self._odds = AcceptanceStats(prior)
         self._match = 0
         self._text = ""  # A character for each token: it is searched at C speed, with no index.
 

@@ -11,20 +11,20 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from arriero.engine.worker import Delivery
+from arriero.engine.core import StepOutputs
 
 _INTERVAL_SECONDS = 0.03
 
 
-class Outbox:
-    def __init__(self, deliver: Callable[[Delivery], None]) -> None:
+class OutputQueue:
+    def __init__(self, deliver: Callable[[StepOutputs], None]) -> None:
         self.loop: asyncio.AbstractEventLoop
         self._deliver = deliver
-        self._waiting: deque[Delivery] = deque()
+        self._waiting: deque[StepOutputs] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._posted_at = -math.inf
 
-    def post(self, delivery: Delivery) -> None:
+    def post(self, delivery: StepOutputs) -> None:
         """This and `call` are for the engine's thread."""
         before, self._posted_at = self._posted_at, time.monotonic()
         quick = self._posted_at - before < _INTERVAL_SECONDS / 2

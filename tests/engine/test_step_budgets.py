@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from arriero.engine import worker
-from arriero.engine.drafting import Drafter
+from arriero.engine import core
 from arriero.engine.request import Request
+from arriero.engine.spec_decode.ngram_proposer import NgramProposer
 from tests.engine.test_scheduling import ids, prompt
 from tests.support.scripted import continuation, counting
 
@@ -37,7 +37,7 @@ def run(bench, monkeypatch):
             return step(chunks)
 
         b.backend.step = costly
-        monkeypatch.setattr(worker, "time", clock)
+        monkeypatch.setattr(core, "time", clock)
         for request, updates in zip(requests, b.run(requests), strict=True):
             assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
         return b.backend.steps, clock.now
@@ -104,7 +104,7 @@ def test_one_step_that_is_held_up_does_not_end_drafting(run):
 
 
 def test_a_lock_step_client_gets_one_token_for_each_call(run):
-    steps, _ = run(copying, "accelerator", [Request(prompt(100, 20), 60, pace="lockstep")])
+    steps, _ = run(copying, "accelerator", [Request(prompt(100, 20), 60, output_kind="lockstep")])
     assert steps[1:] == [[1]] * 59
 
 
@@ -118,7 +118,7 @@ def test_a_long_prompt_holds_up_running_answers_only_briefly(run, cost, largest)
 
 
 def test_a_guess_follows_the_longest_match_and_not_the_latest():
-    drafter, tokens = Drafter(), [1, 2, 3, 4, 9, 8, 5, 3, 4, 7, 2, 3, 4]
+    drafter, tokens = NgramProposer(), [1, 2, 3, 4, 9, 8, 5, 3, 4, 7, 2, 3, 4]
     drafter.look(tokens, 2)
     assert drafter.guess == [9, 8]
     drafter.look([*tokens, 6], 2)
