@@ -7,8 +7,8 @@ import pydantic_core
 from aiohttp import web
 
 from arriero.net.budget import Lease
-from arriero.net.footprint import footprint_of, most_for_one, too_heavy
-from arriero.net.refusal import RefusalError
+from arriero.net.http_error import HttpError
+from arriero.net.memory_estimate import estimate_memory, max_request_memory, too_large_when_parsed
 from arriero.net.upload import read_body
 from arriero_gateway import affinity, journal
 from arriero_gateway.errors import GatewayError
@@ -59,9 +59,9 @@ async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> 
             pieces, request.headers, limit, settings.deadlines.body_seconds, lease
         )
         # Bodies are parsed one at a time and only their bytes are kept, so this takes no lease.
-        if footprint_of(body).peak > (most := most_for_one(limit)):
-            raise too_heavy(most)
-    except RefusalError as error:
+        if estimate_memory(body).peak > (most := max_request_memory(limit)):
+            raise too_large_when_parsed(most)
+    except HttpError as error:
         raise GatewayError.of(error) from None
     except web.RequestPayloadError:
         raise GatewayError(400, "The body is not encoded as its headers say.") from None

@@ -6,7 +6,7 @@ from typing import Self
 
 from aiohttp import web
 
-from arriero.net.refusal import RefusalError
+from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
 
 _TYPES = {429: "rate_limit_error", 502: "server_error", 503: "server_error"}
@@ -29,7 +29,7 @@ class GatewayError(Exception):
         self.body = json.dumps({"error": error}).encode()
 
     @classmethod
-    def of(cls, refusal: RefusalError) -> Self:
+    def of(cls, refusal: HttpError) -> Self:
         code = "request_too_large" if refusal.status == 413 else None
         return cls(refusal.status, str(refusal), code)
 

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from arriero.net.files import SPARE_CONNECTIONS, caps_within, raise_file_limit
+from arriero.net.files import SPARE_CONNECTIONS, connection_limits, raise_file_limit
 from arriero.net.listener import listen
 from arriero_gateway.app import Gateway
 from arriero_gateway.catalog import Catalog, FixedCatalog
@@ -98,7 +98,7 @@ def settings_from(arguments: argparse.Namespace) -> Settings:
 def _within_file_limit(settings: Settings) -> tuple[Settings, int]:
     """Also gives the cap on connections. Each may have another, to a replica."""
     files, wanted = raise_file_limit(), settings.max_concurrent_requests
-    caps = caps_within(files // 2, _OWN_FILES, wanted, settings.max_connections)
+    caps = connection_limits(files // 2, _OWN_FILES, wanted, settings.max_connections)
     if caps.requests < wanted:
         logger.warning(caps.shortfall_warning(files))
     return dataclasses.replace(settings, max_concurrent_requests=caps.requests), caps.connections

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from arriero.net.connection import Deadlines
-from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT
+from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
 
 NAME = "arriero-gateway"
 

@@ -99,11 +99,11 @@ def test_probes_pass_a_burst_of_requests(serve, clients, monkeypatch, kept_alive
     checks, before_health = [], []
 
     def check_available():  # Each request calls it, and so does /health.
-        checks.append(server.service.metrics.requests._value.get())
+        checks.append(server.model.metrics.requests._value.get())
         if len(checks) > checks[-1] and not before_health:
             before_health.append(checks[-1])
 
-    monkeypatch.setattr(server.service, "check_available", check_available)
+    monkeypatch.setattr(server.model, "check_available", check_available)
     with server.frozen():
         for client in burst or [clients(server.port) for _ in range(300)]:
             client.sendall(post())
@@ -127,7 +127,7 @@ def test_pipelined_requests_are_not_read_ahead(serve, clients):
 
 def test_a_stream_that_is_not_read_stops_and_goes_on_when_it_is(serve, clients):
     server = serve(lambda _: time.sleep(0.002) or 1000)
-    server.service.name = LONG_NAME
+    server.model.name = LONG_NAME
     client = clients(server.port, post(LONG_STREAM), window=16384)
     wait_until(lambda: server.backend.steps)
     steps = 0
@@ -149,7 +149,7 @@ def test_a_stream_that_is_not_read_stops_and_goes_on_when_it_is(serve, clients):
 def test_a_client_that_reads_nothing_is_dropped(serve, clients, request_):
     settings = {"deadlines": Deadlines(write_seconds=0.4)}
     server = serve(lambda _: 1000, limits=ONE_AT_A_TIME, settings=settings)
-    server.service.name = LONG_NAME
+    server.model.name = LONG_NAME
     client = clients(server.port, request_, window=4096)
     wait_until(lambda: not is_open(client), PATIENCE_SECONDS)
     server.wait_until_idle()

@@ -249,8 +249,8 @@ def test_bad_options_are_named_in_openais_shape(server, options, named):
 
 
 def test_options_that_ask_for_nothing_are_accepted(server):
-    inert = {"user": "u", "store": False, "best_of": 1, "mirostat": None, "max_tokens": 1}
-    assert server.http.post("/v1/completions", json={"prompt": "a"} | inert).status_code == 200
+    ignored = {"user": "u", "store": False, "best_of": 1, "mirostat": None, "max_tokens": 1}
+    assert server.http.post("/v1/completions", json={"prompt": "a"} | ignored).status_code == 200
 
 
 @pytest.mark.parametrize(

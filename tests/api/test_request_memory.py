@@ -10,12 +10,12 @@ import tracemalloc
 import pytest
 
 from arriero.api import prompts
-from arriero.api.http import exchange
+from arriero.api.executor import SerialExecutor
+from arriero.api.http import context
 from arriero.api.http.bodies import parse
-from arriero.api.lanes import Lane
 from arriero.api.openai import tools
 from arriero.api.openai.schema import ChatBody
-from arriero.net.footprint import footprint_of
+from arriero.net.memory_estimate import estimate_memory
 from tests.support.process import wait_until
 from tests.support.raw_http import PATIENCE_SECONDS, ask, connect, is_open, post, reply_on
 from tests.support.scripted import Gate
@@ -104,7 +104,7 @@ def test_tokens_count_while_their_request_runs(serve):
 )
 def test_the_estimate_covers_parsing_and_rendering(server, body):
     def prepare(data):
-        return tools.render_prompt(server.service.chat_template, parse(data, ChatBody), "taught")
+        return tools.render_prompt(server.model.chat_template, parse(data, ChatBody), "taught")
 
     data = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
     prepare(json.dumps(chat()).encode())
@@ -114,7 +114,7 @@ def test_the_estimate_covers_parsing_and_rendering(server, body):
         peak = len(data) + tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak <= footprint_of(data).peak
+    assert peak <= estimate_memory(data).peak
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_a_finished_request_keeps_nothing_on_its_connection(server, body):
 def test_a_large_body_is_parsed_off_the_event_loop(server, monkeypatch):
     threads = []
     monkeypatch.setattr(
-        exchange, "parse", lambda *args: threads.append(threading.current_thread()) or parse(*args)
+        context, "parse", lambda *args: threads.append(threading.current_thread()) or parse(*args)
     )
     for body in (chat(), chat(x=[[]] * 5000)):
         assert ask(server.port, post(body, path=CHAT)).status == 200
@@ -171,8 +171,8 @@ def test_a_long_text_of_few_tokens_is_never_tokenized_whole(serve, monkeypatch):
 def test_a_text_in_parts_has_the_ids_and_offsets_of_the_whole(server, monkeypatch, unit):
     monkeypatch.setattr(prompts, "_SLICE_CHARACTERS", 601)
     text, vocabulary = unit * (12_000 // len(unit)), server.tokenizer.vocabulary
-    assert server.service.encoder.encode(text, 1 << 20) == vocabulary.encode(text)
-    assert server.service.encoder.offsets(text) == vocabulary.offsets(text)
+    assert server.model.encoder.encode(text, 1 << 20) == vocabulary.encode(text)
+    assert server.model.encoder.offsets(text) == vocabulary.offsets(text)
 
 
 def test_a_grammar_counts_while_its_request_runs(serve):
@@ -186,13 +186,13 @@ def test_a_grammar_counts_while_its_request_runs(serve):
 
 def test_the_refusal_of_a_client_that_has_left_is_not_logged(caplog):
     async def leave_early():
-        lane, gate = Lane("test"), Gate(lambda _: 1 / 0)
-        waiter = asyncio.create_task(lane.run(lambda: gate([])))
+        executor, gate = SerialExecutor("test"), Gate(lambda _: 1 / 0)
+        waiter = asyncio.create_task(executor.run(lambda: gate([])))
         await asyncio.to_thread(gate.reached.wait)
         waiter.cancel()
         await asyncio.wait([waiter])
         gate.open.set()
-        assert await lane.run(lambda: 1) == 1
+        assert await executor.run(lambda: 1) == 1
 
     asyncio.run(leave_early())
     gc.collect()

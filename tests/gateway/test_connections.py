@@ -26,7 +26,7 @@ class TestTheGateway(FrontDoor):
 def test_slow_clients_give_way_and_have_deadlines(start):
     flags = "--max-connections=8", "--max-concurrent-requests=2"
     fleet = start(1, *flags, "--head-seconds=1", "--write-seconds=1")
-    fleet.servers[0].service.name = "x" * 2000  # In each event.
+    fleet.servers[0].model.name = "x" * 2000  # In each event.
     fleet.script(lambda _: 1000)
     with contextlib.ExitStack() as stack:
 

@@ -69,7 +69,7 @@ def test_when_the_retries_are_spent_the_client_gets_an_error(fleet):
 
 def test_a_long_reply_passes_whole_or_visibly_broken(fleet, monkeypatch):
     for server in fleet.servers:
-        monkeypatch.setattr(server.service, "name", "x" * 2_000_000)
+        monkeypatch.setattr(server.model, "name", "x" * 2_000_000)
     assert fleet.http.post(PATH, json=ASK).json()["model"] == "x" * 2_000_000
     fleet.faults.append(("cut", 1_900_000))
     with pytest.raises(httpx2.TransportError):
@@ -169,7 +169,7 @@ def test_the_key_is_the_replicas_and_another_model_does_not_go_on(start):
         assert fleet.http.post(PATH, json=ASK, headers=headers).status_code == 401
     assert fleet.http.get("/v1/models").headers["WWW-Authenticate"] == "Bearer"
     fleet.http.headers["Authorization"] = "Bearer sesame"
-    fleet.servers[0].service.identity = "another"
+    fleet.servers[0].model.identity = "another"
     fleet.faults.append(("cut", 2000))
     assert "refuse to go on" in last_error(fleet.http.post(PATH, json=STREAM))["message"]
 
@@ -196,23 +196,23 @@ def test_a_full_replica_passes_a_request_on_and_a_full_gateway_refuses(start):
 
 def test_only_so_many_requests_are_held(start):
     fleet = start(1, "--max-held=1", "--hold-seconds=60")
-    fleet.servers[0].service.draining = True
+    fleet.servers[0].model.draining = True
     with ThreadPoolExecutor() as pool:
         held = pool.submit(fleet.http.post, PATH, json=ASK)
         wait_until(lambda: fleet.metric("held_requests"))
         assert fleet.http.post(PATH, json=ASK).status_code == 429
-        fleet.servers[0].service.draining = False
+        fleet.servers[0].model.draining = False
         assert held.result().status_code == 200
 
 
 def test_held_requests_leave_half_of_the_gateway_to_others(start):
     fleet = start(1, "--max-concurrent-requests=3", "--hold-seconds=60")
-    fleet.servers[0].service.draining = True
+    fleet.servers[0].model.draining = True
     with ThreadPoolExecutor() as pool:
         held = pool.submit(fleet.http.post, PATH, json=ASK)
         wait_until(lambda: fleet.metric("held_requests"))
         assert "wait for their models" in fleet.http.post(PATH, json=ASK).text
-        fleet.servers[0].service.draining = False
+        fleet.servers[0].model.draining = False
         assert held.result().status_code == 200
 
 

@@ -84,13 +84,13 @@ class ScriptedServer:
         engine=None,
         limits=None,
         settings=None,
-        **service,
+        **model,
     ):
         self.tokenizer, templates = text_tools(folder)
         capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32, page_tokens=page)
         self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
         self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
-        self.service = ServedModel(
+        self.model = ServedModel(
             "scripted",
             self.engine,
             self.tokenizer,
@@ -98,7 +98,7 @@ class ScriptedServer:
             Limits(
                 **{"max_input_tokens": context - 1, "max_total_tokens": context} | (limits or {})
             ),
-            **service,
+            **model,
         )
         self._settings = settings or {}
         self.prompts = []
@@ -151,7 +151,7 @@ class ScriptedServer:
         self.grpc = f"127.0.0.1:{grpc.getsockname()[1]}"
         socket = listeners.shard_socket(str(Path(self._folder.name, "shard")))
         self.socket = f"unix://{socket}"
-        self._server = Server(self.service, ServerSettings(http, grpc, socket, **self._settings))
+        self._server = Server(self.model, ServerSettings(http, grpc, socket, **self._settings))
         ready = threading.Event()
 
         async def run():
@@ -173,7 +173,7 @@ class ScriptedServer:
         if isinstance(self.backend.script, Gate):
             self.backend.script.open.set()
         with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._server.hurry)
+            self._loop.call_soon_threadsafe(self._server.abort_drain)
         self.begin_drain()
         self.thread.join(60)
         self._folder.cleanup()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from arriero.api.lanes import Lane
+from arriero.api.executor import SerialExecutor
 from arriero.errors import PromptTooLongError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
@@ -22,7 +22,7 @@ _TO_LAST_BREAK = re.compile(r".*(?:\w(?=\W)|\S(?=\s))", re.DOTALL)
 T = TypeVar("T")
 
 
-class FarTooLongError(PromptTooLongError):
+class PromptOverflowError(PromptTooLongError):
     """Counting stopped early, so `tokens` is a lower bound."""
 
     def __str__(self) -> str:
@@ -35,21 +35,24 @@ class FarTooLongError(PromptTooLongError):
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._medium_texts, self._long_texts = Lane("short-tokenizer"), Lane("tokenizer")
+        self._medium_texts, self._long_texts = (
+            SerialExecutor("short-tokenizer"),
+            SerialExecutor("tokenizer"),
+        )
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
         """Does `work`, which tokenizes `text`, on the thread that suits its length."""
         if len(text) <= _INLINE_CHARACTERS:
             return work()
-        lane = self._long_texts if len(text) > _SLICE_CHARACTERS else self._medium_texts
-        return await lane.run(work)
+        executor = self._long_texts if len(text) > _SLICE_CHARACTERS else self._medium_texts
+        return await executor.run(work)
 
     def encode(self, text: str, limit: int, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         """The ids that `Tokenizer.encode` gives, unless there are more than `limit`."""
         if 0 < keep_last <= limit:
             tokens = self._ends(text, keep_last)
         else:
-            self._refuse_early(text, limit)
+            self._reject_early(text, limit)
             tokens = self._whole(text)
         tokens = self._tokenizer.as_prompt(tokens, add_bos=add_bos, keep_last=keep_last)
         if len(tokens) > limit:
@@ -98,12 +101,12 @@ class PromptEncoder:
             raise _unbroken("prompt")
         return None
 
-    def _refuse_early(self, text: str, limit: int) -> None:
+    def _reject_early(self, text: str, limit: int) -> None:
         encode, count = self._tokenizer.vocabulary.encode, 0
         for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
             count += len(encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_PER_CUT
             if count > limit + _COUNTED_EXCESS:
-                raise FarTooLongError(count, limit)
+                raise PromptOverflowError(count, limit)
 
     def _ends(self, text: str, count: int) -> list[int]:
         """The text's tokens, less any number between the first and the last `count`."""

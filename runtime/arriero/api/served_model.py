@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from arriero.api.allowance import current_allowance
-from arriero.api.lanes import Lane
+from arriero.api.executor import SerialExecutor
 from arriero.api.metrics import Metrics
 from arriero.api.prompts import PromptEncoder
+from arriero.api.request_memory import current_request_memory
 from arriero.api.tracing import Tracing
 from arriero.backends.contract import Sampling, Watermark
 from arriero.engine.engine import Engine
@@ -58,7 +58,7 @@ class ServedModel:
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.name, self.engine, self.limits.max_total_tokens)
         self.encoder = PromptEncoder(self.tokenizer)
-        self.light_work, self.heavy_work = Lane("light"), Lane("heavy")
+        self.light_work, self.heavy_work = SerialExecutor("light"), SerialExecutor("heavy")
         """For parsing and rendering, by the size of the request."""
         self._grammars = GrammarCompiler(self.tokenizer)
         # Apart from the default executor, so that slow grammars delay only other grammars.
@@ -78,8 +78,8 @@ class ServedModel:
     async def encode(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         encode = partial(self.encoder.encode, text, self.limits.max_input_tokens)
         tokens = await self.encoder.run(text, partial(encode, add_bos, keep_last))
-        if allowance := current_allowance.get():
-            allowance.cover_tokens(len(tokens))
+        if memory := current_request_memory.get():
+            memory.reserve_tokens(len(tokens))
         return tokens
 
     def output_limit(self, prompt: list[int], requested: int | None) -> int:
@@ -102,8 +102,8 @@ class ServedModel:
         """One for each of `count` sequences."""
         if grammar is None:
             return [None] * count
-        if allowance := current_allowance.get():
-            allowance.cover(grammar.memory_bytes(count))
+        if memory := current_request_memory.get():
+            memory.reserve(grammar.memory_bytes(count))
 
         def compile_all() -> list[Matcher | None]:
             first = self._grammars.compile(grammar)

@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from arriero.api.http.app import create_app
-from arriero.api.http.exchange import Occupancy
-from arriero.api.http.guard import BodyLimits
+from arriero.api.http.context import InFlight
+from arriero.api.http.middleware import BodyLimits
 from arriero.api.http.serving import serving
 from arriero.api.listeners import cannot_listen
 from arriero.api.served_model import ServedModel
 from arriero.api.shard.server import MAX_CONNECTIONS, ShardServer
 from arriero.net.budget import Budget
 from arriero.net.connection import Deadlines
-from arriero.net.files import caps_within, raise_file_limit
-from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT, least_budget
+from arriero.net.files import connection_limits, raise_file_limit
 from arriero.net.listener import listen
+from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT, min_budget
 from arriero.planning.memory import request_bytes
 
 log = logging.getLogger(__name__)
 
 _ABANDONED_SECONDS = 5.0
-_OWN_FILES = 128  # Weights, devices, pipes and other hosts.
+_RESERVED_FILES = 128  # Weights, devices, pipes and other hosts.
 
 
 @dataclass(frozen=True)
@@ -50,42 +50,44 @@ def _address(listener: socket.socket) -> tuple[str, int]:
 
 
 class Server:
-    def __init__(self, service: ServedModel, settings: ServerSettings) -> None:
-        self._service = service
+    def __init__(self, model: ServedModel, settings: ServerSettings) -> None:
+        self._model = model
         self._settings = settings
         self._files = raise_file_limit()
-        requests, reserved = service.limits.max_concurrent_requests, _OWN_FILES + MAX_CONNECTIONS
-        self._caps = caps_within(self._files, reserved, requests, settings.max_connections)
-        self._occupancy = Occupancy(self._caps.requests)
-        usual = request_bytes(on_cpu=service.engine.description.device == "cpu")
-        size = settings.request_memory or max(usual, least_budget(settings.payload_limit))
-        self._budget = service.metrics.budget = Budget(size)
+        requests, reserved = model.limits.max_concurrent_requests, _RESERVED_FILES + MAX_CONNECTIONS
+        self._connection_limits = connection_limits(
+            self._files, reserved, requests, settings.max_connections
+        )
+        self._in_flight = InFlight(self._connection_limits.requests)
+        usual = request_bytes(on_cpu=model.engine.description.device == "cpu")
+        size = settings.request_memory or max(usual, min_budget(settings.payload_limit))
+        self._budget = model.metrics.budget = Budget(size)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block drains: what is in flight may finish, and new requests are refused."""
-        async with self._service.engine.running(), self._http(), self._grpc() as shard:
+        async with self._model.engine.running(), self._http(), self._grpc() as shard:
             yield
             await self._drain(shard)
-        await asyncio.to_thread(self._service.tracing.close)
+        await asyncio.to_thread(self._model.tracing.close)
 
-    def hurry(self) -> None:
+    def abort_drain(self) -> None:
         """Cuts the drain short."""
-        self._service.engine.stop()
+        self._model.engine.stop()
 
     async def _drain(self, shard: ShardServer) -> None:
-        service = self._service
-        service.draining = True
+        model = self._model
+        model.draining = True
         await shard.publish_health()
         # A live router calls again at once, so an abandoned batch need not hold up the exit.
-        shard.ledger.idle_seconds = min(shard.ledger.idle_seconds, _ABANDONED_SECONDS)
-        log.info("Draining %d sequences", service.engine.in_flight)
+        shard.registry.idle_seconds = min(shard.registry.idle_seconds, _ABANDONED_SECONDS)
+        log.info("Draining %d sequences", model.engine.in_flight)
         deadline = time.monotonic() + self._settings.drain_seconds
-        while self._occupancy.requests or shard.ledger.has_batches:
-            if service.engine.failure or time.monotonic() > deadline:
+        while self._in_flight.requests or shard.registry.has_batches:
+            if model.engine.failure or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)
-        service.engine.stop()
+        model.engine.stop()
 
     @contextlib.asynccontextmanager
     async def _http(self) -> AsyncIterator[None]:
@@ -98,11 +100,11 @@ class Server:
             listen(settings.http)
         except OSError as error:
             raise cannot_listen(host, port, "--port", error) from error
-        caps, deadlines = self._caps, settings.deadlines
-        if caps.requests < self._service.limits.max_concurrent_requests:
+        caps, deadlines = self._connection_limits, settings.deadlines
+        if caps.requests < self._model.limits.max_concurrent_requests:
             log.warning(caps.shortfall_warning(self._files))
         limits = BodyLimits(settings.payload_limit, deadlines.body_seconds, self._budget)
-        app = create_app(self._service, self._occupancy, limits, settings.cors_origins)
+        app = create_app(self._model, self._in_flight, limits, settings.cors_origins)
         async with serving(app, settings.http, caps.connections, deadlines):
             log.info("HTTP is on http://%s:%d", host, port)
             yield
@@ -110,7 +112,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def _grpc(self) -> AsyncIterator[ShardServer]:
         settings = self._settings
-        shard = ShardServer(self._service, settings.shard_idle_seconds)
+        shard = ShardServer(self._model, settings.shard_idle_seconds)
         if settings.grpc:
             host, port = _address(settings.grpc)
             try:

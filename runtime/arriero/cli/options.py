@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
-from arriero.net.footprint import DEFAULT_PAYLOAD_LIMIT
+from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
 from arriero.planning.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}

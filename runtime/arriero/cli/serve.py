@@ -60,7 +60,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     gc.enable()  # Converting or compiling may go on for long, and does make garbage.
     if group:
         hosts.wait_for_load(group, loading)
-    service = loading.result()
+    model = loading.result()
     settings = ServerSettings(
         http,
         grpc,
@@ -72,8 +72,8 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.request_memory,
         options.max_connections,
     )
-    settle_memory(small_buffers=service.engine.description.backend == "llamacpp")
-    uvloop.run(_run(Server(service, settings), service, started, group))
+    settle_memory(small_buffers=model.engine.description.backend == "llamacpp")
+    uvloop.run(_run(Server(model, settings), model, started, group))
     if group:
         hosts.leave(group)
     _exit()
@@ -97,14 +97,14 @@ def _start_loading(
 
 
 async def _run(
-    server: "Server", service: "ServedModel", started: float, group: "Group | None"
+    server: "Server", model: "ServedModel", started: float, group: "Group | None"
 ) -> None:
     stop, signalled = asyncio.Event(), False
 
     def on_signal() -> None:
         nonlocal signalled
         if signalled:  # Not `stop`, which another host's signal may have set a moment ago.
-            server.hurry()
+            server.abort_drain()
         signalled = True
         stop.set()
 
@@ -114,7 +114,7 @@ async def _run(
         if group:
             from arriero.cli.hosts import end_with
 
-            watcher = asyncio.create_task(end_with(group, service.engine, stop))
+            watcher = asyncio.create_task(end_with(group, model.engine, stop))
             group.announce_ready()
         log.info("Ready after %.1f s", time.monotonic() - started)
         await stop.wait()

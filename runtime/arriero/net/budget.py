@@ -46,15 +46,15 @@ class Budget:
 
     def make_room(self, lease: "Lease", size: int) -> bool:
         ceiling = self.size if size <= _SMALL_BYTES else self.large_share
-        lacking = self.used + size - lease.size - ceiling
-        if size <= lease.size or lacking <= 0:
+        shortfall = self.used + size - lease.size - ceiling
+        if size <= lease.size or shortfall <= 0:
             return True
-        if lacking > self._uploaded - lease.size * (lease in self._uploads):
+        if shortfall > self._uploaded - lease.size * (lease in self._uploads):
             return False
         for other in [each for each in self._uploads if each.size and each is not lease]:
-            lacking -= other.size
+            shortfall -= other.size
             self._revoke(other)
-            if lacking <= 0:
+            if shortfall <= 0:
                 break
         return True
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from typing import Any, Protocol, cast
 
 from arriero.net.framing import MAX_HEAD_BYTES, Framing
-from arriero.net.refusal import RefusalError
-from arriero.net.turns import Turns
+from arriero.net.http_error import HttpError
+from arriero.net.throttle import ThrottledQueue
 
 WRITE_BUFFER_BYTES = 16 * 1024  # In the process, and as much again unsent in the kernel.
 
@@ -33,33 +33,33 @@ class Deadlines:
     idle_seconds: float = 75  # Above the 60 s of common load balancers, so that they close first.
 
 
-class Host(Protocol):
+class Owner(Protocol):
     """What a connection needs of its listener."""
 
     deadlines: Deadlines
-    scratch: memoryview
+    read_buffer: memoryview
     starved: bool
 
     def protocol_for(self, connection: "Connection") -> asyncio.Protocol: ...
-    def error_body(self, error: RefusalError, path: str) -> bytes: ...
-    def turns_for(self, unread: bytearray | None) -> Turns: ...
+    def error_body(self, error: HttpError, path: str) -> bytes: ...
+    def queue_for(self, unread: bytearray | None) -> ThrottledQueue: ...
     def forget(self, connection: "Connection") -> None: ...
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, owner: Owner) -> None:
         self.since = time.monotonic()
         """When it opened, or its latest request began or was answered."""
         self.is_new = True
         """No request's head has come yet."""
-        self.is_refused = False
+        self.is_rejected = False
         self.on_stall: Callable[[bool], None] | None = None
         """Told when the client falls behind in reading, and when it has caught up."""
-        self._host = host
+        self._owner = owner
         self._framing = Framing()
         self._transport: asyncio.Transport | None = None
         self._server: asyncio.Protocol | None = None
-        self._answering = self._queued = self._stalled = False
+        self._responding = self._queued = self._stalled = False
         self._reading = self._server_reads = True
         self._head_begun = True  # A new connection has only the head's time.
         self._unsent = 0  # Bytes that waited at the last check.
@@ -72,35 +72,35 @@ class Connection(asyncio.BufferedProtocol):
         return cast(_Transport, transport).connection
 
     @property
-    def is_dispensable(self) -> bool:
+    def is_evictable(self) -> bool:
         """Whether it waits for its client, and not for us."""
         if self._transport is None:
             return False
-        if self.is_refused or self._framing.in_body or (self._unsent and self._stuck):
+        if self.is_rejected or self._framing.in_body or (self._unsent and self._stuck):
             return True
-        return not (self._answering or self._queued)
+        return not (self._responding or self._queued)
 
     def has_request_in_transit(self) -> bool:
         """Whether the kernel holds the next request of a connection that was kept alive."""
-        if not self._transport or self.is_new or self.is_refused or self._framing.in_body:
+        if not self._transport or self.is_new or self.is_rejected or self._framing.in_body:
             return False
         poll = select.poll()
         poll.register(self._transport.get_extra_info("socket").fileno(), select.POLLIN)
         return not self._unsent and bool(poll.poll(0))
 
     def replied(self) -> None:
-        self._answering = self._head_begun = False
+        self._responding = self._head_begun = False
         self.on_stall = None
         self.since = time.monotonic()
-        if self._host.starved and self._transport and not self._framing.in_body:
+        if self._owner.starved and self._transport and not self._framing.in_body:
             self._transport.close()  # Busy clients must not keep a probe out for ever.
-        self._ask_for_turn()
+        self._enqueue()
 
     def check(self, now: float) -> None:
         """Enforces the deadlines."""
         if self._transport is None:
             return
-        deadlines, waited = self._host.deadlines, now - self.since
+        deadlines, waited = self._owner.deadlines, now - self.since
         unsent = self._transport.get_write_buffer_size()
         self._stuck = 0 < self._unsent <= unsent
         if not self._stuck:
@@ -109,18 +109,18 @@ class Connection(asyncio.BufferedProtocol):
         if unsent:
             if now - self._progress_at > deadlines.write_seconds:
                 self.drop()
-        elif self.is_refused:
+        elif self.is_rejected:
             if waited > _LINGER_SECONDS:
                 self.drop()
         elif self._framing.in_body:  # Its reader has a deadline, until it refuses the rest.
-            if not self._answering and waited > deadlines.head_seconds:
+            if not self._responding and waited > deadlines.head_seconds:
                 self.drop()
-        elif self._answering or self._queued:
+        elif self._responding or self._queued:
             pass
         elif waited > (deadlines.head_seconds if self._head_begun else deadlines.idle_seconds):
             if self._framing.unread:
                 advice = f"The headers did not arrive within {deadlines.head_seconds:g} s."
-                self._refuse(RefusalError(408, advice))
+                self._reject(HttpError(408, advice))
             else:
                 self.drop()
 
@@ -131,7 +131,7 @@ class Connection(asyncio.BufferedProtocol):
                     raw = transport.get_extra_info("socket")
                     raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
             transport.abort()
-        self._host.forget(self)
+        self._owner.forget(self)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -139,18 +139,18 @@ class Connection(asyncio.BufferedProtocol):
         self.since = time.monotonic()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._host.forget(self)
+        self._owner.forget(self)
         self._transport = self.on_stall = None
         self._framing.unread.clear()
-        self._dismiss_server(exc)
+        self._detach_server(exc)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._host.scratch[: max(1, MAX_HEAD_BYTES - len(self._framing.unread))]
+        return self._owner.read_buffer[: max(1, MAX_HEAD_BYTES - len(self._framing.unread))]
 
     def buffer_updated(self, nbytes: int) -> None:
-        self._framing.unread += self._host.scratch[:nbytes]
-        self._ask_for_turn()
-        self._regulate()
+        self._framing.unread += self._owner.read_buffer[:nbytes]
+        self._enqueue()
+        self._apply_backpressure()
 
     def pause_writing(self) -> None:
         self._stall(True)
@@ -162,12 +162,12 @@ class Connection(asyncio.BufferedProtocol):
         self._stall(False)
         if self._server:
             self._server.resume_writing()
-        self._ask_for_turn()
+        self._enqueue()
 
     def server_reads(self, wanted: bool) -> None:
         if wanted != self._server_reads:
             self._server_reads = wanted
-            self._ask_for_turn()
+            self._enqueue()
 
     def _stall(self, stalled: bool) -> None:
         self._stalled = stalled
@@ -177,30 +177,30 @@ class Connection(asyncio.BufferedProtocol):
     def _can_feed(self) -> bool:
         if not (self._framing.unread and self._transport) or self._transport.is_closing():
             return False
-        if self.is_refused:
+        if self.is_rejected:
             return True
         if self._framing.in_body:
             return self._server_reads
-        return not (self._answering or self._stalled)
+        return not (self._responding or self._stalled)
 
-    def _ask_for_turn(self) -> None:
+    def _enqueue(self) -> None:
         if not self._queued and self._can_feed():
             self._queued = True
-            at_start = not (self._framing.in_body or self.is_refused)
-            self._host.turns_for(self._framing.unread if at_start else None).add(self._take_turn)
+            at_start = not (self._framing.in_body or self.is_rejected)
+            self._owner.queue_for(self._framing.unread if at_start else None).add(self._process)
 
-    def _take_turn(self) -> None:
+    def _process(self) -> None:
         self._queued = False
         if not self._can_feed():
             return
-        if self.is_refused:
+        if self.is_rejected:
             self._framing.unread.clear()
         else:
             try:
                 self._feed()
-            except RefusalError as error:
-                self._refuse(error)
-        self._regulate()
+            except HttpError as error:
+                self._reject(error)
+        self._apply_backpressure()
 
     def _feed(self) -> None:
         framing, head = self._framing, b""
@@ -209,30 +209,30 @@ class Connection(asyncio.BufferedProtocol):
                 self._head_begun, self.since = True, time.monotonic()
             if not (head := framing.head()):
                 return
-            self._answering, self.is_new, self.since = True, False, time.monotonic()
+            self._responding, self.is_new, self.since = True, False, time.monotonic()
         data = head + framing.body()
         if self._server is None:  # Only now, so that a connection is cheap until its turn.
-            self._server = self._host.protocol_for(self)
+            self._server = self._owner.protocol_for(self)
             self._server.connection_made(cast(asyncio.Transport, _Transport(self, self._transport)))
         if data:
             self._server.data_received(data)
-        if not (framing.in_body or self._answering):  # The end of a body that was refused.
-            self._ask_for_turn()
+        if not (framing.in_body or self._responding):  # The end of a body that was refused.
+            self._enqueue()
 
-    def _regulate(self) -> None:
+    def _apply_backpressure(self) -> None:
         """Reads while there is room, as that is how a hang-up shows."""
         room = len(self._framing.unread) < MAX_HEAD_BYTES
         if room != self._reading and self._transport and not self._transport.is_closing():
             self._reading = room
             (self._transport.resume_reading if room else self._transport.pause_reading)()
 
-    def _refuse(self, error: RefusalError) -> None:
+    def _reject(self, error: HttpError) -> None:
         transport, framing = self._transport, self._framing
         if transport is None or transport.is_closing():
             return
-        if self._answering or not framing.in_body:  # Otherwise the request has had its reply.
+        if self._responding or not framing.in_body:  # Otherwise the request has had its reply.
             path = framing.request_line.partition(b" ")[2].decode("latin-1")
-            body = self._host.error_body(error, path)
+            body = self._owner.error_body(error, path)
             head = (
                 f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"
@@ -241,11 +241,11 @@ class Connection(asyncio.BufferedProtocol):
             transport.write(head.encode() + body)
         with contextlib.suppress(OSError):
             transport.write_eof()
-        self.is_refused, self.since = True, time.monotonic()
+        self.is_rejected, self.since = True, time.monotonic()
         framing.unread.clear()
-        self._dismiss_server(ConnectionAbortedError())
+        self._detach_server(ConnectionAbortedError())
 
-    def _dismiss_server(self, cause: Exception | None) -> None:
+    def _detach_server(self, cause: Exception | None) -> None:
         server, self._server = self._server, None
         if server:
             server.connection_lost(cause)
@@ -269,5 +269,5 @@ class _Transport:
         self.connection.server_reads(True)
 
     def close(self) -> None:
-        if not self.connection.is_refused:
+        if not self.connection.is_rejected:
             self._real.close()

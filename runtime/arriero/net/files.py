@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 SPARE_CONNECTIONS = 1024  # Beside those with a request in flight.
 
-_MOST_FILES = 1 << 20  # A container's hard limit may be a billion.
-_CLOSING = 256  # Connections that were closed for others keep their files for a round.
+_MAX_FILES = 1 << 20  # A container's hard limit may be a billion.
+_CLOSING_FILES = 256  # Connections that were closed for others keep their files for a round.
 
 
 @dataclass(frozen=True)
-class Caps:
+class ConnectionLimits:
     connections: int
     requests: int
     """Below `connections`, so that there is always one to close for a probe."""
@@ -27,11 +27,11 @@ class Caps:
 def raise_file_limit() -> int:
     """Returns the soft limit that is then in force."""
     soft, hard = (
-        _MOST_FILES if limit == resource.RLIM_INFINITY else limit
+        _MAX_FILES if limit == resource.RLIM_INFINITY else limit
         for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
     )
     # Some systems report a hard limit that they do not grant.
-    for wanted in (min(hard, _MOST_FILES), 10_240):
+    for wanted in (min(hard, _MAX_FILES), 10_240):
         if soft < wanted <= hard:
             with contextlib.suppress(ValueError, OSError):
                 ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -40,8 +40,15 @@ def raise_file_limit() -> int:
     return soft
 
 
-def caps_within(files: int, reserved: int, requests: int, connections: int | None = None) -> Caps:
+def connection_limits(
+    files: int, reserved: int, requests: int, connections: int | None = None
+) -> ConnectionLimits:
     """`reserved` files are for other uses, but connections get at least a quarter."""
-    room = max(files - reserved - _CLOSING, files // 4)
-    most = min(connections or requests + SPARE_CONNECTIONS, room)
-    return Caps(most, min(requests, max(1, most - min(SPARE_CONNECTIONS, max(1, most // 4)))))
+    room = max(files - reserved - _CLOSING_FILES, files // 4)
+    max_connections = min(connections or requests + SPARE_CONNECTIONS, room)
+    return ConnectionLimits(
+        max_connections,
+        min(
+            requests, max(1, max_connections - min(SPARE_CONNECTIONS, max(1, max_connections // 4)))
+        ),
+    )

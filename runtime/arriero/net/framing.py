@@ -5,7 +5,7 @@ The parser behind it still decides what is valid, and closes the connection on w
 
 import re
 
-from arriero.net.refusal import RefusalError
+from arriero.net.http_error import HttpError
 
 MAX_HEAD_BYTES = 32 * 1024  # The request line and the headers; also a chunk's line, or trailers.
 MAX_HEADERS = 100
@@ -21,8 +21,8 @@ _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:;[^\r\n]*)?\r\n")
 _LENGTH_DIGITS = 20  # The parsers refuse more.
 
 
-def _not_http() -> RefusalError:
-    return RefusalError(400, "The request is not valid HTTP/1.1; use that, without TLS.")
+def _not_http() -> HttpError:
+    return HttpError(400, "The request is not valid HTTP/1.1; use that, without TLS.")
 
 
 class Framing:
@@ -32,7 +32,7 @@ class Framing:
         self.request_line = b""
         """Its start, of the latest request that has been seen."""
         self._searched = 0  # So that a head that comes a byte at a time is scanned once.
-        self._left = 0  # Bytes to pass on as they are.
+        self._remaining = 0  # Bytes to pass on as they are.
         self._chunked = self._in_trailers = False
 
     def head(self) -> bytes:
@@ -50,11 +50,11 @@ class Framing:
         if not (_REQUEST_LINE.match(head) and head.endswith(b"\r\n\r\n")):
             raise _not_http()
         if head.count(b"\n") - 2 > MAX_HEADERS:
-            raise RefusalError(431, f"There are over {MAX_HEADERS} headers; send fewer.")
+            raise HttpError(431, f"There are over {MAX_HEADERS} headers; send fewer.")
         length = _LENGTH.search(head)
         self._chunked = bool(_CHUNKED.search(head))
-        self._left = int(length[1][:_LENGTH_DIGITS]) if length and not self._chunked else 0
-        self.in_body = self._chunked or self._left > 0
+        self._remaining = int(length[1][:_LENGTH_DIGITS]) if length and not self._chunked else 0
+        self.in_body = self._chunked or self._remaining > 0
         # A server may ignore the offer, but the parsers would take the body for the new protocol.
         return _UPGRADE.sub(b"", head)
 
@@ -62,15 +62,15 @@ class Framing:
         """As much of the body as has come."""
         pieces = []
         while self.in_body and self.unread:
-            if not (piece := self._data() if self._left else self._chunk_line()):
+            if not (piece := self._data() if self._remaining else self._chunk_line()):
                 break
             pieces.append(piece)
         return b"".join(pieces)
 
     def _data(self) -> bytes:
-        data = self._take(self._left)
-        self._left -= len(data)
-        self.in_body = self._chunked or self._left > 0
+        data = self._take(self._remaining)
+        self._remaining -= len(data)
+        self.in_body = self._chunked or self._remaining > 0
         return data
 
     def _chunk_line(self) -> bytes:
@@ -78,9 +78,9 @@ class Framing:
             if not (line := self._take_through(_LINE_END, "A chunk's extensions are")):
                 return b""
             if not (digits := _CHUNK_SIZE.match(line)):
-                raise RefusalError(400, "The body is not chunked as its headers say.")
+                raise HttpError(400, "The body is not chunked as its headers say.")
             if size := int(digits[1], 16):
-                self._left = size + 2  # With its line break.
+                self._remaining = size + 2  # With its line break.
                 return line
             self._in_trailers = True
             self.unread[:0] = b"\n"  # The blank line may come at once.
@@ -94,7 +94,7 @@ class Framing:
         if found := ending.search(self.unread, max(0, self._searched - 2), MAX_HEAD_BYTES):
             return self._take(found.end())
         if len(self.unread) >= MAX_HEAD_BYTES:
-            raise RefusalError(431, f"{what} over {MAX_HEAD_BYTES} bytes; send less.")
+            raise HttpError(431, f"{what} over {MAX_HEAD_BYTES} bytes; send less.")
         self._searched = len(self.unread)
         return b""
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 
 from arriero.net.connection import WRITE_BUFFER_BYTES, Connection, Deadlines
 from arriero.net.framing import MAX_HEAD_BYTES
-from arriero.net.refusal import RefusalError
-from arriero.net.turns import Turns
+from arriero.net.http_error import HttpError
+from arriero.net.throttle import ThrottledQueue
 
 _BACKLOG = 4096
 
@@ -26,24 +26,24 @@ class Listener:
     def __init__(
         self,
         sockets: Sequence[socket.socket],
-        most: int,
+        max_connections: int,
         deadlines: Deadlines,
         protocol_for: Callable[[Connection], asyncio.Protocol],
-        error_body: Callable[[RefusalError, str], bytes],
+        error_body: Callable[[HttpError, str], bytes],
     ) -> None:
         self.deadlines = deadlines
         self.protocol_for = protocol_for
         self.error_body = error_body
-        self.scratch = memoryview(bytearray(MAX_HEAD_BYTES))
+        self.read_buffer = memoryview(bytearray(MAX_HEAD_BYTES))
         """Every read lands here first."""
         self.starved = False
         """A client waits to be accepted, and no connection could be closed for it."""
         self._sockets = sockets
-        self._most = most
+        self._max_connections = max_connections
         self._connections: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._health, self._metrics = Turns(4 * _REQUESTS_PER_ROUND), Turns(1)
-        self._others = Turns(_REQUESTS_PER_ROUND)
+        self._health, self._metrics = ThrottledQueue(4 * _REQUESTS_PER_ROUND), ThrottledQueue(1)
+        self._others = ThrottledQueue(_REQUESTS_PER_ROUND)
 
     @contextlib.contextmanager
     def accepting(self) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Listener:
         for listening in self._sockets:
             listening.setblocking(False)
             self._loop.add_reader(listening.fileno(), self._accept, listening)
-        self._spawn(self._watch())
+        self._spawn(self._enforce_deadlines())
         try:
             yield
         finally:
@@ -64,7 +64,7 @@ class Listener:
             for connection in [each for each in self._connections if each.is_new]:
                 connection.drop()  # No server knows of it.
 
-    def turns_for(self, unread: bytearray | None) -> Turns:
+    def queue_for(self, unread: bytearray | None) -> ThrottledQueue:
         """`unread` is the start of a request, if that is what waits."""
         if unread and unread.startswith(_HEALTH):
             return self._health
@@ -75,13 +75,13 @@ class Listener:
 
     def _accept(self, listening: socket.socket) -> None:
         """Many in a round. libuv takes one, so a probe would wait for all the work before it."""
-        spare: list[Connection] | None = None
+        evictable: list[Connection] | None = None
         for count in range(_ACCEPTS_PER_ROUND):
-            if full := len(self._connections) >= self._most:
-                spare = self._dispensable() if spare is None else spare
-                while spare and spare[-1].has_request_in_transit():
-                    spare.pop()
-                if not spare:
+            if full := len(self._connections) >= self._max_connections:
+                evictable = self._evictable() if evictable is None else evictable
+                while evictable and evictable[-1].has_request_in_transit():
+                    evictable.pop()
+                if not evictable:
                     if not count:  # Otherwise there may be no client left that waits.
                         self.starved = not self._many_are_new()
                         self._back_off(listening)
@@ -95,21 +95,21 @@ class Listener:
                 return
             connection = Connection(self)
             self._connections.add(connection)
-            self._spawn(self._adopt(client, connection))
-            if full and spare:
-                spare.pop().drop()
+            self._spawn(self._attach(client, connection))
+            if full and evictable:
+                evictable.pop().drop()
 
-    def _dispensable(self) -> list[Connection]:
+    def _evictable(self) -> list[Connection]:
         """The last goes first: the longest idle, of those that never sent a request if any."""
         before = time.monotonic() - _GRACE_SECONDS
         new_only = self._many_are_new()
         known = (each for each in self._connections if each.is_new or not new_only)
-        idle = (each for each in known if each.since < before and each.is_dispensable)
+        idle = (each for each in known if each.since < before and each.is_evictable)
         return sorted(idle, key=lambda each: (each.is_new, -each.since))
 
     def _many_are_new(self) -> bool:
         """They soon prove busy or idle, so a flood of them need not cost the others theirs."""
-        return 4 * sum(each.is_new for each in self._connections) >= self._most
+        return 4 * sum(each.is_new for each in self._connections) >= self._max_connections
 
     def _back_off(self, listening: socket.socket) -> None:
         async def pause() -> None:
@@ -120,14 +120,14 @@ class Listener:
         self._loop.remove_reader(listening.fileno())
         self._spawn(pause())
 
-    async def _adopt(self, client: socket.socket, connection: Connection) -> None:
+    async def _attach(self, client: socket.socket, connection: Connection) -> None:
         try:
             await self._loop.connect_accepted_socket(lambda: connection, client)
         except OSError:  # It has gone already.
             client.close()
             self.forget(connection)
 
-    async def _watch(self) -> None:
+    async def _enforce_deadlines(self) -> None:
         pause = min(1.0, min(dataclasses.astuple(self.deadlines)) / 4)
         while True:
             await asyncio.sleep(pause)

@@ -6,15 +6,15 @@ import zlib
 from collections.abc import AsyncIterator, Mapping
 
 from arriero.net.budget import Lease
-from arriero.net.refusal import RefusalError
+from arriero.net.http_error import HttpError
 
 ENCODINGS = "gzip, deflate"
 
 _GZIP, _ZLIB, _RAW = 16 + zlib.MAX_WBITS, zlib.MAX_WBITS, -zlib.MAX_WBITS
 
 
-def no_room() -> RefusalError:
-    return RefusalError(429, "The buffers for requests are full; retry.")
+def _buffers_full() -> HttpError:
+    return HttpError(429, "The buffers for requests are full; retry.")
 
 
 async def read_body(
@@ -28,7 +28,7 @@ async def read_body(
     inflater = _inflater_for(headers.get("content-encoding", ""))
     too_large = f"The body is over {limit} bytes; send less."
     if int(headers.get("content-length", "").lstrip("0") or 0) > limit:
-        raise RefusalError(413, too_large)
+        raise HttpError(413, too_large)
     # It takes memory only as it fills. Many growing bytearrays take twice their size, in holes.
     body = mmap.mmap(-1, max(1, min(limit, lease.budget.size)))
     received = size = 0
@@ -45,25 +45,25 @@ async def read_body(
                     plain = inflater.push(piece, limit + 1 - size) if inflater else piece
                     received, size = received + len(piece), size + len(plain)
                     if max(received, size) > limit:
-                        raise RefusalError(413, too_large)
+                        raise HttpError(413, too_large)
                     if body.closed or not lease.resize(size):
-                        raise no_room()
+                        raise _buffers_full()
                     body.write(plain)
                     del plain  # It may be a whole body, and the next piece may be long in coming.
         if body.closed:
-            raise no_room()
+            raise _buffers_full()
         if inflater and not inflater.complete:
             raise _badly_encoded()
         return body[:size]
     except TimeoutError:
-        late = RefusalError(408, f"The body did not arrive within {seconds:g} s.")
-        raise (no_room() if body.closed else late) from None
+        late = HttpError(408, f"The body did not arrive within {seconds:g} s.")
+        raise (_buffers_full() if body.closed else late) from None
     finally:
         body.close()
 
 
-def _badly_encoded() -> RefusalError:
-    return RefusalError(400, "The body is not encoded as its headers say.")
+def _badly_encoded() -> HttpError:
+    return HttpError(400, "The body is not encoded as its headers say.")
 
 
 def _inflater_for(encoding: str) -> "_Inflater | None":
@@ -72,7 +72,7 @@ def _inflater_for(encoding: str) -> "_Inflater | None":
         return None
     if name not in ("gzip", "x-gzip", "deflate"):
         advice = f"The Content-Encoding {name[:40]!a} is not supported; use {ENCODINGS} or none."
-        raise RefusalError(415, advice)
+        raise HttpError(415, advice)
     return _Inflater(gzip=name != "deflate")
 
 
@@ -85,16 +85,16 @@ class _Inflater:
     def complete(self) -> bool:
         return self._stream is None or self._stream.eof
 
-    def push(self, data: bytes, most: int) -> bytearray:
+    def push(self, data: bytes, limit: int) -> bytearray:
         """What `data` adds, cut off at `most` bytes."""
         plain = bytearray()
-        while data and len(plain) < most:
+        while data and len(plain) < limit:
             if self._stream is None or self._stream.eof:  # gzip may have several members.
                 # Some clients leave out deflate's header, whose low four bits are 8.
                 form = _GZIP if self._gzip else _ZLIB if data[0] & 0xF == 8 else _RAW
                 self._stream = zlib.decompressobj(form)
             try:
-                plain += self._stream.decompress(data, most - len(plain))
+                plain += self._stream.decompress(data, limit - len(plain))
             except zlib.error:
                 raise _badly_encoded() from None
             data = self._stream.unused_data

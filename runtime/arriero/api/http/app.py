@@ -13,9 +13,9 @@ from starlette.routing import Route
 
 from arriero import __version__
 from arriero.api import metrics
-from arriero.api.http.bodies import documented
-from arriero.api.http.exchange import Exchange, Occupancy
-from arriero.api.http.guard import BodyLimits, Guard
+from arriero.api.http.bodies import openapi_body
+from arriero.api.http.context import InFlight, RequestContext
+from arriero.api.http.middleware import BodyLimits, RequestMiddleware
 from arriero.api.openai import routes as openai_routes
 from arriero.api.served_model import ServedModel
 from arriero.api.tgi import routes as tgi_routes
@@ -31,7 +31,7 @@ _operations = APIRouter(tags=["Operations"])
 async def health(request: Request) -> Response:
     """200 when a request would be served. 503 when draining, or the engine is dead or stuck."""
     try:
-        Exchange.of(request).service.check_available()
+        RequestContext.of(request).model.check_available()
     except UnavailableError as error:
         body = {"error": "unhealthy", "error_type": "healthcheck", "reason": str(error)}
         return JSONResponse(body, 503)
@@ -41,11 +41,13 @@ async def health(request: Request) -> Response:
 @_operations.get("/metrics")
 async def prometheus_metrics(request: Request) -> Response:
     """Prometheus text."""
-    return Response(Exchange.of(request).service.metrics.render(), media_type=metrics.CONTENT_TYPE)
+    return Response(
+        RequestContext.of(request).model.metrics.render(), media_type=metrics.CONTENT_TYPE
+    )
 
 
 def create_app(
-    service: ServedModel, occupancy: Occupancy, limits: BodyLimits, cors_origins: Sequence[str]
+    model: ServedModel, in_flight: InFlight, limits: BodyLimits, cors_origins: Sequence[str]
 ) -> FastAPI:
     app = FastAPI(redoc_url=None, redirect_slashes=False)
     routers = (openai_routes.router, tgi_routes.router, _operations)
@@ -54,26 +56,26 @@ def create_app(
     paths = {route.path for r in routers for route in r.routes if isinstance(route, Route)}
 
     @app.exception_handler(HTTPException)
-    async def refuse(request: Request, error: HTTPException) -> Response:
-        return Exchange.of(request).fail(error).response()
+    async def reject(request: Request, error: HTTPException) -> Response:
+        return RequestContext.of(request).fail(error).response()
 
-    app.add_middleware(Guard, service, occupancy, limits, paths)
+    app.add_middleware(RequestMiddleware, model, in_flight, limits, paths)
     app.add_middleware(
         CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
     )
-    document = functools.cache(lambda: _document(app, service))  # Anyone may ask, and it is slow.
+    document = functools.cache(lambda: _document(app, model))  # Anyone may ask, and it is slow.
     app.openapi = document  # type: ignore[method-assign]
     return app
 
 
-def _document(app: FastAPI, service: ServedModel) -> dict[str, Any]:
+def _document(app: FastAPI, model: ServedModel) -> dict[str, Any]:
     """The routes parse their own bodies, so their schemas are added here, when first asked for."""
     document = get_openapi(title="Arriero", version=__version__, routes=app.routes)
     components = document.setdefault("components", {})
     schemas = components.setdefault("schemas", {})
-    for path, model in (openai_routes.BODIES | tgi_routes.BODIES).items():
-        document["paths"][path]["post"]["requestBody"] = documented(model, schemas)
-    if service.api_key:
+    for path, body_type in (openai_routes.BODIES | tgi_routes.BODIES).items():
+        document["paths"][path]["post"]["requestBody"] = openapi_body(body_type, schemas)
+    if model.api_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}]
     return document

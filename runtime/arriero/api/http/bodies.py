@@ -13,28 +13,28 @@ from arriero.errors import RequestError
 MAX_FIELDS = 256  # In one object.
 
 
-def listed(value: object) -> object:
+def as_list(value: object) -> object:
     """Lets one value stand for a list of one."""
     return value if isinstance(value, list) else [value]
 
 
-def limited(most: int) -> Any:
+def max_items(limit: int) -> Any:
     """A list limit that also stops at the first bad item, so that errors stay small."""
-    return pydantic.Field(max_length=most, fail_fast=True)
+    return pydantic.Field(max_length=limit, fail_fast=True)
 
 
-def check_entries(value: object, most: int) -> object:
+def check_entries(value: object, limit: int) -> object:
     """Comes first, as pydantic would build an error for every bad entry before it counts them."""
-    if isinstance(value, dict) and len(value) > most:
-        raise ValueError(f"An object has {len(value)} keys; keep them within {most}")
+    if isinstance(value, dict) and len(value) > limit:
+        raise ValueError(f"An object has {len(value)} keys; keep them within {limit}")
     return value
 
 
 TokenIds = Annotated[list[pydantic.StrictInt], pydantic.Field(fail_fast=True)]
 StopStrings = Annotated[
     list[Annotated[str, pydantic.Field(max_length=MAX_STOP_LENGTH)]],
-    limited(MAX_STOP_STRINGS),
-    pydantic.BeforeValidator(listed),
+    max_items(MAX_STOP_STRINGS),
+    pydantic.BeforeValidator(as_list),
 ]
 
 
@@ -43,26 +43,26 @@ class Body(pydantic.BaseModel):
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
-    inert: ClassVar[dict[str, Any]] = {}
+    ignored_defaults: ClassVar[dict[str, Any]] = {}
     """Options of other servers, each with the value at which it asks for nothing; ... is any."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_inert(cls, data: Any) -> Any:
+    def _drop_ignored(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
         check_entries(data, MAX_FIELDS)
         return {
             key: value
             for key, value in data.items()
-            if value is not None and cls.inert.get(key) not in (..., value)
+            if value is not None and cls.ignored_defaults.get(key) not in (..., value)
         }
 
 
 B = TypeVar("B", bound=Body)
 
 
-def parse(body: bytes, model: type[B]) -> B:
+def parse(body: bytes, body_type: type[B]) -> B:
     try:
         # This parser bounds nesting, and refuses NaN and half a surrogate pair.
         data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
@@ -71,7 +71,7 @@ def parse(body: bytes, model: type[B]) -> B:
     if not isinstance(data, dict):
         raise RequestError("The body must be a JSON object.")
     try:
-        return model.model_validate(data)
+        return body_type.model_validate(data)
     except pydantic.ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
         # A union adds the name of the member that it tried, which is no field.
@@ -85,8 +85,8 @@ def parse(body: bytes, model: type[B]) -> B:
         ) from None
 
 
-def documented(model: type[Body], schemas: dict[str, Any]) -> dict[str, Any]:
+def openapi_body(body_type: type[Body], schemas: dict[str, Any]) -> dict[str, Any]:
     """An OpenAPI request body. The definitions that it refers to are added to `schemas`."""
-    schema = model.model_json_schema(ref_template="#/components/schemas/{model}")
+    schema = body_type.model_json_schema(ref_template="#/components/schemas/{model}")
     schemas.update(schema.pop("$defs", {}))
     return {"required": True, "content": {"application/json": {"schema": schema}}}

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from arriero import errors
-from arriero.api.prompts import FarTooLongError
-from arriero.net.refusal import RefusalError
+from arriero.api.prompts import PromptOverflowError
+from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
 
 log = logging.getLogger(__name__)
@@ -62,9 +62,9 @@ class Failure:
 
 def describe(error: Exception, path: str) -> Failure:
     message, code = str(error), None
-    if isinstance(error, RefusalError) and error.status == 429:
+    if isinstance(error, HttpError) and error.status == 429:
         error = errors.OverloadedError(message)
-    elif isinstance(error, RefusalError):
+    elif isinstance(error, HttpError):
         error = HTTPException(error.status, message, _HEADERS.get(error.status))
     if isinstance(error, HTTPException):
         status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
@@ -87,7 +87,9 @@ def describe(error: Exception, path: str) -> Failure:
         return Failure(kind.openai_status, {"error": details}, kind.headers, kind.metric)
     if too_long:  # TGI's clients match this text.
         given = (
-            f"at least {too_long.tokens}" if isinstance(error, FarTooLongError) else too_long.tokens
+            f"at least {too_long.tokens}"
+            if isinstance(error, PromptOverflowError)
+            else too_long.tokens
         )
         message = f"`inputs` must have less than {too_long.limit} tokens. Given: {given}"
     body = {"error": kind.tgi_prefix + message, "error_type": kind.tgi_type}

@@ -7,7 +7,7 @@ import pydantic_core
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from arriero.api.http.exchange import Exchange
+from arriero.api.http.context import RequestContext
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection, and a queue or prefill can be long.
 
@@ -29,7 +29,7 @@ class EventStream(Response):
 
     def __init__(
         self,
-        exchange: Exchange,
+        context: RequestContext,
         events: AsyncIterator[bytes],
         ending: bytes = b"",
         headers: Mapping[str, str] | None = None,
@@ -39,7 +39,7 @@ class EventStream(Response):
         self.init_headers(
             {"Cache-Control": "no-cache", "X-Accel-Buffering": "no", **(headers or {})}
         )
-        self._exchange = exchange
+        self._context = context
         self._events = events
         self._ending = ending
 
@@ -64,7 +64,7 @@ class EventStream(Response):
                 silent = False
                 await write(events)
         except Exception as error:
-            await write(event(self._exchange.fail(error).body))
+            await write(event(self._context.fail(error).body))
         finally:
             pinger.cancel()
         await write(self._ending, more=False)

@@ -11,8 +11,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from arriero.api.http.errors import describe
 from arriero.net.connection import Connection, Deadlines
+from arriero.net.http_error import HttpError
 from arriero.net.listener import Listener
-from arriero.net.refusal import RefusalError
 
 
 class _Uvicorn(uvicorn.Server):
@@ -26,7 +26,7 @@ def connection_of(scope: Scope) -> Connection:
     return connection
 
 
-def _error_body(error: RefusalError, path: str) -> bytes:
+def _error_body(error: HttpError, path: str) -> bytes:
     return bytes(describe(error, path).response().body)
 
 

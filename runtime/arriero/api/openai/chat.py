@@ -6,7 +6,7 @@ from functools import partial
 
 from starlette.responses import Response
 
-from arriero.api.http.exchange import Exchange
+from arriero.api.http.context import RequestContext
 from arriero.api.openai import common, tools
 from arriero.api.openai.common import Json
 from arriero.api.openai.schema import ChatBody
@@ -16,28 +16,28 @@ from arriero.errors import RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
 
-async def chat(exchange: Exchange, body: ChatBody) -> Response:
-    service = exchange.service
+async def chat(context: RequestContext, body: ChatBody) -> Response:
+    model = context.model
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    style = tools.style_of(service.chat_template)
-    lane = service.heavy_work if exchange.allowance.is_heavy else service.light_work
+    style = tools.style_of(model.chat_template)
+    executor = model.heavy_work if context.memory.is_large else model.light_work
     build = partial(tools.grammar_for, body, style)
-    grammar = await lane.run(build) if exchange.allowance.is_heavy else build()
+    grammar = await executor.run(build) if context.memory.is_large else build()
 
     async def encode() -> list[list[int]]:
         # A template is a program of the model's, and may be slow on a long conversation.
-        text = await lane.run(partial(tools.render_prompt, service.chat_template, body, style))
-        return [await service.encode(text)]
+        text = await executor.run(partial(tools.render_prompt, model.chat_template, body, style))
+        return [await model.encode(text)]
 
-    ticket = await common.ticket_for(service, body, "chatcmpl", 1, encode)
+    ticket = await common.ticket_for(model, body, "chatcmpl", 1, encode)
     top_logprobs = body.top_logprobs if body.logprobs else None
-    await common.start_sequences(exchange, body, ticket, grammar, top_logprobs)
+    await common.start_sequences(context, body, ticket, grammar, top_logprobs)
     # A grammar checks calls in its own form. Any other is free text to it, and must stay so.
     form: Form = "any" if grammar is None else "bare" if style == "llama" else "tagged"
-    writers = [_ChoiceWriter(service.tokenizer, body, form) for _ in range(body.n)]
+    writers = [_ChoiceWriter(model.tokenizer, body, form) for _ in range(body.n)]
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
-    return await common.respond(exchange, body, ticket, kind, lambda u: writers[u.index].write(u))
+    return await common.respond(context, body, ticket, kind, lambda u: writers[u.index].write(u))
 
 
 class _ChoiceWriter:

@@ -10,7 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from arriero import __version__
-from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
+from arriero.api.http.context import MAX_SEQUENCES, RequestContext
 from arriero.api.http.responses import EventStream, event, json_response
 from arriero.api.openai import resume
 from arriero.api.openai.resume import Ticket
@@ -23,12 +23,14 @@ from arriero.errors import RequestError, UnavailableError
 Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-_STRIDE = 0x9E3779B97F4A7C15  # Large and odd, so that seed 1's second choice is not seed 2's first.
+_SEED_STRIDE = (
+    0x9E3779B97F4A7C15  # Large and odd, so that seed 1's second choice is not seed 2's first.
+)
 _INLINE_TOKENS = 1000  # A reply about more than this is built off the event loop.
 
 
 async def ticket_for(
-    service: ServedModel,
+    model: ServedModel,
     options: Options,
     id_prefix: str,
     count: int,
@@ -38,21 +40,21 @@ async def ticket_for(
     if count * options.n > MAX_SEQUENCES:
         raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}.", "n")
     if options.arriero_resume:
-        options.arriero_resume.check(service, count, options.n)
+        options.arriero_resume.check(model, count, options.n)
         return options.arriero_resume.ticket
     prompts = await encode()
     return Ticket.model_construct(
-        model=service.identity,
+        model=model.identity,
         id=f"{id_prefix}-{secrets.token_hex(12)}",
         created=int(time.time()),
         seed=secrets.randbits(64) if options.seed is None else options.seed % (1 << 64),
         prompts=prompts,
-        limits=[service.output_limit(prompt, options.token_limit) for prompt in prompts],
+        limits=[model.output_limit(prompt, options.token_limit) for prompt in prompts],
     )
 
 
 async def start_sequences(
-    exchange: Exchange,
+    context: RequestContext,
     options: Options,
     ticket: Ticket,
     grammar: Grammar | None,
@@ -60,9 +62,9 @@ async def start_sequences(
     score_prompt: bool = False,
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
-    service, n, prompts = exchange.service, options.n, ticket.prompts
-    constraints = await service.constraints(grammar, len(prompts) * n)
-    sampling = service.sampling(
+    model, n, prompts = context.model, options.n, ticket.prompts
+    constraints = await model.constraints(grammar, len(prompts) * n)
+    sampling = model.sampling(
         temperature=options.temperature,
         top_k=options.top_k,
         top_p=options.top_p,
@@ -80,7 +82,9 @@ async def start_sequences(
         Request(
             prompts[index // n],
             ticket.limits[index // n],
-            dataclasses.replace(sampling, seed=(ticket.seed + index % n * _STRIDE) % (1 << 64)),
+            dataclasses.replace(
+                sampling, seed=(ticket.seed + index % n * _SEED_STRIDE) % (1 << 64)
+            ),
             options.stop,
             options.ignore_eos,
             constraint,
@@ -93,13 +97,13 @@ async def start_sequences(
         for index, constraint in enumerate(constraints)
     ]
     if said:
-        await exchange.resume(requests)
+        await context.resume(requests)
     else:
-        exchange.start(requests)
+        context.start(requests)
 
 
 async def respond(
-    exchange: Exchange,
+    context: RequestContext,
     options: Options,
     ticket: Ticket,
     kind: str,
@@ -110,12 +114,12 @@ async def respond(
         "id": ticket.id,
         "object": kind,
         "created": ticket.created,
-        "model": exchange.service.name,
+        "model": context.model.name,
         "system_fingerprint": f"arriero-{__version__}",
     }
     if not options.stream:
-        results = await exchange.results()
-        usage = _usage(exchange, options.n)
+        results = await context.results()
+        usage = _usage(context, options.n)
 
         def reply() -> Response:
             choices = [choice for update in results for choice in choices_of(update)]
@@ -124,7 +128,7 @@ async def respond(
         tokens = usage["prompt_tokens"] * options.n + usage["completion_tokens"]
         return reply() if tokens <= _INLINE_TOKENS else await asyncio.to_thread(reply)
 
-    resumable = exchange.headers.get(resume.HEADER) == resume.VERSION
+    resumable = context.headers.get(resume.HEADER) == resume.VERSION
 
     async def events() -> AsyncIterator[bytes]:
         with_usage = options.stream_options.include_usage
@@ -132,7 +136,7 @@ async def respond(
         if resumable and not options.arriero_resume:
             yield ticket.comment()
         try:
-            async for update in exchange.updates():
+            async for update in context.updates():
                 choices = choices_of(update)
                 if update.replayed or len(update.prompt_logprobs or ()) > _INLINE_TOKENS:
                     choices = await asyncio.to_thread(list, choices)
@@ -148,17 +152,17 @@ async def respond(
                 yield resume.HANDOVER
             raise
         if with_usage:
-            yield event(envelope | {"choices": [], "usage": _usage(exchange, options.n)})
+            yield event(envelope | {"choices": [], "usage": _usage(context, options.n)})
 
     headers = {resume.HEADER: resume.VERSION} if resumable else None
-    return EventStream(exchange, events(), b"data: [DONE]\n\n", headers)
+    return EventStream(context, events(), b"data: [DONE]\n\n", headers)
 
 
-def _usage(exchange: Exchange, n: int) -> Json:
-    firsts = range(0, len(exchange.requests), n)  # A prompt counts once, however many choices.
-    prompt = sum(len(exchange.requests[index].prompt) for index in firsts)
-    cached = sum(exchange.finishes[index].cached_tokens for index in firsts)
-    output = sum(finish.generated_tokens for finish in exchange.finishes.values())
+def _usage(context: RequestContext, n: int) -> Json:
+    firsts = range(0, len(context.requests), n)  # A prompt counts once, however many choices.
+    prompt = sum(len(context.requests[index].prompt) for index in firsts)
+    cached = sum(context.finishes[index].cached_tokens for index in firsts)
+    output = sum(finish.generated_tokens for finish in context.finishes.values())
     return {
         "prompt_tokens": prompt,
         "completion_tokens": output,

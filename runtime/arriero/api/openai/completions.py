@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from starlette.responses import Response
 
-from arriero.api.http.exchange import Exchange
+from arriero.api.http.context import RequestContext
 from arriero.api.openai import common
 from arriero.api.openai.common import Json
 from arriero.api.openai.schema import CompletionBody
@@ -16,13 +16,13 @@ from arriero.model.tokenizer.base import Tokenizer
 MAX_PROMPT_SCORES = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as lm-eval asks.
 
 
-async def complete(exchange: Exchange, body: CompletionBody) -> Response:
-    service = exchange.service
+async def complete(context: RequestContext, body: CompletionBody) -> Response:
+    model = context.model
 
     async def encode() -> list[list[int]]:
-        return [await service.encode(p) if isinstance(p, str) else p for p in body.prompt]
+        return [await model.encode(p) if isinstance(p, str) else p for p in body.prompt]
 
-    ticket = await common.ticket_for(service, body, "cmpl", len(body.prompt), encode)
+    ticket = await common.ticket_for(model, body, "cmpl", len(body.prompt), encode)
     prompts = ticket.prompts
     grammar = body.response_format.grammar("response_format")
     score_prompt = body.echo and body.logprobs is not None
@@ -33,14 +33,14 @@ async def complete(exchange: Exchange, body: CompletionBody) -> Response:
             f"keep it within {MAX_PROMPT_SCORES}.",
             "logprobs" if score_prompt else "echo",
         )
-    await common.start_sequences(exchange, body, ticket, grammar, body.logprobs, score_prompt)
+    await common.start_sequences(context, body, ticket, grammar, body.logprobs, score_prompt)
     writers = [
-        _ChoiceWriter(service.tokenizer, body, given, tokens)
+        _ChoiceWriter(model.tokenizer, body, given, tokens)
         for given, tokens in zip(body.prompt, prompts, strict=True)
         for _ in range(body.n)
     ]
     return await common.respond(
-        exchange, body, ticket, "text_completion", lambda u: writers[u.index].write(u)
+        context, body, ticket, "text_completion", lambda u: writers[u.index].write(u)
     )
 
 

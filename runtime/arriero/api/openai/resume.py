@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import Field
 
-from arriero.api.http.bodies import Body, TokenIds, check_entries, limited
-from arriero.api.http.exchange import MAX_SEQUENCES
+from arriero.api.http.bodies import Body, TokenIds, check_entries, max_items
+from arriero.api.http.context import MAX_SEQUENCES
 from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
 from arriero.errors import RequestError
@@ -29,8 +29,8 @@ class Ticket(Body):
     id: str = Field(max_length=64)
     created: int = Field(ge=0, lt=1 << 63)
     seed: int = Field(ge=0, lt=1 << 64)
-    prompts: Annotated[list[TokenIds], limited(MAX_SEQUENCES)]
-    limits: Annotated[list[int], limited(MAX_SEQUENCES)]
+    prompts: Annotated[list[TokenIds], max_items(MAX_SEQUENCES)]
+    limits: Annotated[list[int], max_items(MAX_SEQUENCES)]
     """Of each prompt's output."""
 
     def comment(self) -> bytes:
@@ -45,14 +45,14 @@ class Resume(Body):
     ]
     """By choice. One that has had no update is absent."""
 
-    def check(self, service: ServedModel, prompts: int, n: int) -> None:
+    def check(self, model: ServedModel, prompts: int, n: int) -> None:
         ticket = self.ticket
-        if ticket.model != service.identity:
+        if ticket.model != model.identity:
             raise RequestError("The answer was begun by another model.", _FIELD)
         matches = prompts == len(ticket.prompts) == len(ticket.limits)
         if not (matches and all(0 <= index < prompts * n for index in self.said)):
             raise RequestError("The answer was begun for another request.", _FIELD)
-        if ticket.limits != list(map(service.output_limit, ticket.prompts, ticket.limits)):
+        if ticket.limits != list(map(model.output_limit, ticket.prompts, ticket.limits)):
             raise RequestError("The answer was begun under higher token limits.", _FIELD)
 
 

@@ -5,7 +5,7 @@ import time
 from fastapi import APIRouter, Request, Response
 
 from arriero.api.http.bodies import Body
-from arriero.api.http.exchange import Exchange
+from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
 from arriero.api.openai.chat import chat
 from arriero.api.openai.common import Json
@@ -26,35 +26,37 @@ _STARTED = int(time.time())
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
     """Answers a conversation, as one JSON object or as server-sent events."""
-    exchange = Exchange.of(request)
-    exchange.admit()
-    return await chat(exchange, await exchange.parsed(ChatBody))
+    context = RequestContext.of(request)
+    context.admit()
+    return await chat(context, await context.parsed(ChatBody))
 
 
 @router.post("/completions")
 async def completions(request: Request) -> Response:
     """Continues a text, or scores it with `echo`, `logprobs` and `max_tokens: 0`."""
-    exchange = Exchange.of(request)
-    exchange.admit()
-    return await complete(exchange, await exchange.parsed(CompletionBody))
+    context = RequestContext.of(request)
+    context.admit()
+    return await complete(context, await context.parsed(CompletionBody))
 
 
 @router.get("/models")
 async def models(request: Request) -> Response:
     """Lists the one model that is served."""
-    return json_response({"object": "list", "data": [_model(Exchange.of(request).service)]})
+    return json_response(
+        {"object": "list", "data": [_model_card(RequestContext.of(request).model)]}
+    )
 
 
 @router.get("/models/{name:path}", include_in_schema=False)
-async def model(request: Request) -> Response:
-    return json_response(_model(Exchange.of(request).service))
+async def retrieve_model(request: Request) -> Response:
+    return json_response(_model_card(RequestContext.of(request).model))
 
 
-def _model(service: ServedModel) -> Json:
+def _model_card(model: ServedModel) -> Json:
     return {
-        "id": service.name,
+        "id": model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "arriero",
-        "max_model_len": service.limits.max_total_tokens,
+        "max_model_len": model.limits.max_total_tokens,
     }

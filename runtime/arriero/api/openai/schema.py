@@ -6,8 +6,8 @@ import pydantic
 from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
-from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, limited
-from arriero.api.http.exchange import MAX_SEQUENCES
+from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, max_items
+from arriero.api.http.context import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
 from arriero.api.openai.resume import Resume
 from arriero.api.served_model import MAX_TOP_TOKENS
@@ -18,11 +18,11 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 128
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Share = Annotated[float, Field(ge=0, le=1)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class StreamOptions(Body):
-    inert: ClassVar = {"include_obfuscation": False, "continuous_usage_stats": False}
+    ignored_defaults: ClassVar = {"include_obfuscation": False, "continuous_usage_stats": False}
 
     include_usage: bool = False
 
@@ -30,7 +30,7 @@ class StreamOptions(Body):
 class Options(Body):
     """What both routes take. Sampling values that are not given come from the model."""
 
-    inert: ClassVar = {
+    ignored_defaults: ClassVar = {
         # Bookkeeping and hints, which cannot change an answer.
         **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier"), ...),
         **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "request_id"), ...),
@@ -56,10 +56,10 @@ class Options(Body):
     stop: StopStrings = []
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=1000)
-    top_p: _Share | None = None
+    top_p: _Probability | None = None
     top_k: int | None = Field(None, ge=-1, description="-1 or 0: off")
-    min_p: _Share | None = None
-    typical_p: _Share | None = None
+    min_p: _Probability | None = None
+    typical_p: _Probability | None = None
     frequency_penalty: _Penalty = 0
     presence_penalty: _Penalty = 0
     repetition_penalty: float | None = Field(
@@ -109,7 +109,7 @@ def _one_prompt(value: object, validate: pydantic.ValidatorFunctionWrapHandler) 
 class CompletionBody(Options):
     prompt: Annotated[
         list[Annotated[str | TokenIds, pydantic.WrapValidator(_one_prompt)]],
-        limited(MAX_SEQUENCES),
+        max_items(MAX_SEQUENCES),
         pydantic.BeforeValidator(_as_prompts),
     ] = Field(description="A text or token ids, or a list of either")
     echo: bool = False
@@ -158,7 +158,7 @@ class Message(Body):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
     content: Annotated[str, pydantic.BeforeValidator(_joined_parts)] = ""
-    tool_calls: Annotated[list[ToolCall], limited(MAX_TOOLS)] = []
+    tool_calls: Annotated[list[ToolCall], max_items(MAX_TOOLS)] = []
 
 
 def _as_tool_choice(value: object) -> object:
@@ -169,10 +169,10 @@ def _as_tool_choice(value: object) -> object:
 
 
 class ChatBody(Options):
-    messages: Annotated[list[Message], limited(MAX_MESSAGES), Field(min_length=1)]
+    messages: Annotated[list[Message], max_items(MAX_MESSAGES), Field(min_length=1)]
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
-    tools: Annotated[list[Tool], limited(MAX_TOOLS)] = []
+    tools: Annotated[list[Tool], max_items(MAX_TOOLS)] = []
     tool_choice: Annotated[
         Literal["none", "auto", "required"] | Tool, pydantic.BeforeValidator(_as_tool_choice)
     ] = "auto"
@@ -183,7 +183,7 @@ class ChatBody(Options):
 
     @pydantic.field_validator("chat_template_kwargs")
     @classmethod
-    def _refuse_own_fields(cls, variables: dict[str, Any]) -> dict[str, Any]:
+    def _reject_reserved_names(cls, variables: dict[str, Any]) -> dict[str, Any]:
         for name in ("messages", "tools", "add_generation_prompt", "continue_final_message"):
             if name in variables:
                 raise ValueError(f"{name} is a field of the request; move it there")

@@ -17,7 +17,7 @@ _REASONS = {
 }
 
 
-def write_refusal(request_id: int, tokenizer: Tokenizer) -> pb.Generation:
+def empty_generation(request_id: int, tokenizer: Tokenizer) -> pb.Generation:
     """Ends a request with no text. The protocol has no error for one request alone."""
     end = pb.Tokens(ids=[tokenizer.eos_id or 0], logprobs=[math.nan], texts=[""], is_special=[True])
     ending = pb.GeneratedText(generated_tokens=1, finish_reason=pb.FINISH_REASON_STOP_SEQUENCE)
@@ -39,7 +39,7 @@ class Entry:
         """`capped`: the limit is ours, not the router's. `on_length` gets the text and count."""
         self.id = request_id
         self.request = request
-        self.reserved_tokens = len(request.prompt) + request.max_new_tokens
+        self.max_tokens = len(request.prompt) + request.max_new_tokens
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
         self._tokenizer = tokenizer
         self._asked_tokens = asked_tokens
@@ -60,10 +60,10 @@ class Entry:
             ),
         )
         if self.request.sampling.top_logprobs:
-            generation.top_tokens.extend(self._singly(token.top) for token in tokens)
+            generation.top_tokens.extend(self._tokens(token.top) for token in tokens)
         if update.prompt_logprobs is not None:
             scores = [(choice.token, choice.logprob or 0.0) for choice in update.prompt_logprobs]
-            prefill = self._singly([(self.request.prompt[0], math.nan), *scores])
+            prefill = self._tokens([(self.request.prompt[0], math.nan), *scores])
             generation.prefill_tokens.CopyFrom(prefill)
         if update.finish:
             self._end(generation, self._reason(update.finish))
@@ -72,7 +72,7 @@ class Entry:
     def write_failure(self) -> pb.Generation:
         """Ends it with no more text."""
         self._texts.append("")
-        generation = write_refusal(self.id, self._tokenizer)
+        generation = empty_generation(self.id, self._tokenizer)
         self._end(generation, "stop_sequence")
         return generation
 
@@ -92,7 +92,7 @@ class Entry:
         if reason == "length":
             self._on_length(ending.text, ending.generated_tokens)
 
-    def _singly(self, scores: Sequence[tuple[int, float]]) -> pb.Tokens:
+    def _tokens(self, scores: Sequence[tuple[int, float]]) -> pb.Tokens:
         ids = [token for token, _ in scores]
         return pb.Tokens(
             ids=ids,

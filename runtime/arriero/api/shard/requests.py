@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 @cache
-def _ignoring(what: str) -> None:
+def _log_ignored(what: str) -> None:
     log.info("The router sends %s, which this shard has no use for", what)
 
 
@@ -24,17 +24,17 @@ def prompt_text(request: pb.Request) -> str:
     if not request.input_chunks.chunks:
         return request.inputs
     if any(chunk.HasField("image") for chunk in request.input_chunks.chunks):
-        _ignoring("images")
+        _log_ignored("images")
     return "".join(chunk.text for chunk in request.input_chunks.chunks)
 
 
 async def to_engine_request(
-    service: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int
+    model: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int
 ) -> Request:
     if request.adapter_id:
-        _ignoring("adapter_id")
+        _log_ignored("adapter_id")
     if request.blocks or request.slots:
-        _ignoring("KV blocks and slots")
+        _log_ignored("KV blocks and slots")
     if request.HasField("chunk_len"):
         raise RequestError("chunk_len is not supported: Info says support_chunking is false.")
     stopping = request.stopping_parameters
@@ -45,10 +45,10 @@ async def to_engine_request(
         raise RequestError(
             f"stop_sequences takes {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
         )
-    sampling = _sampling(service, request.parameters, request.top_n_tokens)
-    prompt = await service.encode(prompt_text(request), add_bos, keep_last=request.truncate)
-    limit = service.output_limit(prompt, max_new_tokens)
-    [constraint] = await service.constraints(_grammar(request.parameters), 1)
+    sampling = _sampling(model, request.parameters, request.top_n_tokens)
+    prompt = await model.encode(prompt_text(request), add_bos, keep_last=request.truncate)
+    limit = model.output_limit(prompt, max_new_tokens)
+    [constraint] = await model.constraints(_grammar(request.parameters), 1)
     return Request(
         prompt,
         limit,
@@ -61,9 +61,7 @@ async def to_engine_request(
     )
 
 
-def _sampling(
-    service: ServedModel, p: pb.NextTokenChooserParameters, top_n_tokens: int
-) -> Sampling:
+def _sampling(model: ServedModel, p: pb.NextTokenChooserParameters, top_n_tokens: int) -> Sampling:
     for name in ("temperature", "top_p", "typical_p", "repetition_penalty", "frequency_penalty"):
         value = getattr(p, name)
         if not math.isfinite(value) or (value < 0 and name != "frequency_penalty"):
@@ -72,12 +70,12 @@ def _sampling(
         raise RequestError(f"top_n_tokens must be at most {MAX_TOP_LOGPROBS}.")
     # A field that a client leaves out reads as 0, which routers never send: take it as neutral.
     temperature, top_p, typical_p = p.temperature or 1, p.top_p or 1, p.typical_p or 1
-    draws = tgi_rules.is_sampling(p.do_sample, temperature, p.top_k, top_p, typical_p)
+    do_sample = tgi_rules.is_sampling(p.do_sample, temperature, p.top_k, top_p, typical_p)
     return Sampling(
-        watermark=service.watermark if p.watermark else None,
+        watermark=model.watermark if p.watermark else None,
         repetition_penalty=p.repetition_penalty or 1,
         relative_frequency_penalty=p.frequency_penalty,
-        temperature=temperature if draws else 0,
+        temperature=temperature if do_sample else 0,
         top_k=p.top_k,
         top_p=top_p,
         typical_p=typical_p,

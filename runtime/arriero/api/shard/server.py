@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from arriero import errors
 from arriero.api.served_model import ServedModel
-from arriero.api.shard.ledger import Client, Ledger
+from arriero.api.shard.batches import BatchRegistry, Client
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
 from arriero.api.shard.servicer import Servicer, UnknownBatchError
 from arriero.units import MIB
@@ -50,9 +50,9 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ShardServer:
-    def __init__(self, service: ServedModel, idle_seconds: float) -> None:
-        self.ledger = Ledger(service.engine, idle_seconds)
-        self._service = service
+    def __init__(self, model: ServedModel, idle_seconds: float) -> None:
+        self.registry = BatchRegistry(model.engine, idle_seconds)
+        self._model = model
         self._urls: list[str] = []
         self._socket: Path | None = None
         self._health = health.aio.HealthServicer()
@@ -60,7 +60,7 @@ class ShardServer:
         self._names = []
         for module in (generate_v2_pb2, generate_v3_pb2):
             descriptor = module.DESCRIPTOR.services_by_name["TextGenerationService"]
-            servicer = Servicer(service, self.ledger, self._urls, v3=module is generate_v3_pb2)
+            servicer = Servicer(model, self.registry, self._urls, v3=module is generate_v3_pb2)
             handlers = {
                 method.name: self._handler(descriptor.full_name, method.name, servicer)
                 for method in descriptor.methods
@@ -87,25 +87,25 @@ class ShardServer:
     async def start(self) -> None:
         await self.publish_health()
         await self._server.start()
-        self._keeper = asyncio.create_task(self._keep_house())
+        self._housekeeper = asyncio.create_task(self._housekeeping())
 
     async def stop(self) -> None:
-        self._keeper.cancel()
+        self._housekeeper.cancel()
         await self._server.stop(grace=2)
         if self._socket:
             self._socket.unlink(missing_ok=True)
 
     async def publish_health(self) -> None:
         response = health_pb2.HealthCheckResponse
-        serving = not (self._service.draining or self._service.engine.failure)
+        serving = not (self._model.draining or self._model.engine.failure)
         for name in ("", *self._names):
             await self._health.set(name, response.SERVING if serving else response.NOT_SERVING)
 
-    async def _keep_house(self) -> None:
+    async def _housekeeping(self) -> None:
         while True:
-            await asyncio.sleep(min(1.0, self.ledger.idle_seconds / 4))
-            self.ledger.expire()
-            if self._service.engine.failure:
+            await asyncio.sleep(min(1.0, self.registry.idle_seconds / 4))
+            self.registry.expire()
+            if self._model.engine.failure:
                 await self.publish_health()
 
     def _handler(
@@ -118,23 +118,23 @@ class ShardServer:
             metadata = {k: v for k, v in context.invocation_metadata() or () if isinstance(v, str)}
             name = _client_name(context.peer())
             # The socket is guarded by its file's permissions, and TGI's router sends no key.
-            if name != _UNIX and not self._service.accepts(metadata.get("authorization", "")):
+            if name != _UNIX and not self._model.accepts(metadata.get("authorization", "")):
                 advice = "The API key is missing or wrong; send `authorization: Bearer KEY`."
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, advice)
             if not isinstance(request := await context.read(), Message):
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
-            client = self.ledger.client(name)
+            client = self.registry.client(name)
             client.calls += 1
-            with self._service.tracing.span(f"{package}/{rpc}", metadata) as attributes:
+            with self._model.tracing.span(f"{package}/{rpc}", metadata) as attributes:
                 try:
                     return await method(request, client)
                 except Exception as error:
                     code = next(_CODES[base] for base in type(error).__mro__ if base in _CODES)
                     attributes["error.type"] = code.name
-                    await context.abort(code, _explained(rpc, code, error))
+                    await context.abort(code, _error_message(rpc, code, error))
                 finally:
                     client.calls -= 1
-                    client.seen = time.monotonic()
+                    client.last_seen = time.monotonic()
 
         # The same on the wire as a unary call, whose message gRPC would read before the key.
         return grpc.stream_unary_rpc_method_handler(
@@ -149,7 +149,7 @@ def _client_name(peer: str) -> str:
     return _UNIX if peer.startswith("unix") else peer.rpartition(":")[0]
 
 
-def _explained(rpc: str, code: grpc.StatusCode, error: Exception) -> str:
+def _error_message(rpc: str, code: grpc.StatusCode, error: Exception) -> str:
     if isinstance(error, errors.ArrieroError):
         log.info("%s was refused with %s", rpc, code.name)
         return str(error)

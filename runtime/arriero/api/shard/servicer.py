@@ -4,8 +4,8 @@ import logging
 import time
 
 from arriero.api.served_model import ServedModel
-from arriero.api.shard.entry import Entry, write_refusal
-from arriero.api.shard.ledger import Batch, Client, Ledger
+from arriero.api.shard.batches import Batch, BatchRegistry, Client
+from arriero.api.shard.entry import Entry, empty_generation
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.api.shard.requests import prompt_text, to_engine_request
 from arriero.errors import GenerationError, OverloadedError, RequestError
@@ -20,15 +20,17 @@ class UnknownBatchError(RequestError):
 
 
 class Servicer:
-    def __init__(self, service: ServedModel, ledger: Ledger, urls: list[str], v3: bool) -> None:
-        self._service = service
-        self._engine = service.engine
-        self._ledger = ledger
+    def __init__(
+        self, model: ServedModel, registry: BatchRegistry, urls: list[str], v3: bool
+    ) -> None:
+        self._model = model
+        self._engine = model.engine
+        self._registry = registry
         self._urls = urls
         self._v3 = v3
 
     async def health(self, _: pb.HealthRequest, client: Client) -> pb.HealthResponse:
-        self._service.check_available()
+        self._model.check_available()
         return pb.HealthResponse()
 
     async def service_discovery(
@@ -49,8 +51,8 @@ class Servicer:
 
     async def warmup(self, request: pb.WarmupRequest, client: Client) -> pb.WarmupResponse:
         """Pure arithmetic: the cache is allocated already, so the batch need not run."""
-        self._service.check_available()
-        limits, prefill = self._service.limits, request.max_prefill_tokens
+        self._model.check_available()
+        limits, prefill = self._model.limits, request.max_prefill_tokens
         total = request.max_total_tokens or limits.max_total_tokens
         # Without chunking, the router insists that a prompt fits its prefill budget.
         inputs = request.max_input_tokens or min(
@@ -66,13 +68,14 @@ class Servicer:
                     f"The router's {flag} is {asked} and this shard allows {ours}; "
                     "lower it, or raise the shard's limits."
                 )
-        tokens, slots = self._ledger.open_to(client)
+        tokens, slots = self._registry.available_to(client)
         if tokens < max(total, prefill) or not slots:
             raise OverloadedError(
                 f"Other clients hold this shard, leaving {tokens} tokens of KV cache; retry once "
-                f"they have been quiet for {self._ledger.idle_seconds:g} s, or use another replica."
+                f"they have been quiet for {self._registry.idle_seconds:g} s, "
+                "or use another replica."
             )
-        self._ledger.promise(client, tokens, slots)
+        self._registry.reserve(client, tokens, slots)
         samples = request.batch.requests
         client.omits_special_flag = bool(samples) and not any(r.add_special_tokens for r in samples)
         # The router counts tokens, and each sequence takes whole pages. It exits if given too few.
@@ -88,8 +91,8 @@ class Servicer:
     ) -> pb.ClearCacheResponse:
         for batch in list(client.batches.values()):
             if not request.HasField("id") or request.id == batch.id:
-                self._note_dropped(len(batch.entries))
-                self._ledger.drop(client, batch)
+                self._count_dropped(len(batch.entries))
+                self._registry.drop(client, batch)
         return pb.ClearCacheResponse()
 
     async def filter_batch(
@@ -100,27 +103,27 @@ class Servicer:
         if batch is None:
             return pb.FilterBatchResponse()
         unwanted = batch.entries.keys() - set(request.request_ids)
-        self._note_dropped(len(unwanted))
-        self._ledger.drop_entries(batch, unwanted)
-        return pb.FilterBatchResponse(batch=self._settle(client, batch))
+        self._count_dropped(len(unwanted))
+        self._registry.drop_entries(batch, unwanted)
+        return pb.FilterBatchResponse(batch=self._cached_batch(client, batch))
 
     async def prefill(self, request: pb.PrefillRequest, client: Client) -> pb.PrefillResponse:
         started = time.monotonic()
         client.prefills += 1
         try:
-            batch, refused = await self._start_batch(request, client)
+            batch, rejected = await self._start_batch(request, client)
             reply = pb.PrefillResponse()
             await self._step(client, batch, reply, started)
-            for request_id, error in refused.items():
+            for request_id, error in rejected.items():
                 log.warning("Request %d is refused: %s", request_id, error)
-                self._service.metrics.failed("validation")
-                reply.generations.append(write_refusal(request_id, self._service.tokenizer))
+                self._model.metrics.failed("validation")
+                reply.generations.append(empty_generation(request_id, self._model.tokenizer))
             return reply
         finally:
             client.prefills -= 1
             now = time.monotonic()
             for other in client.batches.values():
-                other.touched = min(now, other.touched + now - started)
+                other.last_used = min(now, other.last_used + now - started)
 
     async def decode(self, request: pb.DecodeRequest, client: Client) -> pb.DecodeResponse:
         started = time.monotonic()
@@ -149,9 +152,9 @@ class Servicer:
         self, request: pb.PrefillRequest, client: Client
     ) -> tuple[Batch, dict[int, RequestError]]:
         """Also gives the requests that are left out for a fault of their own, by id."""
-        self._service.check_available()
+        self._model.check_available()
         wanted = request.batch
-        self._service.metrics.requests.inc(len(wanted.requests))
+        self._model.metrics.requests.inc(len(wanted.requests))
         if request.HasField("cached_batch"):
             raise RequestError(
                 "cached_batch is not supported: Info says support_chunking is false."
@@ -164,14 +167,14 @@ class Servicer:
                 f"--max-batch-size within {self._engine.capacity.slots}."
             )
         entries: list[Entry] = []
-        refused: dict[int, RequestError] = {}
+        rejected: dict[int, RequestError] = {}
         for each in wanted.requests:
             try:
                 entries.append(await self._entry(each, client))
             except RequestError as error:
-                refused[each.id] = error
+                rejected[each.id] = error
         if not entries:
-            raise refused[wanted.requests[0].id]
+            raise rejected[wanted.requests[0].id]
         batch = Batch(wanted.id, {entry.id: entry for entry in entries})
 
         # The router's health check ignores all budgets, and ends with its first token.
@@ -179,7 +182,7 @@ class Servicer:
         if not is_probe:
             if batch.id in client.batches:
                 raise RequestError(f"Batch {batch.id} is still live; clear it or use another id.")
-            self._ledger.check_room(client, batch)
+            self._registry.check_capacity(client, batch)
         generations = self._engine.submit(
             [entry.request for entry in entries], lambda u: entries[u.index].updates.put_nowait(u)
         )
@@ -187,23 +190,23 @@ class Servicer:
             entry.generation = generation
         if not is_probe:
             client.batches[batch.id] = batch
-        return batch, refused
+        return batch, rejected
 
     async def _entry(self, request: pb.Request, client: Client) -> Entry:
-        cap, asked = self._service.limits.max_new_tokens, request.stopping_parameters.max_new_tokens
+        cap, asked = self._model.limits.max_new_tokens, request.stopping_parameters.max_new_tokens
         text, seed = prompt_text(request), request.parameters.seed
-        before = client.rounds.generated_before(seed, text)
+        before = client.continuations.generated_before(seed, text)
         left = None if cap is None else cap - before
         add_bos = request.add_special_tokens or client.omits_special_flag or not self._v3
         allowed = min(asked, left or asked)
-        ours = await to_engine_request(self._service, request, add_bos, allowed)
+        ours = await to_engine_request(self._model, request, add_bos, allowed)
 
         def on_length(output: str, count: int) -> None:
             if cap is not None:
-                client.rounds.note(seed, text + output, before + count)
+                client.continuations.record(seed, text + output, before + count)
 
         capped = ours.max_new_tokens < asked or ours.max_new_tokens == left
-        return Entry(request.id, ours, self._service.tokenizer, asked, capped, on_length)
+        return Entry(request.id, ours, self._model.tokenizer, asked, capped, on_length)
 
     async def _step(
         self,
@@ -213,7 +216,7 @@ class Servicer:
         started: float,
     ) -> None:
         """Waits for one update of each request. If the call fails, the batch is gone."""
-        metrics = self._service.metrics
+        metrics = self._model.metrics
         entries = list(batch.entries.values())
         batch.stepping = True
         try:
@@ -226,7 +229,7 @@ class Servicer:
                 if len(errors) == len(updates) or not isinstance(error, GenerationError):
                     raise error
         except BaseException:  # A cancelled call has lost its tokens too.
-            self._ledger.drop(client, batch)
+            self._registry.drop(client, batch)
             raise
         finally:
             batch.stepping = False
@@ -241,26 +244,26 @@ class Servicer:
                 metrics.finished(entry.request, update.finish)
             if update.finish or update.error:
                 del batch.entries[entry.id]
-        if cached := self._settle(client, batch):
+        if cached := self._cached_batch(client, batch):
             reply.batch.CopyFrom(cached)
         reply.decode_ns, reply.total_ns = _ns(written), _ns(started)
 
-    def _settle(self, client: Client, batch: Batch) -> pb.CachedBatch | None:
+    def _cached_batch(self, client: Client, batch: Batch) -> pb.CachedBatch | None:
         if not batch.entries:
-            self._ledger.drop(client, batch)
+            self._registry.drop(client, batch)
             return None
-        batch.touched = time.monotonic()
+        batch.last_used = time.monotonic()
         return pb.CachedBatch(
             id=batch.id,
             request_ids=batch.entries,
             size=len(batch.entries),
-            max_tokens=batch.reserved_tokens,
+            max_tokens=batch.max_tokens,
             current_tokens=len(batch.entries) if self._v3 else 0,
         )
 
-    def _note_dropped(self, requests: int) -> None:
+    def _count_dropped(self, requests: int) -> None:
         for _ in range(requests):
-            self._service.metrics.failed("dropped")
+            self._model.metrics.failed("dropped")
 
 
 def _ns(since: float) -> int:

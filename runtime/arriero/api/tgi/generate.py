@@ -10,7 +10,7 @@ from typing import Any
 from starlette.responses import Response
 
 from arriero.api import tgi_rules
-from arriero.api.http.exchange import Exchange
+from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import EventStream, event, json_response
 from arriero.api.served_model import ServedModel
 from arriero.api.tgi.schema import GenerateBody, Parameters
@@ -21,20 +21,20 @@ from arriero.errors import RequestError
 Json = dict[str, Any]
 
 
-def _sampling(service: ServedModel, p: Parameters, with_logprobs: bool) -> Sampling:
+def _sampling(model: ServedModel, p: Parameters, with_logprobs: bool) -> Sampling:
     temperature = 1 if p.temperature is None else p.temperature
-    draws = tgi_rules.is_sampling(
+    do_sample = tgi_rules.is_sampling(
         p.do_sample, temperature, p.top_k or 0, p.top_p or 1, p.typical_p or 1
     )
     # Greedy requests stay as TGI runs them. The model's defaults fill in for sampled ones.
-    return service.sampling(
-        temperature=p.temperature if draws else 0,
+    return model.sampling(
+        temperature=p.temperature if do_sample else 0,
         top_k=p.top_k,
         top_p=p.top_p,
         typical_p=p.typical_p,
-        repetition_penalty=p.repetition_penalty or (None if draws else 1),
+        repetition_penalty=p.repetition_penalty or (None if do_sample else 1),
         relative_frequency_penalty=p.frequency_penalty,
-        watermark=service.watermark if p.watermark else None,
+        watermark=model.watermark if p.watermark else None,
         logprobs="processed" if with_logprobs else "none",
         top_logprobs=p.top_n_tokens,
     )
@@ -53,16 +53,16 @@ def _check(p: Parameters, sampling: Sampling, stream: bool, max_input_tokens: in
 
 
 async def generate(
-    exchange: Exchange, body: GenerateBody, stream: bool, compatible: bool = False
+    context: RequestContext, body: GenerateBody, stream: bool, compatible: bool = False
 ) -> Response:
     """`compatible` is POST /, which repeats the prompt by default and wraps its reply in a list."""
-    service, p = exchange.service, body.parameters
+    model, p = context.model, body.parameters
     details = p.details or p.decoder_input_details
-    sampling = _sampling(service, p, with_logprobs=stream or details or p.best_of > 1)
-    _check(p, sampling, stream, service.limits.max_input_tokens)
-    prompt = await service.encode(body.inputs, keep_last=p.truncate or 0)
-    limit = service.output_limit(prompt, p.max_new_tokens)
-    exchange.start(
+    sampling = _sampling(model, p, with_logprobs=stream or details or p.best_of > 1)
+    _check(p, sampling, stream, model.limits.max_input_tokens)
+    prompt = await model.encode(body.inputs, keep_last=p.truncate or 0)
+    limit = model.output_limit(prompt, p.max_new_tokens)
+    context.start(
         [
             Request(
                 prompt,
@@ -76,20 +76,20 @@ async def generate(
                 output_kind="stream" if stream else "final_only",
                 cache_salt=p.cache_salt or "",
             )
-            for constraint in await service.constraints(p.grammar.grammar("grammar"), p.best_of)
+            for constraint in await model.constraints(p.grammar.grammar("grammar"), p.best_of)
         ]
     )
     full_text = compatible if p.return_full_text is None else p.return_full_text
-    writer = _Writer(exchange, p, body.inputs if full_text else "")
-    description = service.engine.description
+    writer = _Writer(context, p, body.inputs if full_text else "")
+    description = model.engine.description
     headers = {
         "x-compute-type": f"{description.device}+{description.backend}",
         "x-compute-characters": str(len(body.inputs)),
     }
     if stream:
-        return EventStream(exchange, (event(e) async for e in writer.events()), headers=headers)
+        return EventStream(context, (event(e) async for e in writer.events()), headers=headers)
 
-    results = await exchange.results()
+    results = await context.results()
     results.sort(key=lambda r: -statistics.fmean(token.logprob or 0 for token in r.tokens))
     reply: Json = {"generated_text": writer.text(results[0].tokens)}
     if details:
@@ -99,14 +99,14 @@ async def generate(
                 {"generated_text": writer.text(other.tokens)} | writer.details(other)
                 for other in others
             ]
-    headers |= _timing(exchange, exchange.finishes[results[0].index])
+    headers |= _timing(context, context.finishes[results[0].index])
     return json_response([reply] if compatible else reply, headers)
 
 
 class _Writer:
-    def __init__(self, exchange: Exchange, parameters: Parameters, prefix: str) -> None:
-        self._exchange = exchange
-        self._tokenizer = exchange.service.tokenizer
+    def __init__(self, context: RequestContext, parameters: Parameters, prefix: str) -> None:
+        self._context = context
+        self._tokenizer = context.model.tokenizer
         self._parameters = parameters
         self._prefix = prefix
 
@@ -117,7 +117,7 @@ class _Writer:
     def details(self, update: Update) -> Json:
         prefill = []
         if update.prompt_logprobs is not None:
-            prompt = self._exchange.requests[update.index].prompt
+            prompt = self._context.requests[update.index].prompt
             logprobs = [None, *(choice.logprob for choice in update.prompt_logprobs)]
             prefill = [
                 {"id": token, "text": self._tokenizer.decode([token]), "logprob": logprob}
@@ -131,7 +131,7 @@ class _Writer:
 
     async def events(self) -> AsyncIterator[Json]:
         tokens = []
-        async for update in self._exchange.updates():
+        async for update in self._context.updates():
             for token in update.tokens:
                 tokens.append(token)
                 event: Json = {"index": len(tokens), "token": _token(token)}
@@ -141,12 +141,12 @@ class _Writer:
                 if update.finish and token is update.tokens[-1]:
                     event["generated_text"] = self.text(tokens)
                     if self._parameters.details:
-                        length = len(self._exchange.requests[0].prompt)
+                        length = len(self._context.requests[0].prompt)
                         event["details"] = self._summary(0) | {"input_length": length}
                 yield event
 
     def _summary(self, index: int) -> Json:
-        finish, sampling = self._exchange.finishes[index], self._exchange.requests[index].sampling
+        finish, sampling = self._context.finishes[index], self._context.requests[index].sampling
         return {
             "finish_reason": tgi_rules.finish_reason(finish, self._parameters.max_new_tokens),
             "generated_tokens": finish.generated_tokens,
@@ -165,17 +165,17 @@ def _token(token: Token) -> Json:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}
 
 
-def _timing(exchange: Exchange, finish: Finish) -> dict[str, str]:
-    total = time.monotonic() - exchange.arrived
+def _timing(context: RequestContext, finish: Finish) -> dict[str, str]:
+    total = time.monotonic() - context.arrived
     seconds = {
         "x-total-time": total,
-        "x-validation-time": exchange.validation_seconds,
+        "x-validation-time": context.validation_seconds,
         "x-queue-time": finish.queue_seconds,
         "x-inference-time": finish.inference_seconds,
         "x-time-per-token": finish.inference_seconds / finish.generated_tokens,
     }
     return {name: str(int(1000 * value)) for name, value in seconds.items()} | {
         "x-compute-time": f"{total:.6f}",
-        "x-prompt-tokens": str(len(exchange.requests[0].prompt)),
+        "x-prompt-tokens": str(len(context.requests[0].prompt)),
         "x-generated-tokens": str(finish.generated_tokens),
     }

@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from arriero import __version__
 from arriero.api.http.bodies import Body
-from arriero.api.http.exchange import MAX_SEQUENCES, Exchange
+from arriero.api.http.context import MAX_SEQUENCES, RequestContext
 from arriero.api.http.responses import json_response
 from arriero.api.served_model import MAX_STOP_STRINGS, ServedModel
 from arriero.api.tgi.generate import generate
@@ -22,10 +22,10 @@ BODIES: dict[str, type[Body]] = {
 }
 
 
-async def _admitted(request: Request) -> tuple[Exchange, GenerateBody]:
-    exchange = Exchange.of(request)
-    exchange.admit()
-    return exchange, await exchange.parsed(GenerateBody)
+async def _admitted(request: Request) -> tuple[RequestContext, GenerateBody]:
+    context = RequestContext.of(request)
+    context.admit()
+    return context, await context.parsed(GenerateBody)
 
 
 @router.post("/generate")
@@ -43,22 +43,22 @@ async def generate_stream(request: Request) -> Response:
 @router.post("/")
 async def generate_compatibly(request: Request) -> Response:
     """Either of the above, by `stream`. A whole reply comes as a list of one."""
-    exchange, body = await _admitted(request)
-    return await generate(exchange, body, body.stream, compatible=True)
+    context, body = await _admitted(request)
+    return await generate(context, body, body.stream, compatible=True)
 
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
     """The tokens of a text, with their spans in UTF-8 bytes."""
-    exchange = Exchange.of(request)
-    exchange.occupy()
-    text = (await exchange.parsed(TokenizeBody)).inputs
-    return await exchange.service.encoder.run(text, lambda: _tokenized(exchange.service, text))
+    context = RequestContext.of(request)
+    context.acquire()
+    text = (await context.parsed(TokenizeBody)).inputs
+    return await context.model.encoder.run(text, lambda: _tokenized(context.model, text))
 
 
-def _tokenized(service: ServedModel, text: str) -> Response:
-    tokens = service.encoder.encode(text, max(MAX_TOKENIZED, service.limits.max_input_tokens))
-    spans, data = service.encoder.offsets(text), text.encode()
+def _tokenized(model: ServedModel, text: str) -> Response:
+    tokens = model.encoder.encode(text, max(MAX_TOKENIZED, model.limits.max_input_tokens))
+    spans, data = model.encoder.offsets(text), text.encode()
     spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.
     return json_response(
         [
@@ -71,12 +71,12 @@ def _tokenized(service: ServedModel, text: str) -> Response:
 @router.get("/info")
 async def info(request: Request) -> Response:
     """The model, the limits and the defaults that are in force."""
-    service = Exchange.of(request).service
-    limits, engine = service.limits, service.engine
+    model = RequestContext.of(request).model
+    limits, engine = model.limits, model.engine
     return json_response(
         {
-            "model_id": service.name,
-            "model_sha": service.revision,
+            "model_id": model.name,
+            "model_sha": model.revision,
             "model_pipeline_tag": "text-generation",
             "max_concurrent_requests": limits.max_concurrent_requests,
             "max_best_of": MAX_BEST_OF,
@@ -96,6 +96,6 @@ async def info(request: Request) -> Response:
             "backend": engine.description.backend,
             "model_device_type": engine.description.device,
             "model_dtype": engine.description.dtype,
-            "sampling_defaults": service.defaults.sampling_defaults(),
+            "sampling_defaults": model.defaults.sampling_defaults(),
         }
     )

@@ -15,7 +15,7 @@ MAX_BEST_OF = 8
 
 
 class Parameters(Body):
-    inert: ClassVar = {"adapter_id": "tgi"}
+    ignored_defaults: ClassVar = {"adapter_id": "tgi"}
 
     do_sample: bool = False
     temperature: float | None = Field(None, ge=0, le=1000)
@@ -46,7 +46,7 @@ class TokenizeBody(Body):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _refuse_misplaced(cls, data: Any) -> Any:
+    def _reject_misplaced(cls, data: Any) -> Any:
         for name in Parameters.model_fields:
             if isinstance(data, dict) and data.get(name) is not None:
                 raise RequestError(f"{name} belongs in parameters; move it there.", name)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from arriero.api.shard.continuations import Continuations
 from arriero.api.shard.entry import Entry
-from arriero.api.shard.rounds import Rounds
 from arriero.engine.engine import Engine
 from arriero.engine.request import Update
 from arriero.errors import GenerationError, OverloadedError
@@ -22,11 +22,11 @@ class Batch:
     id: int
     entries: dict[int, Entry]
     stepping: bool = False
-    touched: float = field(default_factory=time.monotonic)
+    last_used: float = field(default_factory=time.monotonic)
 
     @property
-    def reserved_tokens(self) -> int:
-        return sum(entry.reserved_tokens for entry in self.entries.values())
+    def max_tokens(self) -> int:
+        return sum(entry.max_tokens for entry in self.entries.values())
 
 
 @dataclass
@@ -34,26 +34,26 @@ class Client:
     """The Unix socket, or one peer address."""
 
     batches: dict[int, Batch] = field(default_factory=dict)
-    rounds: Rounds = field(default_factory=Rounds)
-    promised_tokens: int = 0
-    promised_slots: int = 0
+    continuations: Continuations = field(default_factory=Continuations)
+    reserved_tokens: int = 0
+    reserved_slots: int = 0
     omits_special_flag: bool = False
     """A router before 2.3 has no add_special_tokens, and wants them."""
     calls: int = 0
     prefills: int = 0
     """In flight. The router's other batches stand still meanwhile, and are not abandoned."""
-    seen: float = field(default_factory=time.monotonic)
+    last_seen: float = field(default_factory=time.monotonic)
 
     @property
     def tokens(self) -> int:
-        return sum(batch.reserved_tokens for batch in self.batches.values())
+        return sum(batch.max_tokens for batch in self.batches.values())
 
     @property
     def slots(self) -> int:
         return sum(len(batch.entries) for batch in self.batches.values())
 
 
-class Ledger:
+class BatchRegistry:
     def __init__(self, engine: Engine, idle_seconds: float) -> None:
         self.idle_seconds = idle_seconds
         self._engine = engine
@@ -66,29 +66,29 @@ class Ledger:
     def client(self, name: str) -> Client:
         return self._clients.setdefault(name, Client())
 
-    def open_to(self, client: Client) -> tuple[int, int]:
+    def available_to(self, client: Client) -> tuple[int, int]:
         """The tokens and slots that other clients neither hold nor were promised."""
         tokens, slots = self._engine.capacity.total_tokens, self._engine.capacity.slots
         for other in self._clients.values():
             if other is not client:
-                kept = not self._is_quiet(other)
-                tokens -= max(other.tokens, other.promised_tokens * kept)
-                slots -= max(other.slots, other.promised_slots * kept)
+                kept = not self._is_idle(other)
+                tokens -= max(other.tokens, other.reserved_tokens * kept)
+                slots -= max(other.slots, other.reserved_slots * kept)
         return max(0, tokens), max(0, slots)
 
-    def promise(self, client: Client, tokens: int, slots: int) -> None:
+    def reserve(self, client: Client, tokens: int, slots: int) -> None:
         """What was promised to quiet clients is given away for good."""
         for other in self._clients.values():
-            if self._is_quiet(other):
-                other.promised_tokens = other.promised_slots = 0
-        client.promised_tokens, client.promised_slots = tokens, slots
+            if self._is_idle(other):
+                other.reserved_tokens = other.reserved_slots = 0
+        client.reserved_tokens, client.reserved_slots = tokens, slots
 
-    def check_room(self, client: Client, batch: Batch) -> None:
-        tokens, slots = self.open_to(client)
+    def check_capacity(self, client: Client, batch: Batch) -> None:
+        tokens, slots = self.available_to(client)
         tokens, slots = tokens - client.tokens, slots - client.slots
-        if batch.reserved_tokens > tokens or len(batch.entries) > slots:
+        if batch.max_tokens > tokens or len(batch.entries) > slots:
             raise OverloadedError(
-                f"The batch needs {batch.reserved_tokens} tokens of KV cache and "
+                f"The batch needs {batch.max_tokens} tokens of KV cache and "
                 f"{len(batch.entries)} slots, and {max(0, tokens)} and {max(0, slots)} are free; "
                 f"retry later, and keep the router's --max-batch-size within "
                 f"{self._engine.capacity.slots}."
@@ -109,13 +109,13 @@ class Ledger:
         deadline = time.monotonic() - self.idle_seconds
         for name, client in list(self._clients.items()):
             for batch in [] if client.prefills else list(client.batches.values()):
-                if batch.touched < deadline and not batch.stepping:
+                if batch.last_used < deadline and not batch.stepping:
                     log.warning("Dropping batch %d, which its client has abandoned", batch.id)
                     self.drop(client, batch)
             # A router that has warmed up is remembered, however long it has no traffic.
-            forgettable = not (client.promised_tokens or client.omits_special_flag)
-            if forgettable and not client.batches and self._is_quiet(client):
+            forgettable = not (client.reserved_tokens or client.omits_special_flag)
+            if forgettable and not client.batches and self._is_idle(client):
                 del self._clients[name]
 
-    def _is_quiet(self, client: Client) -> bool:
-        return not client.calls and time.monotonic() - client.seen > self.idle_seconds
+    def _is_idle(self, client: Client) -> bool:
+        return not client.calls and time.monotonic() - client.last_seen > self.idle_seconds

@@ -6,17 +6,17 @@ seed. A cap above that would never be reached if each round counted from zero.
 
 import hashlib
 
-_REMEMBERED = 4096
+_MAX_ENTRIES = 4096
 
 
-class Rounds:
+class Continuations:
     def __init__(self) -> None:
         self._generated: dict[bytes, int] = {}
 
-    def note(self, seed: int, text: str, generated: int) -> None:
+    def record(self, seed: int, text: str, generated: int) -> None:
         """`text` is what the router would resubmit, and `generated` counts all rounds so far."""
         self._generated[_key(seed, text)] = generated
-        if len(self._generated) > _REMEMBERED:
+        if len(self._generated) > _MAX_ENTRIES:
             del self._generated[next(iter(self._generated))]
 
     def generated_before(self, seed: int, text: str) -> int:

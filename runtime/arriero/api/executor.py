@@ -8,16 +8,16 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Lane:
+class SerialExecutor:
     """One job at a time: each has its own peak of memory, and competes with the event loop."""
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
         # Jobs wait here, as the executor's queue would keep the inputs of clients that have left.
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def run(self, work: Callable[[], T]) -> T:
-        await self._turn.acquire()
+        await self._lock.acquire()
         job = asyncio.get_running_loop().run_in_executor(self._thread, work)
         job.add_done_callback(self._finished)
         try:
@@ -27,6 +27,6 @@ class Lane:
             del job  # An error's traceback would make a cycle, and keep the input.
 
     def _finished(self, job: asyncio.Future[T]) -> None:
-        self._turn.release()
+        self._lock.release()
         if not job.cancelled():
             job.exception()  # Or asyncio logs the refusal of a client that has left.

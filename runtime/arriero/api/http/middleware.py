@@ -10,20 +10,20 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from arriero.api.allowance import Allowance, current_allowance
-from arriero.api.http.exchange import Exchange, Occupancy
+from arriero.api.http.context import InFlight, RequestContext
 from arriero.api.http.serving import connection_of
+from arriero.api.request_memory import RequestMemory, current_request_memory
 from arriero.api.served_model import ServedModel
 from arriero.api.tracing import Attributes
 from arriero.net.budget import Budget
 from arriero.net.connection import WRITE_BUFFER_BYTES
-from arriero.net.footprint import most_for_one
+from arriero.net.memory_estimate import max_request_memory
 from arriero.net.upload import read_body
 
 log = logging.getLogger(__name__)
 
 _PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # To GET and HEAD.
-_HUNG_UP = 499  # nginx's code, for the log.
+_CLIENT_CLOSED = 499  # nginx's code, for the log.
 
 
 @dataclass(frozen=True)
@@ -33,102 +33,102 @@ class BodyLimits:
     budget: Budget
 
 
-class Guard:
+class RequestMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        service: ServedModel,
-        occupancy: Occupancy,
+        model: ServedModel,
+        in_flight: InFlight,
         limits: BodyLimits,
         routes: Collection[str],
     ) -> None:
         self._app = app
-        self._service = service
-        self._occupancy = occupancy
+        self._model = model
+        self._in_flight = in_flight
         self._limits = limits
         self._routes = routes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._limits.budget.lease() as lease:
-            allowance = Allowance(lease, most_for_one(self._limits.size))
-            exchange = scope["arriero.exchange"] = Exchange(
-                self._service, self._occupancy, allowance, scope["path"], Headers(scope=scope)
+            memory = RequestMemory(lease, max_request_memory(self._limits.size))
+            context = scope["arriero.context"] = RequestContext(
+                self._model, self._in_flight, memory, scope["path"], Headers(scope=scope)
             )
             try:
                 if scope["method"] in ("GET", "HEAD") and scope["path"] in _PUBLIC:
                     await self._app(scope, receive, send)
                 else:
-                    current_allowance.set(allowance)
-                    connection_of(scope).on_stall = exchange.hold_back
-                    await self._guarded(exchange, scope, receive, send)
+                    current_request_memory.set(memory)
+                    connection_of(scope).on_stall = context.set_paused
+                    await self._handle(context, scope, receive, send)
             finally:
                 # An idle connection keeps its last scope, which must not keep the prompt.
-                del scope["arriero.exchange"]
-                exchange.body = b""
+                del scope["arriero.context"]
+                context.body = b""
 
-    async def _guarded(
-        self, exchange: Exchange, scope: Scope, receive: Receive, send: Send
+    async def _handle(
+        self, context: RequestContext, scope: Scope, receive: Receive, send: Send
     ) -> None:
         status = None
 
-        async def send_and_note(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
             size = len(message.get("body", b""))
             if size > WRITE_BUFFER_BYTES and not message.get("more_body"):
                 # The request keeps its place, and its reply counts, until the client has read it.
-                exchange.allowance.cover_reply(size)
+                context.memory.charge_reply(size)
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}
             await send(message)
 
         # Any other path is the client's own text, which stays out of logs.
         name = f"{scope['method']} {scope['path'] if scope['path'] in self._routes else '?'}"
-        with self._service.tracing.span(name, exchange.headers) as attributes:
+        with self._model.tracing.span(name, context.headers) as attributes:
             try:
-                exchange.body = await self._read_body(exchange, receive)
-                await self._until_hang_up(scope, receive, send_and_note)
+                context.body = await self._read_body(context, receive)
+                await self._run_until_disconnect(scope, receive, tracked_send)
             except ConnectionAbortedError:
-                status = _HUNG_UP
+                status = _CLIENT_CLOSED
             except Exception as error:
                 if status is None:
-                    await exchange.fail(error).response()(scope, receive, send_and_note)
+                    await context.fail(error).response()(scope, receive, tracked_send)
                 else:
                     raise
             finally:
-                exchange.close()
-                _report(name, status or _HUNG_UP, exchange, attributes)
+                context.close()
+                _report(name, status or _CLIENT_CLOSED, context, attributes)
 
-    async def _read_body(self, exchange: Exchange, receive: Receive) -> bytes:
-        headers, limits, lease = exchange.headers, self._limits, exchange.allowance.lease
-        if not self._service.accepts(headers.get("authorization", "")):
+    async def _read_body(self, context: RequestContext, receive: Receive) -> bytes:
+        headers, limits, lease = context.headers, self._limits, context.memory.lease
+        if not self._model.accepts(headers.get("authorization", "")):
             advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
-        return await read_body(_pieces(receive), headers, limits.size, limits.seconds, lease)
+        return await read_body(_body_chunks(receive), headers, limits.size, limits.seconds, lease)
 
-    async def _until_hang_up(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
         """After the body, the only message that can come is the end of the connection."""
         complete = False
 
-        async def send_and_note(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal complete
             complete = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
-        handler = asyncio.ensure_future(self._app(scope, receive, send_and_note))
-        hang_up = asyncio.ensure_future(receive())
+        handler = asyncio.ensure_future(self._app(scope, receive, tracked_send))
+        disconnect = asyncio.ensure_future(receive())
         try:
-            await asyncio.wait((handler, hang_up), return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait((handler, disconnect), return_when=asyncio.FIRST_COMPLETED)
             if not (complete or handler.done()):
                 raise ConnectionAbortedError
             await handler
         finally:
             handler.cancel()
-            hang_up.cancel()
+            disconnect.cancel()
             del handler  # An error's traceback would make a cycle, and keep the body.
 
 
-async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
+async def _body_chunks(receive: Receive) -> AsyncIterator[bytes]:
     more = True
     while more:
         message = await receive()
@@ -138,16 +138,16 @@ async def _pieces(receive: Receive) -> AsyncIterator[bytes]:
         yield message["body"]
 
 
-def _report(name: str, status: int, exchange: Exchange, attributes: Attributes) -> None:
+def _report(name: str, status: int, context: RequestContext, attributes: Attributes) -> None:
     attributes["http.response.status_code"] = status
-    if exchange.failure:
-        attributes["error.type"] = exchange.failure.metric
+    if context.failure:
+        attributes["error.type"] = context.failure.metric
     usage = ""
-    if exchange.finishes:
-        prompt = sum(len(request.prompt) for request in exchange.requests)
-        output = sum(finish.generated_tokens for finish in exchange.finishes.values())
-        attributes["gen_ai.response.model"] = exchange.service.name
+    if context.finishes:
+        prompt = sum(len(request.prompt) for request in context.requests)
+        output = sum(finish.generated_tokens for finish in context.finishes.values())
+        attributes["gen_ai.response.model"] = context.model.name
         attributes["gen_ai.usage.input_tokens"] = prompt
         attributes["gen_ai.usage.output_tokens"] = output
         usage = f", {prompt} tokens in, {output} out"
-    log.info("%s %d in %.2f s%s", name, status, time.monotonic() - exchange.arrived, usage)
+    log.info("%s %d in %.2f s%s", name, status, time.monotonic() - context.arrived, usage)

@@ -9,9 +9,9 @@ from functools import partial
 
 from starlette.requests import Request as HttpRequest
 
-from arriero.api.allowance import Allowance
 from arriero.api.http.bodies import B, parse
 from arriero.api.http.errors import Failure, describe
+from arriero.api.request_memory import RequestMemory
 from arriero.api.served_model import ServedModel
 from arriero.engine.generation import Generation
 from arriero.engine.request import Finish, Request, Update
@@ -21,7 +21,7 @@ MAX_SEQUENCES = 256  # In one request: prompts times choices.
 
 
 @dataclass
-class Occupancy:
+class InFlight:
     max_requests: int
     requests: int = 0
     """All admitted HTTP requests, whether preparing, waiting or running."""
@@ -29,17 +29,17 @@ class Occupancy:
     """Of those that have started."""
 
 
-class Exchange:
+class RequestContext:
     def __init__(
         self,
-        service: ServedModel,
-        occupancy: Occupancy,
-        allowance: Allowance,
+        model: ServedModel,
+        in_flight: InFlight,
+        memory: RequestMemory,
         path: str,
         headers: Mapping[str, str],
     ) -> None:
-        self.service = service
-        self.allowance = allowance
+        self.model = model
+        self.memory = memory
         self.headers = headers
         self.body = b""
         self.failure: Failure | None = None
@@ -47,61 +47,61 @@ class Exchange:
         self.requests: Sequence[Request] = ()
         self.arrived = time.monotonic()
         self.validation_seconds = 0.0
-        self._occupancy = occupancy
+        self._in_flight = in_flight
         self._path = path
-        self._occupying = False
+        self._admitted = False
         self._generations: list[Generation] = []
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
     @staticmethod
-    def of(request: HttpRequest) -> "Exchange":
-        exchange: Exchange = request.scope["arriero.exchange"]
-        return exchange
+    def of(request: HttpRequest) -> "RequestContext":
+        context: RequestContext = request.scope["arriero.context"]
+        return context
 
     def admit(self) -> None:
         """For a generation request. Comes before parsing, so that a full server refuses cheaply."""
-        self.service.metrics.requests.inc()
-        self.occupy()
+        self.model.metrics.requests.inc()
+        self.acquire()
 
-    def occupy(self) -> None:
-        self._occupying = True
-        self._occupancy.requests += 1
-        self.service.check_available()
-        limit = self._occupancy.max_requests
-        if self._occupancy.requests > limit:
+    def acquire(self) -> None:
+        self._admitted = True
+        self._in_flight.requests += 1
+        self.model.check_available()
+        limit = self._in_flight.max_requests
+        if self._in_flight.requests > limit:
             raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
 
-    async def parsed(self, model: type[B]) -> B:
+    async def parsed(self, body_type: type[B]) -> B:
         """Uses up the body."""
-        self.allowance.cover_body(self.body)
-        work, self.body = partial(parse, self.body, model), b""
-        return await self.service.heavy_work.run(work) if self.allowance.is_heavy else work()
+        self.memory.reserve_body(self.body)
+        work, self.body = partial(parse, self.body, body_type), b""
+        return await self.model.heavy_work.run(work) if self.memory.is_large else work()
 
     def start(self, requests: Sequence[Request]) -> None:
-        self._check_room(requests)
-        self._start(requests, self.service.engine.prepare(requests, self._updates.put_nowait))
+        self._check_capacity(requests)
+        self._start(requests, self.model.engine.prepare(requests, self._updates.put_nowait))
 
     async def resume(self, requests: Sequence[Request]) -> None:
         """As `start`, for requests that have `said` something."""
-        prepare = self.service.engine.prepare
+        prepare = self.model.engine.prepare
         generations = await asyncio.to_thread(prepare, requests, self._updates.put_nowait)
-        self._check_room(requests)
+        self._check_capacity(requests)
         self._start(requests, generations)
 
-    def _check_room(self, requests: Sequence[Request]) -> None:
-        limit = self.service.limits.max_concurrent_sequences
-        if self._occupancy.sequences + len(requests) > limit:
+    def _check_capacity(self, requests: Sequence[Request]) -> None:
+        limit = self.model.limits.max_concurrent_sequences
+        if self._in_flight.sequences + len(requests) > limit:
             raise OverloadedError(
                 f"Model is overloaded: this would put over {limit} sequences in flight; retry."
             )
 
     def _start(self, requests: Sequence[Request], generations: list[Generation]) -> None:
-        self._generations = self.service.engine.start(generations)
+        self._generations = self.model.engine.start(generations)
         self.requests = requests
-        self.allowance.settle()
-        self._occupancy.sequences += len(requests)
+        self.memory.release_body()
+        self._in_flight.sequences += len(requests)
         self.validation_seconds = time.monotonic() - self.arrived
-        self.service.metrics.validation.observe(self.validation_seconds)
+        self.model.metrics.validation.observe(self.validation_seconds)
 
     async def updates(self) -> AsyncIterator[Update]:
         while len(self.finishes) < len(self.requests):
@@ -111,16 +111,16 @@ class Exchange:
             if update.finish:
                 self.finishes[update.index] = update.finish
             if update.finish and not update.replayed:
-                self.service.metrics.finished(self.requests[update.index], update.finish)
+                self.model.metrics.finished(self.requests[update.index], update.finish)
             yield update
 
     async def results(self) -> list[Update]:
         """For requests at the pace "whole": each one's only update, in the requests' order."""
         return sorted([update async for update in self.updates()], key=lambda u: u.index)
 
-    def hold_back(self, stalled: bool) -> None:
+    def set_paused(self, stalled: bool) -> None:
         """Makes no tokens for a client that has not taken the last ones."""
-        engine = self.service.engine
+        engine = self.model.engine
         with contextlib.suppress(UnavailableError):  # Its updates say so too.
             (engine.pause if stalled else engine.resume)(self._generations)
 
@@ -129,13 +129,13 @@ class Exchange:
         return self.failure
 
     def close(self) -> None:
-        self.service.engine.cancel(self._generations)
-        if not self._occupying:
+        self.model.engine.cancel(self._generations)
+        if not self._admitted:
             if self.failure and self.failure.status == 429:  # While its body was read.
-                self.service.metrics.failed(self.failure.metric)
+                self.model.metrics.failed(self.failure.metric)
             return
         if self.failure or len(self.finishes) < len(self.requests):
-            self.service.metrics.failed(self.failure.metric if self.failure else "dropped")
-        self._occupying = False
-        self._occupancy.requests -= 1
-        self._occupancy.sequences -= len(self.requests)
+            self.model.metrics.failed(self.failure.metric if self.failure else "dropped")
+        self._admitted = False
+        self._in_flight.requests -= 1
+        self._in_flight.sequences -= len(self.requests)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 
-class Turns:
+class ThrottledQueue:
     def __init__(self, per_round: int) -> None:
         self._per_round = per_round
         self._waiting: deque[Callable[[], None]] = deque()

@@ -1,7 +1,7 @@
 """A request that is turned away before a route sees it."""
 
 
-class RefusalError(Exception):
+class HttpError(Exception):
     """Each server gives it the shape of its own errors."""
 
     def __init__(self, status: int, message: str) -> None:

@@ -1,0 +1,49 @@
+"""An upper estimate of the memory that a JSON body takes as objects, made without parsing it.
+
+Marks inside strings count too: tool calls' arguments and schemas may be JSON in a string.
+"""
+
+from dataclasses import dataclass
+
+from arriero.net.http_error import HttpError
+
+DEFAULT_PAYLOAD_LIMIT = 2_000_000
+
+_MAX_BYTES_PER_PAYLOAD_BYTE = 24
+# Bytes for each mark: parsed, validated, and copied for a chat template. A test holds them.
+_BYTES_PER_DELIMITER = {b"{": 704, b"[": 256, b":": 256, b",": 64}
+_BASE_BYTES = 8 * 1024  # What any request has.
+_WIDEST_CHARACTER = 4  # One emoji makes Python store a whole text so.
+_TEXT_COPIES = 3  # The message, a template's pieces, and the prompt that they are joined into.
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    peak: int
+    """Until the prompt is tokenized."""
+    retained: int
+    """While the request runs."""
+
+
+def max_request_memory(payload_limit: int) -> int:
+    """Parsing holds the interpreter, so this bounds that time too."""
+    return _MAX_BYTES_PER_PAYLOAD_BYTE * max(payload_limit, DEFAULT_PAYLOAD_LIMIT)
+
+
+def min_budget(payload_limit: int) -> int:
+    """Its share for large requests holds the largest."""
+    return max_request_memory(payload_limit) * 4 // 3
+
+
+def too_large_when_parsed(limit: int) -> HttpError:
+    advice = f"The request would take over {limit} bytes once parsed; send fewer values."
+    return HttpError(413, advice)
+
+
+def estimate_memory(body: bytes) -> MemoryEstimate:
+    narrow = body.isascii() and b"\\u" not in body
+    text = len(body) * (1 if narrow else _WIDEST_CHARACTER)
+    values = _BASE_BYTES + sum(
+        cost * body.count(delimiter) for delimiter, cost in _BYTES_PER_DELIMITER.items()
+    )
+    return MemoryEstimate(len(body) + _TEXT_COPIES * text + values, text + values)
