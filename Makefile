@@ -89,7 +89,7 @@ soak: setup ## Mix ordinary and troublesome clients for five minutes, under a me
 .PHONY: crds images demo e2e e2e-setup bench-operator bench-sizing cluster
 
 crds: setup ## Regenerate the CRD from the operator's typed spec
-	$(BIN)/python -m arriero_operator.crd > crds/inferenceservices.yaml
+	$(BIN)/python -m arriero_operator.api.crd > crds/inferenceservices.yaml
 	cp crds/inferenceservices.yaml charts/arriero/files/
 
 images: ## Build the images: REGISTRY=... [VARIANTS='cpu cuda tpu xla'] [TAG=...] [PUSH=1]

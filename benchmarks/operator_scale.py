@@ -19,10 +19,10 @@ from pathlib import Path
 
 import httpx2
 
-from arriero_operator import names
-from arriero_operator.cluster.kube import Kube
-from arriero_operator.cluster.login import connect
-from arriero_operator.names import Json
+from arriero_operator.kube.client import Kube
+from arriero_operator.kube.login import connect
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
 from benchmarks.servers import Running
 from devcluster.common import ROOT, VALUES_VARIABLE, run
 from tests.e2e.cluster import inspected, manifest

@@ -14,7 +14,7 @@ import httpx2
 import huggingface_hub
 
 from arriero.planning.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
-from arriero_operator.quantities import MIB, amount
+from arriero_operator.objects.quantities import MIB, amount
 from devcluster.common import NODE_ADDRESS, VALUES_VARIABLE
 from tests.e2e import cluster
 from tests.e2e.traffic import client

@@ -250,19 +250,20 @@ spec:
                 properties:
                   minReplicas:
                     default: 1
-                    description: With 0, an idle model stops, and a request through the gateway wakes
-                      it.
+                    description: The fewest replicas. With 0, an idle model stops until the gateway gets
+                      a request.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
                   maxReplicas:
-                    description: The most pods that load may ask for.
+                    description: The most replicas that the gateway may scale to.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
                   targetConcurrency:
                     default: 16
-                    description: Requests, running or waiting, for each replica.
+                    description: The number of running and waiting requests per replica that the gateway
+                      aims for.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -322,7 +323,7 @@ spec:
                         x-kubernetes-validations:
                         - message: use a Kubernetes quantity, such as 2, 500m or 8Gi
                           rule: string(self).matches(r'^(?:([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?)$')
-                        description: Cores.
+                        description: CPU cores.
                       memory:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
@@ -346,7 +347,7 @@ spec:
                         x-kubernetes-validations:
                         - message: use a Kubernetes quantity, such as 2, 500m or 8Gi
                           rule: string(self).matches(r'^(?:([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?)$')
-                        description: Cores.
+                        description: CPU cores.
                       memory:
                         x-kubernetes-int-or-string: true
                         x-kubernetes-validations:
@@ -369,8 +370,8 @@ spec:
                 properties:
                   strategy:
                     default: Auto
-                    description: Surge starts a new pod before an old one stops, Replace after, and Auto
-                      as there is room.
+                    description: Surge starts a new pod first. Replace stops an old one first. Auto surges
+                      if it fits.
                     enum:
                     - Auto
                     - Surge
@@ -427,7 +428,7 @@ spec:
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                 type: object
-                description: A strategic-merge patch for the pods. Ours is the container named runtime.
+                description: A strategic-merge patch for the pods. Arriero's container is named runtime.
             required:
             - model
             type: object
@@ -502,42 +503,42 @@ spec:
                     type: string
                     description: The Hub commit that every replica serves.
                   parameters:
-                    description: How many weights there are.
+                    description: The number of parameters.
                     type: integer
                     minimum: 1
                   weightType:
-                    description: The type that they are stored in.
+                    description: The type that the weights are stored in.
                     type: string
                   weightBytes:
-                    description: Their size in that type.
+                    description: The size of the weights as stored, in bytes.
                     type: integer
                     minimum: 1
                   layers:
-                    description: Transformer layers.
+                    description: The number of transformer layers.
                     type: integer
                     minimum: 1
                   hiddenSize:
-                    description: The width of a layer.
+                    description: The model's hidden size.
                     type: integer
                     minimum: 1
                   intermediateSize:
-                    description: The width of its feed-forward network.
+                    description: The intermediate size of the feed-forward network.
                     type: integer
                     minimum: 1
                   heads:
-                    description: Query heads.
+                    description: The number of query heads.
                     type: integer
                     minimum: 1
                   kvHeads:
-                    description: Key and value heads.
+                    description: The number of key and value heads.
                     type: integer
                     minimum: 1
                   headDim:
-                    description: The size of a head.
+                    description: The dimension of an attention head.
                     type: integer
                     minimum: 1
                   vocabSize:
-                    description: Tokens in the vocabulary.
+                    description: The number of tokens in the vocabulary.
                     type: integer
                     minimum: 1
                   contextLength:
@@ -546,15 +547,15 @@ spec:
                     minimum: 1
                   servedContextLength:
                     type: integer
-                    description: The longest that the runtime serves, which a sliding window may make
-                      less.
+                    description: The longest sequence that the runtime serves, which a sliding window
+                      may shorten.
                     minimum: 1
                   ropeScaling:
                     description: The type of RoPE scaling.
                     type: string
                   kvBytesPerToken:
                     type: integer
-                    description: What a token takes in the KV cache, at 16 bits.
+                    description: The bytes of KV cache that one token takes, at 16 bits.
                 required:
                 - format
                 - architecture
@@ -579,7 +580,7 @@ spec:
                     description: What each replica runs on, in short.
                   backend:
                     type: string
-                    description: What runs the model there.
+                    description: The backend that runs the model.
                   weightType:
                     type: string
                     description: The type that the weights are served in.
@@ -588,11 +589,11 @@ spec:
                     description: The longest prompt and answer together.
                   kvCacheTokens:
                     type: integer
-                    description: The KV cache of a replica.
+                    description: The size of a replica's KV cache, in tokens.
                   neededBytes:
                     type: integer
-                    description: The least memory that the model needs on each device, or in each pod
-                      without one.
+                    description: The least memory that the model needs on each accelerator, or in each
+                      pod on a CPU.
                   requests:
                     description: What the runtime's container requests.
                     type: object
@@ -609,16 +610,16 @@ spec:
                         type: string
                       type:
                         type: string
-                        description: Its short name, if it has one.
+                        description: The device's short name, such as v5e or l4, if it has one.
                       count:
                         description: Accelerators for each replica.
                         type: integer
                       hosts:
-                        description: The pods of each replica, over which those are spread evenly.
+                        description: Pods for each replica. Its accelerators are spread evenly over them.
                         type: integer
                       topology:
                         type: string
-                        description: A TPU slice's.
+                        description: The shape of the TPU slice.
                       fraction:
                         enum:
                         - slice
@@ -642,17 +643,17 @@ spec:
                           type: string
                         type: array
                       matchType:
-                        description: Any platform's label for the type is accepted, as a node may have
-                          to be made.
+                        description: Whether any platform's label for the type matches, so that a node
+                          can be provisioned.
                         type: boolean
                       nodeSelector:
-                        description: The hardware option's own.
+                        description: The nodeSelector of the hardware option.
                         type: object
                         additionalProperties:
                           type: string
                       millicores:
                         type: integer
-                        description: The CPU that a pod was given, without an accelerator.
+                        description: The CPU request of a pod that has no accelerator, in millicores.
                       countsDisk:
                         description: Whether the nodes let pods request ephemeral storage.
                         type: boolean
@@ -678,7 +679,8 @@ spec:
                       x-kubernetes-map-type: atomic
                     type: array
                   waiting:
-                    description: The pool has no room, and the service moves as soon as another has.
+                    description: Whether the pool is full. If so, the service moves as soon as another
+                      pool has room.
                     type: boolean
                   givenUp:
                     description: Pools on which the pods stayed unschedulable.
@@ -688,11 +690,11 @@ spec:
                           description: A digest of the pool.
                           type: string
                         nodes:
-                          description: A digest of its nodes that seemed to have room. It is tried again
+                          description: A digest of the pool's nodes that seemed to have room. It is retried
                             when they change.
                           type: string
                         time:
-                          description: When. It is also tried again after an hour.
+                          description: When the pool was given up. It is also retried an hour after this.
                           format: date-time
                           type: string
                       required:
@@ -703,10 +705,12 @@ spec:
                       x-kubernetes-map-type: atomic
                     type: array
                   basis:
-                    description: A digest of all in the spec and the model that the choice depends on.
+                    description: A digest of the spec fields and model facts that the placement depends
+                      on.
                     type: string
                   replace:
-                    description: The arriero.dev/replace annotation that it answers.
+                    description: A digest of the arriero.dev/replace annotation when this placement was
+                      made.
                     type: string
                 type: object
                 x-kubernetes-map-type: atomic

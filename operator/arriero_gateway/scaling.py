@@ -8,7 +8,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from arriero_operator.spec import Autoscaling
+from arriero_operator.api.spec import Autoscaling
 
 _SAMPLES = 5  # Load is their mean, so that one burst does not start a pod.
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-# These come before the start-up probe begins to count.
+# Time for scheduling and the image pull, which come before the start-up probe begins.
 _SCHEDULE_AND_PULL_SECONDS = 1200
 
 
 def image_variant(kind: str, backend: str) -> str:
-    """The runtime image that has the backend, which may be an accelerator's even for a CPU."""
+    """The image variant that has the backend. On a CPU that may be an accelerator's variant."""
     by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
     return "cuda" if kind == "gpu" else by_backend.get(backend, "cpu")
 
@@ -24,14 +24,15 @@ class Config:
     gpu_runtime_class: str | None = None
     # How long a pod may take to download, convert and load its model.
     startup_seconds: int = 3600
-    # How long pods may have no node before the next hardware is tried; longer if one may be made.
+    # How long pods may have no node before the next hardware is tried.
     unschedulable_seconds: int = 120
+    # The same limit, for hardware that a node autoscaler may provision.
     provision_seconds: int = 600
     allow_custom_pods: bool = True
     has_gateway: bool = True
-    # None is all of them.
+    # The namespaces to watch. None means all.
     namespaces: tuple[str, ...] | None = None
-    # Where another NetworkPolicy says who may reach models.
+    # Namespaces in which another NetworkPolicy says who may reach models.
     guarded_namespaces: tuple[str, ...] = ()
     resync_seconds: int = 120
 
@@ -41,7 +42,7 @@ class Config:
 
     @property
     def for_pods(self) -> list[object]:
-        """The settings that can keep a pod from starting."""
+        """The settings that can keep a pod from starting. Changing one retries a failed spec."""
         images = [self.runtime_image, self.cuda_image, self.tpu_image, self.xla_image]
         pulling = [self.image_pull_policy, self.image_pull_secrets]
         return [*images, *pulling, self.hub_endpoint, self.gpu_runtime_class, self.startup_seconds]
@@ -51,7 +52,7 @@ class Config:
         if variant == "cpu":
             return self.runtime_image
         given = {"cuda": self.cuda_image, "tpu": self.tpu_image, "xla": self.xla_image}[variant]
-        tagged = self.runtime_image.partition("@")[0]  # The CPU image's digest is not theirs.
+        tagged = self.runtime_image.partition("@")[0]  # The digest is only the CPU image's.
         if ":" not in tagged.rpartition("/")[2]:
             tagged += ":latest"
         return given or f"{tagged}-{variant}"

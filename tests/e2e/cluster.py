@@ -6,9 +6,9 @@ import os
 import subprocess
 import time
 
-from arriero_operator.placement.record import InspectedModel
-from arriero_operator.resolution import inspection_key
-from arriero_operator.spec import parse_spec
+from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.spec import parse_spec
+from arriero_operator.controller.inspection import inspection_key
 from devcluster.common import MODEL, ROOT, VALUES_VARIABLE, SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
 

@@ -3,7 +3,7 @@
 import contextlib
 import json
 
-from arriero_operator import pods
+from arriero_operator.objects import pods
 from devcluster.common import NODE_NAME, REGISTRY, run
 from devcluster.releases import RELEASES
 from tests.e2e.cluster import eventually

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from arriero_gateway import main as gateway_main
-from arriero_operator.main import config_from, parse_arguments
+from arriero_operator.cli.main import config_from, parse_arguments
 from devcluster.common import SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
 from tests.e2e.cluster import (

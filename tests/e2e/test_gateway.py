@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from arriero_operator import names, pods
+from arriero_operator.objects import names, pods
 from devcluster.common import run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
 from tests.e2e.cluster import SOURCE, Namespace, allowed, eventually, install_chart, manifest
@@ -57,7 +57,9 @@ def total(pod_list, series):
 
 def retries():
     gateways = [pod for pod in SYSTEM.find("pods") if GATEWAY in pod["metadata"]["name"]]
-    return total([pod for pod in gateways if not pods.is_leaving(pod)], "arriero_gateway_retries")
+    return total(
+        [pod for pod in gateways if not pods.is_terminating(pod)], "arriero_gateway_retries"
+    )
 
 
 def servers(ns):

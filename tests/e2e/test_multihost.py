@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from arriero_operator import pods
+from arriero_operator.objects import pods
 from devcluster.common import REGISTRY, TAG
 from tests.e2e.cluster import eventually, manifest
 from tests.e2e.test_gateway import ENABLED, GATEWAY, PATH, SYSTEM, kill, servers

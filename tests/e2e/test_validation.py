@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from arriero_operator.patch import merge
+from arriero_operator.objects.patch import merge
 from devcluster.common import ROOT, run
 from tests.e2e.cluster import Namespace, manifest
 from tests.operator.specs import BAD, BASE_POD, GOOD, PATCHES

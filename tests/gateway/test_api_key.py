@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from arriero_gateway.cluster import api_key
-from arriero_operator.cluster.kube import ApiError
+from arriero_operator.kube.client import ApiError
 
 SECRET = {"data": {"token": base64.b64encode(b"\xef\xbb\xbfsesame\r\n")}}
 

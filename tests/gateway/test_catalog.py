@@ -4,7 +4,7 @@ import pytest
 
 from arriero_gateway.cluster.catalog import ClusterCatalog
 from arriero_gateway.errors import GatewayError
-from arriero_operator import names
+from arriero_operator.objects import names
 
 
 def deploy(catalog, namespace, name, address, uid="u1", replicas=1):

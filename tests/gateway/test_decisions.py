@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from arriero_gateway.affinity import choose, is_warm, prefix_key
 from arriero_gateway.scaling import Policy, Reading
-from arriero_operator.spec import Autoscaling
+from arriero_operator.api.spec import Autoscaling
 
 URLS = [f"http://10.0.0.{n}:8080" for n in range(5)]
 KEYS = [prefix_key({"prompt": f"text {n}"}) for n in range(500)]

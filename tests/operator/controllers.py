@@ -7,13 +7,13 @@ import copy
 import math
 from datetime import datetime
 
-from arriero_operator import names, pods
+from arriero_operator.objects import names, pods
 
 REVISION = "deployment.kubernetes.io/revision"
 
 
 def is_active(pod):
-    return not (pods.is_leaving(pod) or pods.has_ended(pod))
+    return not (pods.is_terminating(pod) or pods.has_ended(pod))
 
 
 def size(*replica_sets):

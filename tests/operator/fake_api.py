@@ -4,8 +4,9 @@ import itertools
 import json
 from datetime import UTC, datetime
 
-from arriero_operator import pods
-from arriero_operator.cluster.state import KINDS, ClusterState
+from arriero_operator.controller.state import ClusterState
+from arriero_operator.kube.cache import KINDS
+from arriero_operator.objects import pods
 
 NAMESPACE = "team"
 RESTARTED_KEY = "kubectl.kubernetes.io/restartedAt"
@@ -27,7 +28,7 @@ class FakeApi:
     def restart_operator(self):
         self.state, self.has_news = ClusterState(), True
         for body in self.objects.values():
-            self._tell(self.state.put, body)
+            self._tell(self.state.cache.put, body)
 
     def get(self, kind, namespace, name):
         return clone(self.objects.get((kind, name)))
@@ -53,8 +54,8 @@ class FakeApi:
             live["status"] = body["status"]
         else:
             if live["metadata"].get("managedFields"):  # What an undo brought back is kubectl's.
-                marks = live["metadata"]["annotations"] | body["metadata"]["annotations"]
-                body["metadata"]["annotations"] = marks
+                annotations = live["metadata"]["annotations"] | body["metadata"]["annotations"]
+                body["metadata"]["annotations"] = annotations
             live["metadata"] |= body["metadata"] | {
                 "generation": live["metadata"]["generation"] + 1
             }
@@ -110,7 +111,7 @@ class FakeApi:
 
     def stop(self, pod):
         """One that has a node keeps its room until the kubelet has seen it end."""
-        if pods.is_leaving(pod):
+        if pods.is_terminating(pod):
             return
         self.before_stop(pod)
         if "nodeName" in pod["spec"] and not pods.has_ended(pod):
@@ -121,12 +122,12 @@ class FakeApi:
 
     def store(self, body):
         self.objects[body["kind"], body["metadata"]["name"]] = body
-        self._tell(self.state.put, body)
+        self._tell(self.state.cache.put, body)
         return body
 
     def remove(self, body):
         del self.objects[body["kind"], body["metadata"]["name"]]
-        self._tell(self.state.drop, body)
+        self._tell(self.state.cache.drop, body)
 
     def _tell(self, note, body):
         self.version += 1

@@ -8,13 +8,14 @@ from collections import Counter
 from datetime import datetime, timedelta
 from unittest import mock
 
-from arriero_operator import names, pods, reconcile
-from arriero_operator.cluster.kube import ApiError
-from arriero_operator.diagnosis import BlockedError
-from arriero_operator.placement.record import InspectedModel
-from arriero_operator.quantities import amounts, pod_requests
-from arriero_operator.resolution import inspection_key
-from arriero_operator.spec import parse_spec
+from arriero_operator.api.health import BlockedError
+from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.spec import parse_spec
+from arriero_operator.controller import reconcile
+from arriero_operator.controller.inspection import inspection_key
+from arriero_operator.kube.client import ApiError
+from arriero_operator.objects import names, pods
+from arriero_operator.objects.quantities import amounts, pod_requests
 from tests.operator.controllers import CONTROLLERS, undo
 from tests.operator.fake_api import NAMESPACE, RESTARTED_KEY, FakeApi
 from tests.operator.specs import model
@@ -78,8 +79,8 @@ class Simulation:
     def restart(self):
         """`kubectl rollout restart`."""
         for deployment in self.api.list("Deployment"):
-            marks = deployment["spec"]["template"]["metadata"]["annotations"]
-            marks[RESTARTED_KEY] = self.api.now.isoformat()
+            annotations = deployment["spec"]["template"]["metadata"]["annotations"]
+            annotations[RESTARTED_KEY] = self.api.now.isoformat()
             deployment["metadata"]["generation"] += 1
             self.api.store(deployment)
 
@@ -94,7 +95,7 @@ class Simulation:
 
     @property
     def servers(self):
-        return [p for p in self.api.list("Pod") if pods.is_server(p) and not pods.is_leaving(p)]
+        return [p for p in self.api.list("Pod") if pods.is_server(p) and not pods.is_terminating(p)]
 
     def ready(self):
         """The pods that the Service sends requests to."""
@@ -103,7 +104,7 @@ class Simulation:
         return [pod for pod in ready if selector <= pod["metadata"]["labels"].items()]
 
     @property
-    def verdict(self):
+    def health(self):
         true = (each for each in self.resource["status"]["conditions"] if each["status"] == "True")
         first = next(true)
         return first["type"], first["reason"], first["message"]
@@ -113,7 +114,7 @@ class Simulation:
             (p["metadata"]["name"], fault_of(p), p["spec"].get("nodeName"), pods.is_ready(p))
             for p in self.servers
         )
-        return f"At {self.api.now:%X}, {self.verdict} with {list(states)}"
+        return f"At {self.api.now:%X}, {self.health} with {list(states)}"
 
     def run(self, seconds, step=10):
         for _ in range(seconds // step):
@@ -133,7 +134,7 @@ class Simulation:
 
     def _run_operator(self, api):
         due = self._recheck is not None and api.now >= self._recheck
-        if not (api.state.take_hungry() or api.has_news or due):
+        if not (api.state.scheduler.services_to_retry() or api.has_news or due):
             return
         api.has_news, seconds = False, 5
         clock = mock.patch.object(reconcile, "datetime", _Clock(api.now))
@@ -141,14 +142,14 @@ class Simulation:
             seconds = reconcile.reconcile(api, api.state, self.config, KEY)
         self._recheck = None if seconds is None else api.now + timedelta(seconds=seconds)
 
-    def room_for(self, pod, holders):
-        """How many such pods each node could take, if only `holders` were on the nodes."""
+    def room_for(self, pod, bound):
+        """How many such pods each node could take, if only `bound` were on the nodes."""
         room, wanted = {}, requests_of(pod)
         for node in self.api.list("Node"):
             name, labels = node["metadata"]["name"], node["metadata"]["labels"]
             if pod["spec"].get("nodeSelector", {}).items() <= labels.items():
                 free = Counter(amounts(node["status"]["allocatable"]))
-                for other in holders:
+                for other in bound:
                     if other["spec"].get("nodeName") == name:
                         free.subtract(requests_of(other))
                 room[name] = min(free[resource] // n for resource, n in wanted.items())

@@ -8,16 +8,16 @@ import pytest
 from typer.testing import CliRunner
 
 from arriero.cli.main import app
-from arriero_operator import names
-from arriero_operator.checking import check
-from arriero_operator.cluster.children import Children
-from arriero_operator.placement.record import InspectedModel
+from arriero_operator.api.records import InspectedModel
+from arriero_operator.controller.checking import check
+from arriero_operator.kube.children import Children
+from arriero_operator.objects import names
 from arriero_operator.render.check_job import render_check_job
 from arriero_operator.render.pod import render_pod
 from tests.operator.controllers import sync_jobs
 from tests.operator.fake_api import FakeApi
 from tests.operator.test_render import OWNER
-from tests.operator.world import CONFIG, World, demand_of
+from tests.operator.world import CONFIG, World, request_of
 from tests.support.llamas import FACTS_8B
 from tests.support.nodes import cpu, discovered, gpu, l4, tpu
 
@@ -27,9 +27,9 @@ SHARED = gpu("h100", 2, discovered("NVIDIA-H100-80GB-HBM3-SHARED", 81559, replic
 
 
 def job_for(node, window=None, **spec):
-    demand, pool = demand_of(**spec), World(node).place(**spec).placement.pool
+    request, pool = request_of(**spec), World(node).place(**spec).placement.pool
     model = InspectedModel(**dataclasses.asdict(FACTS_8B), served_context_length=window)
-    return render_check_job(OWNER, render_pod("llm", demand, pool, CONFIG), model, pool)
+    return render_check_job(OWNER, render_pod("llm", request, pool, CONFIG), model, pool)
 
 
 def refusal(tmp_path, job, env=None):
@@ -136,9 +136,9 @@ def test_no_check_is_waited_for_in_silence_for_ever(state, later):
     api, job = FakeApi(), job_for(cpu())
 
     def reason(seconds):
-        children, now = Children(api, api.state, OWNER), api.now + timedelta(seconds=seconds)
-        verdict = check(children, job, api.list("Pod"), "cpu", CONFIG, now)
-        return verdict and verdict.reason
+        children, now = Children(api, api.state.cache, OWNER), api.now + timedelta(seconds=seconds)
+        health = check(children, job, api.list("Pod"), "cpu", CONFIG, now)
+        return health and health.reason
 
     assert reason(0) == "Checking"
     sync_jobs(api)

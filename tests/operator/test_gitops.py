@@ -6,8 +6,8 @@ import pytest
 import yaml
 from lupa import lua51
 
-from arriero_operator.diagnosis import Phase, Verdict
-from arriero_operator.status import Findings, build_status
+from arriero_operator.api.health import Health, Phase
+from arriero_operator.controller.status import ReconcileResult, build_status
 from tests.operator.test_status import NOW, RESOURCE
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -25,12 +25,12 @@ def health(resource):
     [
         (Phase.READY, "Healthy"),
         (Phase.PROGRESSING, "Progressing"),
-        (Phase.TROUBLED, "Progressing"),
+        (Phase.DEGRADED, "Progressing"),
         (Phase.STALLED, "Degraded"),
     ],
 )
 def test_each_phase_has_its_health_until_the_spec_changes(phase, expected):
-    status = build_status(RESOURCE, Verdict(phase, "Why", "Because."), Findings(), NOW)
+    status = build_status(RESOURCE, Health(phase, "Why", "Because."), ReconcileResult(), NOW)
     assert health(RESOURCE | {"status": status}) == {"status": expected, "message": "Why: Because."}
     assert health({"metadata": {"generation": 5}, "status": status})["status"] == "Progressing"
 

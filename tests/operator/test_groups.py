@@ -3,15 +3,16 @@
 import pytest
 
 from arriero.cli.main import serve_options
-from arriero_operator import drift, names
-from arriero_operator.cluster.children import Children
-from arriero_operator.diagnosis import diagnose, with_hindrance
-from arriero_operator.group_workload import converge_groups, known_groups
+from arriero_operator.controller.diagnosis import diagnose, with_blocker
+from arriero_operator.controller.group_workload import converge_groups, known_groups
+from arriero_operator.controller.placer import Placer
+from arriero_operator.kube import drift
+from arriero_operator.kube.children import Children
+from arriero_operator.objects import names
 from arriero_operator.render.group import render_group, render_group_policy
 from arriero_operator.render.pod import render_pod
-from arriero_operator.scheduling import Scheduling
 from tests.operator.test_render import OWNER
-from tests.operator.world import CONFIG, World, demand_of
+from tests.operator.world import CONFIG, World, request_of
 from tests.support.llamas import FACTS_8B, FACTS_70B, FACTS_405B
 from tests.support.nodes import GKE, cpu, h100, l4, tpu, tpu_slice
 
@@ -61,15 +62,15 @@ def test_groups_come_after_single_hosts_of_their_kind(facts, nodes, spec, hardwa
 
 
 @pytest.mark.parametrize(
-    ("demand", "words"),
+    ("fields", "words"),
     [
         ({"backend": "llamacpp"}, "llamacpp backend cannot span hosts"),
         ({"one_node": True}, "must be ReadWriteMany"),
         ({"tgiRouter": {"image": "tgi"}}, "tgiRouter cannot span hosts"),
     ],
 )
-def test_what_cannot_span_hosts_is_named(demand, words):
-    assert words in World(h100(), h100()).place(facts=FACTS_405B, **demand).problem
+def test_what_cannot_span_hosts_is_named(fields, words):
+    assert words in World(h100(), h100()).place(facts=FACTS_405B, **fields).problem
 
 
 def test_a_declared_host_is_asked_for_while_a_slice_of_the_same_size_is_busy():
@@ -90,7 +91,7 @@ def test_a_group_has_its_names_its_tpu_variables_and_one_slice(monkeypatch):
     spec = {"facts": FACTS_70B, "podTemplate": {"spec": {"affinity": affinity}}}
     pool = World(*v5e()).place(**spec).placement.pool
     group = render_group(
-        OWNER, "llm-0", render_pod("llm", demand_of(**spec), pool, CONFIG), pool, []
+        OWNER, "llm-0", render_pod("llm", request_of(**spec), pool, CONFIG), pool, []
     )
     pod = group["spec"]["template"]["spec"]
     [container] = pod["containers"]
@@ -124,7 +125,7 @@ class Groups(World):
 
     def __init__(self, *nodes):
         super().__init__(*nodes)
-        self.pods, self.children = {}, Children(self, self.state, OWNER)
+        self.pods, self.children = {}, Children(self, self.state.cache, OWNER)
 
     def get(self, *_):
         return None
@@ -141,21 +142,19 @@ class Groups(World):
     def converge(self, **spec):
         """Returns the groups that there are then."""
         spec["facts"] = FACTS_70B
-        demand, placement = demand_of(**spec), self.place(**spec).placement
-        scheduling = Scheduling(self.state, CONFIG, KEY, demand, None, self.now)
-        template = render_pod("llm", demand, placement.pool, CONFIG)
+        request, placement = request_of(**spec), self.place(**spec).placement
+        placer = Placer(self.state, CONFIG, KEY, request, None, self.now)
+        template = render_pod("llm", request, placement.pool, CONFIG)
         for _ in range(2):  # Its own writes wake it again.
-            self.outcome = converge_groups(
-                self.children, scheduling, OWNER, placement.pool, template
-            )
+            self.result = converge_groups(self.children, placer, OWNER, placement.pool, template)
         return [group.name for group in known_groups(self.children, self.state, KEY)]
 
     def reason_after(self, seconds, **spec):
         self.converge(**spec)
         self.wait(seconds)
         self.converge(**spec)
-        verdict = diagnose(self.outcome.deployment, self.state.pods_of(KEY), hosts=4)
-        return with_hindrance(verdict, self.outcome.hindrance).reason
+        health = diagnose(self.result.deployment, self.state.cache.pods_of(KEY), hosts=4)
+        return with_blocker(health, self.result.blocker).reason
 
     def run(self, group, nodes):
         self.pods[group] = [self.start_pod(node) for node in nodes]
@@ -185,7 +184,7 @@ def test_a_rollout_surges_into_a_free_slice_and_keeps_the_old_group_until_then()
 def test_with_no_free_slice_groups_are_replaced_one_at_a_time_and_scale_whole():
     world, spec = Groups(*(a := v5e("a")), *(b := v5e("b"))), {"replicas": 3}
     assert world.converge(**spec) == ["llm-0", "llm-1"]
-    assert "no room for more" in world.outcome.hindrance.message
+    assert "no room for more" in world.result.blocker.message
     world.run("llm-0", a), world.run("llm-1", b)
     spec |= EDITED
     assert world.converge(**spec) == world.converge(**spec) == ["llm-0"]
@@ -205,9 +204,9 @@ def test_a_partly_scheduled_group_gives_its_devices_back_and_lets_others_have_a_
     assert world.converge(replicas=2) == ["llm-0"]
     world.finish("llm-1")
     assert world.converge(replicas=2) == ["llm-0"]
-    assert "given its devices back" in world.outcome.hindrance.message
+    assert "given its devices back" in world.result.blocker.message
     assert world.hardware("other", facts=FACTS_70B) == "16 x v5e on 4 hosts"
-    world.state.release(("team", "other"))
+    world.state.scheduler.release(("team", "other"))
     world.wait(LIMIT)
     assert world.converge(replicas=2) == ["llm-0", "llm-1"]
 
@@ -267,7 +266,7 @@ def test_only_a_group_that_has_never_served_misses_the_progress_deadline():
 def test_refused_pods_stay_the_reason_past_the_deadline():
     world = Groups(*v5e())
     assert world.reason_after(CONFIG.progress_deadline_seconds, **DECLARED) == "PodsRefused"
-    assert world.outcome.deployment["status"]["conditions"]
+    assert world.result.deployment["status"]["conditions"]
 
 
 def test_a_declared_group_gives_an_autoscaler_its_time_and_then_takes_the_old_slice():
@@ -285,6 +284,6 @@ def test_a_declared_group_gives_an_autoscaler_its_time_and_then_takes_the_old_sl
 def test_a_group_whose_pods_are_refused_makes_way_for_other_hardware():
     world = Groups(*v5e(), h100())
     world.converge()
-    assert "kubectl describe statefulset llm-0" in world.outcome.hindrance.message
+    assert "kubectl describe statefulset llm-0" in world.result.blocker.message
     world.wait(LIMIT)
     assert world.hardware(facts=FACTS_70B) == "2 x h100"

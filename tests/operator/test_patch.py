@@ -4,7 +4,7 @@ import copy
 
 import pytest
 
-from arriero_operator.patch import merge
+from arriero_operator.objects.patch import merge
 from tests.operator.specs import BASE_POD, PATCHES
 
 

@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from arriero.cli.main import serve_options
-from arriero_operator import drift, names
+from arriero_operator.api.records import InspectedModel
 from arriero_operator.config import Config
-from arriero_operator.placement.record import InspectedModel
-from arriero_operator.render.children import render_companions, render_deployment
+from arriero_operator.kube import drift
+from arriero_operator.objects import names
+from arriero_operator.render.children import render_deployment, render_services_and_pdb
 from arriero_operator.render.inspect_job import render_inspect_job
 from arriero_operator.render.pod import render_pod
-from arriero_operator.render.rollout import SURGE
+from arriero_operator.rollout.strategy import SURGE
 from tests.operator.specs import GOOD, model
-from tests.operator.world import CONFIG, World, demand_of
+from tests.operator.world import CONFIG, World, request_of
 from tests.support.llamas import FACTS_8B
 from tests.support.nodes import GKE, cpu, h100, t4, tpu
 
@@ -25,10 +26,10 @@ ROOMY = {"resources": {"requests": {"cpu": "0.5"}, "limits": {"cpu": 2}}}
 
 
 def rendered(raw, node=None, owner=OWNER, config=CONFIG, **more):
-    demand, placement = demand_of(**raw, **more), World(node or cpu()).place(**raw).placement
-    template = render_pod("llm", demand, placement.pool, config)
+    request, placement = request_of(**raw, **more), World(node or cpu()).place(**raw).placement
+    template = render_pod("llm", request, placement.pool, config)
     records = InspectedModel(**dataclasses.asdict(FACTS_8B)), placement
-    return render_deployment(owner, demand.spec, template, SURGE, records, config)
+    return render_deployment(owner, request.spec, template, SURGE, records, config)
 
 
 def pod_of(deployment):
@@ -138,7 +139,7 @@ def test_two_gpus_get_shared_memory_of_the_size_that_was_requested_for_it():
 )
 def test_the_image_has_the_backend(facts, spec, node, backend, image):
     placement = World(node).place(facts=facts, **spec).placement
-    pod = render_pod("llm", demand_of(facts, **spec), placement.pool, CONFIG)["spec"]
+    pod = render_pod("llm", request_of(facts, **spec), placement.pool, CONFIG)["spec"]
     assert (placement.backend, pod["containers"][0]["image"]) == (backend, image)
 
 
@@ -177,7 +178,7 @@ def test_behind_tgis_router_the_runtime_is_a_sidecar_and_both_need_the_key():
     assert wanted <= set(router["args"])
     assert (runtime["env"][-1]["name"], router["env"][-1]["name"]) == ("ARRIERO_API_KEY", "API_KEY")
     [service] = (
-        child for child, exists in render_companions(OWNER, demand_of(**spec).spec) if exists
+        child for child, exists in render_services_and_pdb(OWNER, request_of(**spec).spec) if exists
     )
     assert [port["name"] for port in service["spec"]["ports"]] == ["http"]
 
@@ -186,7 +187,7 @@ def test_the_inspect_job_gets_the_way_to_the_model_and_nothing_that_is_for_servi
     proxy = {"name": "HTTPS_PROXY", "value": "http://proxy"}
     runtime = {"name": "runtime", "env": [proxy], "resources": {"limits": {"rdma/ib": 1}}}
     template = {"spec": {"containers": [runtime, {"name": "logger"}], "serviceAccountName": "me"}}
-    spec = demand_of(**model(tokenSecretRef={"name": "hf"}), podTemplate=template).spec
+    spec = request_of(**model(tokenSecretRef={"name": "hf"}), podTemplate=template).spec
     job = render_inspect_job(OWNER, spec, CONFIG, None, on_accelerators=False)["spec"]["template"]
     [container] = job["spec"]["containers"]
     assert (job["spec"]["serviceAccountName"], job["spec"]["tolerations"]) == ("me", [])
@@ -210,8 +211,8 @@ def test_scaling_leaves_the_pod_template_alone():
 
 def test_children_are_owned_and_do_not_inherit_labels():
     owner = {**OWNER, "labels": {"app.kubernetes.io/instance": "a"}}
-    companions = [c for c, _ in render_companions(owner, demand_of().spec)]
-    for child in [rendered(model(), owner=owner), *companions]:
+    supporting = [c for c, _ in render_services_and_pdb(owner, request_of().spec)]
+    for child in [rendered(model(), owner=owner), *supporting]:
         assert drift.is_owned(child, owner)
         assert not drift.is_owned(child, owner | {"uid": "u2"})
         assert "app.kubernetes.io/instance" not in child["metadata"]["labels"]
@@ -267,7 +268,7 @@ class TestDrift:
 
 def test_under_autoscaling_the_count_is_left_to_the_gateway():
     raw = GOOD["autoscaling"] | {"replicas": 7}
-    deployment, spec = rendered(raw), demand_of(**raw).spec
+    deployment, spec = rendered(raw), request_of(**raw).spec
     assert "replicas" not in deployment["spec"]
     assert '"maxReplicas":3' in deployment["metadata"]["annotations"][names.AUTOSCALING_KEY]
     assert pod_of(rendered(GOOD["autoscaling"])) == pod_of(rendered(model()))

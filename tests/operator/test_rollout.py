@@ -1,10 +1,10 @@
 import pytest
 
-from arriero_operator import names
-from arriero_operator.placement.record import Pool
-from arriero_operator.pods import pool_id
-from arriero_operator.render.rollout import ALL_AT_ONCE, REPLACE, SURGE, Headroom, choose_strategy
-from tests.operator.world import demand_of
+from arriero_operator.api.records import Pool
+from arriero_operator.objects import names
+from arriero_operator.objects.pods import pool_id
+from arriero_operator.rollout.strategy import ALL_AT_ONCE, REPLACE, SURGE, Headroom, choose_strategy
+from tests.operator.world import request_of
 
 CPU, GPU = Pool(kind="cpu"), Pool(kind="gpu", count=1)
 READY = {"type": "Ready", "status": "True"}
@@ -13,17 +13,20 @@ QUOTA = "exceeded quota: q, requested: cpu={},pods=1, used: cpu=1,pods=1, limite
 
 
 def pod(digest, *conditions, pool=GPU, **metadata):
-    marks = {names.DIGEST_KEY: digest, names.POOL_KEY: pool.id}
-    return {"metadata": {"annotations": marks, **metadata}, "status": {"conditions": conditions}}
+    annotations = {names.DIGEST_KEY: digest, names.POOL_KEY: pool.id}
+    return {
+        "metadata": {"annotations": annotations, **metadata},
+        "status": {"conditions": conditions},
+    }
 
 
-def chosen(pods, live="old", before=REPLACE, room=False, pool=GPU, status=(), fit=9, **demand):
+def chosen(pods, live="old", before=REPLACE, room=False, pool=GPU, status=(), fit=9, **fields):
     spec = {"template": pod(live), "strategy": {"rollingUpdate": before}}
     deployment = live and {"spec": spec, "status": dict(status)}
     helps = any(pool_id(each) != CPU.id or pool == CPU for each in pods)
     headroom = Headroom(room, helps, fit)
     return choose_strategy(
-        demand_of(**demand), pool, pod("new"), deployment, pods, lambda: headroom
+        request_of(**fields), pool, pod("new"), deployment, pods, lambda: headroom
     )
 
 

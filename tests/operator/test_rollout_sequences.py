@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from arriero_operator import names, pods
+from arriero_operator.objects import names, pods
 from tests.operator.simulation import CHECKABLE, FAULTS, Simulation, fault_of
 from tests.operator.world import CONFIG
 from tests.support.nodes import cpu, l4
@@ -146,12 +146,12 @@ class Rollouts(RuleBasedStateMachine):
             new = [p for p in sim.servers if pods.is_ready(p) and version_of(p) == self.version + 1]
             replicas = {pods.group_of(pod) or pod["metadata"]["name"] for pod in new}
             assert len(ready) >= len(replicas) == min(wanted, self.room[zone])
-            assert (sim.verdict[0] == "Ready") == (len(replicas) == wanted)
+            assert (sim.health[0] == "Ready") == (len(replicas) == wanted)
         elif wanted:
             assert ready
             last = max(ready, key=lambda pod: int(pod["metadata"]["uid"]))
             assert len(ready) >= min(wanted, self.room[last["spec"]["nodeSelector"]["zone"]])
-            assert sim.verdict[0] == "Stalled"
+            assert sim.health[0] == "Stalled"
         before = [pod["metadata"]["uid"] for pod in sim.servers if pods.is_ready(pod)]
         assert not any(fault_of(pod) for pod in ready)
         sim.api.restart_operator()
@@ -185,7 +185,7 @@ def test_after_a_bad_edit_neither_another_nor_an_undo_nor_a_good_one_costs_the_p
     assert machine.sim.ready() == healthy
     machine.edit(None, move=0, pause=60)
     machine.undo(pause=40)
-    assert machine.sim.verdict[0] == "Ready"
+    assert machine.sim.health[0] == "Ready"
 
 
 @pytest.mark.parametrize("fault", [None, *FAULTS])

@@ -2,11 +2,11 @@
 
 import pytest
 
+from arriero_operator.api.spec import InvalidSpecError
+from arriero_operator.objects.quantities import GIB, MIB, amounts
 from arriero_operator.placement.nodes import read_node
-from arriero_operator.quantities import GIB, MIB, amounts
-from arriero_operator.spec import InvalidSpecError
 from tests.operator.specs import model
-from tests.operator.world import ALL_THREE, World, demand_of
+from tests.operator.world import ALL_THREE, World, request_of
 from tests.support.llamas import FACTS_8B, FACTS_70B, FACTS_Q4
 from tests.support.nodes import GKE, cpu, discovered, gpu, h100, l4, node, t4, tpu
 
@@ -171,7 +171,7 @@ def test_a_pool_that_is_scaled_to_zero_is_tried_only_with_a_type_and_a_count():
 def test_a_declared_gpu_matches_whichever_platform_makes_the_node(made):
     option = {"kind": "gpu", "type": made["metadata"]["labels"]["pool"], "count": 1}
     pool = World().place(facts=FACTS_Q4, hardware=[option]).placement.pool
-    selects = demand_of().constraints(pool).selects
+    selects = request_of().constraints(pool).selects
     assert selects(read_node(made))
     assert not selects(read_node(gpu("other", 1, A100)))
 
@@ -243,7 +243,7 @@ def test_a_small_node_is_not_filled_by_one_replica():
 )
 def test_what_only_the_models_facts_can_refuse(spec, words):
     with pytest.raises(InvalidSpecError, match=words):
-        demand_of(**spec)
+        request_of(**spec)
 
 
 @pytest.mark.parametrize(

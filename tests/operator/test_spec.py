@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from arriero_operator import crd, names
-from arriero_operator.spec import InvalidSpecError, parse_spec
+from arriero_operator.api import crd
+from arriero_operator.api.spec import InvalidSpecError, parse_spec
+from arriero_operator.objects import names
 from tests.operator.specs import BAD, GOOD, model
 
 ROOT = Path(__file__).parents[2]

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arriero_operator.cluster.mirror import Mirror
-from arriero_operator.liveness import Liveness
-from arriero_operator.quantities import pod_requests
+from arriero_operator.controller.liveness import Liveness
+from arriero_operator.kube.store import Store
+from arriero_operator.objects.quantities import pod_requests
 from tests.operator.world import World
 from tests.support.nodes import l4
 
@@ -18,27 +18,27 @@ def body(version, name="a"):
 
 
 @pytest.fixture
-def mirror():
-    return Mirror(lambda item: item["metadata"]["resourceVersion"], lambda key, *_: {key})
+def store():
+    return Store(lambda item: item["metadata"]["resourceVersion"], lambda key, *_: {key})
 
 
-def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted(mirror):
-    assert mirror.put(body(10)) == {KEY}
-    assert mirror.put(body(9)) == mirror.put(body(10)) == mirror.drop(KEY, 8) == set()
-    assert mirror.drop(KEY, 11) == {KEY}
-    mirror.put(body(10))
-    assert mirror.values == {}
-    mirror.keep_only(set(), None, 12)
-    mirror.put(body(10))
-    assert mirror.values == {}
+def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted(store):
+    assert store.put(body(10)) == {KEY}
+    assert store.put(body(9)) == store.put(body(10)) == store.drop(KEY, 8) == set()
+    assert store.drop(KEY, 11) == {KEY}
+    store.put(body(10))
+    assert store.values == {}
+    store.keep_only(set(), None, 12)
+    store.put(body(10))
+    assert store.values == {}
 
 
-def test_a_list_removes_what_it_lacks_unless_that_is_newer(mirror):
-    mirror.put(body(5))
-    mirror.put(body(20, "newer"))
-    assert mirror.keep_only(set(), "other", 10) == set()
-    assert mirror.keep_only(set(), None, 10) == {KEY}
-    assert list(mirror.values) == [("team", "newer")]
+def test_a_list_removes_what_it_lacks_unless_that_is_newer(store):
+    store.put(body(5))
+    store.put(body(20, "newer"))
+    assert store.keep_only(set(), "other", 10) == set()
+    assert store.keep_only(set(), None, 10) == {KEY}
+    assert list(store.values) == [("team", "newer")]
 
 
 def test_a_watch_that_stays_behind_the_list_fails_liveness_and_one_that_catches_up_does_not():
@@ -46,12 +46,12 @@ def test_a_watch_that_stays_behind_the_list_fails_liveness_and_one_that_catches_
     liveness = Liveness(60, lambda: now[0])
     liveness.missed(("Pod", None), 7)
     liveness.missed(("Node", None), 8)
-    liveness.heard(("Pod", None), 9)
-    liveness.heard(("Node", None), 7)
+    liveness.saw_event(("Pod", None), 9)
+    liveness.saw_event(("Node", None), 7)
     assert liveness.problem() is None
     now[0] = 61
     assert "Node" in liveness.problem()
-    liveness.heard(("Node", None), 8)
+    liveness.saw_event(("Node", None), 8)
     assert liveness.problem() is None
     now[0] = 301
     assert "could not be listed" in liveness.problem()
@@ -82,8 +82,12 @@ def test_no_room_is_lost_whatever_happens(steps):
         world.delete(pod)
     for name in "abc":
         world.place(name, replicas=0)
-    rooms = world.state.ledger.rooms(("team", "other"), without_its_pods=False)
-    assert [room.free for room in rooms] == [room.node.allocatable for room in rooms]
+    node_capacities = world.state.scheduler.reservations.node_capacities(
+        ("team", "other"), without_its_pods=False
+    )
+    assert [room.free for room in node_capacities] == [
+        room.node.allocatable for room in node_capacities
+    ]
 
 
 def test_a_node_that_lost_its_devices_under_a_pod_still_takes_promises():
@@ -95,4 +99,4 @@ def test_a_node_that_lost_its_devices_under_a_pod_still_takes_promises():
     world.put(node)
     world.place(hardware=[{"kind": "cpu"}])
     world.occupy(node, cpu="1")
-    assert world.state.ledger.promised(("team", "llm")) == 1
+    assert world.state.scheduler.reservations.reserved(("team", "llm")) == 1

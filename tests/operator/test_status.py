@@ -2,11 +2,12 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from arriero_operator import names
+from arriero_operator.api.health import Health, Phase
 from arriero_operator.config import image_variant
-from arriero_operator.diagnosis import Phase, Verdict, can_answer, diagnose
-from arriero_operator.status import Findings, build_events, build_status
-from tests.operator.world import demand_of
+from arriero_operator.controller.diagnosis import can_answer, diagnose
+from arriero_operator.controller.status import ReconcileResult, build_events, build_status
+from arriero_operator.objects import names
+from tests.operator.world import request_of
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)
@@ -25,7 +26,7 @@ def deployment(wanted=1, **status):
     }
 
 
-FOUND = Findings(deployment=deployment(**SERVING), service={"kind": "Service"})
+RESULT = ReconcileResult(deployment=deployment(**SERVING), service={"kind": "Service"})
 
 
 def pod(digest="new", **status):
@@ -60,15 +61,15 @@ def exited(restarts=2, digest="new", ready=False, **ended):
     ],
 )
 def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reason):
-    verdict = diagnose(live, [pod(conditions=[{"type": "Ready", "status": "True"}])])
-    assert (verdict.phase, verdict.reason) == (phase, reason)
+    health = diagnose(live, [pod(conditions=[{"type": "Ready", "status": "True"}])])
+    assert (health.phase, health.reason) == (phase, reason)
 
 
 @pytest.mark.parametrize(
     ("troubled", "phase", "reason", "words"),
     [
-        (pod(conditions=[UNSCHEDULABLE]), Phase.TROUBLED, "Unschedulable", "Insufficient cpu"),
-        (pod(reason="Evicted", message="low on disk"), Phase.TROUBLED, "Evicted", "low on disk"),
+        (pod(conditions=[UNSCHEDULABLE]), Phase.DEGRADED, "Unschedulable", "Insufficient cpu"),
+        (pod(reason="Evicted", message="low on disk"), Phase.DEGRADED, "Evicted", "low on disk"),
         (waiting("ErrImagePull", "denied"), Phase.STALLED, "ImagePullFailed", "img:1"),
         (waiting("ImagePullBackOff"), Phase.STALLED, "ImagePullFailed", "pull secret"),
         (
@@ -80,13 +81,13 @@ def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reaso
         (exited(reason="OOMKilled", exitCode=137), Phase.STALLED, "OutOfMemory", "limits.memory"),
         (exited(message="log\nNo such model.\n"), Phase.STALLED, "RuntimeFailed", "No such model."),
         (exited(exitCode=132), Phase.STALLED, "RuntimeFailed", "code 132"),
-        (exited(restarts=1, message="Once."), Phase.TROUBLED, "RuntimeFailed", "Once."),
+        (exited(restarts=1, message="Once."), Phase.DEGRADED, "RuntimeFailed", "Once."),
     ],
 )
 def test_the_cause_comes_from_the_pods(troubled, phase, reason, words):
-    verdict = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), troubled])
-    assert (verdict.phase, verdict.reason) == (phase, reason)
-    assert words in verdict.message
+    health = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), troubled])
+    assert (health.phase, health.reason) == (phase, reason)
+    assert words in health.message
 
 
 @pytest.mark.parametrize(
@@ -108,9 +109,9 @@ def test_a_missing_image_is_named_with_the_command_that_builds_it(kind, backend,
 
 def test_we_do_not_offer_to_build_the_image_of_another_container():
     failing = with_container(name="router", state={"waiting": {"reason": "ErrImagePull"}})
-    verdict = diagnose(deployment(), [failing], variant="cuda")
-    assert verdict.reason == "ImagePullFailed"
-    assert "make images" not in verdict.message
+    health = diagnose(deployment(), [failing], variant="cuda")
+    assert health.reason == "ImagePullFailed"
+    assert "make images" not in health.message
 
 
 @pytest.mark.parametrize("innocent", [exited(digest="old"), exited(ready=True)])
@@ -130,8 +131,8 @@ def test_a_usage_error_is_taken_out_of_its_box():
 
 
 def test_a_cause_that_outlasts_the_deadline_stalls_and_keeps_its_reason():
-    verdict = diagnose(deployment(conditions=[EXPIRED]), [pod(conditions=[UNSCHEDULABLE])])
-    assert (verdict.phase, verdict.reason) == (Phase.STALLED, "Unschedulable")
+    health = diagnose(deployment(conditions=[EXPIRED]), [pod(conditions=[UNSCHEDULABLE])])
+    assert (health.phase, health.reason) == (Phase.STALLED, "Unschedulable")
 
 
 @pytest.mark.parametrize(
@@ -139,30 +140,32 @@ def test_a_cause_that_outlasts_the_deadline_stalls_and_keeps_its_reason():
     [
         (Phase.READY, "Ready"),
         (Phase.PROGRESSING, "Reconciling"),
-        (Phase.TROUBLED, "Reconciling"),
+        (Phase.DEGRADED, "Reconciling"),
         (Phase.STALLED, "Stalled"),
     ],
 )
 def test_exactly_one_condition_is_true(phase, true):
-    status = build_status(RESOURCE, Verdict(phase, "Why", "x" * 5000), Findings(), NOW)
+    status = build_status(RESOURCE, Health(phase, "Why", "x" * 5000), ReconcileResult(), NOW)
     assert [item["type"] for item in status["conditions"] if item["status"] == "True"] == [true]
     assert status["observedGeneration"] == 4
     assert max(len(item["message"]) for item in status["conditions"]) == 1024
 
 
 def test_time_passing_changes_neither_the_status_nor_the_events():
-    verdict = Verdict(Phase.READY, "Serving", "")
-    first = build_status(RESOURCE, verdict, FOUND, NOW)
+    health = Health(Phase.READY, "Serving", "")
+    first = build_status(RESOURCE, health, RESULT, NOW)
     settled = {**RESOURCE, "status": first}
     assert first["url"] == "http://llm.team.svc:8080"
-    assert build_status(settled, verdict, FOUND, LATER) == first
-    assert build_events(settled, verdict, FOUND, LATER) == []
+    assert build_status(settled, health, RESULT, LATER) == first
+    assert build_events(settled, health, RESULT, LATER) == []
 
 
 def test_only_conditions_that_flip_get_a_new_time():
-    before = build_status(RESOURCE, Verdict(Phase.PROGRESSING, "Progressing", ""), Findings(), NOW)
-    resource, stalled = {**RESOURCE, "status": before}, Verdict(Phase.STALLED, "OutOfMemory", "")
-    after = build_status(resource, stalled, Findings(), LATER)
+    before = build_status(
+        RESOURCE, Health(Phase.PROGRESSING, "Progressing", ""), ReconcileResult(), NOW
+    )
+    resource, stalled = {**RESOURCE, "status": before}, Health(Phase.STALLED, "OutOfMemory", "")
+    after = build_status(resource, stalled, ReconcileResult(), LATER)
     hours = {item["type"]: item["lastTransitionTime"][11:13] for item in after["conditions"]}
     assert hours == {
         "Ready": "00",
@@ -171,7 +174,7 @@ def test_only_conditions_that_flip_get_a_new_time():
         "ModelResolved": "00",
         "Placed": "00",
     }
-    assert build_events(resource, stalled, Findings(), LATER)[0]["type"] == "Warning"
+    assert build_events(resource, stalled, ReconcileResult(), LATER)[0]["type"] == "Warning"
 
 
 def test_an_autoscaled_model_stays_ready_while_it_wakes_unless_something_is_wrong():
@@ -189,7 +192,7 @@ def test_an_autoscaled_model_stays_ready_while_it_wakes_unless_something_is_wron
 
 def test_with_no_ready_pod_only_a_model_that_may_sleep_can_answer_and_not_for_ever():
     sleeps, never = (
-        demand_of(autoscaling={"minReplicas": least, "maxReplicas": 2}).spec for least in (0, 1)
+        request_of(autoscaling={"minReplicas": least, "maxReplicas": 2}).spec for least in (0, 1)
     )
     waking, ready = pod(), pod(conditions=[{"type": "Ready", "status": "True"}])
     waking["metadata"]["creationTimestamp"] = NOW.isoformat()

@@ -1,6 +1,6 @@
 import asyncio
 
-from arriero_operator.workqueue import Result, WorkQueue
+from arriero_operator.controller.workqueue import Result, WorkQueue
 
 A, B = ("ns", "a"), ("ns", "b")
 

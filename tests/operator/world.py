@@ -3,13 +3,13 @@
 import itertools
 from datetime import UTC, datetime, timedelta
 
-from arriero_operator import names
-from arriero_operator.cluster.state import ClusterState
+from arriero_operator.api.records import Placement
+from arriero_operator.api.spec import parse_spec
 from arriero_operator.config import Config
-from arriero_operator.placement.record import Placement
-from arriero_operator.placement.sizing import Demand
-from arriero_operator.scheduling import Scheduling
-from arriero_operator.spec import parse_spec
+from arriero_operator.controller.placer import Placer
+from arriero_operator.controller.state import ClusterState
+from arriero_operator.objects import names
+from arriero_operator.placement.sizing import PlacementRequest
 from tests.operator.specs import model
 from tests.support.llamas import FACTS_8B
 
@@ -17,8 +17,8 @@ CONFIG = Config(runtime_image="runtime:1")
 ALL_THREE = [{"kind": "tpu"}, {"kind": "gpu"}, {"kind": "cpu"}]
 
 
-def demand_of(facts=FACTS_8B, replace="", one_node=False, **spec):
-    return Demand(parse_spec(model() | spec), facts, replace, one_node)
+def request_of(facts=FACTS_8B, replace="", one_node=False, **spec):
+    return PlacementRequest(parse_spec(model() | spec), facts, replace, one_node)
 
 
 class World:
@@ -32,32 +32,32 @@ class World:
 
     def put(self, body):
         body["metadata"]["resourceVersion"] = str(next(self._versions))
-        self.state.put(body["kind"], body)
+        self.state.cache.put(body["kind"], body)
         return body
 
     def delete(self, body):
         body["metadata"]["resourceVersion"] = str(next(self._versions))
-        self.state.drop(body["kind"], body)
+        self.state.cache.drop(body["kind"], body)
 
     def wait(self, seconds):
         self.now += timedelta(seconds=seconds)
 
-    def place(self, name="llm", deployment=None, **demand):
+    def place(self, name="llm", deployment=None, **fields):
         key = ("team", name)
-        scheduling = Scheduling(self.state, CONFIG, key, demand_of(**demand), deployment, self.now)
-        decision = scheduling.place(self.placements.get(name))
+        placer = Placer(self.state, CONFIG, key, request_of(**fields), deployment, self.now)
+        decision = placer.place(self.placements.get(name))
         # Through JSON, as it is stored.
         self.placements[name] = Placement.model_validate(decision.placement.to_json())
         return decision
 
-    def headroom(self, name="llm", deployment=None, **demand):
-        scheduling = Scheduling(
-            self.state, CONFIG, ("team", name), demand_of(**demand), deployment, self.now
+    def headroom(self, name="llm", deployment=None, **fields):
+        placer = Placer(
+            self.state, CONFIG, ("team", name), request_of(**fields), deployment, self.now
         )
-        return scheduling.headroom(self.placements[name].pool)
+        return placer.headroom(self.placements[name].pool)
 
-    def hardware(self, name="llm", **demand):
-        decision = self.place(name, **demand)
+    def hardware(self, name="llm", **fields):
+        decision = self.place(name, **fields)
         return None if decision.problem else decision.placement.hardware
 
     def occupy(self, node, **requests):
@@ -68,8 +68,8 @@ class World:
     def start_pod(self, node, name="llm"):
         """One of the service's own. With no node, it is unschedulable from now."""
         placement = self.placements[name]
-        marks = {names.OWNER_KEY: name, names.POOL_KEY: placement.pool.id}
-        metadata = {"annotations": marks, "labels": names.pod_labels(name)}
+        annotations = {names.OWNER_KEY: name, names.POOL_KEY: placement.pool.id}
+        metadata = {"annotations": annotations, "labels": names.pod_labels(name)}
         return self._pod(node, placement.requests, metadata)
 
     def _pod(self, node, requests, metadata):

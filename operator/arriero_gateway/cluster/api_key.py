@@ -8,8 +8,8 @@ import logging
 import time
 
 from arriero_gateway.errors import GatewayError
-from arriero_operator.cluster.kube import ApiError, Kube
-from arriero_operator.names import Json
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.objects.names import Json
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from arriero_gateway.catalog import Model
 from arriero_gateway.cluster.model import ClusterModel, Workload
 from arriero_gateway.cluster.watch import Watch
 from arriero_gateway.errors import GatewayError
-from arriero_operator import names
-from arriero_operator.cluster.kube import Kube
-from arriero_operator.cluster.login import connect
-from arriero_operator.names import Json, Key
+from arriero_operator.kube.client import Kube
+from arriero_operator.kube.login import connect
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json, Key
 
 
 class ClusterCatalog:

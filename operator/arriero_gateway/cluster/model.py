@@ -18,10 +18,11 @@ from arriero_gateway.meter import Meter
 from arriero_gateway.replicas import Replicas
 from arriero_gateway.scaling import Policy
 from arriero_gateway.settings import NAME
-from arriero_operator import drift, names
-from arriero_operator.cluster.kube import ApiError, Kube
-from arriero_operator.names import Json
-from arriero_operator.spec import Autoscaling
+from arriero_operator.api.spec import Autoscaling
+from arriero_operator.kube import drift
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
 
 logger = logging.getLogger(__name__)
 

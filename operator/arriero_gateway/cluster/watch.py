@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from kubernetes.client.api_client import ApiClient
 
-from arriero_operator import names
-from arriero_operator.cluster.kube import ApiError, Kube
-from arriero_operator.cluster.mirror import key_of
-from arriero_operator.names import Json, Key
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.kube.store import key_of
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json, Key
 
 logger = logging.getLogger(__name__)
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-from arriero_operator.names import Json
-from arriero_operator.placement import accelerators as known
+from arriero_operator.api import accelerators
+from arriero_operator.api.records import Pool
+from arriero_operator.objects.names import Json
 from arriero_operator.placement.nodes import Labels, Node
-from arriero_operator.placement.record import Pool
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 TOLERATIONS: dict[str, list[Json]] = {
-    "tpu": [{"key": known.TPU_RESOURCE, "operator": "Exists"}],
+    "tpu": [{"key": accelerators.TPU_RESOURCE, "operator": "Exists"}],
     "gpu": [
-        {"key": known.GPU_RESOURCE, "operator": "Exists"},
+        {"key": accelerators.GPU_RESOURCE, "operator": "Exists"},
         {"key": "sku", "operator": "Equal", "value": "gpu"},  # AKS's convention.
     ],
     "cpu": [],
@@ -30,7 +30,7 @@ class Constraints:
             not self.terms or any(_term_holds(term, node) for term in self.terms)
         )
 
-    def foreign_taint(self, node: Node) -> str | None:
+    def untolerated_taint(self, node: Node) -> str | None:
         for taint in node.taints:
             if not any(_tolerates(toleration, taint) for toleration in self.tolerations):
                 return str(taint["key"])
@@ -58,19 +58,19 @@ def constraints_of(pool: Pool, template: Json) -> Constraints:
 
 def _type_terms(name: str | None) -> list[list[Json]]:
     """One term for each platform, as we cannot tell which will make the node."""
-    gpu, card = known.GPUS[name or ""], known.card_name(name or "")
+    gpu, card = accelerators.GPUS[name or ""], accelerators.card_name(name or "")
     terms = []
     if gpu.gke:
-        whole = [known.GKE_PARTITION, known.GKE_SHARING]
+        whole = [accelerators.GKE_PARTITION, accelerators.GKE_SHARING]
         absent = [{"key": key, "operator": "DoesNotExist"} for key in whole]
-        terms.append([_is_in(known.GKE_GPU, *gpu.gke), *absent])
-    for prefix in known.AWS_GPU_PREFIXES:
+        terms.append([_is_in(accelerators.GKE_GPU, *gpu.gke), *absent])
+    for prefix in accelerators.AWS_GPU_PREFIXES:
         least = {"key": f"{prefix}memory", "operator": "Gt", "values": [str(gpu.mebibytes - 1)]}
         terms.append([_is_in(f"{prefix}name", card), least])
     if card == name:  # Azure's label does not tell the sizes of a card apart.
-        terms.append([_is_in(known.AZURE_GPU, card.upper())])
+        terms.append([_is_in(accelerators.AZURE_GPU, card.upper())])
     if gpu.products:
-        terms.append([_is_in(known.PRODUCT, *gpu.products)])
+        terms.append([_is_in(accelerators.PRODUCT, *gpu.products)])
     return terms
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from arriero_operator.names import Json
-from arriero_operator.placement import accelerators as known
-from arriero_operator.quantities import MIB, Amounts, amounts
+from arriero_operator.api import accelerators
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.quantities import MIB, Amounts, amounts
 
 Labels = dict[str, str]
 
@@ -61,13 +61,13 @@ def read_node(body: Json) -> Node:
     allocatable = amounts(status.get("allocatable", {}))
     expected = allocatable
     if not any(_devices(labels, allocatable)):
-        expected = allocatable | _announced(labels)
+        expected = allocatable | _expected_devices(labels)
     taints = [
         {key: taint.get(key, "") for key in ("key", "value", "effect")}
         for taint in spec.get("taints") or ()
         if taint["effect"] != "PreferNoSchedule"
     ]
-    lasting = [taint for taint in taints if not _is_passing(taint["key"])]
+    lasting = [taint for taint in taints if not _is_transient(taint["key"])]
     conditions = {item["type"]: item["status"] for item in status.get("conditions", ())}
     ready = conditions.get("Ready", "True") == "True"
     return Node(
@@ -82,42 +82,52 @@ def read_node(body: Json) -> Node:
     )
 
 
-def _is_passing(taint: str) -> bool:
+def _is_transient(taint: str) -> bool:
     prefixes = ("node.kubernetes.io/", "node.cloudprovider.kubernetes.io/")
     draining = ("ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted")
     return taint.startswith(prefixes) or taint in draining
 
 
-def _announced(labels: Labels) -> Amounts:
+def _expected_devices(labels: Labels) -> Amounts:
     """A new node has its labels minutes before it has a driver."""
-    counts = (known.GKE_COUNT, *(f"{prefix}count" for prefix in known.AWS_GPU_PREFIXES))
+    counts = (
+        accelerators.GKE_COUNT,
+        *(f"{prefix}count" for prefix in accelerators.AWS_GPU_PREFIXES),
+    )
     count = next(filter(None, (_number(labels, key) for key in counts)), 1)
-    if known.GKE_TPU in labels:
-        sides = labels.get(known.GKE_TOPOLOGY, "").split("x")
+    if accelerators.GKE_TPU in labels:
+        sides = labels.get(accelerators.GKE_TOPOLOGY, "").split("x")
         chips = math.prod(int(side) for side in sides if side.isdecimal())
-        usual = chips if chips <= 8 else known.SLICE_HOST_CHIPS
-        return {known.TPU_RESOURCE: _number(labels, known.GKE_COUNT) or usual}
-    return {known.GPU_RESOURCE: count} if _cloud_gpu(labels)[0] else {}
+        usual = chips if chips <= 8 else accelerators.SLICE_HOST_CHIPS
+        return {accelerators.TPU_RESOURCE: _number(labels, accelerators.GKE_COUNT) or usual}
+    return {accelerators.GPU_RESOURCE: count} if _cloud_gpu(labels)[0] else {}
 
 
 def _devices(labels: Labels, allocatable: Amounts) -> Iterator[Devices]:
     for resource, count in allocatable.items():
-        if count and resource == known.TPU_RESOURCE:
+        if count and resource == accelerators.TPU_RESOURCE:
             yield _tpus(labels, count)
         elif count and re.fullmatch(r"nvidia\.com/(gpu|mig-.+?)(\.shared)?", resource):
             yield _discovered(labels, resource, count) or _from_cloud(labels, resource, count)
 
 
 def _tpus(labels: Labels, count: int) -> Devices:
-    name = next((n for n, tpu in known.TPUS.items() if labels.get(known.GKE_TPU) in tpu.labels), "")
+    name = next(
+        (
+            n
+            for n, tpu in accelerators.TPUS.items()
+            if labels.get(accelerators.GKE_TPU) in tpu.labels
+        ),
+        "",
+    )
     return Devices(
         "tpu",
-        known.TPU_RESOURCE,
+        accelerators.TPU_RESOURCE,
         count,
         name or None,
-        known.TPUS[name].mebibytes * MIB if name else None,
-        _only(labels, known.GKE_TPU, known.GKE_TOPOLOGY),
-        topology=labels.get(known.GKE_TOPOLOGY),
+        accelerators.TPUS[name].mebibytes * MIB if name else None,
+        _only(labels, accelerators.GKE_TPU, accelerators.GKE_TOPOLOGY),
+        topology=labels.get(accelerators.GKE_TOPOLOGY),
     )
 
 
@@ -127,14 +137,14 @@ def _discovered(labels: Labels, resource: str, count: int) -> Devices | None:
     product, memory, replicas = (f"{stem}.{key}" for key in ("product", "memory", "replicas"))
     if not (mebibytes := _number(labels, memory)):
         return None
-    name = labels.get(product) or labels.get(known.PRODUCT, "")
+    name = labels.get(product) or labels.get(accelerators.PRODUCT, "")
     shares = max(1, _number(labels, replicas) or 1)
     sliced = "mig-" in f"{resource} {name}".lower()
     return Devices(
         "gpu",
         resource,
         count,
-        known.gpu_named(name, mebibytes),
+        accelerators.gpu_named(name, mebibytes),
         mebibytes * MIB // shares,  # Time-slicing enforces no share, so we keep to ours.
         _only(labels, product, memory, *([replicas] if shares > 1 else [])),
         fraction="share" if shares > 1 else "slice" if sliced else None,
@@ -143,18 +153,18 @@ def _discovered(labels: Labels, resource: str, count: int) -> Devices | None:
 
 def _from_cloud(labels: Labels, resource: str, count: int) -> Devices:
     name, mebibytes, identity = _cloud_gpu(labels)
-    whole = known.GPUS[name].mebibytes if name else None
+    whole = accelerators.GPUS[name].mebibytes if name else None
     # AWS gives a T4's nominal size, which is more than CUDA can use.
     mebibytes = min(filter(None, (mebibytes, whole)), default=None)
     devices = Devices("gpu", resource, count, name, mebibytes and mebibytes * MIB, identity)
-    if known.GKE_GPU in identity:
-        parts = (known.GKE_PARTITION, known.GKE_SHARING, known.GKE_CLIENTS)
+    if accelerators.GKE_GPU in identity:
+        parts = (accelerators.GKE_PARTITION, accelerators.GKE_SHARING, accelerators.GKE_CLIENTS)
         absent = tuple(label for label in parts[:2] if label not in labels)
         devices = replace(devices, labels=identity | _only(labels, *parts), absent=absent)
-    if size := re.search(r"\dg\.(\d+)gb", f"{resource} {labels.get(known.GKE_PARTITION)}"):
+    if size := re.search(r"\dg\.(\d+)gb", f"{resource} {labels.get(accelerators.GKE_PARTITION)}"):
         memory = int(int(size[1]) * 1024 * _SLICE_SHARE) * MIB
         devices = replace(devices, memory=memory, fraction="slice")
-    if (shares := _number(labels, known.GKE_CLIENTS)) and devices.memory:
+    if (shares := _number(labels, accelerators.GKE_CLIENTS)) and devices.memory:
         return replace(devices, memory=devices.memory // shares, fraction="share")
     if resource.endswith(".shared"):  # Nothing says among how many.
         return replace(devices, memory=None, fraction="share")
@@ -163,20 +173,22 @@ def _from_cloud(labels: Labels, resource: str, count: int) -> Devices:
 
 def _cloud_gpu(labels: Labels) -> tuple[str | None, int | None, Labels]:
     """The type, the mebibytes if a label gives them, and the labels that said so."""
-    if value := labels.get(known.GKE_GPU):
-        name = next((name for name, gpu in known.GPUS.items() if value in gpu.gke), None)
-        return name, None, _only(labels, known.GKE_GPU)
-    for prefix in known.AWS_GPU_PREFIXES:
+    if value := labels.get(accelerators.GKE_GPU):
+        name = next((name for name, gpu in accelerators.GPUS.items() if value in gpu.gke), None)
+        return name, None, _only(labels, accelerators.GKE_GPU)
+    for prefix in accelerators.AWS_GPU_PREFIXES:
         if value := labels.get(f"{prefix}name"):
             mebibytes = _number(labels, f"{prefix}memory")
             identity = _only(labels, f"{prefix}name", f"{prefix}memory")
-            return known.gpu_named(value, mebibytes), mebibytes, identity
-    if value := labels.get(known.AZURE_GPU):
-        return known.gpu_named(value, None), None, _only(labels, known.AZURE_GPU)
+            return accelerators.gpu_named(value, mebibytes), mebibytes, identity
+    if value := labels.get(accelerators.AZURE_GPU):
+        return accelerators.gpu_named(value, None), None, _only(labels, accelerators.AZURE_GPU)
     # EKS's managed node groups have no GPU label at all.
-    family = labels.get(known.INSTANCE_TYPE, "").partition(".")[0]
-    name = next((name for name, gpu in known.GPUS.items() if family in gpu.aws_families), None)
-    return name, None, _only(labels, known.INSTANCE_TYPE) if name else {}
+    family = labels.get(accelerators.INSTANCE_TYPE, "").partition(".")[0]
+    name = next(
+        (name for name, gpu in accelerators.GPUS.items() if family in gpu.aws_families), None
+    )
+    return name, None, _only(labels, accelerators.INSTANCE_TYPE) if name else {}
 
 
 def _only(labels: Labels, *keys: str) -> Labels:

@@ -4,94 +4,110 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from arriero.planning import memory
-from arriero_operator.hardware import HardwareOption
+from arriero_operator.api.hardware import HardwareOption
+from arriero_operator.api.records import PassedOver, Pool
+from arriero_operator.objects.quantities import GIB
 from arriero_operator.placement.candidates import allows, candidates
-from arriero_operator.placement.record import PassedOver, Pool
-from arriero_operator.placement.sizing import CONTEXTS, Demand
-from arriero_operator.placement.survey import Room, Survey, survey
-from arriero_operator.quantities import GIB
+from arriero_operator.placement.capacity import NodeCapacity, PoolCapacity, pool_capacity
+from arriero_operator.placement.rejection import Cause, Rejection
+from arriero_operator.placement.sizing import CONTEXTS, PlacementRequest
 
 _DEFAULT = [HardwareOption(kind="tpu"), HardwareOption(kind="gpu"), HardwareOption(kind="cpu")]
-_CPU_UNLISTED = "an accelerator could fit the model, and spec.hardware does not list cpu"
-_MAX_PASSED_OVER = 24
+_CPU_NOT_LISTED = Rejection(
+    "cpu",
+    "an accelerator could fit the model, and spec.hardware does not list cpu",
+    frozenset({Cause.CPU_NOT_LISTED}),
+)
+_MAX_PASSED_OVER = 24  # In the status.
+_MAX_EXPLAINED = 8  # In a condition's message.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SearchResult:
     pool: Pool | None
     """None if the model fits nothing."""
     waiting: bool
-    """It fits the pool, but neither that nor any other has room."""
-    passed_over: list[PassedOver]
+    """Whether the model fits the pool, but no pool has free capacity."""
+    rejections: list[Rejection]
+
+    @property
+    def passed_over(self) -> list[PassedOver]:
+        return [each.for_status() for each in self.rejections[:_MAX_PASSED_OVER]]
 
 
-def options_of(demand: Demand) -> list[HardwareOption]:
-    return demand.spec.hardware or _DEFAULT
+def options_of(request: PlacementRequest) -> list[HardwareOption]:
+    return request.spec.hardware or _DEFAULT
 
 
-def is_declared(demand: Demand, pool: Pool) -> bool:
-    return any(option.is_declared and allows(option, pool) for option in options_of(demand))
+def is_declared(request: PlacementRequest, pool: Pool) -> bool:
+    return any(option.is_declared and allows(option, pool) for option in options_of(request))
 
 
 def search(
-    demand: Demand, rooms: Sequence[Room], given_up: Collection[tuple[str, str]] = ()
-) -> Outcome:
-    """`given_up` has pools' ids, each with the fingerprint under which it failed."""
-    nodes = [room.node for room in rooms]
-    passed: list[PassedOver] = []
-    lesser: list[tuple[int, Survey, PassedOver]] = []  # By rank, for when none has all the room.
-    for option in options_of(demand):
-        if option.kind == "cpu" and not demand.spec.hardware and lesser:
-            passed.append(PassedOver(option="cpu", reason=_CPU_UNLISTED))
+    request: PlacementRequest,
+    node_capacities: Sequence[NodeCapacity],
+    given_up: Collection[tuple[str, str]] = (),
+) -> SearchResult:
+    """`given_up` has the (pool id, node fingerprint) pairs on which pods stayed unschedulable."""
+    nodes = [each.node for each in node_capacities]
+    rejected: list[Rejection] = []
+    # Pools to take if none has room for all replicas, each with its rank. Lower is better.
+    fallbacks: list[tuple[int, PoolCapacity, Rejection]] = []
+    for option in options_of(request):
+        if option.kind == "cpu" and not request.spec.hardware and fallbacks:
+            rejected.append(_CPU_NOT_LISTED)
             continue
-        found = candidates(demand, option, nodes)
-        passed += found.misfits
+        found = candidates(request, option, nodes)
+        rejected += found.rejections
         for pool in found.pools:
-            seen = survey(demand, pool, rooms, resize=option.kind == "cpu" and not option.count)
-            failed = (seen.pool.id, seen.fingerprint) in given_up
-            to_be_made = option.is_declared and not seen.capable
-            if not failed and (seen.replicas >= max(1, demand.spec.replicas) or to_be_made):
-                return Outcome(seen.pool, False, passed[:_MAX_PASSED_OVER])
-            reason = seen.reason
+            resize = option.kind == "cpu" and not option.count
+            capacity = pool_capacity(request, pool, node_capacities, resize)
+            failed = (capacity.pool.id, capacity.fingerprint) in given_up
+            provisionable = option.is_declared and not capacity.capable
+            if not failed and (capacity.replicas >= max(1, request.spec.replicas) or provisionable):
+                return SearchResult(capacity.pool, False, rejected)
+            reason = capacity.reason
             if failed:
-                reason = "its pods stayed unschedulable" + f" ({reason})" * (not seen.replicas)
-            passed.append(PassedOver(option=str(pool), reason=reason))
-            if seen.capable or to_be_made:
-                rank = 2 if failed else 0 if seen.replicas else 1 if option.is_declared else 2
-                lesser.append((rank, seen, passed[-1]))
-    if not lesser:
-        return Outcome(None, False, passed[:_MAX_PASSED_OVER])
-    # Room for some replicas; or else a full pool that may grow; or else one to wait for.
-    rank, seen, entry = min(lesser, key=lambda item: item[0])
+                reason = "its pods stayed unschedulable" + f" ({reason})" * (not capacity.replicas)
+            rejected.append(Rejection(str(pool), reason, capacity.causes))
+            if capacity.capable or provisionable:
+                rank = 2 if failed else 0 if capacity.replicas else 1 if option.is_declared else 2
+                fallbacks.append((rank, capacity, rejected[-1]))
+    if not fallbacks:
+        return SearchResult(None, False, rejected)
+    # Rank 0 has room for some replicas, 1 is full but may be autoscaled, and 2 must be waited for.
+    rank, capacity, entry = min(fallbacks, key=lambda item: item[0])
     if rank < 2:
-        passed = [other for other in passed if other is not entry]
-    return Outcome(seen.pool, rank == 2, passed[:_MAX_PASSED_OVER])
+        rejected = [other for other in rejected if other is not entry]
+    return SearchResult(capacity.pool, rank == 2, rejected)
 
 
-def explain(demand: Demand, outcome: Outcome) -> str:
-    """What was needed, what there is, and what would help."""
-    facts, spec = demand.facts, demand.spec
+def explain(request: PlacementRequest, result: SearchResult) -> str:
+    """The message for an unplaced model: its needs, each rejection, and the remedies."""
+    facts, spec = request.facts, request.spec
     kinds = dict.fromkeys(
-        option.kind for option in options_of(demand) if not demand.obstacle(option.kind)
+        option.kind for option in options_of(request) if not request.unsupported_reason(option.kind)
     )
-    types = dict.fromkeys(demand.weight_type(kind) for kind in kinds) or [facts.weight_type]
+    types = dict.fromkeys(request.weight_type(kind) for kind in kinds) or [facts.weight_type]
     weights = " or ".join(
         f"{memory.stored_as(facts, name).weight_bytes / GIB:.1f} GiB as {name}" for name in types
     )
-    kv = CONTEXTS * demand.context_tokens * facts.kv_bytes_per_token
-    there = " ".join(f"{each.option}: {each.reason}." for each in outcome.passed_over[:8])
+    kv = CONTEXTS * request.context_tokens * facts.kv_bytes_per_token
+    explained = result.rejections[:_MAX_EXPLAINED]
+    reasons = " ".join(f"{each.option}: {each.reason}." for each in explained)
+    causes = {cause for each in explained for cause in each.causes}
     remedies = ["add a node that it fits", "lower limits.maxTotalTokens"]
-    if outcome.waiting:
+    if result.waiting:
         remedies[0] = "free or add such a node"
     if facts.format == "safetensors":
         remedies.append("set a smaller model.quantization")
-    if "of disk" in there:
+    if Cause.INSUFFICIENT_DISK in causes:
         remedies.append("set cache.claimName")
-    if "tainted" in there:
+    if Cause.UNTOLERATED_TAINT in causes:
         remedies.append("tolerate the taint in podTemplate")
-    if spec.hardware or _CPU_UNLISTED in there:
+    if spec.hardware or Cause.CPU_NOT_LISTED in causes:
         remedies.append("list more in spec.hardware")
     return (
-        f"The weights take {weights}, and {CONTEXTS} contexts of {demand.context_tokens} tokens "
-        f"{kv / GIB:.1f} GiB. {there} To go on, {', '.join(remedies[:-1])}, or {remedies[-1]}."
+        f"The weights take {weights}, and {CONTEXTS} contexts of {request.context_tokens} tokens "
+        f"{kv / GIB:.1f} GiB. {reasons} To go on, {', '.join(remedies[:-1])}, or {remedies[-1]}."
     )

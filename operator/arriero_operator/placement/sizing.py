@@ -1,4 +1,4 @@
-"""What one pod of a model needs on a given pool. The arithmetic is the runtime's own."""
+"""Computes what one pod of a model needs on a given pool, with the runtime's own arithmetic."""
 
 import math
 from dataclasses import dataclass
@@ -6,18 +6,26 @@ from functools import cached_property
 
 from arriero.planning import memory
 from arriero.planning.facts import ModelFacts
-from arriero_operator import names
-from arriero_operator.patch import merge
+from arriero_operator.api.records import Pool
+from arriero_operator.api.spec import InvalidSpecError, Spec
+from arriero_operator.objects import names
+from arriero_operator.objects.patch import merge
+from arriero_operator.objects.quantities import (
+    DISK,
+    GIB,
+    MIB,
+    Amounts,
+    amounts,
+    pod_requests,
+    to_quantity,
+)
 from arriero_operator.placement.constraints import Constraints, constraints_of
-from arriero_operator.placement.record import Pool
-from arriero_operator.quantities import DISK, GIB, MIB, Amounts, amounts, pod_requests, to_quantity
-from arriero_operator.spec import InvalidSpecError, Spec
 
-CONTEXTS = 4  # A model fits when the KV cache holds this many full ones.
+CONTEXTS = 4  # A model fits when the KV cache holds this many full-length sequences.
 USUAL_CONTEXT = 8192
 ROUTER_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 
-_ROOM_TO_ANSWER = 1024  # Tokens, beyond a long maxInputTokens.
+_MIN_OUTPUT_TOKENS = 1024  # Added to a long maxInputTokens, for the default context.
 _SHARED_MEMORY_PER_DEVICE = GIB  # For collectives between devices.
 _CPU_MARGIN = 1.05  # For bursts of large prompts and grammars.
 _REQUEST_GRANULE = 16 * MIB
@@ -30,7 +38,7 @@ class Size:
     context_tokens: int
     kv_tokens: int
     needed_bytes: int
-    """The least memory that each accelerator must have, or else the process."""
+    """The least memory on each accelerator, or for the process if it has none."""
     disk_bytes: int
     shared_memory_bytes: int
     requests: Amounts
@@ -38,7 +46,7 @@ class Size:
 
     @property
     def resources(self) -> names.Json:
-        """Of the runtime's container."""
+        """The `resources` field of the runtime's container."""
         parts = {"requests": self.requests, "limits": self.limits}
         return {
             part: {resource: to_quantity(resource, n) for resource, n in numbers.items()}
@@ -48,14 +56,15 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Demand:
-    """All that placement knows of one InferenceService."""
+class PlacementRequest:
+    """The input to placement: one InferenceService's spec, and the facts of its model."""
 
     spec: Spec
     facts: ModelFacts
     replace: str = ""
+    """A digest of the arriero.dev/replace annotation."""
     one_node: bool = False
-    """A claim can be mounted on only one node at a time."""
+    """Whether one of its claims can be mounted on only one node at a time."""
 
     def __post_init__(self) -> None:
         if self.facts.format == "gguf" and self.spec.model.quantization:
@@ -74,14 +83,15 @@ class Demand:
 
     @cached_property
     def basis(self) -> str:
+        """A digest of the inputs that the choice of a pool depends on."""
         spec = self.spec
         fields = {"hardware", "backend", "resources", "cache", "tgi_router"}
-        scheduling = ("nodeSelector", "affinity", "tolerations")
+        pod_fields = ("nodeSelector", "affinity", "tolerations")
         return names.digest(
             [
                 spec.model_dump(mode="json", include=fields, exclude_defaults=True),
                 [spec.model.quantization, self.context_tokens, spec.limits.max_batch_size],
-                [spec.template_spec.get(key) for key in scheduling],
+                [spec.template_spec.get(key) for key in pod_fields],
                 [self.facts.format, self.facts.weight_bytes, self.facts.kv_bytes_per_token],
             ]
         )
@@ -90,7 +100,9 @@ class Demand:
     def context_tokens(self) -> int:
         limits = self.spec.limits
         longest_prompt = limits.max_input_tokens or 0
-        usual = min(max(USUAL_CONTEXT, longest_prompt + _ROOM_TO_ANSWER), self.facts.context_length)
+        usual = min(
+            max(USUAL_CONTEXT, longest_prompt + _MIN_OUTPUT_TOKENS), self.facts.context_length
+        )
         return limits.max_total_tokens or max(usual, longest_prompt + 1)
 
     def backend(self, kind: memory.DeviceKind, hosts: int = 1) -> str:
@@ -109,7 +121,7 @@ class Demand:
             else memory.default_weight_type(self.facts, kind, self.backend(kind, hosts))
         )
 
-    def obstacle(self, kind: memory.DeviceKind, hosts: int = 1) -> str | None:
+    def unsupported_reason(self, kind: memory.DeviceKind, hosts: int = 1) -> str | None:
         """Why no hardware of this kind can serve the spec."""
         backend, asked = self.backend(kind, hosts), (self.spec.model.quantization or "").upper()
         if unfit := memory.UNFIT.get((backend, kind)):
@@ -131,14 +143,14 @@ class Demand:
         return constraints_of(pool, self.spec.template_spec)
 
     def pod_requests(self, size: Size) -> Amounts:
-        """With the router, and whatever the podTemplate adds."""
+        """The whole pod's requests, with the router and whatever the podTemplate adds."""
         containers = [{"name": names.CONTAINER, "resources": size.resources}]
         if self.spec.tgi_router:
             containers.append({"name": names.ROUTER, "resources": {"requests": ROUTER_REQUESTS}})
         return pod_requests(merge({"containers": containers}, self.spec.template_spec))
 
     def size(self, pool: Pool) -> Size:
-        """It may not fit the pool: compare `needed_bytes`, and the requests, with what there is."""
+        """Sizes one pod for the pool. The caller checks that `needed_bytes` and requests fit."""
         facts, spec = self.facts, self.spec
         backend, weight_type = (
             self.backend(pool.kind, pool.hosts),
@@ -161,7 +173,7 @@ class Demand:
             cpu = 1000 * (1 + pool.per_host)
         else:
             budget = given.get("memory", 0)
-            if "memory" in limits:  # The user's limit wins, down to one context.
+            if "memory" in limits:  # Shrink the KV cache to the limit, down to one sequence.
                 least = memory.whole_granules(self.context_tokens)
                 kv_tokens = max(least, min(kv_tokens, needs.tokens_within(limits["memory"])))
             needed = needs.total(kv_tokens)

@@ -3,11 +3,11 @@
 import dataclasses
 import json
 
-from arriero_operator import names
-from arriero_operator.names import Json
-from arriero_operator.patch import merge
-from arriero_operator.placement.record import InspectedModel, Pool
-from arriero_operator.quantities import amount
+from arriero_operator.api.records import InspectedModel, Pool
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.patch import merge
+from arriero_operator.objects.quantities import amount
 from arriero_operator.render import common
 
 SUFFIX = "-check"
@@ -24,7 +24,7 @@ _CLAIMS = {"persistentVolumeClaim", "ephemeral"}
 
 
 def render_check_job(owner: Json, template: Json, model: InspectedModel, pool: Pool) -> Json | None:
-    """None if the podTemplate has the pod run something else than `arriero serve`."""
+    """Returns None if the podTemplate makes the pod run anything but `arriero serve`."""
     pod = template["spec"]
     containers = [*pod.get("initContainers", ()), *pod.get("containers", ())]
     runtime: Json = next((each for each in containers if each["name"] == names.CONTAINER), {})
@@ -33,34 +33,34 @@ def render_check_job(owner: Json, template: Json, model: InspectedModel, pool: P
     options = [*_sizes(runtime, model, pool), *common.flags(output="/dev/termination-log")]
     container = {key: value for key, value in runtime.items() if key in _CONTAINER_FIELDS}
     container["args"] = ["check", *options, "--", *runtime["args"][1:]]
-    # Little, as it must fit beside the pods that fill the node.
+    # The requests are small, as it must fit beside the pods that fill the node.
     container["resources"] = {
         "requests": {"cpu": "10m", "memory": "128Mi"},
         "limits": {"cpu": "1", "memory": "512Mi"},
     }
 
-    # It keeps to the pool's nodes, so that one of them has the image when the old pod stops.
+    # It runs on the pool's nodes, so that one of them has the image when the old pod stops.
     spec = {key: value for key, value in pod.items() if key not in _SERVING_FIELDS}
     if nodes := pod.get("affinity", {}).get("nodeAffinity"):
         spec["affinity"] = {"nodeAffinity": nodes}
     spec |= {
         "containers": [merge(container, {"env": [common.NO_GPU]})],
-        # A claim may be attached to another node, and its first pod decides its zone.
+        # Claims are not mounted: one may be attached elsewhere, and its first pod decides its zone.
         "volumes": [
             {"name": volume["name"], "emptyDir": {}} if _CLAIMS & volume.keys() else volume
             for volume in pod.get("volumes", ())
         ],
-        "restartPolicy": "OnFailure",  # A refusal may be of a Secret, which can be mended.
+        "restartPolicy": "OnFailure",  # The cause may be a Secret, which the user can correct.
         "terminationGracePeriodSeconds": 1,
     }
     checker = {"metadata": template["metadata"], "spec": spec}
-    checker = merge(checker, {"metadata": common.marks(owner["name"], checker, "check")})
+    checker = merge(checker, {"metadata": common.managed_metadata(owner["name"], checker, "check")})
     job = {"backoffLimit": 2**31 - 1, "template": checker}
     return common.child("batch/v1", "Job", owner, job, SUFFIX)
 
 
 def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:
-    """Left out if the user's arguments may put the model on another device than the pool's."""
+    """The flags for a memory check. There are none if the user's args select another device."""
     devices = {each for each in runtime["args"] if str(each).startswith("--device")}
     if devices != {f"--device={pool.kind}"}:
         return []

@@ -2,13 +2,13 @@
 
 import json
 
-from arriero_operator import names
+from arriero_operator.api.records import InspectedModel, Placement
+from arriero_operator.api.spec import Autoscaling, Spec
 from arriero_operator.config import Config
-from arriero_operator.names import Json
-from arriero_operator.placement.record import InspectedModel, Placement
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
 from arriero_operator.render.common import child
 from arriero_operator.render.group import render_group_policy, render_group_service
-from arriero_operator.spec import Autoscaling, Spec
 
 HEADLESS_SUFFIX = "-headless"
 
@@ -32,25 +32,25 @@ def render_deployment(
         "template": template,
     }
     deployment = child("apps/v1", "Deployment", owner, content)
-    _keep(deployment, records, spec.autoscaling)
+    _annotate(deployment, records, spec.autoscaling)
     return deployment
 
 
-def _keep(holder: Json, records: Records, autoscaling: Autoscaling | None = None) -> None:
+def _annotate(annotated: Json, records: Records, autoscaling: Autoscaling | None = None) -> None:
     keys = names.MODEL_KEY, names.PLACEMENT_KEY, names.AUTOSCALING_KEY
     for key, record in zip(keys, (*records, autoscaling), strict=True):
         if record:
             text = json.dumps(record.to_json(), separators=(",", ":"), sort_keys=True)
-            holder["metadata"]["annotations"][key] = text
+            annotated["metadata"]["annotations"][key] = text
 
 
-def render_group_companions(owner: Json, records: Records, config: Config) -> list[Json]:
+def render_group_networking(owner: Json, records: Records, config: Config) -> list[Json]:
     service = render_group_service(owner)
-    _keep(service, records)
+    _annotate(service, records)
     return [service, render_group_policy(owner, config)]
 
 
-def render_companions(
+def render_services_and_pdb(
     owner: Json, spec: Spec, hosts: int = 1, selector: dict[str, str] | None = None
 ) -> list[tuple[Json, bool]]:
     """The Service first. Each object comes with whether it should exist."""

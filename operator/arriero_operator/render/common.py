@@ -2,10 +2,10 @@
 
 from pathlib import PurePosixPath
 
-from arriero_operator import names
+from arriero_operator.api.spec import SecretKey, Spec
 from arriero_operator.config import Config
-from arriero_operator.names import Json
-from arriero_operator.spec import SecretKey, Spec
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
 
 CACHE_PATH = "/var/cache/arriero"
 MODEL_PATH = "/mnt/model"
@@ -92,13 +92,13 @@ def base_pod(spec: Spec, config: Config, kind: str, backend: str, cache_claim: s
     return pod
 
 
-def beside_servers(name: str) -> Json:
+def same_node_as_servers(name: str) -> Json:
     """A pod affinity term."""
     selector = {"matchLabels": names.pod_labels(name)}
     return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
 
 
-def marks(name: str, content: object, component: str = "server") -> Json:
+def managed_metadata(name: str, content: object, component: str = "server") -> Json:
     """The owner's own labels are not copied: Argo CD would take the children for its own."""
     return {
         "labels": {
@@ -124,6 +124,6 @@ def child(api_version: str, kind: str, owner: Json, spec: Json, suffix: str = ""
         "name": names.child_name(owner["name"] + suffix),
         "namespace": owner["namespace"],
         "ownerReferences": [reference],
-        **marks(owner["name"], spec),
+        **managed_metadata(owner["name"], spec),
     }
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata, "spec": spec}

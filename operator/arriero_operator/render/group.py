@@ -1,12 +1,12 @@
 """Renders what a replica needs to span hosts."""
 
-from arriero_operator import names
+from arriero_operator.api.accelerators import GKE_SLICE
+from arriero_operator.api.records import Pool
 from arriero_operator.config import Config
-from arriero_operator.names import Json
-from arriero_operator.patch import merge
-from arriero_operator.placement.accelerators import GKE_SLICE
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.patch import merge
 from arriero_operator.placement.constraints import REQUIRED
-from arriero_operator.placement.record import Pool
 from arriero_operator.render.common import child
 
 _PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"

@@ -1,12 +1,12 @@
 """Renders the Job that runs `arriero inspect`, so that the operator needs no Secret or network."""
 
-from arriero_operator import names
+from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
-from arriero_operator.names import Json
-from arriero_operator.patch import merge
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.patch import merge
 from arriero_operator.placement.constraints import TOLERATIONS
 from arriero_operator.render import common
-from arriero_operator.spec import Spec
 
 SUFFIX = "-inspect"
 
@@ -29,7 +29,7 @@ def render_inspect_job(
         },
     }
     if spec.model.claim_and_path:  # A volume may be attached where the old pods run.
-        term = {"weight": 100, "podAffinityTerm": common.beside_servers(owner["name"])}
+        term = {"weight": 100, "podAffinityTerm": common.same_node_as_servers(owner["name"])}
         pod["affinity"] = {
             "podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [term]}
         }
@@ -48,6 +48,8 @@ def render_inspect_job(
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
     }
-    template = merge(template, {"metadata": common.marks(owner["name"], template, "inspect")})
+    template = merge(
+        template, {"metadata": common.managed_metadata(owner["name"], template, "inspect")}
+    )
     job = {"backoffLimit": 2**31 - 1, "template": template}
     return common.child("batch/v1", "Job", owner, job, SUFFIX)

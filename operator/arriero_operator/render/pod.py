@@ -3,14 +3,14 @@
 import math
 
 from arriero.planning.memory import DEFAULT_SLOTS
-from arriero_operator import names
+from arriero_operator.api.records import Pool
 from arriero_operator.config import Config
-from arriero_operator.names import Json
-from arriero_operator.patch import merge
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.patch import merge
+from arriero_operator.objects.quantities import to_quantity
 from arriero_operator.placement.constraints import REQUIRED
-from arriero_operator.placement.record import Pool
-from arriero_operator.placement.sizing import ROUTER_REQUESTS, Demand, Size
-from arriero_operator.quantities import to_quantity
+from arriero_operator.placement.sizing import ROUTER_REQUESTS, PlacementRequest, Size
 from arriero_operator.render import common
 
 # After a pod is told to stop, proxies keep sending it requests for a moment.
@@ -23,16 +23,16 @@ _PORT_BEHIND_ROUTER = 8081  # For the kubelet's probes and for metrics. It is no
 _PRE_STOP = {"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}}
 
 
-def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
-    """A pod template: ours, then the user's patch, then what no patch may take away."""
-    spec, size = demand.spec, demand.size(pool)
+def render_pod(name: str, request: PlacementRequest, pool: Pool, config: Config) -> Json:
+    """Renders our pod template, applies the user's patch, then adds the placement constraints."""
+    spec, size = request.spec, request.size(pool)
     cache_claim = spec.cache.claim_name if spec.cache else None
     pod = common.base_pod(spec, config, pool.kind, size.backend, cache_claim)
     runtime = pod["containers"][0]
     port_name = "runtime" if spec.tgi_router else "http"
     port = _PORT_BEHIND_ROUTER if spec.tgi_router else names.HTTP_PORT
     runtime |= {
-        "args": _arguments(name, demand, pool, size, config),
+        "args": _arguments(name, request, pool, size, config),
         "ports": [_port(port_name, port), _port("grpc", names.GRPC_PORT)],
         "resources": size.resources,
         "lifecycle": _PRE_STOP,
@@ -49,7 +49,7 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
         }
         for key in ("kubernetes.io/hostname", "topology.kubernetes.io/zone")
     ]
-    if pool.hosts > 1:  # A group's pods belong close together.
+    if pool.hosts > 1:  # A group's pods should be close together, not spread.
         del pod["topologySpreadConstraints"]
     if size.shared_memory_bytes:
         shared = {"medium": "Memory", "sizeLimit": to_quantity("memory", size.shared_memory_bytes)}
@@ -60,27 +60,29 @@ def render_pod(name: str, demand: Demand, pool: Pool, config: Config) -> Json:
     if spec.tgi_router:
         pod["volumes"].append({"name": "shard", "emptyDir": {}})
         runtime["volumeMounts"].append({"name": "shard", "mountPath": _SOCKET_FOLDER})
-        pod["containers"].append(_router(demand, size, runtime["volumeMounts"], config))
+        pod["containers"].append(_router(request, size, runtime["volumeMounts"], config))
 
     template = merge({"metadata": {}, "spec": pod}, spec.pod_template or {})
     pod = template["spec"]
-    _constrain(pod, name, demand, pool)
+    _constrain(pod, name, request, pool)
     if spec.tgi_router:
         _make_sidecar(pod)
-    marks = common.marks(name, template)
-    marks["annotations"][names.POOL_KEY] = pool.id
-    return merge(template, {"metadata": marks})
+    metadata = common.managed_metadata(name, template)
+    metadata["annotations"][names.POOL_KEY] = pool.id
+    return merge(template, {"metadata": metadata})
 
 
-def _arguments(name: str, demand: Demand, pool: Pool, size: Size, config: Config) -> list[str]:
-    spec, limits = demand.spec, demand.spec.limits
-    # The others size their cache from the memory that is free, which is safer than our estimate.
+def _arguments(
+    name: str, request: PlacementRequest, pool: Pool, size: Size, config: Config
+) -> list[str]:
+    spec, limits = request.spec, request.spec.limits
+    # Elsewhere the runtime sizes the KV cache from free memory, which is safer than our estimate.
     sets_cache = size.backend == "llamacpp" or pool.kind == "cpu" or pool.fraction == "share"
     # Without a limit the runtime would start a thread for each of the node's cores.
     threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))
     given = common.flags(
         served_model_name=spec.model.served_name or name,
-        revision=demand.facts.revision,
+        revision=request.facts.revision,
         quantize=spec.model.quantization,
         backend=spec.backend,
         device=pool.kind,
@@ -88,7 +90,7 @@ def _arguments(name: str, demand: Demand, pool: Pool, size: Size, config: Config
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=size.context_tokens,
         max_batch_total_tokens=size.kv_tokens if sets_cache else None,
-        # The memory request has no room for it.
+        # The memory request does not cover a host KV cache.
         host_cache_tokens=0 if size.backend == "llamacpp" else None,
         max_new_tokens=limits.max_new_tokens,
         max_batch_size=limits.max_batch_size,
@@ -103,8 +105,8 @@ def _arguments(name: str, demand: Demand, pool: Pool, size: Size, config: Config
     return ["serve", "--json-output", *given, *own, "--", common.model_argument(spec)]
 
 
-def _router(demand: Demand, size: Size, mounts: list[Json], config: Config) -> Json:
-    spec, limits = demand.spec, demand.spec.limits
+def _router(request: PlacementRequest, size: Size, mounts: list[Json], config: Config) -> Json:
+    spec, limits = request.spec, request.spec.limits
     assert spec.tgi_router
     inputs = limits.max_input_tokens or size.context_tokens - 1
     arguments = common.flags(
@@ -112,10 +114,10 @@ def _router(demand: Demand, size: Size, mounts: list[Json], config: Config) -> J
         hostname="0.0.0.0",  # It would otherwise take $HOSTNAME, which is the pod's name.
         port=names.HTTP_PORT,
         tokenizer_name=common.model_argument(spec).replace("$$", "$").removeprefix("hf://"),
-        revision=demand.facts.revision,
+        revision=request.facts.revision,
         max_input_tokens=inputs,
         max_total_tokens=size.context_tokens,
-        max_batch_prefill_tokens=inputs,  # It refuses less, from a shard that does not chunk.
+        max_batch_prefill_tokens=inputs,  # TGI needs this much if prefill is not chunked.
         max_batch_size=limits.max_batch_size or DEFAULT_SLOTS,
         max_concurrent_requests=limits.max_concurrent_requests,
     )
@@ -142,15 +144,15 @@ def _router(demand: Demand, size: Size, mounts: list[Json], config: Config) -> J
 
 
 def _make_sidecar(pod: Json) -> None:
-    """The router then starts once the model has loaded, and stops before the runtime does."""
+    """Makes the runtime a native sidecar, so the router starts after it and stops before it."""
     containers = pod.get("containers", [])
     ours = [c | {"restartPolicy": "Always"} for c in containers if c["name"] == names.CONTAINER]
     pod["initContainers"] = [*pod.get("initContainers", ()), *ours]
     pod["containers"] = [c for c in containers if c["name"] != names.CONTAINER]
 
 
-def _constrain(pod: Json, name: str, demand: Demand, pool: Pool) -> None:
-    constraints = demand.constraints(pool)
+def _constrain(pod: Json, name: str, request: PlacementRequest, pool: Pool) -> None:
+    constraints = request.constraints(pool)
     affinity: Json = {}
     if constraints.selector:
         pod["nodeSelector"] = constraints.selector
@@ -158,9 +160,9 @@ def _constrain(pod: Json, name: str, demand: Demand, pool: Pool) -> None:
         pod["tolerations"] = constraints.tolerations
     if constraints.terms:
         affinity["nodeAffinity"] = {REQUIRED: {"nodeSelectorTerms": constraints.terms}}
-    if demand.one_node:  # A replica on another node would wait for the volume for ever.
+    if request.one_node:  # A replica on another node would wait for the volume for ever.
         theirs = pod.get("affinity", {}).get("podAffinity", {}).get(REQUIRED, [])
-        affinity["podAffinity"] = {REQUIRED: [*theirs, common.beside_servers(name)]}
+        affinity["podAffinity"] = {REQUIRED: [*theirs, common.same_node_as_servers(name)]}
     if affinity:
         pod["affinity"] = merge(pod.get("affinity", {}), affinity)
 

@@ -1,0 +1,1 @@
+"""The InferenceService API: its spec and status types, and the CRD generated from them."""

@@ -1,0 +1,167 @@
+"""The inspected model and its placement, as stored in the status and in a child's annotations."""
+
+import dataclasses
+from datetime import datetime
+from typing import Literal
+
+import pydantic
+
+from arriero.planning.facts import ModelFacts
+from arriero_operator.api.schema import Model
+from arriero_operator.objects import names
+
+
+class Record(Model):
+    # Unknown fields are ignored, so that a later release's records still parse after a downgrade.
+    # The map is atomic, as server-side apply would turn an emptied map into null, which is invalid.
+    model_config = pydantic.ConfigDict(
+        extra="ignore", json_schema_extra={"x-kubernetes-map-type": "atomic"}
+    )
+
+
+class InspectedModel(Record):
+    inspected_for: str = ""
+    """A digest of the source and the revision that were asked for."""
+    format: Literal["safetensors", "gguf"]
+    """How the weights are stored."""
+    architecture: str
+    """The model's family."""
+    revision: str | None = None
+    """The Hub commit that every replica serves."""
+    parameters: pydantic.PositiveInt
+    """The number of parameters."""
+    weight_type: str
+    """The type that the weights are stored in."""
+    weight_bytes: pydantic.PositiveInt
+    """The size of the weights as stored, in bytes."""
+    layers: pydantic.PositiveInt
+    """The number of transformer layers."""
+    hidden_size: pydantic.PositiveInt
+    """The model's hidden size."""
+    intermediate_size: pydantic.PositiveInt
+    """The intermediate size of the feed-forward network."""
+    heads: pydantic.PositiveInt
+    """The number of query heads."""
+    kv_heads: pydantic.PositiveInt
+    """The number of key and value heads."""
+    head_dim: pydantic.PositiveInt
+    """The dimension of an attention head."""
+    vocab_size: pydantic.PositiveInt
+    """The number of tokens in the vocabulary."""
+    context_length: pydantic.PositiveInt
+    """The longest sequence that the model can use."""
+    served_context_length: pydantic.PositiveInt | None = None
+    """The longest sequence that the runtime serves, which a sliding window may shorten."""
+    rope_scaling: str = "none"
+    """The type of RoPE scaling."""
+    kv_bytes_per_token: int | None = None
+    """The bytes of KV cache that one token takes, at 16 bits."""
+
+    @property
+    def facts(self) -> ModelFacts:
+        fields = self.model_dump(include={field.name for field in dataclasses.fields(ModelFacts)})
+        fields["context_length"] = self.served_context_length or self.context_length
+        return ModelFacts(**fields)
+
+
+class Pool(Record):
+    kind: Literal["tpu", "gpu", "cpu"]
+    """The kind of device."""
+    type: str | None = None
+    """The device's short name, such as v5e or l4, if it has one."""
+    count: int = 0
+    """Accelerators for each replica."""
+    hosts: int = 1
+    """Pods for each replica. Its accelerators are spread evenly over them."""
+    topology: str | None = None
+    """The shape of the TPU slice."""
+    fraction: Literal["slice", "share"] | None = None
+    """Set for a MIG slice of a GPU, or a share of one."""
+    resource: str | None = None
+    """The name under which pods request the devices."""
+    device_memory_bytes: int | None = None
+    """Each device's memory."""
+    labels: dict[str, str] = {}
+    """The node labels that identify these devices."""
+    absent_labels: list[str] = []
+    """Labels that the nodes must not have."""
+    match_type: bool = False
+    """Whether any platform's label for the type matches, so that a node can be provisioned."""
+    node_selector: dict[str, str] = {}
+    """The nodeSelector of the hardware option."""
+    millicores: int | None = None
+    """The CPU request of a pod that has no accelerator, in millicores."""
+    counts_disk: bool = True
+    """Whether the nodes let pods request ephemeral storage."""
+
+    @property
+    def per_host(self) -> int:
+        return self.count // self.hosts
+
+    @property
+    def ways(self) -> int:
+        """The tensor-parallel size: how many ways the model is split."""
+        return self.count or self.hosts
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether a replica's nodes must be those of one TPU slice."""
+        return self.kind == "tpu" and self.hosts > 1
+
+    @property
+    def id(self) -> str:
+        """A digest that running pods carry. If a release changed it, they would seem moved."""
+        where = self.labels, self.match_type and self.type, self.node_selector
+        hosts = [self.hosts] if self.hosts > 1 else []
+        return names.digest([self.kind, self.resource, self.count, *hosts, *where])
+
+    def __str__(self) -> str:
+        what = f"{self.count} x {self.type or self.kind} {self.fraction or ''}".rstrip()
+        return ("cpu" if self.kind == "cpu" else what) + f" on {self.hosts} hosts" * (
+            self.hosts > 1
+        )
+
+
+class PassedOver(Record):
+    option: str
+    """A hardware option, or devices that it allows."""
+    reason: str
+    """Why the model is not there."""
+
+
+class GivenUp(Record):
+    pool: str
+    """A digest of the pool."""
+    nodes: str
+    """A digest of the pool's nodes that seemed to have room. It is retried when they change."""
+    time: datetime
+    """When the pool was given up. It is also retried an hour after this."""
+
+
+class Placement(Record):
+    hardware: str | None = None
+    """What each replica runs on, in short."""
+    backend: str | None = None
+    """The backend that runs the model."""
+    weight_type: str | None = None
+    """The type that the weights are served in."""
+    context_tokens: int | None = None
+    """The longest prompt and answer together."""
+    kv_cache_tokens: int | None = None
+    """The size of a replica's KV cache, in tokens."""
+    needed_bytes: int | None = None
+    """The least memory that the model needs on each accelerator, or in each pod on a CPU."""
+    requests: dict[str, str] = {}
+    """What the runtime's container requests."""
+    pool: Pool | None = None
+    """The nodes and devices that were chosen."""
+    passed_over: list[PassedOver] = []
+    """What was not chosen, and why."""
+    waiting: bool = False
+    """Whether the pool is full. If so, the service moves as soon as another pool has room."""
+    given_up: list[GivenUp] = []
+    """Pools on which the pods stayed unschedulable."""
+    basis: str = ""
+    """A digest of the spec fields and model facts that the placement depends on."""
+    replace: str = ""
+    """A digest of the arriero.dev/replace annotation when this placement was made."""

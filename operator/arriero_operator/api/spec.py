@@ -1,0 +1,294 @@
+"""The InferenceService's spec: the one source of the CRD's schema and of its validation."""
+
+import re
+from typing import Annotated, Literal
+
+import pydantic
+from pydantic import Field
+
+from arriero_operator.api.hardware import HardwareOption
+from arriero_operator.api.pod_template import PodTemplate
+from arriero_operator.api.schema import Model, Rule, cel_matches, matching, not_matching
+from arriero_operator.objects import names
+
+QUANTIZATIONS = (
+    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
+    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "INT8"),
+)
+
+_OBJECT_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
+_REPO_PART = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
+_PRINTABLE = r"[^\x00-\x1f\x7f]"
+_GGUF = r"\.(?i:gguf)"
+_HUB_SOURCE = rf"hf://{_REPO_PART}(/{_REPO_PART})?(:[-A-Za-z0-9_]+|/{_PRINTABLE}+{_GGUF})?"
+_CLAIM_SOURCE = rf"pvc://{_OBJECT_NAME}(/{_PRINTABLE}*)?"
+_URL_SOURCE = rf"https://[-A-Za-z0-9.:\[\]]+/[!-~]*{_GGUF}(\?[!-~]*)?"
+_GGUF_SOURCE = rf"https://.*|hf://[^:]*:.*|.*{_GGUF}"
+_QUANTITY = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?"
+_MAX_INT32 = 2**31 - 1
+_CONCURRENT_REQUESTS = 128  # The default of the runtime, and of TGI's router.
+
+ObjectName = Annotated[
+    str,
+    Field(max_length=253),
+    matching(_OBJECT_NAME, "must name an object: use lower-case letters, digits, '-' and '.'"),
+]
+Text = Annotated[
+    str, Field(max_length=256), matching(f"{_PRINTABLE}+", "must be one line, and not empty")
+]
+Count = Annotated[int, Field(ge=1, le=_MAX_INT32)]
+Source = Annotated[
+    str,
+    Field(max_length=2048),
+    matching(
+        f"{_HUB_SOURCE}|{_CLAIM_SOURCE}|{_URL_SOURCE}",
+        "use hf://owner/repo, hf://owner/repo:Q4_K_M, hf://owner/repo/file.gguf, "
+        "pvc://claim/path, or https://host/file.gguf with no password in it",
+    ),
+    not_matching(r".*/\.\.(/.*)?", "must not contain '..': give the path from the top"),
+]
+Quantization = Annotated[
+    str,
+    Field(max_length=64),
+    matching(f"(?i:{'|'.join(QUANTIZATIONS)})", f"use one of {', '.join(QUANTIZATIONS)}"),
+]
+Quantity = Annotated[
+    int | str,
+    pydantic.WithJsonSchema({"x-kubernetes-int-or-string": True}),
+    Rule(
+        cel_matches("string(self)", _QUANTITY),
+        lambda quantity: re.fullmatch(_QUANTITY, str(quantity)),
+        "use a Kubernetes quantity, such as 2, 500m or 8Gi",
+    ),
+]
+Argument = Annotated[
+    str,
+    Field(max_length=4096),
+    not_matching(
+        "--((host|port|grpc-port)(=.*)?)?",
+        "remove this argument: the operator sets the model, the address and the ports",
+    ),
+    not_matching(
+        "--(hosts|host-index|coordinator)(=.*)?", "remove this argument, and set hosts in hardware"
+    ),
+    not_matching("--api-key(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"),
+]
+
+
+class SecretKey(Model):
+    name: ObjectName
+    """The Secret, in this namespace."""
+    key: Annotated[
+        str,
+        Field(max_length=253),
+        matching("[-._a-zA-Z0-9]+", "must be a Secret's key: use letters, digits, '-', '_', '.'"),
+    ] = "token"
+    """The entry of the Secret that holds the value."""
+
+
+class ModelSpec(Model):
+    source: Source
+    """hf://repo, hf://repo:Q4_K_M, hf://repo/file.gguf, pvc://claim/path or an https:// GGUF."""
+    revision: Text | None = None
+    """The branch, tag or commit of an hf:// source. It is resolved once, and pinned."""
+    token_secret_ref: SecretKey | None = None
+    """The Hugging Face token, for a gated or private hf:// source."""
+    served_name: Text | None = None
+    """The model's name in the APIs. Defaults to this resource's name."""
+    quantization: Quantization | None = None
+    """The weight type that safetensors are converted to, such as Q4_K_M, or int8 on JAX."""
+
+    rules = (
+        Rule(
+            f"!has(self.quantization) || !{cel_matches('self.source', _GGUF_SOURCE)}",
+            lambda self: not self.quantization or not re.fullmatch(_GGUF_SOURCE, self.source),
+            "remove quantization: a GGUF source is served with the weights that it has",
+        ),
+        Rule(
+            "!has(self.revision) || self.source.startsWith('hf://')",
+            lambda self: not self.revision or self.source.startswith("hf://"),
+            "remove revision: only an hf:// source has one",
+        ),
+        Rule(
+            "!has(self.tokenSecretRef) || self.source.startsWith('hf://')",
+            lambda self: not self.token_secret_ref or self.source.startswith("hf://"),
+            "remove tokenSecretRef: the token is only used for an hf:// source",
+        ),
+    )
+
+    @property
+    def claim_and_path(self) -> tuple[str, str] | None:
+        """The parts of a pvc:// source."""
+        if not self.source.startswith("pvc://"):
+            return None
+        claim, _, path = self.source.removeprefix("pvc://").partition("/")
+        return claim, path.strip("/")
+
+
+class Limits(Model):
+    max_input_tokens: Count | None = None
+    """The longest prompt."""
+    max_total_tokens: Count | None = None
+    """The longest prompt and answer together. At most the model's own context length."""
+    max_new_tokens: Count | None = None
+    """The longest answer."""
+    max_batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many sequences a replica generates at once."""
+    max_concurrent_requests: Count | None = None
+    """How many requests a replica holds, running or waiting, before it refuses more."""
+
+    rules = (
+        Rule(
+            "!has(self.maxInputTokens) || !has(self.maxTotalTokens)"
+            " || self.maxInputTokens < self.maxTotalTokens",
+            lambda self: (
+                None in (self.max_input_tokens, self.max_total_tokens)
+                or self.max_input_tokens < self.max_total_tokens
+            ),
+            "make maxInputTokens less than maxTotalTokens, to leave room for an answer",
+        ),
+    )
+
+
+class Cache(Model):
+    claim_name: ObjectName
+    """A PersistentVolumeClaim in this namespace."""
+
+
+class Amounts(Model):
+    cpu: Quantity | None = None
+    """CPU cores."""
+    memory: Quantity | None = None
+    """Bytes of memory."""
+    ephemeral_storage: Quantity | None = Field(None, alias="ephemeral-storage")
+    """Bytes of the node's disk, which holds the model unless there is a cache claim."""
+
+
+class Resources(Model):
+    requests: Amounts = Amounts()
+    """What the scheduler reserves for each replica, in place of what the operator computes."""
+    limits: Amounts = Amounts()
+    """The most that a replica may use. The runtime fits its threads and its KV cache to these."""
+
+
+class Rollout(Model):
+    strategy: Literal["Auto", "Surge", "Replace"] = "Auto"
+    """Surge starts a new pod first. Replace stops an old one first. Auto surges if it fits."""
+
+
+class TgiRouter(Model):
+    image: Annotated[
+        str, Field(max_length=512), matching("[!-~]+", "must be an image reference, with no spaces")
+    ]
+    """An image that has text-generation-router on its PATH."""
+
+
+class Autoscaling(Model):
+    min_replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1
+    """The fewest replicas. With 0, an idle model stops until the gateway gets a request."""
+    max_replicas: Count
+    """The most replicas that the gateway may scale to."""
+    target_concurrency: Count = 16
+    """The number of running and waiting requests per replica that the gateway aims for."""
+    idle_seconds: Count = 300
+    """How long a replica must have been unneeded before it is stopped."""
+
+    rules = (
+        Rule(
+            "self.minReplicas <= self.maxReplicas",
+            lambda self: self.min_replicas <= self.max_replicas,
+            "make maxReplicas at least minReplicas",
+        ),
+    )
+
+    def clamp(self, replicas: int) -> int:
+        return min(max(replicas, self.min_replicas), self.max_replicas)
+
+
+class Spec(Model):
+    model: ModelSpec
+    """What to serve."""
+    hardware: list[HardwareOption] = Field([], max_length=16)
+    """Options in order of preference. Default: tpu, gpu, and cpu if no accelerator could fit."""
+    backend: Literal["auto", "llamacpp", "jax", "torch", "torch-xla"] = "auto"
+    """What runs the model. With auto, the runtime chooses."""
+    limits: Limits = Limits()
+    """Bounds on requests. The runtime chooses those that are not given."""
+    replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1
+    """How many copies serve the model. Also set through the scale subresource."""
+    autoscaling: Autoscaling | None = None
+    """Has the gateway scale the pods by their load. Then replicas is ignored."""
+    api_key_secret_ref: SecretKey | None = None
+    """A key that HTTP and gRPC clients must send as a bearer token."""
+    cache: Cache | None = None
+    """A volume that keeps downloads and conversions from one pod to the next."""
+    resources: Resources = Resources()
+    """The runtime container's requests and limits."""
+    rollout: Rollout = Rollout()
+    """How pods are replaced when the spec changes."""
+    tgi_router: TgiRouter | None = None
+    """Runs TGI's own router in the pod, which then takes all traffic."""
+    args: list[Argument] = Field([], max_length=64)
+    """More flags for `arriero serve`. They override those that the other fields set."""
+    pod_template: PodTemplate | None = None
+    """A strategic-merge patch for the pods. Arriero's container is named runtime."""
+
+    rules = (
+        Rule(
+            "!has(self.autoscaling) || self.autoscaling.targetConcurrency < (has(self.limits)"
+            " && has(self.limits.maxConcurrentRequests) ? self.limits.maxConcurrentRequests"
+            f" : {_CONCURRENT_REQUESTS})",
+            lambda self: (
+                not self.autoscaling
+                or self.autoscaling.target_concurrency
+                < (self.limits.max_concurrent_requests or _CONCURRENT_REQUESTS)
+            ),
+            "make autoscaling.targetConcurrency less than limits.maxConcurrentRequests "
+            f"({_CONCURRENT_REQUESTS} unless set), or no load could ever exceed it",
+        ),
+    )
+
+    @property
+    def most_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas
+
+    def as_scaled(self, deployment: names.Json | None, resource: names.Json) -> "Spec":
+        """This spec with the gateway's replica count, if it is autoscaled. The first count is 1."""
+        if not self.autoscaling:
+            return self
+        groups = resource.get("status", {}).get(names.WANTED_GROUPS, 1)
+        count = deployment["spec"]["replicas"] if deployment else groups
+        return self.model_copy(update={"replicas": self.autoscaling.clamp(count)})
+
+    @property
+    def template_spec(self) -> names.Json:
+        return (self.pod_template or {}).get("spec") or {}
+
+    @property
+    def claims(self) -> set[str]:
+        """The PersistentVolumeClaims that the pods mount."""
+        claims = {self.cache.claim_name} if self.cache else set()
+        if parts := self.model.claim_and_path:
+            claims.add(parts[0])
+        return claims
+
+
+class InvalidSpecError(Exception):
+    """The message names the field and the remedy."""
+
+
+def parse_spec(raw: object, *, allow_custom_pods: bool = True) -> Spec:
+    try:
+        spec = Spec.model_validate(raw)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(str(part) for part in ("spec", *first["loc"]))
+        message = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            message = "remove this field, or upgrade the operator to a version that has it"
+        raise InvalidSpecError(f"{field}: {message}.") from None
+    custom = {"args": spec.args, "podTemplate": spec.pod_template, "tgiRouter": spec.tgi_router}
+    for field, value in custom.items():
+        if value and not allow_custom_pods:
+            raise InvalidSpecError(f"spec.{field}: remove it, as custom pods are turned off here.")
+    return spec

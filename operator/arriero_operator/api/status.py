@@ -1,0 +1,49 @@
+"""The InferenceService's status. Docstrings become the descriptions in the CRD."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from arriero_operator.api.records import InspectedModel, Placement
+from arriero_operator.api.schema import Model
+
+
+class Condition(Model):
+    type: str
+    """Ready, Reconciling, Stalled, ModelResolved or Placed."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether the condition holds."""
+    reason: str
+    """Why, in one word."""
+    message: str
+    """Why, for people."""
+    observed_generation: int
+    """The generation of the spec that this describes."""
+    last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+    """When the status last changed."""
+
+
+class Status(Model):
+    """What the operator last saw."""
+
+    observed_generation: int = -1
+    """The generation of the spec that this describes, or -1 before the first reconcile."""
+    conditions: list[Condition] = Field(
+        [],
+        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
+    )
+    """Exactly one of Ready, Reconciling and Stalled is True."""
+    url: str | None = None
+    """The HTTP API, from inside the cluster."""
+    model: InspectedModel | None = None
+    """What the inspect Job found."""
+    placement: Placement | None = None
+    """Where the model runs, and why there."""
+    replicas: int | None = None
+    """How many exist. A replica is one pod, or a group of them."""
+    ready_replicas: int | None = None
+    """How many serve requests, of this spec or an earlier one."""
+    wanted_groups: int | None = None
+    """Under autoscaling, how many replicas the gateway asks for, if they span hosts."""
+    selector: str | None = None
+    """Selects one pod of each replica, for autoscalers."""

@@ -1,0 +1,1 @@
+"""The `arriero-operator` command and the `kubectl arriero` plugin."""

@@ -1,0 +1,199 @@
+"""`kubectl arriero plan`: the operator's own decision for a manifest. It only reads."""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+from kubernetes.config.config_exception import ConfigException
+from kubernetes.config.kube_config import list_kube_config_contexts, new_client_from_config
+
+from arriero_operator.api.health import BlockedError
+from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.spec import InvalidSpecError, Spec, parse_spec
+from arriero_operator.cli.plan_report import as_json, as_table
+from arriero_operator.config import Config
+from arriero_operator.controller import inspection
+from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
+from arriero_operator.controller.placer import Placer
+from arriero_operator.controller.state import ClusterState
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json, Key
+from arriero_operator.placement.sizing import PlacementRequest
+from arriero_operator.placement.stickiness import Decision
+
+_MAX_FILE_BYTES = 16 << 20
+
+
+class PlanError(Exception):
+    pass
+
+
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="kubectl arriero")
+    about = "Prints where each InferenceService in a file would run, and why. Changes nothing."
+    plan = parser.add_subparsers(dest="command", required=True).add_parser(
+        "plan", help=about, description=about, epilog="Exits with 1 if any would have no place."
+    )
+    plan.add_argument("-f", "--filename", required=True, help="YAML or JSON; - is standard input")
+    plan.add_argument("--facts", help="the output of `arriero inspect --json`, to use as it is")
+    plan.add_argument("-n", "--namespace", help="for resources that name none")
+    plan.add_argument("-o", "--output", choices=["table", "json"], default="table")
+    plan.add_argument("--context")
+    plan.add_argument("--kubeconfig")
+    return parser.parse_args(argv)
+
+
+def read_documents(name: str) -> list[Any]:
+    try:
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as file:
+            data = file.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
+            raise PlanError(f"{name} is over {_MAX_FILE_BYTES >> 20} MiB; split it.")
+        try:
+            return [json.loads(data)]  # YAML forbids the tabs that JSON may be indented with.
+        except ValueError:
+            return list(yaml.safe_load_all(data))  # Given bytes, both follow a byte order mark.
+    except OSError as error:
+        raise PlanError(f"Cannot read {name}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise PlanError(f"{name} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def inference_services(documents: list[Any]) -> Iterator[Json]:
+    for document in documents:
+        if not isinstance(document, dict):
+            continue
+        if isinstance(document.get("items"), list):
+            yield from inference_services(document["items"])
+        elif (document.get("apiVersion"), document.get("kind")) == (names.API_VERSION, names.KIND):
+            try:
+                _Metadata.model_validate(document.get("metadata"))
+            except pydantic.ValidationError:
+                raise PlanError(
+                    "metadata needs a name, and its annotations must be text."
+                ) from None
+            yield document
+
+
+class _Metadata(pydantic.BaseModel):
+    name: str = pydantic.Field(min_length=1)
+    namespace: str = ""
+    annotations: dict[str, str] = {}
+
+
+def read_facts(report: object, origin: str) -> InspectedModel:
+    try:
+        return InspectedModel.model_validate(report)
+    except pydantic.ValidationError:
+        raise PlanError(f"{origin} is not the output of `arriero inspect --json`.") from None
+
+
+def inspect_locally(spec: Spec) -> InspectedModel:
+    if spec.model.claim_and_path:
+        raise PlanError(
+            f"{spec.model.source} cannot be read from here; "
+            "run `arriero inspect --json` on a copy, and give its output with --facts."
+        )
+    revision = [f"--revision={spec.model.revision}"] if spec.model.revision else []
+    command = [sys.executable, "-m", "arriero", "inspect", "--json", *revision]
+    done = subprocess.run([*command, "--", spec.model.source], capture_output=True, text=True)
+    if done.returncode:
+        raise PlanError(done.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
+    return read_facts(json.loads(done.stdout), "The report")
+
+
+class Planner:
+    def __init__(self, kube: Kube) -> None:
+        self._kube, self._state = kube, ClusterState()
+        self._now = datetime.now(UTC).replace(microsecond=0)
+        for kind in ("Node", "Pod", "Deployment", "Service", names.KIND):
+            try:
+                self._state.cache.relist(kube, kind, None)
+            except ApiError as error:
+                if error.code == 404:  # Arriero need not be installed yet.
+                    continue
+                if error.code != 403 or kind == "Node":
+                    raise
+                print(f"warning: you may not list every {kind}, so none counts.", file=sys.stderr)
+        # As the operator does, hold room for the pods of other resources that have no node yet.
+        for key in self._state.cache.resources():
+            resource = self._state.cache.get(names.KIND, key) or {}
+            if "pool" in resource.get("status", {}).get("placement", {}):
+                try:
+                    self.decide(key, resource, read_facts(resource["status"].get("model"), ""))
+                except (PlanError, InvalidSpecError, BlockedError, ApiError):
+                    continue
+
+    def decide(
+        self, key: Key, manifest: Json, model: InspectedModel | None
+    ) -> tuple[PlacementRequest, Decision]:
+        spec = parse_spec(manifest.get("spec"))
+        stored = self._state.cache.get(names.KIND, key) or {"metadata": {}}
+        deployment = self._state.cache.get("Deployment", (key[0], names.child_name(key[1])))
+        annotated_child = self._state.cache.annotated_child(key)
+        # `kubectl apply` leaves an annotation that was set by hand.
+        annotations = (each["metadata"].get("annotations", {}) for each in (stored, manifest))
+        applied = {
+            "metadata": {"annotations": {k: v for each in annotations for k, v in each.items()}}
+        }
+        model_key = inspection.inspection_key(applied, spec)
+        model = model or inspection.recorded_model(stored, annotated_child, model_key)
+        facts = (model or inspect_locally(spec)).facts
+        try:
+            one_node = is_tied_to_one_node(read_claims(self._kube, key[0], spec))
+        except BlockedError:  # The same file may be about to create it.
+            one_node = False
+        request = PlacementRequest(
+            spec.as_scaled(deployment, stored), facts, inspection.replace_digest(applied), one_node
+        )
+        placer = Placer(self._state, Config(), key, request, deployment, self._now)
+        return request, placer.place(inspection.recorded_placement(stored, annotated_child))
+
+
+def _connect(arguments: argparse.Namespace) -> tuple[Kube, str]:
+    """Also returns the namespace that kubectl would use."""
+    try:
+        contexts, current = list_kube_config_contexts(arguments.kubeconfig)  # type: ignore[no-untyped-call]
+        client = new_client_from_config(
+            arguments.kubeconfig, arguments.context, persist_config=False
+        )  # type: ignore[no-untyped-call]
+    except ConfigException as error:
+        raise PlanError(f"No cluster was found ({error}); set KUBECONFIG.") from None
+    chosen = next((each for each in contexts if each["name"] == arguments.context), current)
+    return Kube(client), arguments.namespace or chosen["context"].get("namespace", "default")
+
+
+def plan(arguments: argparse.Namespace) -> bool:
+    """Returns whether every resource has a place."""
+    manifests = list(inference_services(read_documents(arguments.filename)))
+    if not manifests:
+        raise PlanError(f"{arguments.filename} has no {names.KIND} of {names.API_VERSION}.")
+    sources = {parse_spec(manifest.get("spec")).model.source for manifest in manifests}
+    model = None
+    if arguments.facts:
+        if len(sources) > 1:
+            raise PlanError("--facts describes one model, and the file has several; split it.")
+        model = read_facts(next(iter(read_documents(arguments.facts)), None), arguments.facts)
+
+    kube, namespace = _connect(arguments)
+    planner, results = Planner(kube), {}
+    for manifest in manifests:
+        key = manifest["metadata"].get("namespace") or namespace, manifest["metadata"]["name"]
+        results[key] = planner.decide(key, manifest, model)
+    print(as_json(results) if arguments.output == "json" else as_table(results))
+    return not any(decision.problem for _, decision in results.values())
+
+
+def main() -> None:
+    try:
+        sys.exit(0 if plan(parse_arguments()) else 1)
+    except (PlanError, InvalidSpecError, ApiError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,59 @@
+"""What `kubectl arriero plan` prints."""
+
+import json
+
+from arriero_operator.api.records import Pool
+from arriero_operator.objects.names import Key
+from arriero_operator.objects.quantities import GIB
+from arriero_operator.placement.sizing import PlacementRequest
+from arriero_operator.placement.stickiness import Decision
+
+Results = dict[Key, tuple[PlacementRequest, Decision]]
+
+
+def as_json(results: Results) -> str:
+    items = [
+        {
+            "namespace": namespace,
+            "name": name,
+            "placement": decision.placement.to_json(),
+            "problem": decision.problem,
+        }
+        for (namespace, name), (_, decision) in results.items()
+    ]
+    return json.dumps(items, indent=2)
+
+
+def as_table(results: Results) -> str:
+    return "\n\n".join(_report(key, *result) for key, result in results.items())
+
+
+def _report(key: Key, request: PlacementRequest, decision: Decision) -> str:
+    facts, placement = request.facts, decision.placement
+    title = f"{'/'.join(key)}: {facts.architecture}, {facts.parameters / 1e9:.1f}B parameters"
+    rows = [("HARDWARE", "VERDICT", "WHY")]
+    rows += [(each.option, "passed over", each.reason) for each in placement.passed_over]
+    notes = [decision.problem] if decision.problem else []
+    if decision.deploy and (pool := placement.pool):
+        size = request.size(pool)
+        fit = f"needs {size.needed_bytes / GIB:.1f} GiB"
+        if pool.device_memory_bytes:
+            fit += f" of each device's {pool.device_memory_bytes / GIB:.1f}"
+        rows.append((str(pool), "waited for" if placement.waiting else "chosen", fit))
+        requests = ", ".join(f"{name} {quantity}" for name, quantity in placement.requests.items())
+        notes[:0] = [
+            f"Replica:   {_shape(pool)}",
+            f"Backend:   {size.backend}, with {size.weight_type} weights",
+            f"Context:   {size.context_tokens} tokens, in a KV cache of {size.kv_tokens}",
+            f"Requests:  {requests}",
+            f"Disk:      {size.disk_bytes / GIB:.1f} GiB, at its fullest",
+        ]
+    first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
+    table = [f"{hardware:{first}}   {verdict:{second}}   {why}" for hardware, verdict, why in rows]
+    return "\n".join([title, "", *table, "", *notes])
+
+
+def _shape(pool: Pool) -> str:
+    hosts = f"{pool.hosts} host{'s' * (pool.hosts > 1)}"
+    each = " each" * (pool.hosts > 1)
+    return f"{hosts} with {pool.per_host} x {pool.type or pool.kind}{each}" if pool.count else hosts

@@ -1,1 +1,0 @@
-"""The API server, and what the operator remembers of it."""

@@ -1,0 +1,1 @@
+"""The control loop: watches, the work queue, and the reconcile with its stages."""

@@ -1,0 +1,86 @@
+"""Prepares a rollback: the last spec that served, with the current replica counts."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pydantic
+
+from arriero_operator.api.health import BlockedError
+from arriero_operator.api.records import Placement
+from arriero_operator.api.spec import Autoscaling, InvalidSpecError, Spec, parse_spec
+from arriero_operator.config import Config
+from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
+from arriero_operator.controller.placer import Placer
+from arriero_operator.controller.revisions import Revision
+from arriero_operator.kube.client import Kube
+from arriero_operator.objects import names, pods
+from arriero_operator.objects.names import Json
+from arriero_operator.placement.sizing import PlacementRequest
+from arriero_operator.render.pod import render_pod
+
+
+def counts_of(spec: Spec | None, deployment: Json | None, resource: Json) -> Json:
+    """The current spec's replica fields, or those of the live objects if that spec is invalid."""
+    if spec:
+        return {"replicas": spec.replicas, "autoscaling": spec.autoscaling}
+    if deployment is None:
+        return {"replicas": resource.get("status", {}).get("replicas", 0)}
+    counts = {"replicas": deployment["spec"]["replicas"]}
+    with contextlib.suppress(KeyError, pydantic.ValidationError):
+        text = deployment["metadata"]["annotations"][names.AUTOSCALING_KEY]
+        counts["autoscaling"] = Autoscaling.model_validate_json(text)
+    return counts
+
+
+def request_of(
+    kube: Kube, config: Config, namespace: str, served: Revision, counts: Json
+) -> PlacementRequest | None:
+    """Returns None if the spec that served is no longer allowed, or its claims are gone."""
+    try:
+        spec = parse_spec(served.spec, allow_custom_pods=config.allow_custom_pods)
+        spec = spec.model_copy(update=counts)
+        one_node = is_tied_to_one_node(read_claims(kube, namespace, spec))
+        return PlacementRequest(spec, served.model.facts, served.placement.replace, one_node)
+    except (InvalidSpecError, BlockedError):
+        return None
+
+
+def _replica_of(pod: Json) -> str:
+    return pods.group_of(pod) or str(pod["metadata"]["name"])
+
+
+@dataclass(frozen=True)
+class Fallback:
+    served: Revision
+    placer: Placer
+
+    @property
+    def can_add_replicas(self) -> bool:
+        """Whether a rollback has room for more replicas than run now, restarting ones included."""
+        placer, pool = self.placer, self.served.placement.pool
+        has = {
+            _replica_of(pod)
+            for pod in placer.servers
+            if not pods.is_terminating(pod) and pod["spec"]["nodeName"]
+            if pods.digest(pod) == self.served.digest or pods.is_ready(pod)
+        }
+        wanted = placer.request.spec.replicas
+        if pool is None or len(has) >= wanted:
+            return False
+        others = [pod for pod in placer.servers if _replica_of(pod) not in has]
+        return placer.replicas_that_fit(pool, others) > 0
+
+    def place(self, current: Placement | None) -> tuple[Placement, Json] | None:
+        """Its placement and pod template: on the pool where it served, unless it has moved."""
+        placer, served = self.placer, self.served
+        before = served.placement
+        if current and (current.basis, current.replace) == (before.basis, before.replace):
+            before = current
+        decision = placer.place(before)
+        pool = decision.placement.pool
+        if not decision.deploy or pool is None:
+            return None
+        if pool == served.placement.pool:
+            return decision.placement, served.template
+        name = placer.key[1]
+        return decision.placement, render_pod(name, placer.request, pool, placer.config)

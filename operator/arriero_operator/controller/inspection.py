@@ -1,0 +1,111 @@
+"""Gets the model's facts from the stored records, or else by running the inspect Job."""
+
+import contextlib
+import json
+from typing import TypeVar
+
+import pydantic
+
+from arriero_operator.api.health import Health, Phase
+from arriero_operator.api.records import InspectedModel, Placement, Record
+from arriero_operator.api.spec import Spec
+from arriero_operator.controller import jobs
+from arriero_operator.controller.diagnosis import RESTARTS_BEFORE_STALLED, pod_failure
+from arriero_operator.kube.children import Children
+from arriero_operator.objects import names, pods
+from arriero_operator.objects.names import Json
+from arriero_operator.render.inspect_job import SUFFIX
+
+R = TypeVar("R", bound=Record)
+
+_INSPECTING = Health(Phase.PROGRESSING, "Inspecting", "A Job is reading the model's headers.")
+
+
+def replace_digest(resource: Json) -> str:
+    """A digest of the arriero.dev/replace annotation, whose text may be of any length."""
+    text = resource["metadata"].get("annotations", {}).get(names.REPLACE_KEY)
+    return names.digest(text) if text else ""
+
+
+def inspection_key(resource: Json, spec: Spec) -> str:
+    """Identifies what was inspected.
+
+    A Hub model is pinned. Other files may change, so the replace annotation inspects them again.
+    """
+    pinned = spec.model.source.startswith("hf://")
+    return names.digest(
+        [spec.model.source, spec.model.revision if pinned else replace_digest(resource)]
+    )
+
+
+def recorded_model(resource: Json, annotated_child: Json | None, key: str) -> InspectedModel | None:
+    models = _records(InspectedModel, resource, annotated_child, "model", names.MODEL_KEY)
+    return next((model for model in models if model.inspected_for == key), None)
+
+
+def recorded_placement(resource: Json, annotated_child: Json | None) -> Placement | None:
+    return next(
+        iter(_records(Placement, resource, annotated_child, "placement", names.PLACEMENT_KEY)), None
+    )
+
+
+def _records(
+    kind: type[R], resource: Json, annotated_child: Json | None, field: str, annotation: str
+) -> list[R]:
+    """The valid copies of a record. The child's is first, as it is written before the status."""
+    found = []
+    annotations = (annotated_child or {}).get("metadata", {}).get("annotations", {})
+    with contextlib.suppress(pydantic.ValidationError):
+        found.append(kind.model_validate_json(annotations.get(annotation, "")))
+    with contextlib.suppress(pydantic.ValidationError):
+        found.append(kind.model_validate(resource.get("status", {}).get(field)))
+    return found
+
+
+def inspect(
+    children: Children, job: Json, all_pods: list[Json], key: str
+) -> InspectedModel | Health:
+    """Starts `job` if need be. Returns the model, or the Job's health until there is one."""
+    live = jobs.start(children, job, SUFFIX)
+    own = jobs.pods_of(live, all_pods)
+    for pod in own:
+        for container in pods.containers(pod):
+            if container["name"] == names.CONTAINER and (result := _result(container, key)):
+                return result
+    if jobs.is_over(live) and not own:  # Its pod was collected before we could read it.
+        children.remove("Job", job["metadata"]["name"])
+        children.apply([job])
+    causes = [cause for pod in own if (cause := pod_failure(pod))]
+    if not own and not live.get("status", {}).get("active"):
+        advice = "If this lasts, `kubectl describe job` says what refuses its pod."
+        return Health(Phase.PROGRESSING, "Inspecting", f"{_INSPECTING.message} {advice}")
+    return max(causes, key=lambda cause: cause.phase, default=_INSPECTING)
+
+
+def _result(container: Json, key: str) -> InspectedModel | Health | None:
+    ended = container.get("state", {}).get("terminated")
+    ended = ended or container.get("lastState", {}).get("terminated")
+    if not ended:
+        return None
+    try:
+        report = json.loads(ended.get("message", ""))
+        if ended["exitCode"] == 0:
+            return InspectedModel.model_validate(report | {"inspected_for": key})
+        reason, message = str(report["reason"]), str(report["error"])
+    except (ValueError, KeyError, TypeError):
+        if ended["exitCode"]:
+            return None
+        message = "The inspect Job gave no report: use a runtime image of the operator's version."
+        return Health(Phase.STALLED, "InspectionFailed", message)
+    passing = reason == "SourceUnreachable" and container["restartCount"] < RESTARTS_BEFORE_STALLED
+    return Health(Phase.DEGRADED if passing else Phase.STALLED, reason, _in_spec_terms(message))
+
+
+def _in_spec_terms(message: str) -> str:
+    for theirs, ours in (
+        ("HF_TOKEN", "the token in model.tokenSecretRef"),
+        ("HF_ENDPOINT", "the chart's runtime.hubEndpoint"),
+        ("--revision", "model.revision"),
+    ):
+        message = message.replace(f"an {theirs}", ours).replace(theirs, ours)
+    return message

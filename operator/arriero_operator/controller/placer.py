@@ -1,0 +1,206 @@
+"""Runs the pure placement against the cluster as it is, and keeps the ledger's promises true."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from arriero_operator.api.accelerators import GKE_SLICE
+from arriero_operator.api.records import Placement, Pool
+from arriero_operator.config import Config
+from arriero_operator.controller.state import ClusterState
+from arriero_operator.objects import pods as pod_state
+from arriero_operator.objects.names import Json, Key
+from arriero_operator.placement.capacity import PoolCapacity, pool_capacity
+from arriero_operator.placement.search import is_declared
+from arriero_operator.placement.sizing import PlacementRequest
+from arriero_operator.placement.stickiness import Decision, PlacementState, decide
+from arriero_operator.rollout.strategy import Headroom
+
+
+@dataclass(frozen=True)
+class Placer:
+    """For one InferenceService, at one moment."""
+
+    state: ClusterState
+    config: Config
+    key: Key
+    request: PlacementRequest
+    deployment: Json | None
+    now: datetime
+
+    def place(self, current: Placement | None) -> Decision:
+        scheduler, reservations = self.state.scheduler, self.state.scheduler.reservations
+        with scheduler.lock:
+            pool = current.pool if current else None
+            scaled_to_zero = (
+                not self.request.spec.replicas
+            )  # Its time for a node starts when it wakes.
+            if scaled_to_zero or (pool and self._has_node_in(pool)):
+                scheduler.unscheduled_since.pop(self.key, None)
+            else:
+                scheduler.unscheduled_since.setdefault(self.key, self.now)
+            if scheduler.ready_nodes(self._not_serving):
+                scheduler.settled_since.pop(self.key, None)
+            else:
+                scheduler.settled_since.setdefault(self.key, self.now)
+            observed = PlacementState(
+                reservations.nodes.values(),
+                lambda: reservations.node_capacities(self.key, without_its_pods=True),
+                self.now,
+                serving=any(map(pod_state.is_ready, self.servers)),
+                unscheduled_since=scheduler.unscheduled_since.get(self.key),
+                stuck_since=self._stuck_since(pool) if pool else None,
+            )
+            decision = decide(self.request, current, observed, self.config)
+            if decision.is_new and not scaled_to_zero:
+                scheduler.unscheduled_since[self.key] = self.now
+            reserved, pool = reservations.reserved(self.key), decision.placement.pool
+            has_room = decision.deploy and pool is not None and self._reserve(pool)
+            if not decision.deploy:
+                reservations.release(self.key)
+            if reservations.reserved(self.key) < reserved:
+                scheduler.mark_capacity_changed()
+            if has_room and not decision.problem:
+                scheduler.waiting_for_capacity.discard(self.key)
+            else:
+                scheduler.waiting_for_capacity.add(self.key)
+            return decision
+
+    def capacities(self, pool: Pool) -> tuple[PoolCapacity, PoolCapacity]:
+        """Beside the service's own pods, and in their place."""
+        with self.state.scheduler.lock:
+            free, if_replaced = (
+                pool_capacity(
+                    self.request,
+                    pool,
+                    self.state.scheduler.reservations.node_capacities(self.key, freed),
+                )
+                for freed in (False, True)
+            )
+        return free, if_replaced
+
+    def headroom(self, pool: Pool, digest: object = None, under_way: bool = True) -> Headroom:
+        """For the pods of `digest`. Those that serve nothing make way, so their room is free."""
+        serving = list(filter(pod_state.is_serving, self.servers))
+        # After `kubectl rollout restart`, the old pods have the same digest.
+        old = [pod for pod in serving if pod_state.digest(pod) != digest] or serving
+        with self.state.scheduler.lock:
+            free = self.replicas_that_fit(pool, self._not_serving)
+            freed = self.replicas_that_fit(pool, [*self._not_serving, *old])
+            if_replaced = self.replicas_that_fit(pool, self.servers)
+        # An autoscaler may make a node. How long an earlier spec's pods have waited says nothing.
+        may_surge = free > 0 or is_declared(self.request, pool)
+        may_surge = may_surge and not (under_way and self.is_overdue(pool))
+        settled, stuck = self.state.scheduler.settled_since.get(self.key), self._stuck_since(pool)
+        settling = settled is None or (
+            stuck is not None and stuck <= settled and not self.is_overdue(pool)
+        )
+        return Headroom(may_surge, freed > free, if_replaced, settling)
+
+    def blocking_replica_sets(self, pool: Pool, digest: object) -> dict[str, bool]:
+        """For each ReplicaSet with old pods that serve: whether they hold room in the pool."""
+        old = defaultdict(list)
+        for pod in filter(pod_state.is_serving, self.servers):
+            if pod_state.digest(pod) != digest and (name := pod_state.replica_set_of(pod)):
+                old[name].append(pod)
+        with self.state.scheduler.lock:
+            free = self.replicas_that_fit(pool, self._not_serving)
+            return {
+                name: self.replicas_that_fit(pool, self._not_serving + own) > free
+                for name, own in old.items()
+            }
+
+    def replicas_that_fit(self, pool: Pool, without: list[Json]) -> int:
+        """Replicas, once these pods have gone."""
+        with self.state.scheduler.lock:
+            node_capacities = self.state.scheduler.reservations.node_capacities(
+                self.key, False, self.state.cache.bound_pods(without)
+            )
+            return pool_capacity(self.request, pool, node_capacities).replicas
+
+    def is_overdue(self, pool: Pool) -> bool:
+        """Whether new pods have had their time to get a node, since our own left them room."""
+        stuck, settled = self._stuck_since(pool), self.state.scheduler.settled_since.get(self.key)
+        if stuck is None or settled is None:
+            return False
+        config, declared = self.config, is_declared(self.request, pool)
+        limit = config.provision_seconds if declared else config.unschedulable_seconds
+        return (self.now - max(stuck, settled)).total_seconds() >= limit
+
+    @cached_property
+    def servers(self) -> list[Json]:
+        own = filter(pod_state.is_server, self.state.cache.pods_of(self.key))
+        return [pod for pod in own if not pod_state.has_ended(pod)]
+
+    @cached_property
+    def _not_serving(self) -> list[Json]:
+        return [pod for pod in self.servers if not pod_state.is_serving(pod)]
+
+    def _pods_of(self, pool: Pool) -> list[Json]:
+        pool_id = pool.id
+        return [pod for pod in self.servers if pod_state.pool_id(pod) == pool_id]
+
+    def _reserve(self, pool: Pool) -> bool:
+        request, reservations = self.request, self.state.scheduler.reservations
+        bound = sum(pod["spec"]["nodeName"] in reservations.nodes for pod in self._pods_of(pool))
+        requests = request.pod_requests(request.size(pool))
+        wanted, constraints = request.spec.replicas, request.constraints(pool)
+        templates = (
+            each["spec"]["template"] for each in self.state.cache.owned("StatefulSet", self.key)
+        )
+        wanted = max(
+            wanted, sum(pod_state.pool_id(each) == pool.id for each in templates)
+        )  # A surge.
+        if pool.hosts == 1 or bound >= wanted * pool.hosts:
+            missing = max(0, wanted * pool.hosts - bound)
+            return reservations.reserve(self.key, constraints, requests, missing)
+        # Only whole groups, and first the rest of any slice that one has begun to fill.
+        capacity, timers = self.capacities(pool)[1], self.state.scheduler.group_timers.get(self.key)
+        groups = 0 if timers and timers.is_paused(self.now) else min(wanted, capacity.replicas)
+        begun = {
+            reservations.nodes[name].labels.get(GKE_SLICE)
+            for name in self.state.scheduler.ready_nodes(self.servers)
+        }
+        only_nodes = sorted(
+            capacity.places, key=lambda n: reservations.nodes[n].labels.get(GKE_SLICE) not in begun
+        )
+        missing = max(0, groups * pool.hosts - bound)
+        return (
+            reservations.reserve(self.key, constraints, requests, missing, only_nodes)
+            and groups == wanted
+        )
+
+    def _has_node_in(self, pool: Pool) -> bool:
+        """An older pod on the pool's devices counts too: the rollout will free them."""
+        selects, pool_id = self.request.constraints(pool).selects, pool.id
+        bound: Counter[str | None] = Counter()
+        for pod in self.servers:
+            node = self.state.scheduler.reservations.nodes.get(pod["spec"]["nodeName"])
+            if node and node.ready and pod_state.pool_id(pod) == pool_id:
+                bound[pod_state.group_of(pod)] += 1
+            elif node and node.ready and pool.resource in node.allocatable and selects(node):
+                return True
+        return max(bound.values(), default=0) >= pool.hosts
+
+    def _stuck_since(self, pool: Pool) -> datetime | None:
+        unbound = (pod for pod in self._pods_of(pool) if not pod["spec"]["nodeName"])
+        times = list(map(pod_state.unschedulable_since, unbound))
+        if not times and pool.hosts > 1:
+            return self._podless_since(pool)
+        refused = pod_state.condition(self.deployment or {}, "ReplicaFailure")
+        if not times and refused.get("status") == "True":  # A quota on the devices, perhaps.
+            return datetime.fromisoformat(refused["lastTransitionTime"])
+        return max(filter(None, times)) if times and all(times) else None
+
+    def _podless_since(self, pool: Pool) -> datetime | None:
+        """A group that has no room is not made, and a StatefulSet does not say it is refused."""
+        if (
+            self.key not in self.state.scheduler.unscheduled_since
+            or not self.capacities(pool)[1].replicas
+        ):
+            return self.state.scheduler.unscheduled_since.get(self.key)
+        made = Counter(map(pod_state.group_of, self.servers))
+        groups = (each["metadata"] for each in self.state.cache.owned("StatefulSet", self.key))
+        short = [each["creationTimestamp"] for each in groups if made[each["name"]] < pool.hosts]
+        return datetime.fromisoformat(max(short)) if short else None

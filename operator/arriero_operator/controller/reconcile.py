@@ -1,0 +1,166 @@
+"""One reconcile of one InferenceService: inspect, place, render, report. Safe to repeat."""
+
+import dataclasses
+import logging
+from datetime import UTC, datetime
+
+from arriero_operator.api.health import BlockedError, Health, Phase
+from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.spec import InvalidSpecError, Spec, parse_spec
+from arriero_operator.config import Config
+from arriero_operator.controller import inspection
+from arriero_operator.controller.claims import (
+    cache_for_inspection,
+    is_tied_to_one_node,
+    read_claims,
+)
+from arriero_operator.controller.group_workload import known_groups
+from arriero_operator.controller.serving import Serving
+from arriero_operator.controller.state import ClusterState
+from arriero_operator.controller.status import ReconcileResult, build_events, build_status
+from arriero_operator.kube.children import Children
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json, Key
+from arriero_operator.placement.constraints import Constraints
+from arriero_operator.placement.sizing import PlacementRequest
+from arriero_operator.render import inspect_job
+from arriero_operator.rollout.groups import as_deployment
+
+logger = logging.getLogger(__name__)
+
+
+def reconcile(kube: Kube, state: ClusterState, config: Config, key: Key) -> float | None:
+    """Returns the seconds after which to look again. Raises if it should be tried again."""
+    resource = state.cache.get(names.KIND, key)
+    if resource is None or "deletionTimestamp" in resource["metadata"]:
+        state.scheduler.release(key)  # Kubernetes collects the children by their owner references.
+        return None
+    return _Reconcile(kube, state, config, key, resource).run()
+
+
+class _Reconcile:
+    def __init__(
+        self, kube: Kube, state: ClusterState, config: Config, key: Key, resource: Json
+    ) -> None:
+        self._kube, self._state, self._config = kube, state, config
+        self._key, self._resource = key, resource
+        self._now = datetime.now(UTC).replace(microsecond=0)
+        self._children = Children(kube, state.cache, resource["metadata"])
+        # Each stage adds to this, so that a failure reports all that was known before it.
+        cached = self._children.cached
+        self._annotated_child = cached("Service", names.GROUP_SUFFIX) or cached("Deployment")
+        self._result = ReconcileResult(
+            placement=inspection.recorded_placement(resource, self._annotated_child)
+        )
+        self._serving = Serving(
+            kube, state, config, key, resource, self._children, self._result, self._now
+        )
+        self._spec: Spec | None = None
+
+    def run(self) -> float | None:
+        """The children of the last good spec are left serving when a stage fails."""
+        try:
+            self._report(self._converge())
+        except InvalidSpecError as error:
+            self._stop_at(Health(Phase.STALLED, "InvalidSpec", str(error)))
+        except BlockedError as error:
+            self._stop_at(error.health)
+            raise
+        except ApiError as error:
+            if error.is_refusal:  # An outage says nothing about the model, which serves on.
+                self._stop_at(Health(Phase.STALLED, "ApplyFailed", str(error)))
+            raise
+        return self._serving.recheck_seconds
+
+    def _stop_at(self, health: Health) -> None:
+        if health.phase is Phase.STALLED:
+            self._restore_last_served()
+        self._report(health)
+
+    def _restore_last_served(self) -> None:
+        """If it is refused too, the first cause is the one to report."""
+        try:
+            self._serving.restore_last_served(self._spec)
+        except (BlockedError, ApiError) as error:
+            if isinstance(error, ApiError) and not error.is_refusal:
+                raise
+
+    def _converge(self) -> Health:
+        spec = parse_spec(
+            self._resource.get("spec"), allow_custom_pods=self._config.allow_custom_pods
+        )
+        if spec.autoscaling and not self._config.has_gateway:
+            raise InvalidSpecError(
+                "spec.autoscaling: remove it, or set the chart's gateway.enabled."
+            )
+        model_key = inspection.inspection_key(self._resource, spec)
+        spec = self._spec = spec.as_scaled(self._children.cached("Deployment"), self._resource)
+        model = self._result.model = inspection.recorded_model(
+            self._resource, self._annotated_child, model_key
+        )
+        claims = read_claims(self._kube, self._key[0], spec)
+        if model is None:
+            inspected = self._inspect(spec, claims, model_key)
+            if isinstance(inspected, Health):
+                if inspected.phase >= Phase.DEGRADED:  # No deadline ends an inspection's trouble.
+                    self._restore_last_served()
+                return inspected
+            model = self._result.model = inspected
+        else:
+            self._children.remove("Job", names.child_name(self._key[1] + inspect_job.SUFFIX))
+        replace = inspection.replace_digest(self._resource)
+        request = PlacementRequest(spec, model.facts, replace, is_tied_to_one_node(claims))
+        return self._serving.serve(request, model)
+
+    def _inspect(self, spec: Spec, claims: dict[str, Json], key: str) -> InspectedModel | Health:
+        cache = cache_for_inspection(spec, claims)
+        anywhere = Constraints(spec.template_spec.get("nodeSelector", {}), [], [])
+        with self._state.scheduler.lock:
+            nodes = filter(anywhere.selects, self._state.scheduler.reservations.nodes.values())
+            all_tainted = not any(node.schedulable and not node.taints for node in nodes)
+        # A claim may be attached to an accelerator's node.
+        on_accelerators = all_tainted or spec.model.claim_and_path is not None
+        owner = self._resource["metadata"]
+        job = inspect_job.render_inspect_job(owner, spec, self._config, cache, on_accelerators)
+        job["metadata"]["annotations"][names.DIGEST_KEY] += f"-{key}"
+        inspected = inspection.inspect(
+            self._children, job, self._state.cache.pods_of(self._key), key
+        )
+        if isinstance(inspected, InspectedModel):
+            self._serving.recheck_in(0)  # To delete the Job, once its result is safely stored.
+        return inspected
+
+    def _report(self, health: Health) -> None:
+        resource = self._resource
+        deployment, service = map(self._children.cached, ("Deployment", "Service"))
+        if groups := known_groups(self._children, self._state, self._key):
+            deployment = as_deployment(groups, {"metadata": {}}, 0, False)  # For its counts.
+        result = dataclasses.replace(self._result, deployment=deployment, service=service)
+        status = build_status(resource, health, result, self._now)
+        ours = {k: v for k, v in resource.get("status", {}).items() if k != names.WANTED_GROUPS}
+        if status == ours:
+            return
+        identity = {key: resource["metadata"][key] for key in ("name", "namespace", "uid")}
+        body = {"apiVersion": names.API_VERSION, "kind": names.KIND, "metadata": identity}
+        try:
+            stored = self._kube.apply(body | {"status": status}, force=True, subresource="status")
+        except ApiError as error:
+            if error.code == 404:
+                return
+            raise
+        self._state.cache.put(names.KIND, stored)
+        # The reply may bring an edit, which the watch would then not count as news.
+        if _desired_state(stored) != _desired_state(resource):
+            self._serving.recheck_in(0)
+        for event in build_events(resource, health, result, self._now):
+            logger.info("%s/%s: %s: %s", *self._key, event["reason"], event["message"])
+            try:
+                self._kube.create(event)
+            except ApiError as error:  # A namespace that is being deleted takes none.
+                logger.debug("%s/%s: the event was refused: %s", *self._key, error)
+
+
+def _desired_state(resource: Json) -> object:
+    groups = resource.get("status", {}).get(names.WANTED_GROUPS)
+    return resource["metadata"]["generation"], inspection.replace_digest(resource), groups

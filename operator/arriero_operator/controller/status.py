@@ -1,0 +1,131 @@
+"""Builds the InferenceService's status and events from the result of a reconcile. Pure."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from arriero_operator.api.health import Health, Phase
+from arriero_operator.api.records import InspectedModel, Placement
+from arriero_operator.api.status import Condition, Status
+from arriero_operator.objects import names, pods
+from arriero_operator.objects.names import Json
+
+MAX_MESSAGE_LENGTH = 1024
+
+
+@dataclass
+class ReconcileResult:
+    """What a reconcile has learnt, as far as it got."""
+
+    model: InspectedModel | None = None
+    placement: Placement | None = None
+    placed: bool = False
+    """Whether `placement` is for this spec, and not merely the last one on record."""
+    unplaced: Health | None = None
+    rolled_back: Health | None = None
+    """Set by the reconcile that gives up on the spec."""
+    deployment: Json | None = None
+    service: Json | None = None
+
+
+def build_status(resource: Json, health: Health, result: ReconcileResult, now: datetime) -> Json:
+    """Equal to the resource's present status unless something has changed, whatever `now` is."""
+    metadata = resource["metadata"]
+    conditions = []
+    for kind, (holds, reason, message) in _conditions(health, result).items():
+        before = pods.condition(resource, kind)
+        unchanged = before.get("status") == str(holds)
+        conditions.append(
+            Condition(
+                type=kind,
+                status="True" if holds else "False",
+                reason=reason,
+                message=message[:MAX_MESSAGE_LENGTH],
+                observed_generation=metadata["generation"],
+                last_transition_time=before["lastTransitionTime"] if unchanged else _stamp(now),
+            )
+        )
+    counts = (result.deployment or {}).get("status", {})
+    host = f"{names.child_name(metadata['name'])}.{metadata['namespace']}.svc"
+    pool = result.placement and result.placement.pool
+    status = Status(
+        observed_generation=metadata["generation"],
+        conditions=conditions,
+        url=f"http://{host}:{names.HTTP_PORT}" if result.service else None,
+        replicas=counts.get("replicas", 0),
+        ready_replicas=counts.get("readyReplicas", 0),
+        selector=names.pod_selector(metadata["name"], pool.hosts if pool else 1),
+    ).to_json()
+    # The pin outlives a bad edit, so that undoing the edit serves the same weights.
+    model = result.model.to_json() if result.model else resource.get("status", {}).get("model")
+    records = {"model": model, "placement": result.placement and result.placement.to_json()}
+    return status | {field: record for field, record in records.items() if record}
+
+
+def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool, str, str]]:
+    def overall(holds: bool) -> tuple[bool, str, str]:
+        return holds, health.reason, health.message if holds else ""
+
+    resolved = (False, health.reason, health.message)
+    if model := result.model:
+        pin = f" at {model.revision}" if model.revision else ""
+        resolved = (True, "Inspected", f"{model.architecture} in {model.format}{pin}.")
+    placed = (False, health.reason, "")
+    if result.unplaced:
+        placed = (False, result.unplaced.reason, result.unplaced.message)
+    elif result.placed and result.placement:
+        placed = (True, "Placed", _where(result.placement))
+    # kstatus reads whichever of Reconciling and Stalled it meets first, so never set both.
+    return {
+        "Ready": (health.phase is Phase.READY, health.reason, health.message),
+        "Reconciling": overall(health.phase in (Phase.PROGRESSING, Phase.DEGRADED)),
+        "Stalled": overall(health.phase is Phase.STALLED),
+        "ModelResolved": resolved,
+        "Placed": placed,
+    }
+
+
+def _where(placement: Placement) -> str:
+    return f"On {placement.hardware}, with {placement.backend} and {placement.weight_type} weights."
+
+
+def build_events(
+    resource: Json, health: Health, result: ReconcileResult, now: datetime
+) -> list[Json]:
+    """For what differs from the resource's present status."""
+    news = []
+    before = resource.get("status", {}).get("placement", {}).get("hardware")
+    if result.placed and result.placement and result.placement.hardware != before:
+        moved = f" It was on {before}." if before else ""
+        news.append(Health(Phase.PROGRESSING, "Placed", _where(result.placement) + moved))
+    if result.rolled_back:
+        news.append(Health(Phase.STALLED, "RolledBack", result.rolled_back.message))
+    # A new place says that things are progressing, too.
+    if pods.condition(resource, "Ready").get("reason") != health.reason and not (
+        news and health.phase is Phase.PROGRESSING
+    ):
+        news.append(health)
+    metadata = resource["metadata"]
+    subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
+    return [
+        {
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {
+                "generateName": f"{names.child_name(metadata['name'])}-",
+                "namespace": metadata["namespace"],
+            },
+            "involvedObject": {"apiVersion": names.API_VERSION, "kind": names.KIND, **subject},
+            "type": "Warning" if each.phase >= Phase.DEGRADED else "Normal",
+            "reason": each.reason,
+            "message": each.message[:MAX_MESSAGE_LENGTH],
+            "source": {"component": names.OPERATOR},
+            "firstTimestamp": _stamp(now),
+            "lastTimestamp": _stamp(now),
+            "count": 1,
+        }
+        for each in news
+    ]
+
+
+def _stamp(utc: datetime) -> str:
+    return utc.strftime("%Y-%m-%dT%H:%M:%SZ")

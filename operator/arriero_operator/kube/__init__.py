@@ -1,0 +1,1 @@
+"""The API server's client, the informer cache, and the writes of child objects."""

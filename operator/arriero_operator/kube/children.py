@@ -1,0 +1,126 @@
+"""Writes one InferenceService's children, and nobody else's objects."""
+
+import logging
+
+from arriero_operator.api.health import BlockedError, Health, Phase
+from arriero_operator.kube import drift
+from arriero_operator.kube.cache import InformerCache
+from arriero_operator.kube.client import ApiError, Kube
+from arriero_operator.kube.store import key_of
+from arriero_operator.objects import names, pods
+from arriero_operator.objects.names import Json
+from arriero_operator.objects.patch import merge
+
+logger = logging.getLogger(__name__)
+
+_RESTARTED_KEY = "kubectl.kubernetes.io/restartedAt"
+
+
+class Children:
+    def __init__(self, kube: Kube, cache: InformerCache, owner: Json) -> None:
+        """`owner` is the InferenceService's metadata."""
+        self._kube = kube
+        self._cache = cache
+        self._owner = owner
+
+    def cached(self, kind: str, suffix: str = "") -> Json | None:
+        """The child of this kind, as last seen."""
+        key = self._owner["namespace"], names.child_name(self._owner["name"] + suffix)
+        live = self._cache.get(kind, key)
+        return live if live and drift.is_owned(live, self._owner) else None
+
+    def all(self, kind: str) -> list[Json]:
+        marked = self._cache.owned(kind, (self._owner["namespace"], self._owner["name"]))
+        return [live for live in marked if drift.is_owned(live, self._owner)]
+
+    def apply(self, objects: list[Json]) -> list[Json]:
+        """Writes none of them if any name is taken. Returns the live ones."""
+        found = [self._find(desired) for desired in objects]
+        return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+
+    def dry_run(self, objects: list[Json]) -> None:
+        """Raises what `apply` would, and changes nothing."""
+        for desired in objects:
+            live = self._find(desired)
+            if live and drift.is_current(live, desired):
+                continue
+            try:
+                self._kube.apply(desired, force=live is not None, dry_run=True)
+            except ApiError as error:
+                if live is None or "Duplicate value" not in str(error):  # `_apply` mends that.
+                    raise
+
+    def create(self, body: Json) -> None:
+        logger.info("Creating %s %s/%s.", body["kind"], *key_of(body))
+        self._cache.put(body["kind"], self._kube.create(body))
+
+    def share_replicas_ownership(self, deployment: Json) -> None:
+        """Gives the count a second owner. Or it would fall to 1 when we stop applying it."""
+        metadata = {key: deployment["metadata"][key] for key in ("name", "namespace", "uid")}
+        body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata}
+        body["spec"] = {"replicas": deployment["spec"]["replicas"]}
+        self._kube.apply(body, force=False, manager=f"{names.OPERATOR}-handover")
+
+    def shrink_replica_set(self, name: str, replicas: int) -> None:
+        """One of an old revision. In a rollout, its Deployment never grows it again."""
+        logger.info("Scaling ReplicaSet %s/%s to %d.", self._owner["namespace"], name, replicas)
+        metadata = {"namespace": self._owner["namespace"], "name": name}
+        self._kube.scale("ReplicaSet", metadata, replicas, names.OPERATOR)
+
+    def remove(self, kind: str, name: str) -> None:
+        live = self._cache.get(kind, (self._owner["namespace"], name))
+        if live and drift.is_owned(live, self._owner):
+            logger.info("Deleting %s %s/%s.", kind, *key_of(live))
+            self._kube.delete(kind, live["metadata"])
+            self._cache.drop(kind, live)
+
+    def _find(self, desired: Json) -> Json | None:
+        kind, key = desired["kind"], key_of(desired)
+        # The watches show only objects with our label.
+        live = self._cache.get(kind, key) or self._kube.get(kind, *key)
+        if live is None or drift.is_owned(live, self._owner):
+            return live
+        if drift.is_left_over(live, self._owner):
+            message = f'The {kind} "{key[1]}" of an earlier InferenceService is being deleted.'
+            raise BlockedError(Health(Phase.PROGRESSING, "Progressing", message))
+        message = (
+            f'The {kind} "{key[1]}" belongs to something else: '
+            "delete it, or give this InferenceService another name."
+        )
+        raise BlockedError(Health(Phase.STALLED, "NameConflict", message))
+
+    def _apply(self, desired: Json, live: Json | None) -> Json:
+        if live and drift.is_current(live, desired):
+            return live
+        logger.info("Applying %s %s/%s.", desired["kind"], *key_of(desired))
+        # Somebody else's object may have appeared since we looked. The missing force, or else the
+        # uid, makes the server refuse to change it.
+        if live:
+            desired = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}
+        undone = live is not None and self._is_undone(live, desired)
+        try:
+            applied = self._kube.apply(desired, force=live is not None)
+        except ApiError as error:
+            if live is None or "Duplicate value" not in str(error):
+                raise
+            # Apply knows ports by number, so one that was renumbered by hand stays beside ours.
+            self._kube.overwrite(desired)
+            applied = self._kube.apply(desired, force=True)
+        if undone:  # What only the other revision had now belongs to kubectl, and would stay.
+            # The mark of a restart does stay, as the pods that serve have it.
+            stamp = applied["spec"]["template"]["metadata"]["annotations"].get(_RESTARTED_KEY)
+            template = {"metadata": {"annotations": {_RESTARTED_KEY: stamp}}}
+            # An undo brings back annotations too, and the gateway would obey this one.
+            extra = applied["metadata"]["annotations"].keys() - desired["metadata"]["annotations"]
+            restored = merge(desired, {"spec": {"template": template}})
+            applied = self._kube.replace_template(restored, extra & {names.AUTOSCALING_KEY})
+        self._cache.put(desired["kind"], applied)
+        return applied
+
+    def _is_undone(self, live: Json, desired: Json) -> bool:
+        if desired["kind"] != "Deployment":
+            return False
+        if pods.digest(live["spec"]["template"]) == pods.digest(desired["spec"]["template"]):
+            return False
+        whole = self._kube.get("Deployment", *key_of(live))  # We keep no managed fields.
+        return whole is not None and drift.is_undone(whole)

@@ -1,0 +1,1 @@
+"""Helpers on Kubernetes objects as plain JSON: names, pods, quantities and patches."""

@@ -1,0 +1,64 @@
+"""Questions about one pod's state."""
+
+from datetime import datetime
+
+from arriero_operator.objects import names
+from arriero_operator.objects.names import Json
+
+
+def condition(resource: Json, kind: str) -> Json:
+    """Of a pod, or of any other object that has conditions."""
+    conditions: list[Json] = resource.get("status", {}).get("conditions", [])
+    return next((item for item in conditions if item["type"] == kind), {})
+
+
+def digest(pod: Json) -> object:
+    return pod["metadata"].get("annotations", {}).get(names.DIGEST_KEY)
+
+
+def pool_id(pod: Json) -> object:
+    return pod["metadata"].get("annotations", {}).get(names.POOL_KEY)
+
+
+def is_server(pod: Json) -> bool:
+    return bool(pod["metadata"].get("labels", {}).get(names.COMPONENT_KEY) == "server")
+
+
+def group_of(pod: Json) -> str | None:
+    name: str | None = pod["metadata"].get("labels", {}).get(names.GROUP_KEY)
+    return name
+
+
+def replica_set_of(pod: Json) -> str | None:
+    references: list[Json] = pod["metadata"].get("ownerReferences", [])
+    return next((each["name"] for each in references if each["kind"] == "ReplicaSet"), None)
+
+
+def has_ended(pod: Json) -> bool:
+    return pod.get("status", {}).get("phase") in ("Failed", "Succeeded")
+
+
+def is_terminating(pod: Json) -> bool:
+    return "deletionTimestamp" in pod["metadata"]
+
+
+def is_ready(pod: Json) -> bool:
+    return condition(pod, "Ready").get("status") == "True"
+
+
+def is_serving(pod: Json) -> bool:
+    return is_ready(pod) and not is_terminating(pod) and not has_ended(pod)
+
+
+def unschedulable_since(pod: Json) -> datetime | None:
+    scheduled = condition(pod, "PodScheduled")
+    if scheduled.get("reason") != "Unschedulable":
+        return None
+    since = scheduled.get("lastTransitionTime") or pod["metadata"]["creationTimestamp"]
+    return datetime.fromisoformat(since)
+
+
+def containers(pod: Json) -> list[Json]:
+    """Their statuses, in the order in which they start."""
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]

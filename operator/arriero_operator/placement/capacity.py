@@ -1,0 +1,156 @@
+"""How much room a pool has for a model's replicas, and if none, why."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from arriero_operator.api.accelerators import GKE_SLICE
+from arriero_operator.api.records import Pool
+from arriero_operator.objects import names
+from arriero_operator.objects.quantities import DISK, Amounts, humanize
+from arriero_operator.placement.nodes import Node
+from arriero_operator.placement.rejection import Cause
+from arriero_operator.placement.sizing import PlacementRequest
+
+_LEAST_MILLICORES = 250
+
+
+@dataclass(frozen=True)
+class BoundPod:
+    """A pod that has a node and has not ended."""
+
+    node: str
+    requests: Amounts
+    owner: names.Key | None
+    """The InferenceService that it serves, if any."""
+
+
+@dataclass(frozen=True)
+class NodeCapacity:
+    node: Node
+    free: Amounts
+
+
+@dataclass(frozen=True)
+class PoolCapacity:
+    pool: Pool
+    nodes: int
+    """That have the pool's labels."""
+    capable: int
+    """Replicas that they could hold once they are empty and uncordoned."""
+    replicas: int
+    """That there is room for now."""
+    fingerprint: str
+    """Of the nodes that have room."""
+    reason: str
+    """Why there is no room for more replicas."""
+    causes: frozenset[Cause]
+    """The typed causes that `reason` mentions."""
+    places: dict[str, int]
+    """Pods that there is room for, by node. A slice's nodes are together, or are left out."""
+
+
+def pods_that_fit(requests: Amounts, free: Amounts) -> int:
+    return max(0, min(free.get(name, 0) // n for name, n in requests.items() if n))
+
+
+def pool_capacity(
+    request: PlacementRequest, pool: Pool, nodes: Sequence[NodeCapacity], resize: bool = False
+) -> PoolCapacity:
+    """With `resize`, the pool that comes back has no more cores than its nodes can spare."""
+    constraints = request.constraints(pool)
+    nodes = [each for each in nodes if constraints.selects(each.node)]
+    if pool.resource:
+        nodes = [each for each in nodes if each.node.expected.get(pool.resource)]
+    else:  # That accelerator nodes keep CPU pods off is no news.
+        nodes = [r for r in nodes if not (r.node.devices and constraints.untolerated_taint(r.node))]
+    unusable: Counter[str] = Counter()  # Nodes, by what is wrong with them.
+    causes = set()
+    usable = []
+    for each in nodes:
+        if taint := constraints.untolerated_taint(each.node):
+            unusable[f"tainted {taint}"] += 1
+            causes.add(Cause.UNTOLERATED_TAINT)
+        elif pool.is_slice and GKE_SLICE not in each.node.labels:
+            unusable[f"without the label {GKE_SLICE}"] += 1
+        elif pool.is_slice and each.node.expected[pool.resource or ""] != pool.per_host:
+            unusable["a slice by itself"] += 1
+        else:
+            usable.append(each)
+    counts_disk = not usable or any(DISK in each.node.allocatable for each in usable)
+    if counts_disk != pool.counts_disk:
+        pool = pool.model_copy(update={"counts_disk": counts_disk})
+    if resize and usable:
+        pool = _with_spare_cores(request, pool, usable)
+
+    requests = request.pod_requests(request.size(pool))
+    if_empty, places, lacking = {}, {}, set()
+    for each in usable:
+        node = each.node
+        if short := _lacking(requests, node.expected):
+            unusable[f"too small for {humanize(short, requests[short])}"] += 1
+            lacking.add(short)
+            continue
+        if_empty[node.name] = pods_that_fit(requests, node.expected)
+        if not node.schedulable:
+            unusable["cordoned or not ready"] += 1
+        elif pool.resource and not node.allocatable.get(pool.resource):
+            unusable[f"not yet offering {pool.resource}"] += 1
+        elif short := _lacking(requests, each.free):
+            unusable[f"without {humanize(short, requests[short])} free"] += 1
+            lacking.add(short)
+        else:
+            places[node.name] = pods_that_fit(requests, each.free)
+    if DISK in lacking:
+        causes.add(Cause.INSUFFICIENT_DISK)
+    spare = len(places)
+    if pool.is_slice:
+        if_empty, places = (_in_whole_slices(pool, usable, each) for each in (if_empty, places))
+    pods = max(places.values(), default=0) if request.one_node else sum(places.values())
+    capable, replicas = sum(if_empty.values()) // pool.hosts, pods // pool.hosts
+    if spare and not replicas:
+        unusable[f"free, but no {'slice' if pool.is_slice else 'group'} of {pool.hosts} is"] = spare
+    reason = ", ".join(
+        f"{count} node{'s are' if count > 1 else ' is'} {cause}"
+        for cause, count in sorted(unusable.items())
+    )
+    if replicas:
+        reason, causes = f"it has room for only {replicas} of the replicas", set()
+    fingerprint = names.digest(sorted(places))
+    reason = reason or "no node matches"
+    return PoolCapacity(
+        pool, len(nodes), capable, replicas, fingerprint, reason, frozenset(causes), places
+    )
+
+
+def _in_whole_slices(
+    pool: Pool, nodes: list[NodeCapacity], places: dict[str, int]
+) -> dict[str, int]:
+    slices = defaultdict(list)
+    for each in nodes:
+        if each.node.name in places:
+            slices[each.node.labels[GKE_SLICE]].append(each.node.name)
+    whole = (hosts[: pool.hosts] for hosts in slices.values() if len(hosts) >= pool.hosts)
+    return {name: 1 for hosts in whole for name in hosts}
+
+
+def _lacking(requests: Amounts, available: Amounts) -> str | None:
+    short = [name for name, n in requests.items() if n > available.get(name, 0)]
+    return max(short, key=lambda name: "/" in name) if short else None  # Devices say the most.
+
+
+def _with_spare_cores(request: PlacementRequest, pool: Pool, nodes: list[NodeCapacity]) -> Pool:
+    """At most half of what a node has free, which leaves room for a rollout."""
+    others = request.pod_requests(request.size(pool))
+    others.pop("cpu", None)
+    free = [
+        each.free for each in nodes if each.node.schedulable and pods_that_fit(others, each.free)
+    ]
+    # With no room anywhere, it waits for a node like the ones that there are.
+    spare = [amounts.get("cpu", 0) for amounts in free or (n.node.allocatable for n in nodes)]
+    pods = max(1, request.spec.replicas) * pool.hosts if free else 1
+    cores = min(pool.millicores or 0, max(spare) // 2)
+    while cores > _LEAST_MILLICORES and sum(cpu // cores for cpu in spare) < pods:
+        cores //= 2
+    cores -= cores % (1000 if cores >= 1000 else _LEAST_MILLICORES)
+    return pool.model_copy(update={"millicores": max(cores, _LEAST_MILLICORES)})

@@ -1,0 +1,1 @@
+"""Pure decisions on how old pods and groups are replaced by new ones."""
