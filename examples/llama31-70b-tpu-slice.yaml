@@ -1,5 +1,5 @@
-# Llama 3.1 70B on a v5e slice of four hosts. It needs the Secret of llama31.yaml.
-# Without `hardware` it would find such a slice by itself; with it, an autoscaler may make one.
+# Llama 3.1 70B on a v5e slice of four hosts. It needs the Secret from llama31.yaml.
+# `hardware` is optional if such a slice exists. Setting it lets a node autoscaler provision one.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService
 metadata:
@@ -10,5 +10,5 @@ spec:
     tokenSecretRef: {name: hf-token}
   hardware:
     - {kind: tpu, type: v5e, count: 16}
-  # Create this claim as ReadWriteMany, with 150 GiB. The hosts then share one download.
+  # Create this PVC as ReadWriteMany, with 150 GiB. The hosts then share one download.
   cache: {claimName: llama31-70b-shared}

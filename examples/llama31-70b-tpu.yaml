@@ -1,4 +1,4 @@
-# Llama 3.1 70B on one v6e host of eight chips. It needs the Secret of llama31.yaml.
+# Llama 3.1 70B on one v6e host of eight chips. It needs the Secret from llama31.yaml.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService
 metadata:
@@ -9,5 +9,5 @@ spec:
     tokenSecretRef: {name: hf-token}
   hardware:
     - {kind: tpu, type: v6e, count: 8}
-  # Create this claim with 150 GiB. It keeps the download and the compiled programs.
+  # Create this PVC with 150 GiB. It stores the download and JAX's compilation cache.
   cache: {claimName: llama31-70b}

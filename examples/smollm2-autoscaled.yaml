@@ -1,4 +1,5 @@
-# Sleeps when idle, and wakes on a request through the gateway. Needs the chart's gateway.enabled.
+# Scales to zero when idle, and back up on a request through the gateway.
+# It needs gateway.enabled in the chart.
 # Add cache.claimName, or every new pod downloads and converts the model again.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService

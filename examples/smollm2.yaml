@@ -1,4 +1,4 @@
-# A small model that needs no token.
+# A small model that needs no Hugging Face token.
 apiVersion: arriero.dev/v1alpha1
 kind: InferenceService
 metadata:

@@ -1,6 +1,6 @@
 # Puts the pods of examples/smollm2.yaml behind a Gateway that has the inference extension.
 # You provide the Gateway, and an endpoint picker for this pool with the Service named below.
-# The picker reads our pods' metrics under vLLM's names, so it needs no mapping.
+# The pods export their metrics under vLLM's names, so the picker needs no metric mapping.
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:
@@ -32,4 +32,4 @@ spec:
           kind: InferencePool
           name: smollm2
       timeouts:
-        request: 0s # An answer may take minutes.
+        request: 0s # No timeout, as a response may take minutes.

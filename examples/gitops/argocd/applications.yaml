@@ -33,5 +33,5 @@ spec:
   syncPolicy:
     automated: {prune: true, selfHeal: true}
     syncOptions: [CreateNamespace=true]
-    # Until the chart has installed the CRD.
+    # Retries until the chart has installed the CRD.
     retry: {limit: 10}

@@ -1,4 +1,4 @@
-# Without this, Argo CD counts an InferenceService as healthy whatever its status says.
+# Without this health check, Argo CD shows an InferenceService as healthy whatever its status says.
 #
 #   kubectl patch configmap argocd-cm -n argocd --type merge --patch-file argocd-cm.yaml
 data:

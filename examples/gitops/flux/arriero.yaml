@@ -33,12 +33,12 @@ metadata:
   namespace: flux-system
 spec:
   interval: 10m
-  # Until the chart has installed the CRD.
+  # Retries until the chart has installed the CRD.
   retryInterval: 1m
   sourceRef: {kind: GitRepository, name: arriero}
   path: examples/gitops/kustomize/production
   targetNamespace: default
   prune: true
-  # Flux reads the conditions itself. Allow for the download and the load.
+  # Flux waits for the Ready condition. The timeout must cover downloading and loading the model.
   wait: true
   timeout: 30m

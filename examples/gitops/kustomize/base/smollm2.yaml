@@ -5,5 +5,5 @@ metadata:
 spec:
   model:
     source: hf://HuggingFaceTB/SmolLM2-135M-Instruct
-    # With a commit here, Git alone says which weights are served, even in a rebuilt cluster.
+    # Pinning a Hub commit means that even a rebuilt cluster serves the same weights.
     revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac

@@ -8,6 +8,6 @@ patches:
       metadata:
         name: smollm2
       spec:
-        # Leave this out if an autoscaler sets it.
+        # Omit replicas if an autoscaler sets it.
         replicas: 2
         hardware: [{kind: gpu}, {kind: cpu}]
