@@ -130,7 +130,7 @@ def test_a_tail_has_the_ids_of_the_whole_text(server, text, add_bos):
     tokenizer = copy.copy(server.tokenizer)
     tokenizer.adds_bos = True
     expected = tokenizer.encode(text, add_bos=add_bos, keep_last=500)
-    assert PromptEncoder(tokenizer).encode(text, 1000, add_bos, 500) == expected
+    assert PromptEncoder(tokenizer, 1000).encode(text, 1000, add_bos, 500) == expected
 
 
 def test_requests_and_sequences_have_separate_bounds(serve):

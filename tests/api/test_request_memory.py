@@ -13,8 +13,10 @@ from arriero.api import prompts
 from arriero.api.executor import SerialExecutor
 from arriero.api.http import context
 from arriero.api.http.bodies import parse
-from arriero.api.openai import tools
+from arriero.api.openai import chat as chat_route
+from arriero.api.openai import convert
 from arriero.api.openai.schema import ChatBody
+from arriero.chat.render import render_prompt
 from arriero.net.memory_estimate import estimate_memory
 from tests.support.process import wait_until
 from tests.support.raw_http import PATIENCE_SECONDS, ask, connect, is_open, post, reply_on
@@ -34,15 +36,15 @@ def calls(arguments, count):
 
 
 def test_many_large_bodies_get_429_and_leave_room_for_small_ones(serve, monkeypatch):
-    server, render = serve(), tools.render_prompt
+    server = serve()
     slow = Gate(lambda _: None)
 
-    def render_slowly(template, body, style):
-        if len(body.messages[0].content) > 100:
+    def render_slowly(template, conversation, tools):
+        if len(conversation.messages[0].content) > 100:
             slow([])
-        return render(template, body, style)
+        return render_prompt(template, conversation, tools)
 
-    monkeypatch.setattr(tools, "render_prompt", render_slowly)
+    monkeypatch.setattr(chat_route, "render_prompt", render_slowly)
     large = post(chat("word " * 380_000), path=CHAT)
     with contextlib.ExitStack() as stack:
         stack.callback(slow.open.set)
@@ -104,7 +106,9 @@ def test_tokens_count_while_their_request_runs(serve):
 )
 def test_the_estimate_covers_parsing_and_rendering(server, body):
     def prepare(data):
-        return tools.render_prompt(server.model.chat_template, parse(data, ChatBody), "taught")
+        parsed = parse(data, ChatBody)
+        conversation, tools = convert.to_conversation(parsed), convert.to_tool_config(parsed)
+        return render_prompt(server.model.chat_template, conversation, tools)
 
     data = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
     prepare(json.dumps(chat()).encode())

@@ -14,7 +14,8 @@ import openai
 import uvloop
 
 from arriero.api import listeners
-from arriero.api.served_model import Limits, ServedModel
+from arriero.api.limits import Limits
+from arriero.api.served_model import ServedModel
 from arriero.api.server import Server, ServerSettings
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend

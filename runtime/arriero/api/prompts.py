@@ -3,9 +3,11 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TypeVar
 
 from arriero.api.executor import SerialExecutor
+from arriero.api.request_memory import current_request_memory
 from arriero.errors import PromptTooLongError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
@@ -33,12 +35,21 @@ class PromptOverflowError(PromptTooLongError):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_input_tokens: int) -> None:
+        self._max_input_tokens = max_input_tokens
         self._tokenizer = tokenizer
         self._medium_texts, self._long_texts = (
             SerialExecutor("short-tokenizer"),
             SerialExecutor("tokenizer"),
         )
+
+    async def encode_prompt(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
+        """Tokenizes without blocking the event loop, and charges the request's memory for it."""
+        work = partial(self.encode, text, self._max_input_tokens, add_bos, keep_last)
+        tokens = await self.run(text, work)
+        if memory := current_request_memory.get():
+            memory.reserve_tokens(len(tokens))
+        return tokens
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
         """Does `work`, which tokenizes `text`, on the thread that suits its length."""

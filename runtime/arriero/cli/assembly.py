@@ -3,7 +3,8 @@
 import logging
 from pathlib import Path
 
-from arriero.api.served_model import Limits, ServedModel
+from arriero.api.limits import Limits
+from arriero.api.served_model import ServedModel
 from arriero.api.tracing import Tracing
 from arriero.api_key import clean_key
 from arriero.backends.contract import Watermark

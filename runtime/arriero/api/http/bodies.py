@@ -7,7 +7,7 @@ import pydantic
 import pydantic_core
 from starlette.exceptions import HTTPException
 
-from arriero.api.served_model import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from arriero.api.limits import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from arriero.errors import RequestError
 
 MAX_FIELDS = 256  # In one object.

@@ -17,8 +17,6 @@ from arriero.engine.generation import Generation
 from arriero.engine.request import Finish, Request, Update
 from arriero.errors import OverloadedError, UnavailableError
 
-MAX_SEQUENCES = 256  # In one request: prompts times choices.
-
 
 @dataclass
 class InFlight:
@@ -75,7 +73,7 @@ class RequestContext:
         """Uses up the body."""
         self.memory.reserve_body(self.body)
         work, self.body = partial(parse, self.body, body_type), b""
-        return await self.model.heavy_work.run(work) if self.memory.is_large else work()
+        return await self.model.large_executor.run(work) if self.memory.is_large else work()
 
     def start(self, requests: Sequence[Request]) -> None:
         self._check_capacity(requests)

@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from arriero.api.auth import is_authorized
 from arriero.api.http.context import InFlight, RequestContext
 from arriero.api.http.serving import connection_of
 from arriero.api.request_memory import RequestMemory, current_request_memory
@@ -101,7 +102,7 @@ class RequestMiddleware:
 
     async def _read_body(self, context: RequestContext, receive: Receive) -> bytes:
         headers, limits, lease = context.headers, self._limits, context.memory.lease
-        if not self._model.accepts(headers.get("authorization", "")):
+        if not is_authorized(headers.get("authorization", ""), self._model.api_key):
             advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
             raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
         return await read_body(_body_chunks(receive), headers, limits.size, limits.seconds, lease)

@@ -10,8 +10,9 @@ from typing import Any
 from starlette.responses import Response
 
 from arriero import __version__
-from arriero.api.http.context import MAX_SEQUENCES, RequestContext
+from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import EventStream, event, json_response
+from arriero.api.limits import MAX_SEQUENCES
 from arriero.api.openai import resume
 from arriero.api.openai.resume import Ticket
 from arriero.api.openai.schema import Options
@@ -49,7 +50,7 @@ async def ticket_for(
         created=int(time.time()),
         seed=secrets.randbits(64) if options.seed is None else options.seed % (1 << 64),
         prompts=prompts,
-        limits=[model.output_limit(prompt, options.token_limit) for prompt in prompts],
+        limits=[model.limits.output_limit(prompt, options.token_limit) for prompt in prompts],
     )
 
 
@@ -63,7 +64,7 @@ async def start_sequences(
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
     model, n, prompts = context.model, options.n, ticket.prompts
-    constraints = await model.constraints(grammar, len(prompts) * n)
+    constraints = await model.grammars.matchers(grammar, len(prompts) * n)
     sampling = model.sampling(
         temperature=options.temperature,
         top_k=options.top_k,

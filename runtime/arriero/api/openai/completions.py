@@ -20,7 +20,9 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
     model = context.model
 
     async def encode() -> list[list[int]]:
-        return [await model.encode(p) if isinstance(p, str) else p for p in body.prompt]
+        return [
+            await model.encoder.encode_prompt(p) if isinstance(p, str) else p for p in body.prompt
+        ]
 
     ticket = await common.ticket_for(model, body, "cmpl", len(body.prompt), encode)
     prompts = ticket.prompts

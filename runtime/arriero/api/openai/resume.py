@@ -9,7 +9,7 @@ import pydantic
 from pydantic import Field
 
 from arriero.api.http.bodies import Body, TokenIds, check_entries, max_items
-from arriero.api.http.context import MAX_SEQUENCES
+from arriero.api.limits import MAX_SEQUENCES
 from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
 from arriero.errors import RequestError
@@ -52,7 +52,7 @@ class Resume(Body):
         matches = prompts == len(ticket.prompts) == len(ticket.limits)
         if not (matches and all(0 <= index < prompts * n for index in self.said)):
             raise RequestError("The answer was begun for another request.", _FIELD)
-        if ticket.limits != list(map(model.output_limit, ticket.prompts, ticket.limits)):
+        if ticket.limits != list(map(model.limits.output_limit, ticket.prompts, ticket.limits)):
             raise RequestError("The answer was begun under higher token limits.", _FIELD)
 
 

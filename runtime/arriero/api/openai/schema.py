@@ -7,10 +7,9 @@ from pydantic import Field
 from pydantic.json_schema import SkipJsonSchema
 
 from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, max_items
-from arriero.api.http.context import MAX_SEQUENCES
 from arriero.api.http.grammar_spec import GrammarSpec
+from arriero.api.limits import MAX_SEQUENCES, MAX_TOP_TOKENS
 from arriero.api.openai.resume import Resume
-from arriero.api.served_model import MAX_TOP_TOKENS
 from arriero.backends.contract import MAX_LOGIT_BIASES
 from arriero.engine.request import MAX_CACHE_SALT
 

@@ -5,7 +5,8 @@ import math
 from functools import cache
 
 from arriero.api import tgi_rules
-from arriero.api.served_model import MAX_STOP_LENGTH, MAX_STOP_STRINGS, ServedModel
+from arriero.api.limits import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from arriero.api.served_model import ServedModel
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.backends.contract import MAX_TOP_LOGPROBS, Sampling
 from arriero.engine.grammar import Grammar
@@ -46,9 +47,11 @@ async def to_engine_request(
             f"stop_sequences takes {MAX_STOP_STRINGS} strings of {MAX_STOP_LENGTH} characters."
         )
     sampling = _sampling(model, request.parameters, request.top_n_tokens)
-    prompt = await model.encode(prompt_text(request), add_bos, keep_last=request.truncate)
-    limit = model.output_limit(prompt, max_new_tokens)
-    [constraint] = await model.constraints(_grammar(request.parameters), 1)
+    prompt = await model.encoder.encode_prompt(
+        prompt_text(request), add_bos, keep_last=request.truncate
+    )
+    limit = model.limits.output_limit(prompt, max_new_tokens)
+    [constraint] = await model.grammars.matchers(_grammar(request.parameters), 1)
     return Request(
         prompt,
         limit,

@@ -60,8 +60,8 @@ async def generate(
     details = p.details or p.decoder_input_details
     sampling = _sampling(model, p, with_logprobs=stream or details or p.best_of > 1)
     _check(p, sampling, stream, model.limits.max_input_tokens)
-    prompt = await model.encode(body.inputs, keep_last=p.truncate or 0)
-    limit = model.output_limit(prompt, p.max_new_tokens)
+    prompt = await model.encoder.encode_prompt(body.inputs, keep_last=p.truncate or 0)
+    limit = model.limits.output_limit(prompt, p.max_new_tokens)
     context.start(
         [
             Request(
@@ -76,7 +76,7 @@ async def generate(
                 output_kind="stream" if stream else "final_only",
                 cache_salt=p.cache_salt or "",
             )
-            for constraint in await model.constraints(p.grammar.grammar("grammar"), p.best_of)
+            for constraint in await model.grammars.matchers(p.grammar.grammar("grammar"), p.best_of)
         ]
     )
     full_text = compatible if p.return_full_text is None else p.return_full_text

@@ -4,9 +4,10 @@ from fastapi import APIRouter, Request, Response
 
 from arriero import __version__
 from arriero.api.http.bodies import Body
-from arriero.api.http.context import MAX_SEQUENCES, RequestContext
+from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
-from arriero.api.served_model import MAX_STOP_STRINGS, ServedModel
+from arriero.api.limits import MAX_SEQUENCES, MAX_STOP_STRINGS
+from arriero.api.served_model import ServedModel
 from arriero.api.tgi.generate import generate
 from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody, TokenizeBody
 

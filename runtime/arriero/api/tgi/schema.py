@@ -7,7 +7,7 @@ from pydantic import Field
 
 from arriero.api.http.bodies import Body, StopStrings
 from arriero.api.http.grammar_spec import GrammarSpec
-from arriero.api.served_model import MAX_TOP_TOKENS
+from arriero.api.limits import MAX_TOP_TOKENS
 from arriero.engine.request import MAX_CACHE_SALT
 from arriero.errors import RequestError
 

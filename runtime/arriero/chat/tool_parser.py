@@ -8,33 +8,37 @@ from typing import Literal
 
 import pydantic_core
 
-OPEN_TAG = "<tool_call>"
-CLOSE_TAG = "</tool_call>"
+from arriero.chat.tools import CLOSE_TAG, OPEN_TAG, ToolConfig, ToolStyle
 
 _SEPARATORS = "; \t\r\n"
 
-Form = Literal["bare", "tagged", "any"]
+CallFormat = Literal["bare", "tagged", "any"]
+"""Which calls are recognized: JSON at the reply's start, JSON in tags, or both."""
 
-_HEAD = re.compile(
+_CALL_HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
 
 
 @dataclass
-class CallPiece:
+class ToolCallDelta:
+    """The next part of a call."""
+
     index: int
+    """The call's position in the reply."""
     name: str | None
-    """Only in a call's first piece."""
+    """Set only in a call's first delta."""
     arguments: str
+    """JSON text, to append to that of the earlier deltas."""
 
 
 class _Candidate:
     """A JSON object that may be a call, read a character at a time."""
 
-    def __init__(self, lead: str) -> None:
-        self.lead = lead
-        """What came before it, and is content after all if this is no call."""
+    def __init__(self, prefix: str) -> None:
+        self.prefix = prefix
+        """The text before it, which becomes content if this is not a call."""
         self.characters: list[str] = []
         self.depth = 0
         self.is_call = False
@@ -58,80 +62,88 @@ class _Candidate:
 
 
 class ToolCallParser:
-    """The result does not depend on how the text is cut into pushes."""
+    """Splits a reply into content and calls. The result does not depend on how it is chunked."""
 
     def __init__(
-        self, names: Collection[str], parallel: bool = True, form: Form = "any", stream: bool = True
+        self,
+        names: Collection[str],
+        parallel: bool = True,
+        call_format: CallFormat = "any",
+        stream: bool = True,
     ) -> None:
-        """With `stream`, arguments are given out before they are known to be valid JSON."""
+        """With `stream`, arguments are emitted before they are known to be valid JSON."""
         self.calls = 0
         self._names = names
         self._parallel = parallel
-        self._form = form
+        self._format = call_format
         self._stream = stream
-        self._held: list[str] = []
+        self._pending: list[str] = []  # Text that may turn out to belong to a call.
         self._expects_call = True  # At the start, and after a call.
-        self._between_calls = False  # All that is held only separates calls.
+        self._between_calls = False  # The pending text has only separators.
         self._candidate: _Candidate | None = None
         self._content: list[str] = []
-        self._pieces: list[tuple[int, str | None, list[str]]] = []
+        self._deltas: list[tuple[int, str | None, list[str]]] = []
 
-    def push(self, text: str, final: bool = False) -> tuple[str, list[CallPiece]]:
-        """Returns the content that is now certain, and at most one piece for each call."""
-        self._content, self._pieces = [], []
+    def push(self, text: str, final: bool = False) -> tuple[str, list[ToolCallDelta]]:
+        """Returns the content that is now certain, and at most one delta for each call."""
+        self._content, self._deltas = [], []
         for character in text:
             if self._candidate:
                 self._read_candidate(self._candidate, character)
             else:
                 self._read_text(character)
         if final and self._candidate and not self._candidate.is_call:
-            # A stream has given out a call that lacks only its last brace, so this does too.
+            # Streaming emits a call that lacks only its last brace, so a whole reply does too.
             text = self._candidate.text
-            if self._stream or not (_HEAD.match(text) and self._emit_whole(text + "}")):
-                self._content.append(self._candidate.lead + text)
+            if self._stream or not (_CALL_HEAD.match(text) and self._emit_whole(text + "}")):
+                self._content.append(self._candidate.prefix + text)
         elif final and not self._candidate:
             after_call = self.calls and self._expects_call
-            self._content.append("" if after_call else "".join(self._held))
-        pieces = [CallPiece(index, name, "".join(parts)) for index, name, parts in self._pieces]
-        return "".join(self._content), pieces
+            self._content.append("" if after_call else "".join(self._pending))
+        deltas = [ToolCallDelta(index, name, "".join(parts)) for index, name, parts in self._deltas]
+        return "".join(self._content), deltas
 
     def _read_text(self, character: str) -> None:
-        # Only these runs can be held without end, and their length decides nothing.
+        # Runs of spaces or separators are unbounded, so they are appended without a rescan.
         if (self._between_calls and character in _SEPARATORS) or (
-            character.isspace() and self._held and self._held[-1][-1:].isspace()
+            character.isspace() and self._pending and self._pending[-1][-1:].isspace()
         ):
-            self._held.append(character)
+            self._pending.append(character)
             return
-        lead, self._between_calls = "".join(self._held), False
+        prefix, self._between_calls = "".join(self._pending), False
         if character == "{" and (
-            (self._form != "bare" and lead.rstrip().endswith(OPEN_TAG))
-            or (self._form != "tagged" and self._expects_call and not self._beyond_filler(lead))
+            (self._format != "bare" and prefix.rstrip().endswith(OPEN_TAG))
+            or (
+                self._format != "tagged"
+                and self._expects_call
+                and not self._strip_separators(prefix)
+            )
         ):
-            self._held, self._candidate = [], _Candidate(lead)
+            self._pending, self._candidate = [], _Candidate(prefix)
             self._candidate.push(character)
             return
-        held = lead + character
+        pending = prefix + character
         if self._expects_call:
-            rest = self._beyond_filler(held)
+            rest = self._strip_separators(pending)
             closing = self.calls and CLOSE_TAG.startswith(rest)
             if closing or OPEN_TAG.startswith(rest.rstrip()):
-                self._held, self._between_calls = [held], bool(self.calls) and not rest
+                self._pending, self._between_calls = [pending], bool(self.calls) and not rest
                 return
             self._expects_call = False
             if self.calls:
-                held = rest
+                pending = rest
         # Space before a tag belongs to the call, so it is held back with the tag.
-        visible = held.rstrip()
+        visible = pending.rstrip()
         if visible.endswith(OPEN_TAG):
             cut = len(visible) - len(OPEN_TAG)
         else:
-            cut = _start_of_partial_tag(held)
-        cut = len(held[:cut].rstrip())
-        self._content.append(held[:cut])
-        self._held = [held[cut:]]
+            cut = _start_of_partial_tag(pending)
+        cut = len(pending[:cut].rstrip())
+        self._content.append(pending[:cut])
+        self._pending = [pending[cut:]]
 
-    def _beyond_filler(self, text: str) -> str:
-        """Drops what only separates calls."""
+    def _strip_separators(self, text: str) -> str:
+        """Strips leading space and, after a call, its closing tag and any separators."""
         text = text.lstrip()
         return text.removeprefix(CLOSE_TAG).lstrip(_SEPARATORS) if self.calls else text
 
@@ -143,7 +155,7 @@ class ToolCallParser:
         elif self._stream and candidate.depth == 2 and not candidate.opened_value:
             # With the name first, as it nearly always is, the arguments can stream.
             candidate.opened_value = True
-            head = _HEAD.fullmatch(candidate.text)
+            head = _CALL_HEAD.fullmatch(candidate.text)
             if head and head[1] in self._names:
                 candidate.is_call = candidate.in_arguments = True
                 self._emit(head[1], character)
@@ -151,7 +163,7 @@ class ToolCallParser:
             self._candidate = None
             self._expects_call = candidate.is_call or self._emit_whole(candidate.text)
             if not self._expects_call:
-                self._content.append(candidate.lead + candidate.text)
+                self._content.append(candidate.prefix + candidate.text)
 
     def _emit_whole(self, text: str) -> bool:
         try:
@@ -162,7 +174,7 @@ class ToolCallParser:
         arguments = call.get("arguments", call.get("parameters", {} if len(call) == 1 else None))
         if not isinstance(name, str) or name not in self._names or arguments is None:
             return False
-        if head := _HEAD.match(text):  # As the model wrote them, and as a stream has them.
+        if head := _CALL_HEAD.match(text):  # As the model wrote them, and as a stream has them.
             start = head.end() - 1
             arguments = text[start : json.JSONDecoder().raw_decode(text, start)[1]]
         encoded = arguments if isinstance(arguments, str) else json.dumps(arguments)
@@ -173,13 +185,30 @@ class ToolCallParser:
         self.calls += name is not None
         if self.calls > 1 and not self._parallel:
             return
-        if name is None and self._pieces:
-            self._pieces[-1][2].append(arguments)
+        if name is None and self._deltas:
+            self._deltas[-1][2].append(arguments)
         else:
-            self._pieces.append((self.calls - 1, name, [arguments]))
+            self._deltas.append((self.calls - 1, name, [arguments]))
+
+
+def create_parser(
+    config: ToolConfig, style: ToolStyle, *, constrained: bool, stream: bool
+) -> ToolCallParser | None:
+    """Returns a parser for one reply, or None if no tool is offered.
+
+    `constrained` says that `build_grammar` gave a grammar. That checks only calls in the style's
+    own format, so a call in the other format is unchecked, and must stay content.
+    """
+    if not config.offered:
+        return None
+    own_format: CallFormat = "bare" if style == "llama" else "tagged"
+    names = {tool.name for tool in config.offered}
+    return ToolCallParser(
+        names, config.parallel_calls, own_format if constrained else "any", stream
+    )
 
 
 def _start_of_partial_tag(text: str) -> int:
-    """`len(text)` if its end cannot begin a tag."""
+    """Where an incomplete opening tag starts at the end of `text`, or else `len(text)`."""
     start = text.rfind("<", -len(OPEN_TAG))
     return start if start >= 0 and OPEN_TAG.startswith(text[start:]) else len(text)
