@@ -137,9 +137,9 @@ def test_every_weight_type_converts_and_runs(weight_type, width, stored_as, tmp_
     assert stored["blk.0.attn_q.weight"].tensor_type.name == stored_as
 
     # The reference gets the rounded weights, which leaves only the rounding of activations.
-    oracle = Oracle(folder)
+    oracle, gguf_name = Oracle(folder), tensors.gguf_namer("qwen2", layers=2)
     for name, weight in oracle.model.state_dict().items():
-        tensor = stored[tensors.gguf_name(name)]
+        tensor = stored[gguf_name(name)]
         rounded = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         assert torch.cosine_similarity(rounded.flatten(), weight.flatten(), dim=0) > 0.9, name
         weight.copy_(rounded)

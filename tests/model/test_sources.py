@@ -152,7 +152,7 @@ def test_shards_come_by_their_index_and_a_consolidated_copy_is_left(hub, tiny, t
 
 def test_each_refusal_of_the_hub_has_its_own_remedy(hub, models):
     hub.token = TOKEN
-    assert "set HF_TOKEN to the token of an account" in refusal("inspect", "org/tiny")
+    assert "set HF_TOKEN, from an account that has access" in refusal("inspect", "org/tiny")
     denied = refusal("inspect", "org/tiny", env={"HF_TOKEN": "hf_other"})
     assert "request it at https://huggingface.co/org/tiny" in denied
     assert "was not found on the Hub; check the name" in refusal("inspect", "org/absent")

@@ -9,7 +9,7 @@ import numpy as np
 
 from arriero.model.architectures.llama_config import parse_config
 from arriero.model.architectures.rope import RopeOverride
-from arriero.model.conversion.tensors import gguf_name
+from arriero.model.conversion.tensors import gguf_namer
 from arriero.planning.facts import ModelFacts
 
 LLAMA31_8B = {
@@ -88,7 +88,7 @@ def sparse_q4_k_m(path, raw):
     writer.add_block_count(config.layers)
     writer.add_head_count(config.heads)
     writer.add_head_count_kv(config.kv_heads)
-    total = 0
+    gguf_name, total = gguf_namer("llama", config.layers), 0
     for number, (name, shape) in enumerate(config.tensor_shapes().items()):
         wide = "lm_head" in name or (number % 2 and ("v_proj" in name or "down_proj" in name))
         kind = types.F32 if len(shape) == 1 else types.Q6_K if wide else types.Q4_K

@@ -4,7 +4,7 @@ from typing import Any
 
 import pydantic
 
-from arriero.errors import ModelError
+from arriero.errors import ModelError, Setting
 
 _GGUF_KEYS = {
     "temperature": "temp",
@@ -38,7 +38,9 @@ def parse_generation_config(raw: dict[str, Any]) -> GenerationConfig:
         first = error.errors()[0]
         raise ModelError(
             f"{first['loc'][0]} in the generation config is wrong ({first['msg'].lower()}); "
-            "mend it, or pass --generation-config none."
+            "mend it, or pass ",
+            Setting("generation_config", "none"),
+            ".",
         ) from error
 
 

@@ -69,6 +69,7 @@ class _Gguf:
             raise self._unsupported("an attention factor without yarn")
         scale = rope.attention_scale * factor
         original = rope.original_context or checkpoint.number("context_length")
+        self._gguf_name = tensors.gguf_namer(family, facts.layers)
         projections = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o")
         projections += ("mlp.gate", "mlp.up", "mlp.down")  # type: ignore[assignment]
         self.config = ModelConfig(
@@ -83,15 +84,15 @@ class _Gguf:
             context_length=facts.context_length,
             sliding_window=None,  # It is in the context length already.
             norm_eps=checkpoint.number("attention.layer_norm_rms_epsilon", 1e-5),
-            tied=tensors.gguf_name(HEAD) not in stored,
+            tied=self._gguf_name(HEAD) not in stored,
             biased=frozenset(
                 f"{name.partition('.')[2]}_proj"
                 for name in projections
-                if tensors.gguf_name(f"model.layers.0.{name}_proj.bias") in stored
+                if self._gguf_name(f"model.layers.0.{name}_proj.bias") in stored
             ),
             rope=dataclasses.replace(rope, attention_factor=scale, original_context=original),
         )
-        shapes = {tensors.gguf_name(name): s for name, s in self.config.tensor_shapes().items()}
+        shapes = {self._gguf_name(name): s for name, s in self.config.tensor_shapes().items()}
         shapes |= {_DIVISORS: (facts.head_dim // 2,)} if _DIVISORS in stored else {}
         for name in sorted(shapes.keys() | stored.keys()):
             if name not in shapes:  # Experts, for one.
@@ -120,7 +121,7 @@ class _Gguf:
     def blocks(self, name: str) -> Blocks:
         size = self.config.head_dim
         permuted = self.config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-        for block in self._read(tensors.gguf_name(name), size):
+        for block in self._read(self._gguf_name(name), size):
             yield tensors.separate_halves(block, size) if permuted else block
 
     def _read(self, name: str, row_multiple: int) -> Blocks:

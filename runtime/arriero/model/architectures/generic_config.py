@@ -5,7 +5,7 @@ from typing import Any
 import pydantic
 from pydantic import AliasChoices, Field, PositiveInt
 
-from arriero.errors import ModelError, OptionError
+from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.architectures.rope import Positions, RopeOverride
 
 # These types change their frequencies once a sequence is long enough, and then for all its tokens.
@@ -17,7 +17,7 @@ def _named(*names: str, **more: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **more)
 
 
-class OtherConfig(pydantic.BaseModel):
+class GenericConfig(pydantic.BaseModel):
     family: str = _named("model_type")
     vocab_size: PositiveInt
     hidden_size: PositiveInt = _named("hidden_size", "n_embd", "d_model")
@@ -50,15 +50,17 @@ class OtherConfig(pydantic.BaseModel):
         return original if isinstance(original, int) and original > 0 else self.positions
 
 
-def parse_other_config(raw: dict[str, Any], override: RopeOverride) -> OtherConfig:
+def parse_generic_config(raw: dict[str, Any], override: RopeOverride) -> GenericConfig:
     family = raw.get("model_type")
     if override:
         raise OptionError(
-            f"--rope-scaling and --rope-factor do not work on the architecture {family!r}; "
-            "edit its config.json."
+            Setting("rope_scaling"),
+            " and ",
+            Setting("rope_factor"),
+            f" do not work on the architecture {family!r}; edit its config.json.",
         )
     try:
-        return OtherConfig.model_validate(raw)
+        return GenericConfig.model_validate(raw)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ModelError(

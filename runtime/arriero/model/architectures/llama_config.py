@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from arriero.errors import ModelError
+from arriero.errors import ModelError, Setting
 from arriero.model.architectures.rope import Positions, Rope, RopeOverride, rope_from_config
 
 # transformers' defaults, where they differ by family. Older files leave such keys out.
@@ -167,6 +167,8 @@ def family_of(raw: dict[str, Any]) -> str:
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise ModelError(
             f"Checkpoints quantized with {method or 'another tool'} are not supported; "
-            "use the original weights with --quantize, or a GGUF file."
+            "use the original weights with ",
+            Setting("quantize"),
+            ", or a GGUF file.",
         )
     return family

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, cast, get_args
 
 import pydantic
 
-from arriero.errors import ModelError, OptionError
+from arriero.errors import ModelError, OptionError, Setting
 
 RopeType = Literal["none", "linear", "yarn", "llama3"]
 ROPE_TYPES: tuple[str, ...] = get_args(RopeType)
@@ -88,9 +88,16 @@ class RopeOverride:
                 f"RoPE scaling {self.type!r} is not supported; use one of {', '.join(ROPE_TYPES)}."
             )
         if self.factor is not None and not 1 <= self.factor <= 1024:
-            raise OptionError(f"--rope-factor is {self.factor}; give a number from 1 to 1024.")
+            raise OptionError(
+                Setting("rope_factor"), f" is {self.factor}; give a number from 1 to 1024."
+            )
         if self.type == "none" and self.factor not in (None, 1):
-            raise OptionError("--rope-factor has no effect with --rope-scaling none; drop one.")
+            raise OptionError(
+                Setting("rope_factor"),
+                " has no effect with ",
+                Setting("rope_scaling", "none"),
+                "; drop one.",
+            )
 
     def __bool__(self) -> bool:
         return self.type is not None or self.factor is not None
@@ -101,7 +108,9 @@ class RopeOverride:
             return rope, context
         kind = cast(RopeType, self.type or (rope.type if rope.type != "none" else "linear"))
         if self.factor is None and kind not in ("none", rope.type):
-            raise OptionError(f"--rope-scaling {kind} needs a factor; add --rope-factor.")
+            raise OptionError(
+                Setting("rope_scaling", kind), " needs a factor; add ", Setting("rope_factor"), "."
+            )
         factor = 1.0 if kind == "none" else self.factor or rope.factor
         original = rope.original_context or int(context / rope.factor)
         base = rope if kind == rope.type else Rope(rope.theta)
@@ -145,8 +154,9 @@ def rope_from_config(
         return override.apply(Rope(theta), context)
     if kind not in ROPE_TYPES:
         raise ModelError(
-            f"RoPE scaling {kind!r} in config.json is not supported; "
-            f"replace it with --rope-scaling ({', '.join(ROPE_TYPES)})."
+            f"RoPE scaling {kind!r} in config.json is not supported; replace it with ",
+            Setting("rope_scaling"),
+            f" ({', '.join(ROPE_TYPES)}).",
         )
     for key, value in _FIXED.items():
         if settings.get(key) not in (None, value):

@@ -1,10 +1,10 @@
 """Names, row order and number formats of tensors, on their way into GGUF."""
 
 import math
-import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import gguf
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,29 +13,18 @@ from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
 
 _BLOCK_WEIGHTS = 1 << 22  # Converted at a time, so memory does not grow with the model.
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16.
-_NAMES = {
-    "model.embed_tokens": "token_embd",
-    "model.norm": "output_norm",
-    "lm_head": "output",
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "attn_q",
-    "self_attn.k_proj": "attn_k",
-    "self_attn.v_proj": "attn_v",
-    "self_attn.o_proj": "attn_output",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "mlp.gate_proj": "ffn_gate",
-    "mlp.up_proj": "ffn_up",
-    "mlp.down_proj": "ffn_down",
-}
+_ARCHITECTURE_BY_NAME = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
 
 
-def gguf_name(name: str) -> str:
-    module, _, kind = name.rpartition(".")
-    if layer := re.fullmatch(r"model\.layers\.(\d+)\.(.+)", module):
-        return f"blk.{layer[1]}.{_NAMES[layer[2]]}.{kind}"
-    return f"{_NAMES[module]}.{kind}"
+def gguf_namer(architecture: str, layers: int) -> Callable[[str], str]:
+    """A function from a tensor's name in transformers to its name in a GGUF file."""
+    name_map = gguf.get_tensor_name_map(_ARCHITECTURE_BY_NAME[architecture], layers)
+
+    def gguf_name(name: str) -> str:
+        module, _, suffix = name.rpartition(".")
+        return f"{name_map[module]}.{suffix}"
+
+    return gguf_name
 
 
 def read_blocks(

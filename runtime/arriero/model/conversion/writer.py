@@ -60,6 +60,7 @@ def write_gguf(
     if config.tied and HEAD in stored and _equal(paths, stored[HEAD], stored[EMBEDDING]):
         del stored[HEAD]
 
+    gguf_name = tensors.gguf_namer(architecture, config.layers)
     # GGUF name -> shape, type and data. The data is read only as it is written.
     plan: dict[str, tuple[tuple[int, ...], str, Iterator[bytes]]] = {}
     if config.rope.type == "llama3":
@@ -69,7 +70,7 @@ def write_gguf(
         kind = dtype if len(tensor.shape) == 2 else "F32"
         rotated = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         data = _data(paths[tensor.file], name, tensor, kind, config.head_dim if rotated else None)
-        plan[tensors.gguf_name(name)] = (tensor.shape, kind, data)
+        plan[gguf_name(name)] = (tensor.shape, kind, data)
 
     total = 0
     for name, (shape, kind, _) in plan.items():

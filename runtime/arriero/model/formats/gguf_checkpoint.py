@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from gguf.constants import LlamaFileType
 
-from arriero.errors import ModelError, OptionError
+from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.architectures.rope import Rope, RopeOverride, RopeType
 from arriero.model.formats.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
 from arriero.model.formats.gguf_names import part_names
@@ -90,14 +90,20 @@ class GgufCheckpoint:
             kind in ("llama3", "longrope") or self.rope_override.type == "llama3"
         ):
             raise OptionError(
-                "llama3 and longrope scaling are part of a GGUF file's weights, so --rope-scaling "
-                "and --rope-factor cannot add or change them; serve the safetensors checkpoint."
+                "llama3 and longrope scaling are part of a GGUF file's weights, so ",
+                Setting("rope_scaling"),
+                " and ",
+                Setting("rope_factor"),
+                " cannot add or change them; serve the safetensors checkpoint.",
             )
         # llama.cpp would go on applying it, though it belongs with the scaling that is replaced.
         if self.rope_override and self.number("rope.scaling.attn_factor", 1.0) != 1:
             raise OptionError(
-                f"{self._label} has an attention factor of its own, so --rope-scaling and "
-                "--rope-factor cannot change its scaling; serve the safetensors checkpoint."
+                f"{self._label} has an attention factor of its own, so ",
+                Setting("rope_scaling"),
+                " and ",
+                Setting("rope_factor"),
+                " cannot change its scaling; serve the safetensors checkpoint.",
             )
         own = Rope(
             theta=self.number("rope.freq_base", 10000.0),

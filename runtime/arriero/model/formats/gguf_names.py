@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from arriero.errors import ModelError
+from arriero.errors import ModelError, Setting
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
 _TYPE = re.compile(
@@ -35,11 +35,15 @@ def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> 
             if is_gguf(name) and not re.search(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$", name, re.I)
         }
     )
+    if not models and weight_type:
+        raise ModelError(
+            f"{where} has no GGUF file; leave out :{weight_type} and use ",
+            Setting("quantize"),
+            " instead.",
+        )
     if not models:
         raise ModelError(
-            f"{where} has no GGUF file; leave out :{weight_type} and use --quantize instead."
-            if weight_type
-            else f"{where} has no safetensors or GGUF weights; name a model that has either."
+            f"{where} has no safetensors or GGUF weights; name a model that has either."
         )
     if weight_type is None and len(models) == 1:
         return models[0]

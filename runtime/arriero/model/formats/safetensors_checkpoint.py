@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from arriero.errors import ModelError
-from arriero.model.architectures.generic_config import OtherConfig, parse_other_config
+from arriero.model.architectures.generic_config import GenericConfig, parse_generic_config
 from arriero.model.architectures.llama_config import (
     EMBEDDING,
     HEAD,
@@ -102,9 +102,9 @@ class SafetensorsCheckpoint:
         return {name: tensor for header in headers for name, tensor in header.items()}
 
     @cached_property
-    def _dimensions(self) -> ModelConfig | OtherConfig:
+    def _dimensions(self) -> ModelConfig | GenericConfig:
         if self.needs_transformers:
-            return parse_other_config(self._raw_config, self.rope_override)
+            return parse_generic_config(self._raw_config, self.rope_override)
         return self.config
 
     @cached_property

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx2
 
-from arriero.errors import ModelError, Reason
+from arriero.errors import ModelError
 from arriero.model import cache
 from arriero.model.sources.folder import read_range
 from arriero.model.sources.retry import (
@@ -149,9 +149,10 @@ class RemoteFile:
             retrying(attempt, self.label, gained)
         except UnreachableError as error:
             raise ModelError(
-                f"Cannot download {self.label} ({error}); check the network and try "
-                "again, which resumes where this stopped.",
-                reason=Reason.SOURCE_UNREACHABLE,
+                f"Cannot download {self.label} (",
+                *error.parts,
+                "); check the network and try again, which resumes where this stopped.",
+                reason=error.reason,
             ) from error
 
 

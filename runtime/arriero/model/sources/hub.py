@@ -15,7 +15,7 @@ import pydantic
 from huggingface_hub import constants
 
 from arriero import __version__
-from arriero.errors import ModelError, Reason
+from arriero.errors import ModelError, Reason, Setting
 from arriero.model import cache
 from arriero.model.sources.base import ModelFiles
 from arriero.model.sources.download import RemoteFile, RemoteFiles, http_client
@@ -30,6 +30,7 @@ from arriero.model.sources.retry import (
 
 log = logging.getLogger(__name__)
 
+_TOKEN, _ENDPOINT = Setting("HF_TOKEN"), Setting("HF_ENDPOINT")
 _COMMIT = r"^[0-9a-f]{40}$"
 _LISTING_SECONDS = 10
 _LISTING_SECONDS_IF_CACHED = 3  # All that a silent Hub adds to such a start.
@@ -83,7 +84,7 @@ class _Repository:
             with network_faults():
                 response = self.client.get(url, params={"blobs": "true"}, timeout=seconds)
         except httpx2.InvalidURL as error:
-            raise UnreachableError("HF_ENDPOINT is not a valid URL") from error
+            raise UnreachableError(_ENDPOINT, " is not a valid URL") from error
         raise_if_transient(response)
         if response.status_code != 200:
             raise self.explain(response)
@@ -108,33 +109,41 @@ class _Repository:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
             return ModelError(
-                f"{self.repo} has no revision {self.revision!r}; check --revision.",
+                f"{self.repo} has no revision {self.revision!r}; check ",
+                Setting("revision"),
+                ".",
                 reason=Reason.REVISION_NOT_FOUND,
             )
         if status == 404 or code == "RepoNotFound":
             return ModelError(
-                f"{self.repo} was not found on the Hub; check the name, "
-                "and set HF_TOKEN if the repository is private.",
+                f"{self.repo} was not found on the Hub; check the name, and set ",
+                _TOKEN,
+                " if the repository is private.",
                 reason=Reason.MODEL_NOT_FOUND,
             )
         if status == 401 and self._token:
             return ModelError(
-                f"The Hub did not accept the token for {self.repo}; set HF_TOKEN to a valid one.",
+                f"The Hub did not accept the token for {self.repo}; set ",
+                _TOKEN,
+                " to a valid one.",
                 reason=Reason.TOKEN_REJECTED,
             )
         if status == 401:
             return ModelError(
-                f"{self.repo} is gated, private or misspelt; check the name, "
-                "and set HF_TOKEN to the token of an account that has access.",
+                f"{self.repo} is gated, private or misspelt; check the name, and set ",
+                _TOKEN,
+                ", from an account that has access.",
                 reason=Reason.TOKEN_REQUIRED,
             )
         if status == 403:
             return ModelError(
                 f"Access to {self.repo} is denied; request it at https://huggingface.co/"
-                f"{self.repo}, and use an HF_TOKEN of that account that may read gated models.",
+                f"{self.repo}, and check that ",
+                _TOKEN,
+                " belongs to that account and may read gated models.",
                 reason=Reason.ACCESS_DENIED,
             )
-        return ModelError(f"The Hub answered {status} for {self.repo}; check HF_ENDPOINT.")
+        return ModelError(f"The Hub answered {status} for {self.repo}; check ", _ENDPOINT, ".")
 
 
 class _HubFiles(RemoteFiles):
@@ -193,9 +202,12 @@ def open_repository(
     except UnreachableError as error:
         if not cached or not (saved or repository.offline or is_whole(cached)):
             raise ModelError(
-                f"Cannot reach the Hub ({error}) and {repo} is not in the cache; "
-                "check the network, or set HF_ENDPOINT to a mirror.",
-                reason=Reason.SOURCE_UNREACHABLE,
+                "Cannot reach the Hub (",
+                *error.parts,
+                f") and {repo} is not in the cache; check the network, or set ",
+                _ENDPOINT,
+                " to a mirror.",
+                reason=error.reason,
             ) from error
         log.warning("Cannot reach the Hub (%s); using the cached copy of %s", error, repo)
         return cached

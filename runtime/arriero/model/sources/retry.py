@@ -14,6 +14,8 @@ from typing import TypeVar
 import httpx2
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
+from arriero.errors import ArrieroError, Part, Reason
+
 log = logging.getLogger(__name__)
 
 # Seconds. Few enough that a wrong address is soon reported, by the operator's inspect Job too.
@@ -25,8 +27,11 @@ _URL_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 _T = TypeVar("_T")
 
 
-class UnreachableError(Exception):
-    """There was no usable answer."""
+class UnreachableError(ArrieroError):
+    """The server gave no usable answer. The message is a clause for the caller's own sentence."""
+
+    def __init__(self, *parts: Part) -> None:
+        super().__init__(*parts, reason=Reason.SOURCE_UNREACHABLE)
 
 
 class TransientError(UnreachableError):
@@ -47,10 +52,10 @@ def retrying(attempt: Callable[[], _T], label: str, gained: Callable[[], int] = 
             if gained() > best:
                 failures, waited, best = 0, 0.0, gained()
             if failures == len(_PAUSES):
-                raise UnreachableError(f"{error}, after {failures + 1} tries") from error
+                raise UnreachableError(*error.parts, f", after {failures + 1} tries") from error
             if error.asked_seconds > _MAX_WAIT_SECONDS - waited:
                 asked = f"which asks for a wait of {error.asked_seconds:.0f} s"
-                raise UnreachableError(f"{error}, {asked}") from error
+                raise UnreachableError(*error.parts, f", {asked}") from error
             own = _PAUSES[failures]
             pause = max(own, error.asked_seconds) + random.uniform(0, _JITTER * own)
             pause = min(pause, _MAX_WAIT_SECONDS - waited)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from arriero.errors import ModelError, OptionError, Reason
+from arriero.errors import ModelError, OptionError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.formats.gguf_names import is_gguf
 from arriero.model.sources.base import ModelFiles
@@ -80,4 +80,4 @@ def _open_url(url: str, cache: Cache) -> Source:
 
 def _refuse_revision(revision: str | None) -> None:
     if revision:
-        raise OptionError("--revision applies only to a Hub repository; leave it out.")
+        raise OptionError(Setting("revision"), " applies only to a Hub repository; leave it out.")
