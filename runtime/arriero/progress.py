@@ -1,4 +1,4 @@
-"""Progress of a long job: a bar on a terminal, a log line every few seconds anywhere else."""
+"""Reports the progress of a long job: as a bar on a terminal, or else as periodic log lines."""
 
 import logging
 import sys

@@ -8,13 +8,13 @@ from arriero.model.sources import retry
 from tests.support.checkpoints import make_tiny, to_gguf
 from tests.support.hub_stub import HubStub
 
-# It needs access to a gated model, and 16 GB of its weights.
+# That test needs access to a gated model, and 16 GB of its weights.
 collect_ignore = [] if os.environ.get("REAL_LLAMA31") else ["test_real_llama31.py"]
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """Shared, so never changed: take a copy."""
+    """A tiny checkpoint that all tests share. Copy it before changing it."""
     return make_tiny(tmp_path_factory.mktemp("tiny"))
 
 
@@ -31,15 +31,15 @@ def models(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def pauses(monkeypatch):
-    """The seconds that this process would have waited between tries."""
+def delays(monkeypatch):
+    """The seconds that this process would have waited between retries."""
     asked = []
     monkeypatch.setattr(retry, "sleep", asked.append)
     return asked
 
 
 @pytest.fixture
-def hub(tiny, tmp_path, monkeypatch, pauses):
+def hub(tiny, tmp_path, monkeypatch, delays):
     """The only Hub that this process and its children know, with `org/tiny` on it."""
     home = tmp_path / "huggingface"
     for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):

@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.oracle import Oracle
 
-SAME = 0.03  # Nats, at the worst token. llama.cpp's KV cache is F16.
+SAME = 0.03  # The largest logprob difference allowed. llama.cpp's KV cache is F16.
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 VARIANTS = {
@@ -50,7 +50,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logprobs_match_transformers(variant, tmp_path, models, monkeypatch):
-    monkeypatch.setattr(tensors, "_BLOCK_WEIGHTS", 1500)  # Several blocks a tensor, as in an 8B.
+    monkeypatch.setattr(tensors, "_BLOCK_WEIGHTS", 1500)  # Several blocks per tensor, as in an 8B.
     folder = make_tiny(tmp_path / "model", **VARIANTS[variant])
     expected = Oracle(folder).token_logprobs(TOKENS)
     assert expected.std() > 1  # Nearly flat logits would match whatever we did.

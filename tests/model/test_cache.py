@@ -1,4 +1,4 @@
-"""Conversions are made once, whole, and found again by later releases."""
+"""A conversion is made once, published atomically, and found again by later releases."""
 
 import pytest
 
@@ -56,7 +56,7 @@ def test_the_v1_layout_and_keys_are_fixed(hub, tmp_path, models):
     assert files.fetch("m.gguf") == planted
 
 
-def test_the_default_place(tmp_path, monkeypatch):
+def test_the_default_cache_directory(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
     assert Cache().hub == tmp_path / ".cache/arriero/v1/hub"
@@ -79,7 +79,7 @@ def test_edited_weights_are_converted_again(tiny, tmp_path, models):
     assert distance(token_logprobs(folder, models), before) > 1
 
 
-def test_all_that_shapes_a_conversion_is_in_its_key(tiny, tmp_path, models):
+def test_every_input_of_a_conversion_is_in_its_cache_key(tiny, tmp_path, models):
     scaling = {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}
     folder = copy_with(tiny, tmp_path / "model", rope_scaling=scaling)
     paths = [cached(folder, models), cached(folder, models, "F16")]
@@ -93,7 +93,7 @@ def test_all_that_shapes_a_conversion_is_in_its_key(tiny, tmp_path, models):
 
 
 def test_two_servers_on_one_cache_download_and_convert_once(hub, tiny, models):
-    with exclusive(cached("org/tiny", models)):  # Brings both to the same point.
+    with exclusive(cached("org/tiny", models)):  # Makes both servers wait for the lock.
         servers = [Serving("org/tiny", "--n-threads=1") for _ in range(2)]
         try:
             for server in servers:

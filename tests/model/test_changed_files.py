@@ -1,4 +1,4 @@
-"""Model files that change under a server."""
+"""Model files that change while a server uses them."""
 
 import os
 import shutil
@@ -25,7 +25,7 @@ def answer(server):
 
 
 def overwrite(path):
-    """Other weights, with the size and the times that the file had."""
+    """Changes the weights in place, and keeps the file's size and timestamps."""
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(before.st_size // 2)
@@ -37,12 +37,14 @@ def serving(model, **options):
     return Serving(model, "--n-threads=1", "--log-level=DEBUG", **options)
 
 
-def last_words(server):
+def fatal_error(server):
     assert server.wait() == 1
     return next(line for line in server.log.splitlines() if line.startswith("error: "))
 
 
-def test_only_a_write_ends_a_server_and_no_answer_comes_from_it(tiny_gguf, tmp_path, models):
+def test_only_a_write_stops_a_server_and_no_answer_uses_the_changed_file(
+    tiny_gguf, tmp_path, models
+):
     rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", parts=3)
     first, second, third = sorted(tmp_path.glob("m-*.gguf"))
     with serving(first) as server:
@@ -60,20 +62,20 @@ def test_only_a_write_ends_a_server_and_no_answer_comes_from_it(tiny_gguf, tmp_p
         overwrite(third)
         with pytest.raises(httpx2.HTTPError):
             answer(server)
-        assert f"{third} was overwritten in place" in last_words(server)
+        assert f"{third} was overwritten in place" in fatal_error(server)
 
 
-def test_an_idle_server_ends_too_and_its_conversion_is_made_again(tiny, models):
+def test_an_idle_server_stops_too_and_its_conversion_is_made_again(tiny, models):
     expected = token_logprobs(tiny, models)
     [path] = models.converted.rglob("*.gguf")
     with serving(tiny) as server:
         server.wait_for("checksums of the mapped files")
         overwrite(path)
-        assert f"{path} was overwritten in place, and is now dropped" in last_words(server)
+        assert f"{path} was overwritten in place, and is now dropped" in fatal_error(server)
     assert (token_logprobs(tiny, models) == expected).all()
 
 
-CUT_IN_MID_STEP = """
+TRUNCATE_DURING_A_STEP = """
 import os, sys
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.cli.main import main
@@ -88,12 +90,12 @@ main()
 """
 
 
-def test_a_file_that_is_cut_short_in_mid_step_is_named(tiny_gguf, tmp_path, models):
+def test_a_file_that_is_truncated_during_a_step_is_named(tiny_gguf, tmp_path, models):
     path = shutil.copy(tiny_gguf, tmp_path)
-    with serving(path, launcher=(sys.executable, "-c", CUT_IN_MID_STEP)) as server:
+    with serving(path, launcher=(sys.executable, "-c", TRUNCATE_DURING_A_STEP)) as server:
         with pytest.raises(httpx2.HTTPError):
             answer(server)
-        assert f"{path} was truncated" in last_words(server)
+        assert f"{path} was truncated" in fatal_error(server)
 
 
 def test_a_step_during_which_the_file_changed_gives_no_result(tiny_gguf, tmp_path, models):
@@ -111,7 +113,7 @@ def test_a_step_during_which_the_file_changed_gives_no_result(tiny_gguf, tmp_pat
 
 
 def replacing(path, function):
-    """`function`, during which the file is replaced by rename."""
+    """Wraps `function` so that the file is replaced by a rename just before each call."""
 
     def replace_and_call(*args, **options):
         Path(shutil.copy(path, f"{path}.new")).replace(path)
@@ -120,7 +122,7 @@ def replacing(path, function):
     return replace_and_call
 
 
-def test_a_conversion_of_two_files_is_not_kept(tiny, tmp_path, models, monkeypatch):
+def test_a_conversion_whose_input_was_replaced_is_not_kept(tiny, tmp_path, models, monkeypatch):
     folder = shutil.copytree(tiny, tmp_path / "model")
     write = replacing(folder / "model.safetensors", conversion.write_gguf)
     monkeypatch.setattr(conversion, "write_gguf", write)
@@ -129,7 +131,9 @@ def test_a_conversion_of_two_files_is_not_kept(tiny, tmp_path, models, monkeypat
     assert not list(models.converted.rglob("*.gguf"))
 
 
-def test_jax_refuses_weights_of_two_files(tiny, tmp_path, models, monkeypatch):
+def test_jax_refuses_weights_that_were_replaced_during_the_load(
+    tiny, tmp_path, models, monkeypatch
+):
     from arriero.backends.jax import loader
     from arriero.backends.jax.devices import start_jax
 

@@ -8,7 +8,7 @@ from arriero.model.tokenizer.chat_template import ChatTemplate
 from tests.support.checkpoints import copy_with, edit_json, running, to_gguf
 from tests.support.scripted import text_tools
 
-# Leans on what transformers adds to Jinja, and on its whitespace settings.
+# This template uses transformers' Jinja extensions and whitespace settings.
 DEFAULT = """{{ bos_token }}
 {% set state = namespace(turns=0) %}
 {% if tools is not none %}

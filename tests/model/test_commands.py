@@ -15,7 +15,7 @@ from tests.support.process import arriero, refusal
 
 
 def sparse_gguf(path):
-    """8 GiB of weights that are a hole, behind a header of several MiB."""
+    """Writes a sparse GGUF file: a header of several MiB, then 8 GiB of zero weights."""
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_context_length(131072)
     writer.add_embedding_length(4096)

@@ -128,7 +128,7 @@ def test_a_gguf_key_of_the_wrong_type_is_named(changes, tiny_gguf, tmp_path, mod
         token_logprobs(rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", changes), models)
 
 
-# One process for all the files, as a start takes seconds. Any other exception or a signal ends it.
+# Loads all files in one process, as a start takes seconds. A crash or a bare exception ends it.
 LOAD_EACH = """
 import sys
 from arriero.errors import ArrieroError
@@ -145,7 +145,7 @@ for path in sys.argv[1:]:
 
 def test_a_gguf_with_damaged_header_bytes_loads_or_is_refused(tiny_gguf, tmp_path, request):
     whole, reader = tiny_gguf.read_bytes(), gguf.GGUFReader(tiny_gguf)
-    # Most of a header is token texts, so aim at the start of each entry, and of each tensor's.
+    # Most of a header is token texts, so damage the start of each key and tensor entry.
     fields = [*reader.fields.values(), *(tensor.field for tensor in reader.tensors[:3])]
     spans = [(f.offset, min(sum(part.nbytes for part in f.parts), 90)) for f in fields]
     rng, paths = random.Random(0), [tmp_path / f"{n}.gguf" for n in range(300)]

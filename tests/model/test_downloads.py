@@ -1,4 +1,4 @@
-"""Downloads that break, and a Hub that is not there."""
+"""Interrupted and concurrent downloads, and an unreachable Hub."""
 
 import ctypes
 import os
@@ -61,7 +61,7 @@ def test_a_url_resumes_only_where_that_is_safe(then, url, hub, models):
     assert hub.transfers[-1].start == (HALF if then == "unchanged" else 0)
 
 
-def test_a_download_that_was_whole_but_not_yet_renamed_is_kept(hub, tiny, models):
+def test_a_download_that_was_complete_but_not_yet_renamed_is_kept(hub, tiny, models):
     partial = models.hub / "org--tiny" / COMMIT / f"{WEIGHTS}.partial"
     partial.parent.mkdir(parents=True)
     shutil.copy(tiny / WEIGHTS, partial)

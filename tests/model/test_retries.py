@@ -1,4 +1,4 @@
-"""A Hub, or any other server, that fails for a while or asks us to wait."""
+"""Retries when the Hub, or another server, fails for a while or asks for a delay."""
 
 import shutil
 
@@ -20,8 +20,8 @@ def read_all(model, models):
 
 @pytest.mark.parametrize("status", [500, 429, 522, 0])
 @pytest.mark.parametrize("source", ["hub", "url"])
-def test_every_request_is_tried_again(
-    source, status, hub, tiny, tiny_gguf, models, pauses, caplog, monkeypatch
+def test_every_request_is_retried(
+    source, status, hub, tiny, tiny_gguf, models, delays, caplog, monkeypatch
 ):
     monkeypatch.setenv("HF_TOKEN", "hf_hidden")
     hub.repos["org/gguf"] = tiny_gguf.parent
@@ -29,7 +29,7 @@ def test_every_request_is_tried_again(
     model, file = ("org/tiny", tiny / "model.safetensors") if source == "hub" else (url, tiny_gguf)
     hub.faults = [(status, {}), SERVES] * 50
     assert read_all(model.replace("//", "//user:hidden@"), models)[1] == file.read_bytes()
-    assert caplog.text.count("retry 1 of 6") == len(pauses) == hub.requests / 2 >= 2
+    assert caplog.text.count("retry 1 of 6") == len(delays) == hub.requests / 2 >= 2
     assert "hidden" not in caplog.text
 
 
@@ -46,11 +46,11 @@ def test_every_request_is_tried_again(
         (429, {"Retry-After": "-1", "RateLimit": "soon"}, 0.5),
     ],
 )
-def test_the_pause_is_what_the_server_asks_for(status, headers, seconds, hub, models, pauses):
+def test_the_delay_is_what_the_server_asks_for(status, headers, seconds, hub, models, delays):
     hub.faults = [(status, headers), SERVES] * 2  # For the listing, and for config.json.
     open_checkpoint("org/tiny", models)
-    assert len(pauses) == 2
-    assert all(seconds <= pause <= seconds + 0.125 for pause in pauses)
+    assert len(delays) == 2
+    assert all(seconds <= delay <= seconds + 0.125 for delay in delays)
 
 
 @pytest.mark.parametrize("served", [0, 1], ids=["listing", "file"])
@@ -62,20 +62,20 @@ def test_the_pause_is_what_the_server_asks_for(status, headers, seconds, hub, mo
         ({"Retry-After": "86400"}, 1, 0, "a wait of 86400 s"),
     ],
 )
-def test_retries_are_bounded(served, headers, tries, least, message, hub, models, pauses):
+def test_retries_are_bounded(served, headers, tries, least, message, hub, models, delays):
     hub.faults = [SERVES] * served + [(429, headers)] * 20
     with pytest.raises(ModelError, match=message) as caught:
         open_checkpoint("org/tiny", models)
     assert (caught.value.reason, hub.requests - served) == ("SourceUnreachable", tries)
-    assert least <= sum(pauses) <= min(360, 1.25 * least)
+    assert least <= sum(delays) <= min(360, 1.25 * least)
 
 
-def test_only_a_model_that_is_not_cached_waits_for_the_hub(hub, models, pauses):
+def test_only_a_model_that_is_not_cached_waits_for_the_hub(hub, models, delays):
     hub.faults = [(429, {"Retry-After": "200"})]
     expected = read_all("org/tiny", models)
     hub.faults, hub.requests = [(429, {"Retry-After": "200"})] * 20, 0
     assert read_all("org/tiny", models) == expected
-    assert (hub.requests, len(pauses)) == (1, 1)
+    assert (hub.requests, len(delays)) == (1, 1)
 
 
 def test_half_a_model_in_huggingface_hubs_cache_is_no_reason_to_give_up(

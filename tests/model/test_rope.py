@@ -19,7 +19,7 @@ from tests.support.checkpoints import (
 from tests.support.oracle import Oracle
 from tests.support.process import arriero, refusal
 
-SAME, DIFFERENT = 0.03, 0.5  # Nats, at the worst token. llama.cpp's KV cache is F16.
+SAME, DIFFERENT = 0.03, 0.5  # The largest logprob difference. llama.cpp's KV cache is F16.
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 FROM_64 = {"original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, **FROM_64}
@@ -33,7 +33,7 @@ def test_a_llama31_shaped_model_matches_past_its_original_context(smollm, tmp_pa
     scaling = {"rope_type": "llama3", **LLAMA3, "original_max_position_embeddings": 256}
     scaled = copy_with(smollm, tmp_path / "scaled", rope_scaling=scaling)
     oracle = Oracle(scaled)
-    # Copying the last round needs attention over a distance that the scaling changes.
+    # Predicting the last repetition needs attention over a distance that the scaling changes.
     verse = " ".join(f"Mule {n * 37 % 101} carries {n * 53 % 97} sacks." for n in range(14))
     tokens = oracle.tokenizer.encode(f"{verse}\n" * 6)[:600]
     assert len(tokens) == 600

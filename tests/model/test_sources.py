@@ -1,4 +1,4 @@
-"""Every spelling of MODEL, and what the Hub may answer."""
+"""Every form of the MODEL argument, and the errors of the Hub and of a URL."""
 
 import logging
 import shutil
@@ -109,7 +109,7 @@ def test_revisions(hub, tiny, models):
     assert open_checkpoint("org/tiny", models, first).files.revision == first
 
 
-def test_a_split_gguf_equals_the_whole_and_a_missing_part_is_named(
+def test_a_split_gguf_equals_the_single_file_and_a_missing_part_is_named(
     hub, tiny_gguf, tmp_path, models
 ):
     folder = hub.repos["org/split"] = tmp_path / "split"
@@ -130,7 +130,9 @@ def test_a_split_gguf_equals_the_whole_and_a_missing_part_is_named(
         token_logprobs(first.rename(tmp_path / "renamed.gguf"), models)
 
 
-def test_shards_come_by_their_index_and_a_consolidated_copy_is_left(hub, tiny, tmp_path, models):
+def test_shards_are_found_by_the_index_and_a_consolidated_copy_is_ignored(
+    hub, tiny, tmp_path, models
+):
     folder = hub.repos["org/sharded"] = make_tiny(tmp_path / "sharded", shard_size="150KB")
     shards = sorted(folder.glob("model-*.safetensors"))
     assert len(shards) >= 3

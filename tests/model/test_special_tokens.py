@@ -1,4 +1,4 @@
-"""One BOS, every end token, and text that comes back as it went in."""
+"""A prompt has one BOS, every end token stops a reply, and text survives a round trip."""
 
 import pytest
 
@@ -21,7 +21,7 @@ OUR_LIST, KEYS = "arriero.eos_token_ids", "tokenizer.ggml"
 
 @pytest.fixture(params=["safetensors", "gguf"])
 def loaded(request, tiny, tmp_path, models):
-    """With settings in the files that must change nothing."""
+    """A tokenizer whose files hold settings that must have no effect."""
     model = copy_with(tiny, tmp_path / "model")
     edit_json(model / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     cut = {"max_length": 4, "strategy": "LongestFirst", "stride": 0, "direction": "Right"}
@@ -41,7 +41,7 @@ def test_a_prompt_has_exactly_one_bos(loaded):
     assert BOS not in encode("Hello", add_bos=False)
 
 
-def test_cutting_on_the_left_keeps_bos(loaded):
+def test_left_truncation_keeps_bos(loaded):
     text, encode = "one two three four five", loaded.tokenizer.encode
     whole = encode(text)
     assert encode(text, keep_last=5) == [BOS, *whole[-4:]]
@@ -49,7 +49,7 @@ def test_cutting_on_the_left_keeps_bos(loaded):
     assert encode(text, add_bos=False, keep_last=5) == whole[-5:]
 
 
-def test_text_is_neither_cleaned_up_nor_cut(loaded):
+def test_text_is_neither_cleaned_up_nor_truncated(loaded):
     text = "a ... b , c n't 's !"
     assert loaded.tokenizer.decode(loaded.tokenizer.encode(text, add_bos=False)) == text
 

@@ -1,4 +1,4 @@
-"""Ids from tokenizer.json, from our GGUF, and from libllama on that GGUF, against the originals."""
+"""Compares token ids from tokenizer.json, our GGUF and libllama with the original tokenizers."""
 
 import contextlib
 import importlib.util
@@ -39,8 +39,8 @@ TEXTS = [
 ]
 
 
-def with_tokenizer(folder, vocab_size):
-    """A model that is just wide enough to load, with its own tokenizer taken away."""
+def without_tokenizer(folder, vocab_size):
+    """A minimal model with this vocabulary size, and with its own tokenizer removed."""
     make_tiny(folder, vocab_size=vocab_size, hidden_size=32, tie_word_embeddings=True)
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json"):
         (folder / name).unlink()
@@ -49,7 +49,7 @@ def with_tokenizer(folder, vocab_size):
 
 
 @contextlib.contextmanager
-def three_ways(folder):
+def load_three_ways(folder):
     path = to_gguf(folder, folder.with_suffix(".gguf"), "F16")
     with contextlib.closing(Model([path], ONE_THREAD)) as model:
         metadata = open_checkpoint(str(path), Cache()).metadata
@@ -87,13 +87,13 @@ def test_llama3s_real_vocabulary(tmp_path, monkeypatch):
     fast.post_processor = tokenizers.processors.TemplateProcessing(
         single="<|begin_of_text|> $A", special_tokens=[("<|begin_of_text|>", meta.bos_id)]
     )
-    folder = with_tokenizer(tmp_path / "llama3", 128256)
+    folder = without_tokenizer(tmp_path / "llama3", 128256)
     fast.save(str(folder / "tokenizer.json"))
     edit_json(folder / "tokenizer_config.json", eos_token="<|eot_id|>")
     edit_json(folder / "generation_config.json", eos_token_id=[128001, 128008, 128009])
 
     chat = "<|start_header_id|>user<|end_header_id|>\n\nHi <|eot_id|><|python_tag|>x<|eom_id|>"
-    with three_ways(folder) as ours:
+    with load_three_ways(folder) as ours:
         assert_all_equal(
             ours,
             lambda text: meta.encode(text, bos=True, eos=False, allowed_special="all"),
@@ -108,24 +108,24 @@ def test_llama3s_real_vocabulary(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("saved_again", [False, True])
 def test_smollm2(saved_again, smollm, tmp_path):
-    folder = with_tokenizer(tmp_path / "smollm2", 49152)
+    folder = without_tokenizer(tmp_path / "smollm2", 49152)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (folder / name).write_bytes((smollm / name).read_bytes())
     folder = resaved(folder) if saved_again else folder
     reference = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    with three_ways(folder) as ours:
+    with load_three_ways(folder) as ours:
         texts = [*TEXTS, "<|im_start|>user\nHi<|im_end|>\n"]
         assert_all_equal(ours, lambda text: reference.encode(text).ids, texts)
 
 
-def test_qwens_kind(tmp_path):
+def test_a_qwen_style_tokenizer(tmp_path):
     reference = transformers.Qwen2Tokenizer().train_new_from_iterator(CORPUS + TEXTS * 9, 1000)
     reference.add_special_tokens({"eos_token": "<|im_end|>"})
     reference.add_tokens(["<tool_call>"])
-    folder = with_tokenizer(tmp_path / "qwen", 1024)
+    folder = without_tokenizer(tmp_path / "qwen", 1024)
     reference.save_pretrained(folder)
     edit_json(folder / "config.json", bos_token_id=0)  # As Qwen's own does, with no BOS token.
-    with three_ways(folder) as ours:
+    with load_three_ways(folder) as ours:
         assert_all_equal(ours, reference.encode, [*TEXTS, "a<tool_call> b<|im_end|>\n"])
         for way in ("tokenizer.json", "GGUF"):  # libllama does not normalize.
             assert ours[way].encode("cafe\u0301") == reference.encode("caf\u00e9")
@@ -136,7 +136,7 @@ def test_qwens_kind(tmp_path):
 
 @pytest.fixture
 def sentencepiece_model(tmp_path):
-    """Trained with Llama 2's settings, and converted by transformers."""
+    """A SentencePiece model trained with Llama 2's settings, and converted by transformers."""
     proto = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -151,14 +151,14 @@ def sentencepiece_model(tmp_path):
         num_threads=1,
         minloglevel=2,
     )
-    folder = with_tokenizer(tmp_path / "llama2", 900)
+    folder = without_tokenizer(tmp_path / "llama2", 900)
     (folder / "tokenizer.model").write_bytes(proto.getvalue())
     transformers.LlamaTokenizer.from_pretrained(folder, add_bos_token=True).save_pretrained(folder)
     return folder, sentencepiece.SentencePieceProcessor(model_proto=proto.getvalue())
 
 
 @pytest.mark.parametrize("spelling", ["Metaspace", "normalizers"])
-def test_sentencepieces_kind(spelling, sentencepiece_model):
+def test_a_sentencepiece_tokenizer(spelling, sentencepiece_model):
     folder, reference = sentencepiece_model
     if spelling == "normalizers":  # As in the published files of Llama 2.
         steps = [
@@ -168,7 +168,7 @@ def test_sentencepieces_kind(spelling, sentencepiece_model):
         normalizer = {"type": "Sequence", "normalizers": steps}
         edit_json(folder / "tokenizer.json", normalizer=normalizer, pre_tokenizer=None)
     edit_json(folder / "generation_config.json", eos_token_id=[2, 700, 701, 702, 703])
-    with three_ways(folder) as ours:
+    with load_three_ways(folder) as ours:
         assert_all_equal(ours, lambda text: reference.encode(text, add_bos=True), prefix=" ")
         for tokenizer in ours.values():
             assert tokenizer.encode("<s>You").count(reference.bos_id()) == 1

@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub that serves local folders, and can be told to misbehave."""
+"""A stub of the Hugging Face Hub that serves local folders and can inject faults."""
 
 import contextlib
 import hashlib
@@ -27,13 +27,14 @@ class HubStub:
     def __init__(self, repos, host="127.0.0.1", port=0):
         self.repos = {repo: Path(folder) for repo, folder in repos.items()}
         self.commit = COMMIT
-        self.token = None  # When set, files need it, as in a gated repository.
-        self.status = None  # When set, every request gets it.
-        self.faults = []  # (status, headers) for each next request. Status 0 hangs up, None serves.
+        self.token = None  # When set, files need this token, as in a gated repository.
+        self.status = None  # When set, every request gets this status.
+        # (status, headers) for each of the next requests. Status 0 disconnects, and None serves.
+        self.faults = []
         self.requests = 0
         self.cut_after = {}  # File name -> offset at which every transfer of it breaks off.
         self.corrupt = set()  # Names of files that are sent with wrong bytes.
-        self.ranges = True  # Whether Range is heeded.
+        self.ranges = True  # Whether the Range header is honoured.
         self.flowing = threading.Event()  # Clear it to stall file transfers.
         self.flowing.set()
         self.transfers = []
@@ -63,7 +64,7 @@ def _sha256(path, _mtime):
 def _sibling(folder, path):
     stat = path.stat()
     entry = {"rfilename": path.relative_to(folder).as_posix(), "size": stat.st_size}
-    # Sparse stand-ins for huge models are listed without a checksum, to spare reading them.
+    # Huge sparse files are listed without a checksum, to avoid reading them.
     if path.suffix in (".safetensors", ".gguf") and stat.st_size < 4 << 30:
         entry["lfs"] = {"sha256": _sha256(path, stat.st_mtime_ns), "size": stat.st_size}
     return entry

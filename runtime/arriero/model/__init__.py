@@ -1,1 +1,1 @@
-"""What a model is, and how to get it: files, metadata, tokenizer and conversion."""
+"""Finding and reading a model: its files, metadata, tokenizer and conversion to GGUF."""

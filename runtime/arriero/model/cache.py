@@ -21,7 +21,7 @@ class Cache:
     def __init__(self, root: Path | None = None) -> None:
         if root is None:
             root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "arriero")
-        layout = Path(os.path.expanduser(root), LAYOUT)  # noqa: PTH111 - Path's raises without a home
+        layout = Path(os.path.expanduser(root), LAYOUT)  # noqa: PTH111 - expanduser() may raise
         self.hub = layout / "hub"
         self.urls = layout / "urls"
         self.converted = layout / "converted"
@@ -30,7 +30,7 @@ class Cache:
 
 @contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Makes the file's folder, and explains a full or read-only disk."""
+    """Creates the file's folder, and turns a full or read-only disk into a ModelError."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield
@@ -43,7 +43,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def exclusive(path: Path) -> Iterator[None]:
-    """Holds the right to create `path`, so that replicas sharing a cache do the work once."""
+    """Holds a file lock for `path`, so that replicas sharing a cache create it only once."""
     with writing_to(path):
         lock = filelock.FileLock(f"{path}.lock")
         try:
@@ -58,7 +58,7 @@ def exclusive(path: Path) -> Iterator[None]:
 
 
 def publish(partial: Path, path: Path) -> None:
-    """Gives a finished file its final name. A crash leaves the whole file there, or none."""
+    """Syncs a finished file and renames it to `path`, so that a crash never leaves half of it."""
     with partial.open("rb") as file:
         os.fsync(file.fileno())
     partial.replace(path)

@@ -1,4 +1,4 @@
-"""From the MODEL argument to a checkpoint in one of the two formats."""
+"""Opens the MODEL argument as a safetensors or GGUF checkpoint."""
 
 import hashlib
 import json
@@ -24,13 +24,15 @@ _SAMPLES, _SAMPLE_BYTES = 64, 4096
 def open_checkpoint(
     model: str, cache: Cache, revision: str | None = None, rope: RopeOverride | None = None
 ) -> Checkpoint:
-    """Fetches no weights."""
-    return _checkpoint_in(open_source(model, revision, cache, _is_whole), rope or RopeOverride())
+    """Opens a model without downloading its weights."""
+    return _checkpoint_from(
+        open_source(model, revision, cache, _is_complete), rope or RopeOverride()
+    )
 
 
-def _is_whole(source: Source) -> bool:
+def _is_complete(source: Source) -> bool:
     try:
-        checkpoint = _checkpoint_in(source, RopeOverride())
+        checkpoint = _checkpoint_from(source, RopeOverride())
         if isinstance(checkpoint, GgufCheckpoint):
             return True
         return "tokenizer.json" in checkpoint.needed_files()
@@ -38,13 +40,13 @@ def _is_whole(source: Source) -> bool:
         return False
 
 
-def _checkpoint_in(source: Source, rope: RopeOverride) -> Checkpoint:
+def _checkpoint_from(source: Source, rope: RopeOverride) -> Checkpoint:
     files = source.files
     wants_gguf = source.gguf_file or source.gguf_type
     if not wants_gguf and (SINGLE_FILE in files.names or INDEX in files.names):
         return SafetensorsCheckpoint(files, source.name, rope)
-    stray = any(name.endswith(".safetensors") for name in files.names)
-    if stray and not wants_gguf and not any(map(is_gguf, files.names)):
+    has_safetensors = any(name.endswith(".safetensors") for name in files.names)
+    if has_safetensors and not wants_gguf and not any(map(is_gguf, files.names)):
         raise ModelError(
             f"{files.label} has neither {SINGLE_FILE} nor {INDEX}; "
             "use a whole model in transformers' layout."
@@ -54,20 +56,20 @@ def _checkpoint_in(source: Source, rope: RopeOverride) -> Checkpoint:
 
 
 def load_tokenizer(
-    checkpoint: Checkpoint, llamacpps: Callable[[], Tokenizer]
+    checkpoint: Checkpoint, llamacpp_tokenizer: Callable[[], Tokenizer]
 ) -> tuple[Tokenizer, ChatTemplate]:
-    """`llamacpps` gives llama.cpp's tokenizer, for a kind in a GGUF file that we do not rebuild."""
+    """`llamacpp_tokenizer` is called for a GGUF tokenizer that only llama.cpp can load."""
     if isinstance(checkpoint, SafetensorsCheckpoint):
         files = checkpoint.tokenizer_files()
         tokenizer, templates = files.tokenizer(), files.chat_templates()
     else:
-        tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpps)
+        tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpp_tokenizer)
         templates = chat_templates_from_gguf(checkpoint.metadata)
     return tokenizer, ChatTemplate(templates, tokenizer)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Tells fine-tunes of one shape apart, by samples of their files. Fetches the weights."""
+    """A hash of samples of the weights, which tells fine-tunes apart. Downloads the weights."""
     digest = hashlib.sha256()
     if isinstance(checkpoint, GgufCheckpoint):
         names = checkpoint.parts

@@ -16,7 +16,7 @@ _GGUF_KEYS = {
 
 
 class GenerationConfig(pydantic.BaseModel):
-    """A field is None where the model says nothing."""
+    """The values of generation_config.json. A field is None if the model does not set it."""
 
     model_config = pydantic.ConfigDict(frozen=True, allow_inf_nan=False)
 

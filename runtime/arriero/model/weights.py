@@ -19,14 +19,14 @@ from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 Blocks = Iterator[NDArray[np.float32]]
 
 _GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
-_DIVISORS = "rope_freqs.weight"
+_ROPE_FREQS = "rope_freqs.weight"
 _BLOCK_ROWS = 1024
 
 
 class Weights(Protocol):
     @property
     def config(self) -> ModelConfig:
-        """From the headers alone. It is tied only if the checkpoint has no head of its own."""
+        """The config, read from the headers alone. `tied` means that no LM head is stored."""
 
     def rope_frequencies(self) -> list[float]: ...
 
@@ -35,10 +35,14 @@ class Weights(Protocol):
 
 
 def weights_of(checkpoint: Checkpoint) -> Weights:
-    return _Gguf(checkpoint) if isinstance(checkpoint, GgufCheckpoint) else _Safetensors(checkpoint)
+    return (
+        _GgufWeights(checkpoint)
+        if isinstance(checkpoint, GgufCheckpoint)
+        else _SafetensorsWeights(checkpoint)
+    )
 
 
-class _Safetensors:
+class _SafetensorsWeights:
     def __init__(self, checkpoint: SafetensorsCheckpoint) -> None:
         self._checkpoint = checkpoint
         self.config = dataclasses.replace(checkpoint.config, tied=HEAD not in checkpoint.tensors)
@@ -51,7 +55,7 @@ class _Safetensors:
         return tensors.read_blocks(self._checkpoint.files.fetch(tensor.file), tensor)
 
 
-class _Gguf:
+class _GgufWeights:
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
         self._checkpoint = checkpoint
         self._stored = stored = checkpoint.tensors
@@ -63,7 +67,7 @@ class _Gguf:
             raise self._unsupported("longrope scaling")
         if checkpoint.number("rope.dimension_count", facts.head_dim) != facts.head_dim:
             raise self._unsupported("partial RoPE")
-        # llama.cpp multiplies the type's own scale by this.
+        # llama.cpp multiplies the RoPE type's attention scale by this factor.
         factor = checkpoint.number("rope.scaling.attn_factor", 1.0)
         if factor != 1 and rope.type != "yarn":
             raise self._unsupported("an attention factor without yarn")
@@ -82,7 +86,7 @@ class _Gguf:
             kv_heads=facts.kv_heads,
             head_dim=facts.head_dim,
             context_length=facts.context_length,
-            sliding_window=None,  # It is in the context length already.
+            sliding_window=None,  # The context length is already capped at the window.
             norm_eps=checkpoint.number("attention.layer_norm_rms_epsilon", 1e-5),
             tied=self._gguf_name(HEAD) not in stored,
             biased=frozenset(
@@ -93,9 +97,9 @@ class _Gguf:
             rope=dataclasses.replace(rope, attention_factor=scale, original_context=original),
         )
         shapes = {self._gguf_name(name): s for name, s in self.config.tensor_shapes().items()}
-        shapes |= {_DIVISORS: (facts.head_dim // 2,)} if _DIVISORS in stored else {}
+        shapes |= {_ROPE_FREQS: (facts.head_dim // 2,)} if _ROPE_FREQS in stored else {}
         for name in sorted(shapes.keys() | stored.keys()):
-            if name not in shapes:  # Experts, for one.
+            if name not in shapes:  # The experts of an MoE model, for example.
                 raise self._unsupported(f"the tensor {name}")
             if name not in stored or stored[name].shape != shapes[name]:
                 raise ModelError(
@@ -111,18 +115,18 @@ class _Gguf:
 
     def rope_frequencies(self) -> list[float]:
         rope, size = self.config.rope, self.config.head_dim
-        if _DIVISORS not in self._stored:
+        if _ROPE_FREQS not in self._stored:
             return rope.frequencies(size)
-        # The file's only record of llama3 scaling. Without it, only long prompts go wrong.
-        divisors = np.concatenate(list(self._read(_DIVISORS, 1)))[:, 0]
-        plain = dataclasses.replace(rope, type="linear").frequencies(size)
-        return [frequency / float(each) for frequency, each in zip(plain, divisors, strict=True)]
+        # This tensor is the file's only record of llama3 scaling, which long prompts depend on.
+        divisors = np.concatenate(list(self._read(_ROPE_FREQS, 1)))[:, 0]
+        unscaled = dataclasses.replace(rope, type="linear").frequencies(size)
+        return [frequency / float(each) for frequency, each in zip(unscaled, divisors, strict=True)]
 
     def blocks(self, name: str) -> Blocks:
         size = self.config.head_dim
         permuted = self.config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         for block in self._read(self._gguf_name(name), size):
-            yield tensors.separate_halves(block, size) if permuted else block
+            yield tensors.unpermute_qk(block, size) if permuted else block
 
     def _read(self, name: str, row_multiple: int) -> Blocks:
         tensor = self._stored[name]

@@ -1,4 +1,4 @@
-"""Makes the GGUF file that llama.cpp runs a safetensors checkpoint from."""
+"""Converts a safetensors checkpoint to a GGUF file for llama.cpp, and caches the result."""
 
 import ctypes
 import dataclasses
@@ -28,7 +28,7 @@ def convert(
     threads: int,
     need_tokenizer: bool = True,
 ) -> None:
-    """`output` appears whole or not at all, and a file that is there stays until then."""
+    """Writes `output` atomically: an existing file is kept until the new one is complete."""
     # A name of its own, so that two conversions to one path never publish each other's halves.
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex}.partial")
     with cache.writing_to(output):
@@ -36,13 +36,13 @@ def convert(
             shutil.rmtree(leftover, ignore_errors=True)  # From a conversion that was killed.
         scratch.mkdir()
         try:
-            plain, result = scratch / "plain.gguf", scratch / "result.gguf"
+            unquantized, result = scratch / "unquantized.gguf", scratch / "result.gguf"
             if weight_type in FLOAT_BYTES:
                 write_gguf(checkpoint, result, weight_type, need_tokenizer)
             else:
                 # The checkpoint's own type loses nothing before quantizing.
-                write_gguf(checkpoint, plain, checkpoint.facts.weight_type, need_tokenizer)
-                _quantize(plain, result, weight_type, threads)
+                write_gguf(checkpoint, unquantized, checkpoint.facts.weight_type, need_tokenizer)
+                _quantize(unquantized, result, weight_type, threads)
             cache.publish(result, output)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

@@ -1,1 +1,1 @@
-"""What config.json says of a model: its dimensions, tensors and RoPE."""
+"""Parsers of config.json: a model's dimensions, tensor shapes and RoPE settings."""

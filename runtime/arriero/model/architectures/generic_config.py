@@ -8,26 +8,28 @@ from pydantic import AliasChoices, Field, PositiveInt
 from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.architectures.rope import Positions, RopeOverride
 
-# These types change their frequencies once a sequence is long enough, and then for all its tokens.
-# A cache cannot follow that, so the context ends where they would.
+# Past a certain length, these types change the frequencies of all of a sequence's tokens. That
+# would invalidate the KV cache, so the context is capped at that length.
 LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope", "su")
 
 
-def _named(*names: str, **more: Any) -> Any:
-    return Field(validation_alias=AliasChoices(*names), **more)
+def _aliased(*names: str, **options: Any) -> Any:
+    return Field(validation_alias=AliasChoices(*names), **options)
 
 
 class GenericConfig(pydantic.BaseModel):
-    family: str = _named("model_type")
+    family: str = _aliased("model_type")
     vocab_size: PositiveInt
-    hidden_size: PositiveInt = _named("hidden_size", "n_embd", "d_model")
-    layers: int = _named("num_hidden_layers", "n_layer", "num_layers", gt=0, le=512)
-    heads: PositiveInt = _named("num_attention_heads", "n_head", "num_heads")
-    intermediate_size: PositiveInt | None = _named("intermediate_size", "n_inner", default=None)
-    kv_heads: PositiveInt | None = _named("num_key_value_heads", default=None)
+    hidden_size: PositiveInt = _aliased("hidden_size", "n_embd", "d_model")
+    layers: int = _aliased("num_hidden_layers", "n_layer", "num_layers", gt=0, le=512)
+    heads: PositiveInt = _aliased("num_attention_heads", "n_head", "num_heads")
+    intermediate_size: PositiveInt | None = _aliased("intermediate_size", "n_inner", default=None)
+    kv_heads: PositiveInt | None = _aliased("num_key_value_heads", default=None)
     head_dim: PositiveInt | None = None
-    positions: Positions = _named("max_position_embeddings", "n_positions")
-    original_positions: Positions | None = _named("original_max_position_embeddings", default=None)
+    positions: Positions = _aliased("max_position_embeddings", "n_positions")
+    original_positions: Positions | None = _aliased(
+        "original_max_position_embeddings", default=None
+    )
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
@@ -38,7 +40,7 @@ class GenericConfig(pydantic.BaseModel):
     @property
     def rope_type(self) -> str:
         kind = str(self._rope.get("rope_type") or self._rope.get("type") or "default").lower()
-        if (self.family, kind) == ("phi3", "yarn"):  # Its early name for longrope.
+        if (self.family, kind) == ("phi3", "yarn"):  # Early Phi-3 configs call longrope "yarn".
             return "longrope"
         return "none" if kind == "default" else kind
 

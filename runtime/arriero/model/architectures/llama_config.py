@@ -1,4 +1,4 @@
-"""config.json of the Llama-like families, and the tensors that it implies."""
+"""Parses config.json of the Llama-like families, and lists the tensors that it implies."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -155,7 +155,7 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
 
 
 def family_of(raw: dict[str, Any]) -> str:
-    """Refuses what no backend can serve."""
+    """The config's model_type. Raises ModelError for a model that no backend can serve."""
     family = str(raw.get("model_type"))
     classes = raw.get("architectures") or ["ForCausalLM"]
     if not (isinstance(classes, list) and str(classes[0]).endswith(("ForCausalLM", "LMHeadModel"))):

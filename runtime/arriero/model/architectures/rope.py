@@ -1,4 +1,4 @@
-"""Rotary position embedding: its settings in every config spelling, and their arithmetic."""
+"""Rotary position embedding (RoPE): its settings, their overrides, and the frequencies."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from arriero.errors import ModelError, OptionError, Setting
 
 RopeType = Literal["none", "linear", "yarn", "llama3"]
 ROPE_TYPES: tuple[str, ...] = get_args(RopeType)
-MAX_POSITIONS = (1 << 31) - 1  # Backends count them in an int32.
+MAX_POSITIONS = (1 << 31) - 1  # Backends hold positions in an int32.
 Positions = Annotated[int, pydantic.Field(gt=0, le=MAX_POSITIONS)]
 
 
@@ -24,41 +24,41 @@ class Rope:
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     attention_factor: float | None = None
-    """yarn's scale on queries and keys, when it is not the paper's."""
+    """The YaRN scale on queries and keys; None means the paper's default."""
 
     def llama3_divisors(self, head_dim: int) -> list[float]:
-        """What `llama3` scaling divides each of the head_dim / 2 frequencies by."""
+        """The divisor that `llama3` scaling applies to each of the head_dim / 2 frequencies."""
         low, high = self.low_freq_factor, self.high_freq_factor
         divisors = []
         for index in range(0, head_dim, 2):
-            turns = self.original_context * self.theta ** (-index / head_dim) / math.tau
-            kept = min(1.0, max(0.0, (turns - low) / (high - low)))
-            divisors.append(1 / (kept + (1 - kept) / self.factor))
+            rotations = self.original_context * self.theta ** (-index / head_dim) / math.tau
+            smooth = min(1.0, max(0.0, (rotations - low) / (high - low)))
+            divisors.append(1 / (smooth + (1 - smooth) / self.factor))
         return divisors
 
     def frequencies(self, head_dim: int) -> list[float]:
-        """Radians for each position, for each of a head's head_dim / 2 pairs."""
-        plain = [self.theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
+        """The head_dim / 2 inverse frequencies (`inv_freq`), in radians per position."""
+        unscaled = [self.theta ** (-index / head_dim) for index in range(0, head_dim, 2)]
         if self.type == "llama3":
             divisors = self.llama3_divisors(head_dim)
         else:
             yarn = self.type == "yarn"
-            divisors = self._yarn_divisors(head_dim) if yarn else [self.factor] * len(plain)
-        return [frequency / divisor for frequency, divisor in zip(plain, divisors, strict=True)]
+            divisors = self._yarn_divisors(head_dim) if yarn else [self.factor] * len(unscaled)
+        return [frequency / divisor for frequency, divisor in zip(unscaled, divisors, strict=True)]
 
     def _yarn_divisors(self, head_dim: int) -> list[float]:
-        def pair_that_turns(times: int) -> float:
-            period = self.original_context / (times * math.tau)
+        def correction_dim(rotations: int) -> float:
+            period = self.original_context / (rotations * math.tau)
             return head_dim * math.log(period) / (2 * math.log(self.theta))
 
-        low = max(math.floor(pair_that_turns(32)), 0)
-        high = min(math.ceil(pair_that_turns(1)), head_dim - 1)
+        low = max(math.floor(correction_dim(32)), 0)
+        high = min(math.ceil(correction_dim(1)), head_dim - 1)
         ramp = (min(1, max(0, (n - low) / (high - low or 0.001))) for n in range(head_dim // 2))
         return [1 / (1 - scaled + scaled / self.factor) for scaled in ramp]
 
     @property
     def attention_scale(self) -> float:
-        """What queries and keys are multiplied by."""
+        """The factor that queries and keys are multiplied by."""
         if self.type != "yarn":
             return 1.0
         return self.attention_factor or 1 + 0.1 * math.log(self.factor)
@@ -73,7 +73,7 @@ class Rope:
 
 @dataclass(frozen=True)
 class RopeOverride:
-    """--rope-scaling and --rope-factor."""
+    """The user's rope_scaling and rope_factor options, which replace the model's settings."""
 
     type: str | None = None
     factor: float | None = None
@@ -119,7 +119,7 @@ class RopeOverride:
         return changed, max(int(original * factor), context if kind == rope.type == "llama3" else 0)
 
 
-class _Scaling(pydantic.BaseModel):
+class _RopeScalingJson(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
     rope_theta: float | None = pydantic.Field(None, gt=1, lt=1e38)  # Stored as a float32.
@@ -130,8 +130,8 @@ class _Scaling(pydantic.BaseModel):
     attention_factor: float | None = pydantic.Field(None, gt=0, le=1024)
 
 
-# Keys that change the result, with the only values that every backend computes.
-_FIXED = {
+# Keys that change the result, each with the only value that all backends support.
+_REQUIRED_VALUES = {
     "beta_fast": 32,
     "beta_slow": 1,
     "truncate": True,
@@ -147,7 +147,7 @@ def rope_from_config(
     """`settings` is config.json's rope_scaling, or else its rope_parameters."""
     if any(isinstance(value, dict) for value in settings.values()):
         raise ModelError("RoPE settings that differ by layer are not supported; use a GGUF file.")
-    scaling = _Scaling.model_validate(settings)
+    scaling = _RopeScalingJson.model_validate(settings)
     theta = scaling.rope_theta or 10000.0
     kind = str(settings.get("rope_type") or settings.get("type") or "none").lower()
     if kind in ("default", "none") or (kind not in ROPE_TYPES and override.type):
@@ -158,7 +158,7 @@ def rope_from_config(
             Setting("rope_scaling"),
             f" ({', '.join(ROPE_TYPES)}).",
         )
-    for key, value in _FIXED.items():
+    for key, value in _REQUIRED_VALUES.items():
         if settings.get(key) not in (None, value):
             raise ModelError(f"The RoPE setting {key}={settings[key]} is not supported; remove it.")
     original = scaling.original_max_position_embeddings

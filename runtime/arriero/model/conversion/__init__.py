@@ -1,1 +1,1 @@
-"""safetensors to unquantized GGUF, without torch."""
+"""Converts safetensors to unquantized GGUF, without torch."""

@@ -1,4 +1,4 @@
-"""Names, row order and number formats of tensors, on their way into GGUF."""
+"""Converts the names, row order and number formats of tensors between safetensors and GGUF."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from arriero.errors import ModelError
 from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
 
-_BLOCK_WEIGHTS = 1 << 22  # Converted at a time, so memory does not grow with the model.
+_BLOCK_WEIGHTS = 1 << 22  # Weights converted at a time, which bounds the memory in use.
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16.
 _ARCHITECTURE_BY_NAME = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
 
@@ -45,14 +45,14 @@ def read_blocks(
             yield stored.astype(np.float32, copy=False).reshape(-1, columns)
 
 
-def interleave_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
-    """transformers rotates row j of a head with row j + d/2; GGUF's llama rotates neighbours."""
+def permute_qk(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Reorders Q or K rows for GGUF's llama, whose RoPE pairs adjacent rows, not j and j + d/2."""
     halves = block.reshape(-1, 2, head_dim // 2, block.shape[1])
     return halves.swapaxes(1, 2).reshape(block.shape)
 
 
-def separate_halves(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
-    """Undoes `interleave_halves`."""
+def unpermute_qk(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:
+    """Undoes `permute_qk`."""
     pairs = block.reshape(-1, head_dim // 2, 2, block.shape[1])
     return pairs.swapaxes(1, 2).reshape(block.shape)
 

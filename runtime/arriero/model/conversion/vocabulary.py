@@ -10,11 +10,11 @@ from arriero.model.formats.gguf_header import END_IDS_KEY
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.fast_vocabulary import BYTE_TOKEN
 from arriero.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS
-from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, stages
+from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, flatten_steps
 
 
-class UnnamedTokenizerError(ModelError):
-    """GGUF has no way to describe this tokenizer. Raised before anything is written."""
+class UnsupportedTokenizerError(ModelError):
+    """GGUF cannot describe this tokenizer. Raised before anything is written."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -27,7 +27,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, files: TokenizerFiles) -> None:
     tokenizer = files.tokenizer()
     spec = json.loads(files.fast.to_str())
     if spec["model"]["type"] != "BPE":
-        raise UnnamedTokenizerError
+        raise UnsupportedTokenizerError
     merges = spec["model"]["merges"]
     tokens, kinds = _tokens(spec, tokenizer, files.byte_level)
 
@@ -44,7 +44,7 @@ def write_vocabulary(writer: gguf.GGUFWriter, files: TokenizerFiles) -> None:
         writer.add_token_scores([-float(rank.get(text, len(merges))) for text in tokens])
         writer.add_add_space_prefix(tokenizer.decode(tokenizer.vocabulary.encode("a")) == " a")
     else:
-        raise UnnamedTokenizerError
+        raise UnsupportedTokenizerError
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     _write_special_tokens(writer, tokenizer, files)
@@ -78,20 +78,22 @@ def _tokens(
     return [text for text, _ in rows], [kind for _, kind in rows]
 
 
-def _splitting(pre_tokenizer: Any) -> list[dict[str, Any]]:
-    """The steps, without the setting that only affects offsets."""
-    return [{k: v for k, v in s.items() if k != "trim_offsets"} for s in stages(pre_tokenizer)]
+def _comparable_steps(pre_tokenizer: Any) -> list[dict[str, Any]]:
+    """A pre-tokenizer's steps without `trim_offsets`, which does not affect the tokens."""
+    return [
+        {k: v for k, v in s.items() if k != "trim_offsets"} for s in flatten_steps(pre_tokenizer)
+    ]
 
 
 def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
-    normalizers = {stage["type"] for stage in stages(spec["normalizer"])}
+    normalizers = {stage["type"] for stage in flatten_steps(spec["normalizer"])}
     for name, pre in PRE_TOKENIZERS.items():
-        same = _splitting(json.loads(pre.build().__getstate__())) == _splitting(
+        same = _comparable_steps(json.loads(pre.build().__getstate__())) == _comparable_steps(
             spec["pre_tokenizer"]
         )
         if same and normalizers <= ({"NFC"} if pre.nfc else set()):
             return name
-    raise UnnamedTokenizerError
+    raise UnsupportedTokenizerError
 
 
 def _write_special_tokens(
@@ -99,7 +101,7 @@ def _write_special_tokens(
 ) -> None:
     others = sorted(tokenizer.end_ids - {tokenizer.eos_id})
     eom = next((token for token in others if tokenizer.piece(token) == b"<|eom_id|>"), None)
-    # The end of a turn comes after the end of a text in every vocabulary that has both.
+    # In vocabularies that have both, end-of-turn has a higher id than end-of-text.
     eot = max((token for token in others if token != eom), default=None)
     for add, token in (
         (writer.add_bos_token_id, tokenizer.bos_id),

@@ -12,14 +12,14 @@ from arriero.errors import ModelError
 from arriero.model.architectures.llama_config import EMBEDDING, HEAD, ModelConfig
 from arriero.model.architectures.rope import MAX_POSITIONS
 from arriero.model.conversion import tensors
-from arriero.model.conversion.vocabulary import UnnamedTokenizerError, write_vocabulary
+from arriero.model.conversion.vocabulary import UnsupportedTokenizerError, write_vocabulary
 from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
 from arriero.model.generation_config import generation_config_to_gguf
 from arriero.progress import byte_progress
 
-# Raise it when the output changes in a way that makes cached conversions wrong.
+# Increment this when a change to the output makes cached conversions invalid.
 CONVERTER_VERSION = 1
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -38,7 +38,7 @@ def converted_context_length(config: ModelConfig) -> int:
 def write_gguf(
     checkpoint: SafetensorsCheckpoint, path: Path, dtype: str, need_tokenizer: bool = True
 ) -> None:
-    """`dtype` is F32, F16 or BF16. Vectors are F32 whatever it is, as llama.cpp requires."""
+    """`dtype` is F32, F16 or BF16. Vectors are always F32, as llama.cpp requires."""
     config = checkpoint.config
     architecture = _ARCHITECTURES[config.family]
     if config.rope.type == "llama3" and architecture != "llama":
@@ -50,30 +50,32 @@ def write_gguf(
     _write_sampling_defaults(writer, checkpoint)
     try:
         write_vocabulary(writer, checkpoint.tokenizer_files())
-    except UnnamedTokenizerError:
+    except UnsupportedTokenizerError:
         if need_tokenizer:
             raise
         writer.add_tokenizer_model("none")
 
     stored = dict(checkpoint.tensors)  # Checks the headers before any long download.
     paths = {name: checkpoint.files.fetch(name) for name in checkpoint.weight_files}
-    if config.tied and HEAD in stored and _equal(paths, stored[HEAD], stored[EMBEDDING]):
+    if config.tied and HEAD in stored and _tensors_equal(paths, stored[HEAD], stored[EMBEDDING]):
         del stored[HEAD]
 
     gguf_name = tensors.gguf_namer(architecture, config.layers)
     # GGUF name -> shape, type and data. The data is read only as it is written.
-    plan: dict[str, tuple[tuple[int, ...], str, Iterator[bytes]]] = {}
+    outputs: dict[str, tuple[tuple[int, ...], str, Iterator[bytes]]] = {}
     if config.rope.type == "llama3":
         divisors = np.array(config.rope.llama3_divisors(config.head_dim), "<f4")
-        plan["rope_freqs.weight"] = (divisors.shape, "F32", iter([divisors.tobytes()]))
+        outputs["rope_freqs.weight"] = (divisors.shape, "F32", iter([divisors.tobytes()]))
     for name, tensor in stored.items():
         kind = dtype if len(tensor.shape) == 2 else "F32"
-        rotated = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-        data = _data(paths[tensor.file], name, tensor, kind, config.head_dim if rotated else None)
-        plan[gguf_name(name)] = (tensor.shape, kind, data)
+        permuted = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+        data = _encoded_blocks(
+            paths[tensor.file], name, tensor, kind, config.head_dim if permuted else None
+        )
+        outputs[gguf_name(name)] = (tensor.shape, kind, data)
 
     total = 0
-    for name, (shape, kind, _) in plan.items():
+    for name, (shape, kind, _) in outputs.items():
         nbytes = math.prod(shape) * FLOAT_BYTES[kind]
         total += nbytes
         writer.add_tensor_info(
@@ -84,10 +86,10 @@ def write_gguf(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
-    # The writer takes only whole tensors, and the largest of a big model is several GB.
+    # The data is appended in blocks: GGUFWriter takes only whole tensors, of up to several GB.
     with path.open("ab") as file, byte_progress(f"Converting {checkpoint.name}", total) as report:
         done = 0
-        for _, _, data in plan.values():
+        for _, _, data in outputs.values():
             writer.write_padding(file, file.tell())
             for block in data:
                 done += file.write(block)
@@ -95,16 +97,16 @@ def write_gguf(
         writer.write_padding(file, file.tell())
 
 
-def _data(
-    path: Path, name: str, tensor: StoredTensor, dtype: str, rotated_head_dim: int | None
+def _encoded_blocks(
+    path: Path, name: str, tensor: StoredTensor, dtype: str, permuted_head_dim: int | None
 ) -> Iterator[bytes]:
-    for block in tensors.read_blocks(path, tensor, rotated_head_dim or 1):
-        if rotated_head_dim:
-            block = tensors.interleave_halves(block, rotated_head_dim)
+    for block in tensors.read_blocks(path, tensor, permuted_head_dim or 1):
+        if permuted_head_dim:
+            block = tensors.permute_qk(block, permuted_head_dim)
         yield tensors.encode(block, dtype, name)
 
 
-def _equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) -> bool:
+def _tensors_equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) -> bool:
     blocks = (tensors.read_blocks(paths[tensor.file], tensor) for tensor in (first, second))
     return all(np.array_equal(one, other) for one, other in zip(*blocks, strict=True))
 
@@ -133,12 +135,12 @@ def _write_dimensions(writer: gguf.GGUFWriter, config: ModelConfig) -> None:
         writer.add_rope_scaling_orig_ctx_len(rope.original_context)
         if rope.attention_factor:
             # llama.cpp multiplies the paper's scale by this key; transformers replaces it.
-            papers = 1 + 0.1 * math.log(rope.factor)
-            writer.add_rope_scaling_attn_factors(rope.attention_factor / papers)
+            default_scale = 1 + 0.1 * math.log(rope.factor)
+            writer.add_rope_scaling_attn_factors(rope.attention_factor / default_scale)
 
 
 def _write_sampling_defaults(writer: gguf.GGUFWriter, checkpoint: SafetensorsCheckpoint) -> None:
-    # A broken file is reported where its values are used, and only if they are.
+    # An invalid generation config is reported by the server, and only if it uses the values.
     with contextlib.suppress(ModelError):
         for key, value in generation_config_to_gguf(checkpoint.generation_config()).items():
             if isinstance(value, int):

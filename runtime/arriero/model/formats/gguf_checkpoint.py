@@ -58,8 +58,9 @@ class GgufCheckpoint:
         return str(self.metadata.get("general.architecture"))
 
     def number(self, key: str, default: float | None = None) -> Any:
+        """The positive number at ARCHITECTURE.`key`; an int, unless `default` is a float."""
         value = self.metadata.get(f"{self.architecture}.{key}")
-        if isinstance(value, list):  # One value a layer. The largest gives a safe size.
+        if isinstance(value, list):  # One value per layer. The largest gives a safe size.
             value = max(value, default=None)
         kind = int | float if isinstance(default, float) else int
         if isinstance(value, kind) and 0 < value < math.inf:
@@ -73,7 +74,7 @@ class GgufCheckpoint:
 
     @cached_property
     def rope(self) -> tuple[Rope, int]:
-        """The settings in force, and the context length under them."""
+        """The RoPE settings after any override, and the resulting context length."""
         kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
         factor = self.number("rope.scaling.factor", 1.0)
         if kind not in ("none", "linear", "yarn", "longrope"):
@@ -96,7 +97,7 @@ class GgufCheckpoint:
                 Setting("rope_factor"),
                 " cannot add or change them; serve the safetensors checkpoint.",
             )
-        # llama.cpp would go on applying it, though it belongs with the scaling that is replaced.
+        # llama.cpp would still apply attn_factor, though it belongs to the replaced scaling.
         if self.rope_override and self.number("rope.scaling.attn_factor", 1.0) != 1:
             raise OptionError(
                 f"{self._label} has an attention factor of its own, so ",
@@ -105,14 +106,14 @@ class GgufCheckpoint:
                 Setting("rope_factor"),
                 " cannot change its scaling; serve the safetensors checkpoint.",
             )
-        own = Rope(
+        stored = Rope(
             theta=self.number("rope.freq_base", 10000.0),
             type=cast(RopeType, kind),
             factor=factor,
             original_context=self.number("rope.scaling.original_context_length", 0),
         )
-        declared = own.context_length(self.number("context_length"))
-        rope, context = self.rope_override.apply(own, declared)
+        declared = stored.context_length(self.number("context_length"))
+        rope, context = self.rope_override.apply(stored, declared)
         return rope, min(context, self.metadata.get(WINDOW_KEY) or context)
 
     @cached_property

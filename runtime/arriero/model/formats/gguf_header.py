@@ -24,7 +24,7 @@ _STRING, _ARRAY = 8, 9
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
 
-# The types of the keys that are used as they are; [str] is a list of strings.
+# Required types of the keys that other code reads unchecked; [str] is a list of strings.
 _KEY_TYPES: dict[str, type | list[type]] = {
     "general.alignment": int,
     "general.architecture": str,
@@ -48,7 +48,7 @@ class GgufTensor:
     nbytes: int
     file: str
     offset: int
-    """From the start of the file."""
+    """The position of the data, in bytes from the start of the file."""
 
 
 @dataclass(frozen=True)
@@ -75,9 +75,9 @@ class _Reader:
     def _load(self, end: int) -> None:
         if end > MAX_HEADER_BYTES:
             raise self.damaged(f"its header is over {format_bytes(MAX_HEADER_BYTES)}")
-        held = len(self._data)
+        loaded = len(self._data)
         if end <= self.size:
-            self._data += self._files.read(self._name, held, max(end - held, held // 2, MIB))
+            self._data += self._files.read(self._name, loaded, max(end - loaded, loaded // 2, MIB))
         if end > len(self._data):
             raise self.truncated(f"it ends inside its header, after {self.size} bytes")
 
@@ -98,7 +98,7 @@ class _Reader:
         return self.take(_LENGTH.unpack(self.take(8))[0]).decode(errors="replace")
 
     def _strings(self, count: int) -> list[str]:
-        """A vocabulary has some 100,000, so those that are loaded are read with few calls."""
+        """Reads a string array in an inlined loop, as a vocabulary has some 100,000 entries."""
         strings: list[str] = []
         data, at, length_at = self._data, self.offset, _LENGTH.unpack_from
         size = len(data)

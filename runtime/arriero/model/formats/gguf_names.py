@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: which parts belong together, and their weight type."""
+"""Parses GGUF file names: the parts of a split model, and the weight type."""
 
 import re
 from collections.abc import Collection
@@ -25,8 +25,8 @@ def part_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
-def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> str:
-    """The first part of the model that has this weight type, or of the obvious one."""
+def choose_gguf(names: Collection[str], weight_type: str | None, label: str) -> str:
+    """The first part of the model of this weight type; by default, the only or preferred one."""
     # An mmproj file is a vision encoder, and an imatrix file holds calibration data.
     models = sorted(
         {
@@ -37,36 +37,38 @@ def choose_gguf(names: Collection[str], weight_type: str | None, where: str) -> 
     )
     if not models and weight_type:
         raise ModelError(
-            f"{where} has no GGUF file; leave out :{weight_type} and use ",
+            f"{label} has no GGUF file; leave out :{weight_type} and use ",
             Setting("quantize"),
             " instead.",
         )
     if not models:
         raise ModelError(
-            f"{where} has no safetensors or GGUF weights; name a model that has either."
+            f"{label} has no safetensors or GGUF weights; name a model that has either."
         )
     if weight_type is None and len(models) == 1:
         return models[0]
     for wanted in (weight_type,) if weight_type else _PREFERRED_TYPES:
-        matching = [name for name in models if _weight_type(name) == _normal(wanted)]
+        matching = [name for name in models if _weight_type(name) == _normalized(wanted)]
         if len(matching) == 1:
             return matching[0]
         if matching:
-            raise ModelError(f"{where} has several {wanted} files; name one: {_some(matching)}.")
+            raise ModelError(
+                f"{label} has several {wanted} files; name one: {_abbreviated(matching)}.",
+            )
     if weight_type:
         offered = sorted({_weight_type(name) or name for name in models})
-        raise ModelError(f"{where} has no {weight_type} file; choose from {_some(offered)}.")
-    raise ModelError(f"{where} has several GGUF files; name one: {_some(models)}.")
+        raise ModelError(f"{label} has no {weight_type} file; choose from {_abbreviated(offered)}.")
+    raise ModelError(f"{label} has several GGUF files; name one: {_abbreviated(models)}.")
 
 
 def _weight_type(name: str) -> str | None:
     found = _TYPE.findall(name)
-    return _normal(found[-1]) if found else None
+    return _normalized(found[-1]) if found else None
 
 
-def _normal(weight_type: str) -> str:
+def _normalized(weight_type: str) -> str:
     return re.sub(r"^FP", "F", weight_type.upper())
 
 
-def _some(names: list[str], most: int = 30) -> str:
-    return ", ".join(names[:most]) + (" and more" if len(names) > most else "")
+def _abbreviated(names: list[str], limit: int = 30) -> str:
+    return ", ".join(names[:limit]) + (" and more" if len(names) > limit else "")

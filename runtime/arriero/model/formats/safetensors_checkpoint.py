@@ -54,12 +54,12 @@ class SafetensorsCheckpoint:
 
     @cached_property
     def config(self) -> ModelConfig:
-        """Of a native family. The same goes for `tensors`."""
+        """The parsed config.json. Like `tensors`, it is available only for a native family."""
         return parse_config(self._raw_config, self.rope_override)
 
     @cached_property
     def weight_files(self) -> list[str]:
-        """Never a glob: some repositories hold the same weights again in another layout."""
+        """The shards in the index. A glob could also match a copy of them in another layout."""
         if SINGLE_FILE in self.files.names:
             return [SINGLE_FILE]
         weight_map = read_json(self.files, INDEX).get("weight_map")
@@ -143,7 +143,7 @@ class SafetensorsCheckpoint:
         return parse_generation_config(read_json(self.files, "generation_config.json"))
 
     def fingerprint(self) -> str:
-        """Changes with any file or setting that a conversion depends on."""
+        """A hash of every file and setting that a conversion depends on."""
         rope = dataclasses.astuple(self.config.rope)
         parts = [*map(self.files.identity, self.needed_files()), rope, self.config.context_length]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

@@ -20,7 +20,7 @@ FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 class StoredTensor:
     file: str
     offset: int
-    """From the start of the file."""
+    """The position of the data, in bytes from the start of the file."""
     nbytes: int
     dtype: str
     shape: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""One view of a model's files, wherever they are."""
+"""The interface to a model's files, whether local or remote."""
 
 import codecs
 import json
@@ -8,13 +8,13 @@ from typing import Any, Protocol
 
 from arriero.errors import ModelError
 
-TEMPLATE_FOLDER = "additional_chat_templates"  # The one subfolder that a checkpoint has.
+TEMPLATE_FOLDER = "additional_chat_templates"  # The only subfolder that a checkpoint has.
 
 
 class ModelFiles(Protocol):
     @property
     def label(self) -> str:
-        """The place, as messages name it. Holds no secret."""
+        """The location as shown in messages, without credentials or a query string."""
 
     @property
     def revision(self) -> str | None:
@@ -22,26 +22,26 @@ class ModelFiles(Protocol):
 
     @property
     def names(self) -> Collection[str]:
-        """Relative paths, with forward slashes."""
+        """The files' relative paths, with forward slashes."""
 
     def size(self, name: str) -> int: ...
 
     def read(self, name: str, start: int, length: int) -> bytes:
-        """Up to `length` bytes, without downloading the rest of the file."""
+        """Reads up to `length` bytes, without downloading the rest of the file."""
 
     def fetch(self, name: str) -> Path:
-        """The whole file on the local disk."""
+        """The local path of the file, which is downloaded first if necessary."""
 
     def identity(self, name: str) -> str:
-        """Text that changes whenever the file's content does."""
+        """A cache key that changes whenever the file's content does."""
 
 
 def read_text(files: ModelFiles, name: str) -> str:
     try:
         data = files.fetch(name).read_bytes()
         # Editors on Windows add a BOM and CRLF, and PowerShell's redirection writes UTF-16.
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
     except (OSError, UnicodeDecodeError) as error:
         raise ModelError(
             f"Cannot read {name} in {files.label} ({error}); it must be a readable UTF-8 file."

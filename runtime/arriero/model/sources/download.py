@@ -17,9 +17,9 @@ from arriero.model import cache
 from arriero.model.sources.folder import read_range
 from arriero.model.sources.retry import (
     UnreachableError,
-    network_faults,
     raise_if_transient,
     retrying,
+    translating_network_errors,
 )
 from arriero.progress import byte_progress
 from arriero.units import MIB
@@ -43,7 +43,7 @@ class RemoteFile:
     label: str
     path: Path
     """Where the file is once it is whole."""
-    explain: Callable[[httpx2.Response], ModelError]
+    error_for: Callable[[httpx2.Response], ModelError]
     known_size: int | None = None
     sha256: str | None = None
 
@@ -134,19 +134,22 @@ class RemoteFile:
     @contextmanager
     def _get(self, headers: dict[str, str]) -> Iterator[httpx2.Response]:
         try:
-            with network_faults(), self.client.stream("GET", self.url, headers=headers) as response:
+            with (
+                translating_network_errors(),
+                self.client.stream("GET", self.url, headers=headers) as response,
+            ):
                 raise_if_transient(response)
                 if response.status_code not in (200, 206, 416):
-                    raise self.explain(response)
+                    raise self.error_for(response)
                 if self.known_size is None:
-                    self.known_size = _whole_size(response)
+                    self.known_size = _total_size(response)
                 yield response
         except httpx2.InvalidURL as error:
             raise ModelError(f"The URL of {self.label} is not valid; check it.") from error
 
-    def _retry(self, attempt: Callable[[], None], gained: Callable[[], int]) -> None:
+    def _retry(self, attempt: Callable[[], None], bytes_done: Callable[[], int]) -> None:
         try:
-            retrying(attempt, self.label, gained)
+            retrying(attempt, self.label, bytes_done)
         except UnreachableError as error:
             raise ModelError(
                 f"Cannot download {self.label} (",
@@ -156,7 +159,7 @@ class RemoteFile:
             ) from error
 
 
-def _whole_size(response: httpx2.Response) -> int | None:
+def _total_size(response: httpx2.Response) -> int | None:
     if "Content-Encoding" in response.headers:
         return None
     header = "Content-Length" if response.status_code == 200 else "Content-Range"

@@ -23,9 +23,9 @@ from arriero.model.sources.folder import FolderFiles
 from arriero.model.sources.retry import (
     TransientError,
     UnreachableError,
-    network_faults,
     raise_if_transient,
     retrying,
+    translating_network_errors,
 )
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _TOKEN, _ENDPOINT = Setting("HF_TOKEN"), Setting("HF_ENDPOINT")
 _COMMIT = r"^[0-9a-f]{40}$"
 _LISTING_SECONDS = 10
-_LISTING_SECONDS_IF_CACHED = 3  # All that a silent Hub adds to such a start.
+_LISTING_SECONDS_IF_CACHED = 3  # The most that an unresponsive Hub delays a cached model.
 
 
 class _Lfs(pydantic.BaseModel):
@@ -58,10 +58,10 @@ class _Repository:
         self.endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         self.offline = constants.is_offline_mode()
         self.folder = model_cache.hub / repo.replace("/", "--")
-        self.shared_folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+        self.hf_cache_folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
         self._token = (huggingface_hub.get_token() or "").strip()
         if not re.fullmatch(r"[!-~]*", self._token):
-            raise ModelError("The Hugging Face token has characters that none has; copy it again.")
+            raise ModelError("The Hugging Face token has invalid characters; copy it again.")
         headers = {"User-Agent": f"arriero/{__version__}"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -70,24 +70,24 @@ class _Repository:
     def _listing_path(self, revision: str) -> Path:
         return self.folder / "listings" / f"{quote(revision, safe='')}.json"
 
-    def saved_listing(self) -> _Listing | None:
+    def cached_listing(self) -> _Listing | None:
         try:
             return _Listing.model_validate_json(self._listing_path(self.revision).read_bytes())
         except (OSError, pydantic.ValidationError):
             return None
 
-    def fresh_listing(self, seconds: float = _LISTING_SECONDS) -> _Listing:
+    def fetch_listing(self, seconds: float = _LISTING_SECONDS) -> _Listing:
         if self.offline:
             raise UnreachableError("HF_HUB_OFFLINE is set")
         url = f"{self.endpoint}/api/models/{self.repo}/revision/{quote(self.revision, safe='')}"
         try:
-            with network_faults():
+            with translating_network_errors():
                 response = self.client.get(url, params={"blobs": "true"}, timeout=seconds)
         except httpx2.InvalidURL as error:
             raise UnreachableError(_ENDPOINT, " is not a valid URL") from error
         raise_if_transient(response)
         if response.status_code != 200:
-            raise self.explain(response)
+            raise self.error_for(response)
         try:
             listing = _Listing.model_validate_json(response.content)
         except pydantic.ValidationError as error:
@@ -97,15 +97,15 @@ class _Repository:
                 cache.write_atomically(self._listing_path(name), json.dumps(listing.model_dump()))
         return listing
 
-    def shared_snapshot(self) -> Path | None:
-        """This revision in huggingface_hub's cache, where another program put it."""
+    def hf_cache_snapshot(self) -> Path | None:
+        """This revision's folder in huggingface_hub's cache, if another program downloaded it."""
         commit = self.revision
         with contextlib.suppress(OSError):
-            commit = (self.shared_folder / "refs" / self.revision).read_text().strip()
-        snapshot = self.shared_folder / "snapshots" / commit
+            commit = (self.hf_cache_folder / "refs" / self.revision).read_text().strip()
+        snapshot = self.hf_cache_folder / "snapshots" / commit
         return snapshot if os.path.isdir(snapshot) else None  # noqa: PTH112 - never raises
 
-    def explain(self, response: httpx2.Response) -> ModelError:
+    def error_for(self, response: httpx2.Response) -> ModelError:
         status, code = response.status_code, response.headers.get("X-Error-Code")
         if code == "RevisionNotFound":
             return ModelError(
@@ -156,14 +156,14 @@ class _HubFiles(RemoteFiles):
             name = sibling.rfilename
             if name.startswith("/") or ".." in PurePosixPath(name).parts:
                 continue
-            shared = repository.shared_folder / "snapshots" / listing.sha / name
-            own = repository.folder / listing.sha / name
+            in_hf_cache = repository.hf_cache_folder / "snapshots" / listing.sha / name
+            in_our_cache = repository.folder / listing.sha / name
             files[name] = RemoteFile(
                 repository.client,
                 url=f"{repository.endpoint}/{self.label}/resolve/{listing.sha}/{quote(name)}",
                 label=f"{self.label}/{name}",
-                path=shared if os.access(shared, os.R_OK) else own,
-                explain=repository.explain,
+                path=in_hf_cache if os.access(in_hf_cache, os.R_OK) else in_our_cache,
+                error_for=repository.error_for,
                 known_size=sibling.size,
                 sha256=sibling.lfs.sha256 if sibling.lfs else None,
             )
@@ -183,24 +183,24 @@ def open_repository(
     repo: str,
     revision: str | None,
     model_cache: cache.Cache,
-    is_whole: Callable[[ModelFiles], bool],
+    is_complete: Callable[[ModelFiles], bool],
 ) -> ModelFiles:
-    """`is_whole` says whether the files that another program has cached are enough."""
+    """`is_complete` says whether a snapshot in huggingface_hub's cache has all needed files."""
     repository = _Repository(repo, revision or "main", model_cache)
     cached: ModelFiles | None = None
-    if saved := repository.saved_listing():
+    if saved := repository.cached_listing():
         cached = _HubFiles(repository, saved)
         if re.match(_COMMIT, repository.revision):
             return cached
-    elif snapshot := repository.shared_snapshot():
+    elif snapshot := repository.hf_cache_snapshot():
         cached = FolderFiles(snapshot, revision=snapshot.name, nested=True)
     try:
-        if cached and (saved or is_whole(cached)):
-            listing = repository.fresh_listing(_LISTING_SECONDS_IF_CACHED)
+        if cached and (saved or is_complete(cached)):
+            listing = repository.fetch_listing(_LISTING_SECONDS_IF_CACHED)
         else:
-            listing = retrying(repository.fresh_listing, f"the list of {repo}'s files")
+            listing = retrying(repository.fetch_listing, f"the list of {repo}'s files")
     except UnreachableError as error:
-        if not cached or not (saved or repository.offline or is_whole(cached)):
+        if not cached or not (saved or repository.offline or is_complete(cached)):
             raise ModelError(
                 "Cannot reach the Hub (",
                 *error.parts,

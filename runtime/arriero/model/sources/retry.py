@@ -1,4 +1,4 @@
-"""When a request for a model's files is tried again, and for how long."""
+"""Retries requests for a model's files, with exponential backoff."""
 
 import contextlib
 import logging
@@ -18,10 +18,10 @@ from arriero.errors import ArrieroError, Part, Reason
 
 log = logging.getLogger(__name__)
 
-# Seconds. Few enough that a wrong address is soon reported, by the operator's inspect Job too.
-_PAUSES = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
-_MAX_WAIT_SECONDS = 360  # Of all pauses together. The Hub counts requests over 300.
-_JITTER = 0.25  # Replicas that failed together must not come back together.
+# Short enough that a wrong address is soon reported, also by the operator's inspect Job.
+_BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
+_MAX_WAIT_SECONDS = 360  # The total of all delays. The Hub's rate limit window is 300 s.
+_JITTER = 0.25  # Replicas that failed together must not retry together.
 _URL_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 
 _T = TypeVar("_T")
@@ -35,61 +35,63 @@ class UnreachableError(ArrieroError):
 
 
 class TransientError(UnreachableError):
-    """Another try may get one."""
+    """A failure that is worth retrying, no sooner than `retry_after` seconds from now."""
 
-    def __init__(self, cause: str, asked_seconds: float = 0.0) -> None:
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
         super().__init__(cause)
-        self.asked_seconds = asked_seconds
+        self.retry_after = retry_after
 
 
-def retrying(attempt: Callable[[], _T], label: str, gained: Callable[[], int] = lambda: 0) -> _T:
-    """`gained` counts the bytes so far. An attempt that adds to them starts the bounds again."""
-    failures, waited, best = 0, 0.0, gained()
+def retrying(
+    attempt: Callable[[], _T], label: str, bytes_done: Callable[[], int] = lambda: 0
+) -> _T:
+    """Retries after a TransientError. The limits reset whenever `bytes_done` reaches a new high."""
+    failures, waited, most_bytes = 0, 0.0, bytes_done()
     while True:
         try:
             return attempt()
         except TransientError as error:
-            if gained() > best:
-                failures, waited, best = 0, 0.0, gained()
-            if failures == len(_PAUSES):
+            if bytes_done() > most_bytes:
+                failures, waited, most_bytes = 0, 0.0, bytes_done()
+            if failures == len(_BACKOFF_SECONDS):
                 raise UnreachableError(*error.parts, f", after {failures + 1} tries") from error
-            if error.asked_seconds > _MAX_WAIT_SECONDS - waited:
-                asked = f"which asks for a wait of {error.asked_seconds:.0f} s"
+            if error.retry_after > _MAX_WAIT_SECONDS - waited:
+                asked = f"which asks for a wait of {error.retry_after:.0f} s"
                 raise UnreachableError(*error.parts, f", {asked}") from error
-            own = _PAUSES[failures]
-            pause = max(own, error.asked_seconds) + random.uniform(0, _JITTER * own)
-            pause = min(pause, _MAX_WAIT_SECONDS - waited)
-            failures, waited = failures + 1, waited + pause
+            backoff = _BACKOFF_SECONDS[failures]
+            delay = max(backoff, error.retry_after) + random.uniform(0, _JITTER * backoff)
+            delay = min(delay, _MAX_WAIT_SECONDS - waited)
+            failures, waited = failures + 1, waited + delay
             message = "Cannot get %s (%s); retry %d of %d is in %.1f s"
-            log.warning(message, label, error, failures, len(_PAUSES), pause)
-            sleep(pause)
+            log.warning(message, label, error, failures, len(_BACKOFF_SECONDS), delay)
+            sleep(delay)
 
 
 @contextlib.contextmanager
-def network_faults() -> Iterator[None]:
-    """Turns the HTTP client's errors into ours."""
+def translating_network_errors() -> Iterator[None]:
+    """Turns the HTTP client's errors into UnreachableError or TransientError."""
     try:
         yield
     except httpx2.RequestError as error:
         cause = _URL_SECRETS.sub("", str(error)) or type(error).__name__
-        lasting = isinstance(error, httpx2.UnsupportedProtocol | httpx2.TooManyRedirects)
-        if lasting or "CERTIFICATE_VERIFY_FAILED" in cause:
+        permanent = isinstance(error, httpx2.UnsupportedProtocol | httpx2.TooManyRedirects)
+        if permanent or "CERTIFICATE_VERIFY_FAILED" in cause:
             raise UnreachableError(cause) from error
         raise TransientError(cause) from error
 
 
 def raise_if_transient(response: httpx2.Response) -> None:
     if response.status_code in (408, 429) or response.status_code >= 500:
-        raise TransientError(f"HTTP {response.status_code}", _asked_seconds(response))
+        raise TransientError(f"HTTP {response.status_code}", _retry_after(response))
 
 
-def _asked_seconds(response: httpx2.Response) -> float:
+def _retry_after(response: httpx2.Response) -> float:
     headers = response.headers
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
     if moment := _timestamp(after):
-        # By the server's own clock, as ours may differ.
+        # Measured against the server's Date header, as our clock may differ.
         return moment - (_timestamp(headers.get("Date", "")) or time.time())
     with contextlib.suppress(ValueError, OverflowError):
         # Every answer of the Hub has this header, however much of the quota is left.

@@ -1,4 +1,4 @@
-"""The MODEL argument, in all its spellings."""
+"""Parses the MODEL argument: a local path, a Hub id or a URL."""
 
 import os
 import re
@@ -24,18 +24,18 @@ _FORMS = "a Hub id (org/name or org/name:Q4_K_M), an https:// GGUF, a folder or 
 class Source:
     files: ModelFiles
     name: str
-    """What the APIs call the model, unless told otherwise."""
+    """The model's default name in the APIs."""
     gguf_file: str | None = None
     gguf_type: str | None = None
 
 
 def open_source(
-    model: str, revision: str | None, cache: Cache, is_whole: Callable[[Source], bool]
+    model: str, revision: str | None, cache: Cache, is_complete: Callable[[Source], bool]
 ) -> Source:
-    """`is_whole` says whether a local copy of a Hub repository can stand in for it."""
+    """`is_complete` says whether a cached copy of a Hub repository has all needed files."""
     model = model.strip()
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path's raises without a home
-    if model and os.path.exists(path):  # noqa: PTH110 - Path's raises on a long name
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - expanduser() may raise
+    if model and os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name
         _refuse_revision(revision)
         if path.is_dir():
             return Source(FolderFiles(path), name=model)
@@ -62,7 +62,7 @@ def open_source(
     def source(files: ModelFiles) -> Source:
         return Source(files, hub_id.rstrip("/"), gguf_file=match["file"], gguf_type=match["type"])
 
-    return source(open_repository(match["repo"], revision, cache, lambda f: is_whole(source(f))))
+    return source(open_repository(match["repo"], revision, cache, lambda f: is_complete(source(f))))
 
 
 def _open_url(url: str, cache: Cache) -> Source:

@@ -1,4 +1,4 @@
-"""A GGUF file at a URL, with its other parts if it is split. Its content is taken as fixed."""
+"""A GGUF file at a URL, with its other parts if it is split. It is assumed never to change."""
 
 import hashlib
 from urllib.parse import quote, urlsplit
@@ -25,14 +25,14 @@ class UrlFiles(RemoteFiles):
         def remote(part: str) -> RemoteFile:
             label = f"{self.label}/{part}"
 
-            def explain(response: httpx2.Response) -> ModelError:
+            def error_for(response: httpx2.Response) -> ModelError:
                 return ModelError(
                     f"{label} answered {response.status_code}; check the URL and its permissions."
                 )
 
             path = parts.path if part == name else f"{folder}/{quote(part)}"
             location = parts._replace(path=path).geturl()
-            return RemoteFile(client, location, label, cache.urls / self._key / part, explain)
+            return RemoteFile(client, location, label, cache.urls / self._key / part, error_for)
 
         super().__init__({part: remote(part) for part in part_names(name)})
 

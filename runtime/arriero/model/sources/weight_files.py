@@ -1,4 +1,4 @@
-"""Tells whether files of weights still hold what they held when they were opened."""
+"""Detects changes to weight files that are being loaded or are memory-mapped."""
 
 import contextlib
 import os
@@ -18,15 +18,15 @@ _BLOCK_BYTES = 4 * MIB
 _open_files: "weakref.WeakSet[WeightFile]" = weakref.WeakSet()
 
 
-class _Stamp(NamedTuple):
+class _Stat(NamedTuple):
     size: int
-    modified: int
-    changed: int
-    """Any write moves this one, but so do chmod, a new link and deletion."""
+    mtime_ns: int
+    ctime_ns: int
+    """Every write updates the ctime, but so do chmod, a new link and deletion."""
 
 
 class WeightFile:
-    """Follows the file and not its name, so deleting it or renaming over it changes nothing."""
+    """Watches a file by its descriptor, so deleting it or renaming over it is not a change."""
 
     def __init__(self, path: Path, cache: Cache) -> None:
         self.path = path
@@ -34,69 +34,69 @@ class WeightFile:
         with reading(path):
             self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
-        self._stamp = self._stamp_now()
+        self._stat = self._read_stat()
         self._checksum: int | None = None
         self._lock = threading.Lock()
-        self._fault: str | None = None
+        self._failure: str | None = None
         _open_files.add(self)
 
     def take_checksum(self) -> None:
         """Reads the whole file. From then on, `check` can tell `touch` from a write."""
         with contextlib.suppress(OSError):
-            checksum = self._checksum_now()
+            checksum = self._compute_checksum()
             self.check()
             self._checksum = checksum
 
     def check(self) -> None:
-        """One system call while nothing touches the file, and a read of it after anything has."""
+        """Raises ModelError if the content changed. Costs one fstat, and a read if that differs."""
         with self._lock:
-            if self._fault:
-                raise ModelError(self._fault)
+            if self._failure:
+                raise ModelError(self._failure)
             try:
-                while (stamp := self._stamp_now()) != self._stamp:
-                    self._compare(stamp)
-                    self._stamp = stamp
+                while (current := self._read_stat()) != self._stat:
+                    self._compare(current)
+                    self._stat = current
             except OSError as error:
                 self._fail(f"can no longer be read ({error.strerror})")
 
-    def check_name(self) -> None:
-        """For a reader that opens the file by its name, and may have met two files."""
-        if self.path.exists() and not self._has_its_name():
+    def check_not_replaced(self) -> None:
+        """Raises ModelError if the path names another file, as a loader may have read both."""
+        if self.path.exists() and not self._is_at_path():
             self._fail("was replaced while it was being loaded")
 
-    def _compare(self, stamp: _Stamp) -> None:
-        if stamp.size != self._stamp.size:
+    def _compare(self, current: _Stat) -> None:
+        if current.size != self._stat.size:
             self._fail("was truncated or overwritten in place", damaged=True)
         if self._checksum is None:
-            if stamp.modified != self._stamp.modified:
+            if current.mtime_ns != self._stat.mtime_ns:
                 self._fail("was overwritten in place, or touched, during the start")
-        elif self._checksum_now() != self._checksum:
+        elif self._compute_checksum() != self._checksum:
             self._fail("was overwritten in place", damaged=True)
 
     def _fail(self, what: str, damaged: bool = False) -> NoReturn:
-        if damaged and self._is_cached and self._has_its_name():
-            with contextlib.suppress(OSError):  # Or the next start would trust it.
+        if damaged and self._is_cached and self._is_at_path():
+            with contextlib.suppress(OSError):  # Otherwise the next start would use it.
                 self.path.unlink()
                 what += ", and is now dropped from the cache"
-        self._fault = (
+        self._failure = (
             f"The model file {self.path} {what}; start the server again, and replace a model "
             "that is being served only by renaming a new file over it."
         )
-        raise ModelError(self._fault)
+        raise ModelError(self._failure)
 
-    def _has_its_name(self) -> bool:
+    def _is_at_path(self) -> bool:
         try:
             return os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
         except OSError:
             return False
 
-    def _stamp_now(self) -> _Stamp:
+    def _read_stat(self) -> _Stat:
         stat = os.fstat(self._descriptor)
-        return _Stamp(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        return _Stat(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
 
-    def _checksum_now(self) -> int:
+    def _compute_checksum(self) -> int:
         with contextlib.suppress(OSError):
-            # A write sets the times first. This seek takes the file's lock, so it waits for it.
+            # A write sets the times before its data. This seek waits on the inode lock for its end.
             os.lseek(self._descriptor, 0, os.SEEK_DATA)
         checksum, offset, block = 0, 0, memoryview(bytearray(_BLOCK_BYTES))
         while count := os.preadv(self._descriptor, [block], offset):
@@ -107,12 +107,12 @@ class WeightFile:
 def check_loaded(files: Iterable[WeightFile]) -> None:
     for file in files:
         file.check()
-        file.check_name()
+        file.check_not_replaced()
 
 
 @contextlib.contextmanager
 def unchanged(paths: Iterable[Path], cache: Cache) -> Iterator[list[WeightFile]]:
-    """Around a load. A change is the likelier cause of any error inside, so it takes its place."""
+    """Checks the files after a load. A change is raised in place of any error that it caused."""
     files = [WeightFile(path, cache) for path in paths]
     try:
         yield files

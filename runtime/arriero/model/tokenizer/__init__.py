@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, their GGUF form, and chat templates."""
+"""Tokenizers and chat templates, from tokenizer.json or from GGUF metadata."""

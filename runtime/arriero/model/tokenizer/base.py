@@ -1,4 +1,4 @@
-"""One tokenizer interface, whichever file or library stands behind it."""
+"""The tokenizer interface that all file formats and libraries share."""
 
 from collections.abc import Iterable, Sequence
 from typing import Protocol
@@ -12,10 +12,10 @@ class Vocabulary(Protocol):
     def special_ids(self) -> Iterable[int]: ...
 
     def encode(self, text: str) -> list[int]:
-        """Adds no tokens. Special tokens that are spelt out in the text are recognised."""
+        """Token ids, with no BOS added. Special tokens written in the text are recognised."""
 
     def piece(self, token: int) -> bytes:
-        """What the token adds to a text; not always whole characters. Empty for an unused id."""
+        """The token's bytes, which may be part of a character. Empty for an unused id."""
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """For each token of `encode(text)`, the span of UTF-8 bytes that it stands for."""
@@ -36,7 +36,7 @@ class Tokenizer:
         self.piece = vocabulary.piece
         self.size = size
         """The width of the model's logits, which may exceed the tokens that are defined."""
-        # llama.cpp, too, takes an id outside the vocabulary for none.
+        # An id outside the vocabulary counts as unset, as it does in llama.cpp.
         self.bos_id = bos_id if bos_id is not None and 0 <= bos_id < size else None
         self.eos_id = eos_id if eos_id is not None and 0 <= eos_id < size else None
         self.adds_bos = adds_bos and self.bos_id is not None
@@ -51,7 +51,7 @@ class Tokenizer:
         return self.as_prompt(self.vocabulary.encode(text), add_bos=add_bos, keep_last=keep_last)
 
     def as_prompt(self, tokens: list[int], *, add_bos: bool, keep_last: int | None) -> list[int]:
-        """What `encode` makes of the vocabulary's tokens."""
+        """Adds the BOS, and truncates from the left to `keep_last` tokens while keeping it."""
         if add_bos and self.adds_bos and self.bos_id is not None and tokens[:1] != [self.bos_id]:
             tokens = [self.bos_id, *tokens]
         if keep_last and len(tokens) > keep_last:

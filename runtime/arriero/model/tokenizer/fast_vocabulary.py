@@ -1,4 +1,4 @@
-"""A vocabulary on the tokenizers library, for byte-level and SentencePiece-style BPE."""
+"""A vocabulary backed by the tokenizers library, for byte-level and SentencePiece-style BPE."""
 
 import itertools
 import re
@@ -21,7 +21,7 @@ BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 class FastVocabulary:
     def __init__(self, tokenizer: tokenizers.Tokenizer, byte_level: bool) -> None:
-        # A file saved after training may still hold these, and would cut prompts silently.
+        # tokenizer.json may keep these settings from training, and they would alter prompts.
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
@@ -29,7 +29,7 @@ class FastVocabulary:
         added = tokenizer.get_added_tokens_decoder()
         self.special_ids = [token for token, entry in added.items() if entry.special]
         self._pieces: dict[int, bytes] = {
-            token: self._spaced(entry.content) for token, entry in added.items()
+            token: self._with_spaces(entry.content) for token, entry in added.items()
         }
 
     def encode(self, text: str) -> list[int]:
@@ -54,7 +54,7 @@ class FastVocabulary:
             except KeyError:
                 return token.encode()
         byte = BYTE_TOKEN.fullmatch(token)
-        return bytes.fromhex(byte[1]) if byte else self._spaced(token)
+        return bytes.fromhex(byte[1]) if byte else self._with_spaces(token)
 
-    def _spaced(self, token: str) -> bytes:
+    def _with_spaces(self, token: str) -> bytes:
         return (token if self._byte_level else token.replace("▁", " ")).encode()

@@ -1,4 +1,4 @@
-"""GGUF names the way that text is split before BPE; tokenizer.json spells it out."""
+"""The pre-tokenizers that GGUF refers to by name, rebuilt with the tokenizers library."""
 
 from dataclasses import dataclass
 
@@ -11,20 +11,20 @@ _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
-def _words(digits: str) -> str:
+def _split_pattern(digits: str) -> str:
     return rf"{_CONTRACTIONS}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 @dataclass(frozen=True)
 class PreTokenizer:
     pattern: str | None = None
-    """None stands for GPT-2's, which the byte-level step has built in."""
+    """The split regex. None means GPT-2's, which is built into the byte-level step."""
     single_digits: bool = False
     ignore_merges: bool = False
     adds_bos: bool = False
-    """The default, where the file does not say."""
+    """The default for a file that has no add_bos_token key."""
     nfc: bool = False
-    """The original tokenizer normalizes, though GGUF has no key for it."""
+    """Whether the original tokenizer normalizes to NFC, which GGUF has no key for."""
 
     def build(self) -> pre_tokenizers.PreTokenizer:
         steps: list[pre_tokenizers.PreTokenizer] = []
@@ -36,14 +36,14 @@ class PreTokenizer:
         return pre_tokenizers.Sequence(steps)
 
 
-_LLAMA3 = PreTokenizer(_words(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
+_LLAMA3 = PreTokenizer(_split_pattern(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 
 PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
-    "qwen2": PreTokenizer(_words(r"\p{N}"), nfc=True),
-    "deepseek-r1-qwen": PreTokenizer(_words(r"\p{N}"), nfc=True),
+    "qwen2": PreTokenizer(_split_pattern(r"\p{N}"), nfc=True),
+    "deepseek-r1-qwen": PreTokenizer(_split_pattern(r"\p{N}"), nfc=True),
     "tekken": PreTokenizer(
         rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
         rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",

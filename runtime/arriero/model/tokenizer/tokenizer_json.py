@@ -17,11 +17,11 @@ from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
 _IDS = pydantic.TypeAdapter(list[int | None])
 
 
-def stages(component: Any) -> Iterator[dict[str, Any]]:
+def flatten_steps(component: Any) -> Iterator[dict[str, Any]]:
     """The steps of a normalizer, pre-tokenizer or decoder in JSON, with sequences flattened."""
     if component and component["type"] == "Sequence":
         for inner in next(value for value in component.values() if isinstance(value, list)):
-            yield from stages(inner)
+            yield from flatten_steps(inner)
     elif component:
         yield component
 
@@ -59,7 +59,7 @@ class TokenizerFiles:
     @cached_property
     def byte_level(self) -> bool:
         decoder = self.fast.decoder
-        kinds = {s["type"] for s in stages(decoder and json.loads(decoder.__getstate__()))}
+        kinds = {s["type"] for s in flatten_steps(decoder and json.loads(decoder.__getstate__()))}
         if not kinds & {"ByteLevel", "ByteFallback", "Metaspace"}:
             raise ModelError(
                 f"The tokenizer of {self._files.label} is neither byte-level nor SentencePiece "
@@ -74,9 +74,9 @@ class TokenizerFiles:
         return Tokenizer(
             FastVocabulary(self.fast, self.byte_level),
             size=self._vocab_size,
-            bos_id=added.ids[0] if adds_bos else self._marker("bos"),
+            bos_id=added.ids[0] if adds_bos else self._special_id("bos"),
             adds_bos=adds_bos,
-            eos_id=self._marker("eos"),
+            eos_id=self._special_id("eos"),
             end_ids=[*self._ids("config.json", "eos"), *self._ids("generation_config.json", "eos")],
         )
 
@@ -85,7 +85,7 @@ class TokenizerFiles:
         text = entry.get("content") if isinstance(entry, dict) else entry
         return self.fast.token_to_id(text) if isinstance(text, str) else None
 
-    def _marker(self, role: str) -> int | None:
+    def _special_id(self, role: str) -> int | None:
         # Qwen's tokenizer says that there is no BOS, though its config.json gives one an id.
         if self._config.get(f"{role}_token", "") is None:
             return None
@@ -103,7 +103,7 @@ class TokenizerFiles:
         return [token for token in ids if token is not None and token >= 0]
 
     def chat_templates(self) -> dict[str, str]:
-        """By name, in transformers' order of precedence."""
+        """The chat templates by name, looked for in the same order as in transformers."""
         if separate := template_files(self._files):
             return {name: read_text(self._files, file) for name, file in separate.items()}
         stored = self._config.get("chat_template") or read_json(
