@@ -1,11 +1,11 @@
-"""What the engine relies on. Every backend is a parameter of the `backend` fixture."""
+"""The behaviour that the engine relies on. The `backend` fixture runs it on every backend."""
 
 import dataclasses
 
 import numpy as np
 import pytest
 
-from arriero.backends.contract import Capacity, Chunk, Sampling
+from arriero.backends.contract import Capacity, Chunk, Sampling, supports_host_cache
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import RequestedLimits
@@ -66,7 +66,7 @@ def draw(backend, *args, **fields):
 
 
 def alone(backend, history, **fields):
-    """In the last slot, which it leaves empty."""
+    """Samples after `history` with no other sequence, in the last slot, and then empties it."""
     slot = backend.capacity.all_slots - 1
     choice = draw(backend, slot, history, **fields)
     backend.release(slot)
@@ -120,18 +120,27 @@ def test_truncating_forgets_the_end(backend, story):
     assert_same(draw(backend, 0, other, kept), alone(backend, other))
 
 
-def test_a_saved_sequence_comes_back_in_any_slot_and_apart_from_its_sharers(backend, story):
-    if not backend.capacity.host_tokens:
-        assert backend.description.backend != "llamacpp"
-        return
-    other = story[:16] + story[:5]
-    backend.step([chunk(0, story, 0, len(story) - 1)])
+def test_host_tokens_come_with_save_and_restore(backend):
+    assert supports_host_cache(backend) == bool(backend.capacity.host_tokens)
+
+
+def test_a_finished_sequence_can_be_kept_and_resumed_in_another_slot(backend, story):
+    """It is kept in host memory, or else in a spare slot. Every backend must offer one of them."""
+    capacity, other, length = backend.capacity, story[:16] + story[:5], len(story) - 1
+    backend.step([chunk(0, story, 0, length)])
     backend.step([chunk(2, other, backend.share(0, 2, 16), len(other) - 1)])
-    saved = backend.save(0)
+    if capacity.host_tokens:
+        saved, kept = backend.save(0), length
+    else:
+        assert capacity.spare_slots > 1  # `alone` uses the last one.
+        kept = backend.share(0, capacity.slots, length)
     backend.release(0)
-    alone(backend, story[::-1])  # Over the cells that it had.
-    assert backend.restore(1, saved)
-    assert_same(draw(backend, 1, story, len(story) - 1), alone(backend, story))
+    alone(backend, story[::-1])  # Overwrites the KV space that the release freed.
+    if capacity.host_tokens:
+        assert backend.restore(1, saved)
+    else:
+        assert backend.share(capacity.slots, 1, kept) == kept > length - capacity.page_tokens
+    assert_same(draw(backend, 1, story, kept), alone(backend, story))
     assert_same(draw(backend, 2, other, len(other) - 1), alone(backend, other))
 
 
@@ -163,7 +172,7 @@ def test_a_step_may_have_as_many_outputs_as_promised(backend, story):
     assert len(result.scored) + len(result.drawn) == outputs
 
 
-def test_drafts_are_confirmed_up_to_the_first_wrong_one(backend, story):
+def test_drafts_are_accepted_up_to_the_first_wrong_one(backend, story):
     expected = []
     for _ in range(3):
         expected.append(alone(backend, story + expected).token)

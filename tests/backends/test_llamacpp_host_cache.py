@@ -1,4 +1,4 @@
-"""A prefix that comes back from host memory gives what computing it gives, on real llama.cpp."""
+"""On real llama.cpp, a prefix restored from host memory gives the same logprobs as recomputing."""
 
 import gguf
 import numpy as np
@@ -16,7 +16,7 @@ from tests.support.checkpoints import TOKENS, make_tiny, to_gguf
 
 
 def as_gemma3(qwen3, path):
-    """The same tensors, with the two more norms of each layer, and a window."""
+    """Rewrites a Qwen3 GGUF as Gemma 3: two more norms in each layer, and a sliding window."""
     reader, writer = gguf.GGUFReader(qwen3), gguf.GGUFWriter(path, "gemma3")
     for key, field in reader.fields.items():
         if key.startswith(("qwen3.", "tokenizer.")):
@@ -42,23 +42,23 @@ def as_gemma3(qwen3, path):
         ({}, True),
     ],
 )
-def test_half_of_an_evicted_prefix(settings, window, tmp_path):
+def test_half_of_an_evicted_prefix_is_reused(settings, window, tmp_path):
     path = to_gguf(make_tiny(tmp_path / "model", "qwen3", head_dim=32), tmp_path / "q.gguf")
     path = as_gemma3(path, tmp_path / "g.gguf") if window else path
     cache, settings = Cache(tmp_path / "cache"), LlamaCppSettings(1, 1, **settings)
     checkpoint = open_checkpoint(str(path), cache)
     backend = loader.load(checkpoint, cache, settings, RequestedLimits(256, slots=1)).backend
-    slots = KVCacheManager(backend)
+    kv_cache = KVCacheManager(backend)
 
     def answer(tokens):
         key = PrefixKey("").plus(tokens)
-        slots.swap_in(key, len(tokens) - 1, 0, 256)
-        slot = slots.acquire(key, *slots.best_prefix(key, len(tokens) - 1))
-        start, end = slots.lengths[slot], len(tokens)
+        kv_cache.swap_in(key, len(tokens) - 1, 0, 256)
+        slot = kv_cache.acquire(key, *kv_cache.best_prefix(key, len(tokens) - 1))
+        start, end = kv_cache.lengths[slot], len(tokens)
         sampling = Sampling(logprobs="raw", top_logprobs=3)
         [result] = backend.step([Chunk(slot, tokens, start, end, end, sampling, draw=True)])
-        slots.lengths[slot] = end
-        slots.mark_cached(slot, key)
+        kv_cache.lengths[slot] = end
+        kv_cache.mark_cached(slot, key)
         return start, [logprob for _, logprob in result.drawn[0].top]
 
     half = [*TOKENS[:70], 7, 8]

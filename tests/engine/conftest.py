@@ -11,11 +11,11 @@ from tests.support.paged import ScriptedRunner
 from tests.support.scripted import counting, text_tools
 
 
-class Bench:
+class EngineHarness:
     """An engine over the scripted backend, which raises on any breach of the contract."""
 
     def __init__(self, tokenizer, script=counting, max_drafts=0, run_ahead=None, **capacity):
-        """With `run_ahead` either way, the backend is the paged one."""
+        """If `run_ahead` is True or False, the paged backend is used, with a scripted runner."""
         sizes = {"slots": 4, "sequence_tokens": 512, "total_tokens": 2048, "step_tokens": 32}
         capacity = Capacity(**sizes | {"step_outputs": 8} | capacity)
         self.backend = ScriptedBackend(script, tokenizer.size, capacity)
@@ -50,5 +50,5 @@ def tokenizer(smollm):
 
 
 @pytest.fixture(scope="session")
-def bench(tokenizer):
-    return lambda *args, **options: Bench(tokenizer, *args, **options)
+def make_engine(tokenizer):
+    return lambda *args, **options: EngineHarness(tokenizer, *args, **options)

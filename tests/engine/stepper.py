@@ -1,4 +1,4 @@
-"""The scheduler and a backend, a step at a time and with no thread."""
+"""Drives the scheduler and a scripted backend one step at a time, with no thread."""
 
 from arriero.backends.contract import Capacity, Chunk, Sampling
 from arriero.backends.paged.backend import PagedBackend
@@ -12,7 +12,7 @@ from tests.support.scripted import continuation
 
 
 def script(tokens):
-    """Depends on all tokens, so a wrong KV cache shows."""
+    """The next token depends on all before it, so wrong KV changes the output."""
     return hash(tuple(tokens)) % 64
 
 
@@ -40,8 +40,8 @@ class Job:
 
 class Stepper:
     def __init__(self, paged=False, **sizes):
-        usual = {"slots": 4, "sequence_tokens": 4096, "total_tokens": 4096, "step_tokens": 32}
-        capacity = Capacity(**usual | {"step_outputs": 8} | sizes)
+        defaults = {"slots": 4, "sequence_tokens": 4096, "total_tokens": 4096, "step_tokens": 32}
+        capacity = Capacity(**defaults | {"step_outputs": 8} | sizes)
         self.backend = ScriptedBackend(script, 64, capacity)
         if paged:
             runner = ScriptedRunner(script, shapes := Shapes(capacity))
@@ -61,28 +61,30 @@ class Stepper:
 
     def step(self, times=1):
         for _ in range(times):
-            plan = self.scheduler.schedule()
-            # With no guess at the next step, the backend holds just what it was told to.
+            step = self.scheduler.schedule()
+            # prompt_length = end turns off prefetching, so the page counts are exact.
             chunks = [
                 Chunk(w.slot, w.sequence.tokens, w.start, w.end, w.end, Sampling(), w.draw)
-                for w in plan
+                for w in step
             ]
-            for work, result in zip(plan, self.backend.step(chunks) if plan else (), strict=True):
-                sequence = work.sequence
-                self.scheduler.kv_cache.lengths[work.slot] = work.end
-                self.computed += work.end - work.start
-                if work.draw:
+            for scheduled, result in zip(
+                step, self.backend.step(chunks) if step else (), strict=True
+            ):
+                sequence = scheduled.sequence
+                self.scheduler.kv_cache.lengths[scheduled.slot] = scheduled.end
+                self.computed += scheduled.end - scheduled.start
+                if scheduled.draw:
                     sequence.tokens.append(result.drawn[0].token)
                     sequence.paused = sequence.lockstep
                 if len(sequence.tokens) == sequence.max_length:
                     self.scheduler.remove(sequence)
 
-    def steps_until(self, condition, most=5000):
-        for steps in range(most):
+    def steps_until(self, condition, max_steps=5000):
+        for steps in range(max_steps):
             if condition():
                 return steps
             self.step()
-        raise AssertionError(f"Not within {most} steps.")
+        raise AssertionError(f"Not within {max_steps} steps.")
 
     def finish(self, *jobs):
         self.steps_until(lambda: all(job.done for job in jobs))

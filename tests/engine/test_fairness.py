@@ -1,4 +1,4 @@
-"""Slots, KV room and prefill are shared between requests, and none of them starves."""
+"""Slots, KV and prefill are divided fairly between requests, and no request starves."""
 
 import itertools
 from types import SimpleNamespace
@@ -27,7 +27,7 @@ def first_token(stepper, tokens=SHORT, **options):
         {"slots": 32, "step_outputs": 4},
         {"slots": 32, "step_tokens": 16, "step_outputs": 32},
     ],
-    ids=["slots", "room", "outputs", "tokens"],
+    ids=["slots", "kv", "outputs", "tokens"],
 )
 def test_many_choices_get_one_requests_share(shortage):
     stepper = Stepper(**shortage)
@@ -67,7 +67,7 @@ def test_choices_that_fit_only_one_at_a_time_take_turns_with_others():
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
-@pytest.mark.parametrize("length", [3000, 4095], ids=["room to spare", "the whole cache"])
+@pytest.mark.parametrize("length", [3000, 4095], ids=["spare kv", "the whole cache"])
 def test_a_short_prompt_passes_a_long_one(length, lockstep):
     stepper = Stepper()
     long = stepper.add(prompt(100, length), lockstep=lockstep)
@@ -77,7 +77,7 @@ def test_a_short_prompt_passes_a_long_one(length, lockstep):
     assert stepper.computed == length + len(SHORT)
 
 
-def test_nor_is_it_held_up_by_a_prefix_that_it_shares_with_a_long_one_in_the_queue():
+def test_a_long_prefill_inherits_the_priority_of_a_short_prompt_that_waits_for_its_prefix():
     stepper = Stepper()
     longs = [stepper.add(prompt(100, 1000)), stepper.add(prompt(2000, 1500))]
     stepper.step(3)
@@ -115,7 +115,7 @@ def test_a_short_prompt_passes_many_long_ones_however_long_they_have_waited():
     stepper.finish(*longs)
 
 
-def test_short_requests_pass_one_that_waits_for_room_but_not_for_ever():
+def test_short_requests_overtake_one_that_waits_for_kv_but_not_for_ever():
     stepper, starts = Stepper(total_tokens=1000, sequence_tokens=1000), itertools.count(5000)
     stepper.add(prompt(100, 10), 40)
     stepper.step()
@@ -137,15 +137,15 @@ def test_a_lower_priority_value_goes_first_and_ties_go_by_arrival():
 
 
 @pytest.mark.parametrize("shortage", [{"slots": 1}, {"total_tokens": 105, "sequence_tokens": 105}])
-def test_priority_takes_the_place_of_a_running_request(shortage):
+def test_a_higher_priority_preempts_a_running_request(shortage):
     stepper = Stepper(**shortage)
-    usual = stepper.add(prompt(100, 50), 50)
+    normal = stepper.add(prompt(100, 50), 50)
     stepper.step(5)
     later = stepper.add(prompt(300, 10), priority=1)
     assert first_token(stepper, priority=-1) == 1
     stepper.steps_until(lambda: later.done)
-    assert usual.done
-    usual.check()
+    assert normal.done
+    normal.check()
 
 
 def test_a_full_cache_preempts_by_priority_before_age():
@@ -158,7 +158,7 @@ def test_a_full_cache_preempts_by_priority_before_age():
 
 
 @pytest.mark.parametrize("shortage", [{"slots": 1}, {"total_tokens": 105, "sequence_tokens": 105}])
-def test_a_client_that_has_stopped_reading_gives_way_and_goes_on_later(shortage):
+def test_a_client_that_has_stopped_reading_is_preempted_and_resumes_later(shortage):
     stepper = Stepper(**shortage)
     unread = stepper.add(prompt(100, 50), 50, priority=-1)
     stepper.step(5)
@@ -176,16 +176,16 @@ def test_a_lockstep_client_keeps_its_slots_between_calls_but_not_once_it_stalls(
     monkeypatch.setattr(scheduler, "STALLED_SECONDS", 3600)
     routed = stepper.add(prompt(100, 10), 3, lockstep=True)
     stepper.step()
-    borrower = stepper.add(SHORT, 20, priority=-1)
+    other_request = stepper.add(SHORT, 20, priority=-1)
     stepper.step(5)
-    assert not borrower.generated
+    assert not other_request.generated
     monkeypatch.setattr(scheduler, "STALLED_SECONDS", -1)
-    assert stepper.steps_until(lambda: borrower.generated) == 1
+    assert stepper.steps_until(lambda: other_request.generated) == 1
     for generated in (2, 3):
         stepper.pause(routed, False)
         stepper.step()
         assert routed.generated == generated
-    stepper.finish(routed, borrower)
+    stepper.finish(routed, other_request)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +195,7 @@ def test_a_lockstep_client_keeps_its_slots_between_calls_but_not_once_it_stalls(
         [(prompt(1000, 2000), 1, -1), (prompt(100, 500), 1, 0)],
         [([n], 100, -1) for n in range(8)],
     ],
-    ids=["a prompt", "and one with its prefix", "answers"],
+    ids=["a prompt", "and one with its prefix", "decodes"],
 )
 def test_no_priority_keeps_a_lockstep_client_out_of_the_steps(requests):
     stepper = Stepper(slots=16, step_outputs=4)
@@ -217,13 +217,13 @@ def clock(monkeypatch):
 
 def test_a_lockstep_client_that_calls_after_a_slow_step_has_not_stalled(clock):
     stepper = Stepper(slots=2)
-    first, borrower = stepper.add(prompt(100, 10), 3, lockstep=True), stepper.add(SHORT, 20)
+    first, other_request = stepper.add(prompt(100, 10), 3, lockstep=True), stepper.add(SHORT, 20)
     stepper.step(2)
     clock.now += 2 * scheduler.STALLED_SECONDS
     second = stepper.add(prompt(200, 10), 3, lockstep=True)
     stepper.step()
     assert stepper.scheduler.running == first.sequences + second.sequences
-    assert stepper.scheduler.waiting == {*borrower.sequences}
+    assert stepper.scheduler.waiting == {*other_request.sequences}
 
 
 @pytest.mark.usefixtures("clock")
@@ -266,7 +266,7 @@ _job = st.fixed_dictionaries(
 )
 def test_shared_pages_are_counted_exactly_once_in_any_order_of_events(events, **sizes):
     stepper, jobs = Stepper(paged=True, sequence_tokens=112, **sizes), []
-    slots, pages = stepper.scheduler.kv_cache, stepper.backend._pages
+    kv_cache, pages = stepper.scheduler.kv_cache, stepper.backend._pages
     for job, steps, paused in events:
         jobs.append(stepper.add(**job))
         if paused < len(jobs):
@@ -276,8 +276,9 @@ def test_shared_pages_are_counted_exactly_once_in_any_order_of_events(events, **
             running = [pages.of_slot[s.slot] for s in stepper.scheduler.running]
             held = set(itertools.chain(*running))
             cached = set(itertools.chain(*pages.of_slot)) - held
-            assert slots.cached_tokens == len(cached) * pages.page_tokens
-            assert slots.running_overlap == (sum(map(len, running)) - len(held)) * pages.page_tokens
+            assert kv_cache.cached_tokens == len(cached) * pages.page_tokens
+            overlap = sum(map(len, running)) - len(held)
+            assert kv_cache.running_overlap == overlap * pages.page_tokens
     for job in jobs:
         stepper.pause(job, False)
     stepper.finish(*jobs)
@@ -287,7 +288,7 @@ def test_conversations_that_share_a_prefix_fit_where_it_fits_once():
     stepper = Stepper(paged=True, slots=8, spare_slots=32, page_tokens=16, total_tokens=4096)
     system = prompt(100, 2000)
     firsts = [stepper.add([*system, *prompt(5000 + 100 * n, 8)], 8) for n in range(32)]
-    stepper.steps_until(lambda: len(stepper.scheduler.running) == 8, most=70)
+    stepper.steps_until(lambda: len(stepper.scheduler.running) == 8, max_steps=70)
     stepper.finish(*firsts)
     stepper.finish(*[stepper.add([*job.sequences[0].tokens, 5]) for job in firsts])
     assert stepper.computed == 2000 + 32 * (8 + 8 + 1)

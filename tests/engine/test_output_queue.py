@@ -1,4 +1,4 @@
-"""Quick steps share a wake-up of the event loop, and no token waits for a slow one."""
+"""Fast steps share one wake-up of the event loop, and no token waits for a slow step."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ from arriero.engine.request import Request
 from tests.support.scripted import counting
 
 
-def test_tokens_that_wait_for_company_arrive_while_the_next_step_hangs(bench):
+def test_buffered_tokens_arrive_while_the_next_step_hangs(make_engine):
     release = threading.Event()
 
     def script(tokens):
@@ -16,7 +16,7 @@ def test_tokens_that_wait_for_company_arrive_while_the_next_step_hangs(bench):
         return counting(tokens)
 
     async def read():
-        engine, queue = bench(script).engine, asyncio.Queue()
+        engine, queue = make_engine(script).engine, asyncio.Queue()
         async with engine.running():
             engine.submit([Request([5], 30)], queue.put_nowait)
             updates = [await asyncio.wait_for(queue.get(), 30) for _ in range(20)]
@@ -26,7 +26,7 @@ def test_tokens_that_wait_for_company_arrive_while_the_next_step_hangs(bench):
     assert [bool(update.finish) for update in asyncio.run(read())] == [False] * 29 + [True]
 
 
-def test_a_first_token_and_an_end_do_not_wait(bench, monkeypatch):
+def test_a_first_token_and_an_end_do_not_wait(make_engine, monkeypatch):
     monkeypatch.setattr(output_queue, "_INTERVAL_SECONDS", 3600)
     steps = threading.Semaphore(0)
 
@@ -35,10 +35,10 @@ def test_a_first_token_and_an_end_do_not_wait(bench, monkeypatch):
         return counting(tokens)
 
     async def read():
-        engine, queue = bench(script).engine, asyncio.Queue()
+        engine, queue = make_engine(script).engine, asyncio.Queue()
         async with engine.running():
             engine.submit([Request([5], 4)], queue.put_nowait)
-            for _ in range(2):  # The second shows that steps are quick.
+            for _ in range(2):  # The second step tells the queue that steps are fast.
                 steps.release()
                 await asyncio.wait_for(queue.get(), 30)
             steps.release()

@@ -24,31 +24,33 @@ from tests.support.scripted import continuation, counting
     page_tokens=st.sampled_from([1, 4, 16]),
     total_tokens=st.sampled_from([112, 160, 512]),
 )
-def test_any_mix_gives_each_request_its_own_tokens(bench, waves, script, max_drafts, **capacity):
-    paged = bench(script, max_drafts, sequence_tokens=112, **capacity)
+def test_any_mix_gives_each_request_its_own_tokens(
+    make_engine, waves, script, max_drafts, **capacity
+):
+    paged = make_engine(script, max_drafts, sequence_tokens=112, **capacity)
     requests = [request for wave in waves for request in wave]
     for request, updates in zip(requests, paged.run(*waves), strict=True):
         assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
 
 
-def test_the_next_step_is_launched_before_this_one_is_fetched(bench):
-    paged = bench(run_ahead=True, page_tokens=4)
+def test_the_next_step_is_launched_before_this_one_is_fetched(make_engine):
+    paged = make_engine(run_ahead=True, page_tokens=4)
     paged.run([Request(prompt(100, 5), 6), Request(prompt(200, 9), 6)])
-    # The prompts; the first decode, with the second behind it; then always one ahead.
+    # The prefill, then two decodes launched together, then always one step ahead.
     assert paged.runner.events == ["launch", "fetch", "launch", *["launch", "fetch"] * 5]
 
 
-def test_a_cache_full_of_prefixes_does_not_stop_running_ahead(bench):
-    paged = bench(run_ahead=True, page_tokens=4, total_tokens=512, spare_slots=128)
+def test_a_cache_full_of_prefixes_does_not_stop_running_ahead(make_engine):
+    paged = make_engine(run_ahead=True, page_tokens=4, total_tokens=512, spare_slots=128)
     finished = [[Request(prompt(1000 + 10 * n, 4), 1)] for n in range(128)]
     paged.run(*finished, [Request(prompt(100, 5), 20)])
     events = paged.runner.events[2 * len(finished) :]
     assert events == ["launch", "fetch", "launch", *["launch", "fetch"] * 19]
 
 
-def test_more_conversations_than_run_at_once_compute_each_token_once(bench):
+def test_more_conversations_than_run_at_once_compute_each_token_once(make_engine):
     waves, distinct = conversations(count=6, turns=3)
-    with_spare, without = bench(slots=2, spare_slots=4), bench(slots=2)
+    with_spare, without = make_engine(slots=2, spare_slots=4), make_engine(slots=2)
     assert list(map(ids, with_spare.run(*waves))) == list(map(ids, without.run(*waves)))
     assert computed(with_spare.backend) == distinct
     assert computed(without.backend) > 1.5 * distinct

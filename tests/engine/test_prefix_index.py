@@ -1,4 +1,4 @@
-"""The prefix index and a shared prompt, against plain lists."""
+"""The prefix index and shared prompts, compared with plain lists."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -10,7 +10,10 @@ from arriero.engine.prompt import SharedPromptTokens
 _tokens = st.lists(st.sampled_from([0, 1, 256, 1 << 24]), max_size=9)
 _keys = st.tuples(st.sampled_from(["", "salt"]), _tokens)
 _changes = st.tuples(
-    st.sampled_from(["put", "put", "cut", "remove"]), st.integers(0, 5), _keys, st.integers(0, 9)
+    st.sampled_from(["put", "put", "truncate", "remove"]),
+    st.integers(0, 5),
+    _keys,
+    st.integers(0, 9),
 )
 
 
@@ -19,32 +22,32 @@ def common(first, second):
     return max(alike) if first[0] == second[0] else 0
 
 
-def key_of(named):
-    return PrefixKey(named[0]).plus(named[1])
+def key_of(salted):
+    return PrefixKey(salted[0]).plus(salted[1])
 
 
 @settings(max_examples=100)
 @given(st.lists(_changes, min_size=8, max_size=30))
 def test_the_index_answers_as_a_scan_would(changes):
     index, held = PrefixIndex(), {}
-    for change, holder, named, length in changes:
-        found, matched = index.match(key_of(named), length)
-        lengths = {name: min(length, common(named, own)) for name, own in held.items()}
+    for change, holder, salted, length in changes:
+        found, matched = index.match(key_of(salted), length)
+        lengths = {name: min(length, common(salted, own)) for name, own in held.items()}
         assert matched == max(lengths.values(), default=0) == lengths.get(found, 0)
         if any(matched == lengths[name] == len(own[1]) for name, own in held.items()):
             assert len(held[found][1]) == matched
-        within = {name for name, own in held.items() if common(named, own) == len(own[1])}
-        assert set(index.within(key_of(named))) == within
+        prefixes = {name for name, own in held.items() if common(salted, own) == len(own[1])}
+        assert set(index.prefixes_of(key_of(salted))) == prefixes
 
         if change == "put":
-            held[holder] = named[0], named[1][:length]
-            index.put(holder, key_of(named), len(held[holder][1]))
+            held[holder] = salted[0], salted[1][:length]
+            index.put(holder, key_of(salted), len(held[holder][1]))
         elif change == "remove":
             held.pop(holder, None)
             index.remove(holder)
         elif holder in held:
             held[holder] = held[holder][0], held[holder][1][:length]
-            index.cut(holder, length)
+            index.truncate(holder, length)
         held = {name: own for name, own in held.items() if own[1]}
         for name, own in held.items():
             others = (common(own, other) for each, other in held.items() if each != name)
@@ -52,7 +55,7 @@ def test_the_index_answers_as_a_scan_would(changes):
 
     for holder in held:
         index.remove(holder)
-    assert vars(index) == vars(PrefixIndex())  # Salts are the clients' own, and must not pile up.
+    assert vars(index) == vars(PrefixIndex())  # Clients choose salts, so no root may leak.
 
 
 @given(_keys, _keys, st.integers(1, 10))
@@ -62,10 +65,10 @@ def test_keys_share_what_their_tokens_share(first, second, length):
 
 
 @given(_tokens, _tokens, st.data())
-def test_a_branch_reads_as_a_list(prompt, output, data):
-    branch, whole = SharedPromptTokens(prompt), prompt + output
+def test_a_shared_prompt_and_its_output_read_as_a_list(prompt, output, data):
+    tokens, whole = SharedPromptTokens(prompt), prompt + output
     for token in output:
-        branch.append(token)
+        tokens.append(token)
     part = data.draw(st.slices(len(whole)))
-    assert (list(branch), branch[part]) == (whole, whole[part])
-    assert [branch[n] for n in range(-len(whole), len(whole))] == whole * 2
+    assert (list(tokens), tokens[part]) == (whole, whole[part])
+    assert [tokens[n] for n in range(-len(whole), len(whole))] == whole * 2

@@ -1,4 +1,4 @@
-"""What the engine decides by the cost of steps. The clock is made up, so nothing here is timed."""
+"""The draft and prefill budgets, which follow measured step times. The clock is a fake."""
 
 import random
 import time
@@ -12,7 +12,7 @@ from arriero.engine.spec_decode.ngram_proposer import NgramProposer
 from tests.engine.test_scheduling import ids, prompt
 from tests.support.scripted import continuation, counting
 
-# Seconds for a step of so many tokens.
+# From a step's number of tokens to its duration in seconds.
 COSTS = {
     "accelerator": lambda tokens: 0.01 + 0.00001 * tokens,
     "cpu": lambda tokens: 0.007 + 0.007 * tokens,
@@ -22,12 +22,14 @@ COSTS = {
 
 
 @pytest.fixture
-def run(bench, monkeypatch):
+def run(make_engine, monkeypatch):
     """Returns the steps and the seconds that they took."""
 
     def run(script, cost, requests, max_drafts=None, stall=0, **capacity):
-        b = bench(script, max_drafts, **{"step_outputs": 64, "step_tokens": 64} | capacity)
-        step, clock = b.backend.step, SimpleNamespace(now=0.0, monotonic=time.monotonic)
+        harness = make_engine(
+            script, max_drafts, **{"step_outputs": 64, "step_tokens": 64} | capacity
+        )
+        step, clock = harness.backend.step, SimpleNamespace(now=0.0, monotonic=time.monotonic)
         clock.perf_counter, stalls = lambda: clock.now, [stall]
 
         def costly(chunks):
@@ -36,11 +38,11 @@ def run(bench, monkeypatch):
                 clock.now += stalls.pop()
             return step(chunks)
 
-        b.backend.step = costly
+        harness.backend.step = costly
         monkeypatch.setattr(core, "time", clock)
-        for request, updates in zip(requests, b.run(requests), strict=True):
+        for request, updates in zip(requests, harness.run(requests), strict=True):
             assert ids(updates) == continuation(script, request.prompt, request.max_new_tokens)
-        return b.backend.steps, clock.now
+        return harness.backend.steps, clock.now
 
     return run
 
@@ -49,8 +51,8 @@ def copying(tokens):
     return tokens[-20]
 
 
-def guessable(tokens, choices=2):
-    """A few tokens at random: there is always a match, and a guess is right only by chance."""
+def random_tokens(tokens, choices=2):
+    """Few distinct tokens, so an n-gram always matches, but a draft is right only by chance."""
     return 1000 + random.Random(len(tokens)).randrange(choices)
 
 
@@ -64,9 +66,9 @@ LONG = [Request(prompt(100, 20), 400)]
         (copying, "cpu", 1.5),
         (copying, "tiles of four", 2),
         (copying, "no saving", 0.95),
-        (guessable, "accelerator", 1.5),
-        (guessable, "cpu", 0.95),
-        (guessable, "no saving", 0.95),
+        (random_tokens, "accelerator", 1.5),
+        (random_tokens, "cpu", 0.95),
+        (random_tokens, "no saving", 0.95),
         (counting, "cpu", 1),
     ],
 )
@@ -75,12 +77,12 @@ def test_drafts_gain_where_they_can_and_cost_little_elsewhere(run, script, cost,
     assert plain / measured >= least_speedup
 
 
-def test_fixed_drafts_would_lose_there(run):
-    assert run(guessable, "cpu", LONG, 7)[1] > 1.5 * run(guessable, "cpu", LONG)[1]
+def test_a_fixed_number_of_drafts_is_slower_on_random_text(run):
+    assert run(random_tokens, "cpu", LONG, 7)[1] > 1.5 * run(random_tokens, "cpu", LONG)[1]
 
 
 def test_drafting_stops_when_the_text_stops_copying(run):
-    steps, _ = run(lambda t: copying(t) if len(t) < 150 else guessable(t, 4), "cpu", LONG)
+    steps, _ = run(lambda t: copying(t) if len(t) < 150 else random_tokens(t, 4), "cpu", LONG)
     assert [8] in steps[:30]
     assert sum(map(sum, steps[-100:])) < 115
 
@@ -92,14 +94,14 @@ def test_only_the_sequence_that_copies_gets_drafts(run):
     assert {step[-1] for step in steps[1:]} == {1}
 
 
-def test_the_last_of_many_sequences_gets_the_room_that_the_others_leave(run):
+def test_the_last_of_many_sequences_gets_the_draft_tokens_that_the_others_leave(run):
     requests = [Request(prompt(1000 * n, 20), 100) for n in range(1, 17)]
     script = lambda t: copying(t) if t[0] == 16000 else counting(t)  # noqa: E731
     steps, _ = run(script, "accelerator", requests, slots=16, total_tokens=4096)
     assert [1] * 15 + [8] in steps
 
 
-def test_one_step_that_is_held_up_does_not_end_drafting(run):
+def test_one_delayed_step_does_not_end_drafting(run):
     assert run(copying, "cpu", LONG, stall=0.1)[1] < 1.1 * run(copying, "cpu", LONG)[1]
 
 
@@ -109,17 +111,17 @@ def test_a_lock_step_client_gets_one_token_for_each_call(run):
 
 
 @pytest.mark.parametrize(("cost", "largest"), [("cpu", 64), ("accelerator", 256)])
-def test_a_long_prompt_holds_up_running_answers_only_briefly(run, cost, largest):
+def test_a_long_prompt_delays_decodes_only_briefly(run, cost, largest):
     requests = [Request(prompt(100, 10), 40), Request(prompt(2000, 1500), 1)]
     sizes = {"step_tokens": 256, "sequence_tokens": 2048, "total_tokens": 4096}
     steps, _ = run(counting, cost, requests, **sizes)
-    assert steps[0] == [10, 246]  # Nobody is in mid-answer yet.
+    assert steps[0] == [10, 246]  # No sequence is decoding yet.
     assert max(sum(step) for step in steps[1:] if len(step) == 2) == largest
 
 
-def test_a_guess_follows_the_longest_match_and_not_the_latest():
-    drafter, tokens = NgramProposer(), [1, 2, 3, 4, 9, 8, 5, 3, 4, 7, 2, 3, 4]
-    drafter.look(tokens, 2)
-    assert drafter.guess == [9, 8]
-    drafter.look([*tokens, 6], 2)
-    assert drafter.guess == []
+def test_a_proposal_follows_the_longest_match_and_not_the_latest():
+    proposer, tokens = NgramProposer(), [1, 2, 3, 4, 9, 8, 5, 3, 4, 7, 2, 3, 4]
+    proposer.propose(tokens, 2)
+    assert proposer.proposal == [9, 8]
+    proposer.propose([*tokens, 6], 2)
+    assert proposer.proposal == []

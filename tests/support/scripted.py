@@ -1,4 +1,4 @@
-"""Our real server and a real tokenizer, in this process, over a model that says what it is told."""
+"""The real server and a real tokenizer, in this process, over the scripted backend."""
 
 import asyncio
 import contextlib
@@ -34,7 +34,7 @@ def text_tools(folder):
 
 
 def counting(tokens):
-    """Ordinary tokens for ever. Each depends on all before it, so a wrong KV cache shows."""
+    """Never an end token. Each token depends on all before it, so wrong KV changes the output."""
     return 1000 + hash(tuple(tokens)) % 20000
 
 
@@ -103,18 +103,18 @@ class ScriptedServer:
         )
         self._settings = settings or {}
         self.prompts = []
-        """What `say` was asked, as token ids."""
+        """The prompts that the script from `say` has answered, as token ids."""
 
     def say(self, reply, end=None):
-        """Makes every answer `reply`, a text or token ids, and then an end token."""
+        """Makes the model answer every prompt with `reply` (text or token ids) and an end token."""
         ids = self.tokenizer.vocabulary.encode(reply) if isinstance(reply, str) else reply
         ids = [*ids, self.tokenizer.eos_id if end is None else end]
 
         def script(tokens):
-            said = next(n for n in range(len(ids) - 1, -1, -1) if not n or tokens[-n:] == ids[:n])
-            if not said:
+            sent = next(n for n in range(len(ids) - 1, -1, -1) if not n or tokens[-n:] == ids[:n])
+            if not sent:
                 self.prompts.append(tokens)
-            return ids[said]
+            return ids[sent]
 
         self.backend.script = script
 
@@ -124,14 +124,16 @@ class ScriptedServer:
 
     def wait_until_idle(self):
         def idle():
-            load = self.engine.stats
-            return not (self.engine.in_flight or load.held_tokens or load.running or load.waiting)
+            stats = self.engine.stats
+            return not (
+                self.engine.in_flight or stats.held_tokens or stats.running or stats.waiting
+            )
 
         wait_until(idle)
 
     @contextlib.contextmanager
     def frozen(self):
-        """Holds the event loop, so that all that is sent meanwhile arrives at once."""
+        """Blocks the event loop, so that everything sent meanwhile arrives at once."""
         held, free = threading.Event(), threading.Event()
         self._loop.call_soon_threadsafe(lambda: (held.set(), free.wait(60)))
         assert held.wait(60)

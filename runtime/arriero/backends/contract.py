@@ -1,16 +1,19 @@
-"""What the engine asks of a backend. tests/backends/test_conformance.py holds backends to it.
+"""The interface between the engine and a backend, checked by tests/backends/test_conformance.py.
 
 Only plain numbers cross this boundary. Logits never do, so a backend may sample on its device, and
-every size has a bound in `Capacity`, so it may compile a few fixed shapes ahead.
+every size has a bound in `Capacity`, so it may compile a few fixed shapes ahead of time.
+
+A slot is the backend's storage for one sequence's KV. To draw a token is to sample it. To score a
+token is to compute the logprob of one that is already known, as for prompt logprobs.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeGuard
 
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 256
-MIN_TEMPERATURE = 1e-5  # Any lower is greedy in all but name, and overflows float32.
+MIN_TEMPERATURE = 1e-5  # A lower temperature is effectively greedy, and overflows float32.
 NO_TOKEN = "The model gave no token a finite score; try other weights or KV types."
 
 
@@ -19,22 +22,24 @@ class Capacity:
     slots: int
     """Sequences that can run at once."""
     sequence_tokens: int
+    """The longest sequence, prompt and output together."""
     total_tokens: int
-    """Over all slots, each rounded up to whole pages."""
+    """The size of the KV cache. Each slot's tokens count as rounded up to whole pages."""
     step_tokens: int
+    """Tokens in one step, drafts included. This may be fewer than `slots`."""
     step_outputs: int
     """Positions in one step at which a token is drawn or scored."""
     page_tokens: int = 1
     host_tokens: int = 0
-    """That `save` may hold in host memory at once. With 0, it and `restore` are never called."""
+    """Tokens of KV that may be saved to host memory. Above 0, `SupportsHostCache` is required."""
     spare_slots: int = 0
-    """More slots, so that finished sequences can keep their KV. Any slot may be in a step."""
+    """Extra slots, so that finished sequences can keep their KV. Any slot may be in a step."""
     shares_pages: bool = False
-    """What `share` gives counts once in `total_tokens`. Otherwise it counts for each holder."""
+    """Whether a prefix from `share` counts once in `total_tokens`, or once for each slot."""
 
     @property
     def all_slots(self) -> int:
-        """Slots are numbered from 0."""
+        """Slot numbers run from 0 to `all_slots - 1`."""
         return self.slots + self.spare_slots
 
 
@@ -48,34 +53,34 @@ class Description:
 @dataclass(frozen=True)
 class Watermark:
     gamma: float = 0.5
-    """The share of the vocabulary that is favoured."""
+    """The fraction of the vocabulary that is on the green list."""
     delta: float = 2.0
-    """What is added to those logits."""
+    """The bias that is added to the green list's logits."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Applied in the order of the fields. backends/sampler.py is the reference."""
+    """Sampling parameters, applied in field order. backends/sampler.py is the reference."""
 
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     watermark: Watermark | None = None
     repetition_penalty: float = 1.0
-    """Over the prompt and the output."""
+    """Applies to tokens in the prompt or the output."""
     relative_frequency_penalty: float = 0.0
-    """TGI's: times a token's share of the prompt and the output."""
+    """TGI's frequency penalty: multiplied by a token's share of the prompt and the output."""
     frequency_penalty: float = 0.0
-    """OpenAI's: times a token's count in the output."""
+    """OpenAI's frequency penalty: multiplied by a token's count in the output."""
     presence_penalty: float = 0.0
     temperature: float = 0.0
-    """0 takes the likeliest token."""
+    """0 means greedy decoding."""
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     typical_p: float = 1.0
     seed: int = 0
-    """A draw depends on this, the position and the logits, and on nothing else."""
+    """A sampled token depends only on the seed, the position and the logits."""
     logprobs: Literal["none", "raw", "processed"] = "none"
-    """Whether they are taken before all of the above, or after."""
+    """Raw logprobs come from the model's logits, processed ones from after the fields above."""
     top_logprobs: int = 0
 
 
@@ -87,7 +92,7 @@ class Chunk:
     history: Sequence[int]
     """The prompt and the output so far. Borrowed for the step; not to be changed.
 
-    It is a list, except that with `Capacity.shares_pages` only its slices are sure to be.
+    It is a list. With `Capacity.shares_pages` it may be another sequence, whose slices are lists.
     """
     start: int
     """The slot holds exactly `history[:start]`."""
@@ -95,12 +100,12 @@ class Chunk:
     prompt_length: int
     sampling: Sampling
     draw: bool = False
-    """Draw the token after `history`, and one more after each draft that the draws confirm."""
+    """Whether to sample the token after `history`, and one more after each accepted draft."""
     drafts: Sequence[int] = ()
     allowed: bytes | None = None
     """A grammar's mask for the draw: bit i % 8 of byte i // 8 allows token i. Never with drafts."""
     scored: range = range(0)
-    """Positions in this chunk at which to score the history's next token, by raw logprob."""
+    """Positions in this chunk at which to report the raw logprob of the history's next token."""
 
     @property
     def tokens(self) -> list[int]:
@@ -142,20 +147,33 @@ class Backend(Protocol):
         """Appends each chunk, with all its drafts, to its slot. A slot appears at most once."""
 
     def share(self, source: int, target: int, length: int) -> int:
-        """Gives the empty `target` the first `length` tokens of `source`, without needing room.
+        """Gives the empty `target` the first `length` tokens of `source`, using no new KV space.
 
         Returns how many it got, which may be rounded down to whole pages.
         """
 
     def truncate(self, slot: int, length: int) -> int:
-        """Cuts a slot back. Returns the new length, rounded down if it falls in a shared page."""
+        """Shortens a slot. Returns the new length, rounded down if it falls in a shared page."""
 
-    def save(self, slot: int) -> object:
-        """A copy of the slot's KV in host memory."""
-
-    def restore(self, slot: int, saved: object) -> bool:
-        """Fills an empty slot, for which there is room. It stays empty if this fails."""
-
-    def release(self, slot: int) -> None: ...
+    def release(self, slot: int) -> None:
+        """Empties a slot."""
 
     def close(self) -> None: ...
+
+
+class SupportsHostCache(Protocol):
+    """Optional methods of a backend, for swapping KV to host memory and back.
+
+    They are called only if `Capacity.host_tokens` is above 0.
+    """
+
+    def save(self, slot: int) -> object:
+        """Returns a copy of the slot's KV in host memory."""
+
+    def restore(self, slot: int, saved: object) -> bool:
+        """Fills an empty slot. The KV cache has space. On False, the slot must stay empty."""
+
+
+def supports_host_cache(backend: Backend) -> TypeGuard[SupportsHostCache]:
+    # Not isinstance: from Python 3.12 it misses methods that a wrapper forwards with __getattr__.
+    return all(callable(getattr(backend, name, None)) for name in ("save", "restore"))

@@ -1,4 +1,4 @@
-"""For a backend that computes straight from mapped files, where a write changes its weights."""
+"""Detects writes to memory-mapped weight files, which would change a running backend's weights."""
 
 import logging
 import threading
@@ -15,11 +15,14 @@ _POLL_SECONDS = 0.5
 
 
 def guard(backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]) -> Backend:
-    """No step returns what changed weights gave. `on_lost` gets the cause, busy or idle."""
-    return cast(Backend, _Guarded(backend, files, on_lost))
+    """Wraps `backend`, so that a step raises if a file changed before or during it.
+
+    A thread also polls the files, and calls `on_lost` with the cause even if no step is running.
+    """
+    return cast(Backend, _GuardedBackend(backend, files, on_lost))
 
 
-class _Guarded:
+class _GuardedBackend:
     def __init__(
         self, backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]
     ) -> None:
@@ -29,6 +32,7 @@ class _Guarded:
         threading.Thread(target=self._watch, args=(on_lost,), name="weights", daemon=True).start()
 
     def __getattr__(self, name: str) -> Any:
+        """Forwards the rest, so that optional methods exist exactly if the backend has them."""
         return getattr(self._backend, name)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
@@ -48,7 +52,7 @@ class _Guarded:
     def _watch(self, on_lost: Callable[[str], None]) -> None:
         try:
             for file in self._files:
-                file.take_checksum()  # Here, so that the start does not wait for it.
+                file.take_checksum()  # On this thread, so that start-up does not wait for it.
             log.debug("Took the checksums of the mapped files")
             while not self._closed.wait(_POLL_SECONDS):
                 self._check()

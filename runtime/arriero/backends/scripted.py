@@ -11,7 +11,7 @@ from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
 from arriero.backends.sampler import Logits, finish_chunk
 
 Script = Callable[[list[int]], int | Logits]
-"""From the tokens so far to the next token, or to all the logits."""
+"""Takes the tokens so far, and returns the next token or all the logits."""
 
 
 class ContractError(Exception):
@@ -32,7 +32,7 @@ class ScriptedBackend:
         self.steps: list[list[int]] = []
         """For each step so far, the sizes of its chunks."""
         self._vocab_size = vocab_size
-        self._held: list[list[int]] = [[] for _ in range(capacity.all_slots)]
+        self._slot_tokens: list[list[int]] = [[] for _ in range(capacity.all_slots)]
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         capacity = self.capacity
@@ -43,54 +43,58 @@ class ScriptedBackend:
         _require(sum(len(c.outputs) for c in chunks) <= capacity.step_outputs, "too many outputs")
         _require(len({chunk.slot for chunk in chunks}) == len(chunks), "a slot appears twice")
         for chunk in chunks:
-            held = self._held[chunk.slot]
+            held = self._slot_tokens[chunk.slot]
             _require(held == chunk.history[: chunk.start], "the slot holds other tokens")
             held += chunk.tokens
             _require(len(held) <= capacity.sequence_tokens, "a sequence is too long")
-        self._require_room()
+        self._require_kv_space()
         self.steps.append(sizes)
         return [self._finish(chunk) for chunk in chunks]
 
-    def _require_room(self) -> None:
+    def _require_kv_space(self) -> None:
         page = self.capacity.page_tokens
-        pages = sum(-(-len(held) // page) for held in self._held)
+        pages = sum(-(-len(held) // page) for held in self._slot_tokens)
         _require(pages * page <= self.capacity.total_tokens, "the KV cache overflowed")
 
     def _finish(self, chunk: Chunk) -> ChunkResult:
         def logits_at(position: int) -> Logits:
-            answer = self.script(self._held[chunk.slot][: position + 1])
-            if not isinstance(answer, int):
-                return answer
+            output = self.script(self._slot_tokens[chunk.slot][: position + 1])
+            if not isinstance(output, int):
+                return output
             logits = np.zeros(self._vocab_size, np.float32)
-            logits[answer] = 50
+            logits[output] = 50
             return logits
 
         return finish_chunk(chunk, logits_at)
 
     def share(self, source: int, target: int, length: int) -> int:
-        _require(not self._held[target], "the target of a share is not empty")
-        _require(length <= len(self._held[source]), "the source of a share is too short")
-        self._held[target] = self._held[source][: length - length % self.capacity.page_tokens]
-        return len(self._held[target])
+        _require(not self._slot_tokens[target], "the target of a share is not empty")
+        _require(length <= len(self._slot_tokens[source]), "the source of a share is too short")
+        self._slot_tokens[target] = self._slot_tokens[source][
+            : length - length % self.capacity.page_tokens
+        ]
+        return len(self._slot_tokens[target])
 
     def truncate(self, slot: int, length: int) -> int:
-        _require(length <= len(self._held[slot]), "truncating cannot lengthen a slot")
-        del self._held[slot][length:]
+        _require(length <= len(self._slot_tokens[slot]), "truncating cannot lengthen a slot")
+        del self._slot_tokens[slot][length:]
         return length
 
     def save(self, slot: int) -> object:
-        _require(len(self._held[slot]) <= self.capacity.host_tokens, "too much for host memory")
-        return tuple(self._held[slot])
+        _require(
+            len(self._slot_tokens[slot]) <= self.capacity.host_tokens, "too much for host memory"
+        )
+        return tuple(self._slot_tokens[slot])
 
     def restore(self, slot: int, saved: object) -> bool:
-        _require(not self._held[slot], "the target of a restore is not empty")
+        _require(not self._slot_tokens[slot], "the target of a restore is not empty")
         assert isinstance(saved, tuple)
-        self._held[slot] = list(saved)
-        self._require_room()
+        self._slot_tokens[slot] = list(saved)
+        self._require_kv_space()
         return True
 
     def release(self, slot: int) -> None:
-        self._held[slot] = []
+        self._slot_tokens[slot] = []
 
     def close(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The engine's thread: the only one that touches the scheduler and the backend."""
+"""The engine's thread, which schedules and runs steps. No other thread calls the backend."""
 
 import logging
 import queue
@@ -6,19 +6,18 @@ import threading
 import time
 from collections.abc import Callable
 
-from arriero.backends.contract import Backend, Chunk
-from arriero.engine.batching import ScheduledSequence
+from arriero.backends.contract import Backend
 from arriero.engine.generation import Generation
 from arriero.engine.request import Update
 from arriero.engine.scheduler import STALLED_SECONDS, Scheduler
-from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS, MAX_SEQUENCES, DraftBudget
+from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS, DraftBudget
+from arriero.engine.spec_decode.draft_scheduler import Batch, schedule_drafts
 from arriero.engine.stats import EngineStats, StepStats
 from arriero.errors import GenerationError
 
 log = logging.getLogger(__name__)
 
 StepOutputs = list[tuple[Generation, Update]]
-_Batch = list[tuple[ScheduledSequence[Generation], Chunk]]
 
 
 class EngineCore:
@@ -30,17 +29,17 @@ class EngineCore:
         on_step: Callable[[StepStats], None],
         on_failure: Callable[[str], None],
     ) -> None:
-        """The callbacks run on the worker's thread."""
+        """The callbacks run on the engine's thread."""
         self._backend = backend
         self._scheduler = Scheduler[Generation](
             backend, MAX_DRAFTS if max_drafts is None else max_drafts
         )
-        self._speculation = DraftBudget() if max_drafts is None else None
+        self._draft_budget = DraftBudget() if max_drafts is None else None
         self._on_updates = on_updates
         self._on_step = on_step
         self._on_failure = on_failure
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._input_queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run_busy_loop, name="engine", daemon=True)
         self.stats = EngineStats()
         self.busy_since: float | None = None
 
@@ -57,21 +56,21 @@ class EngineCore:
         self._post(lambda generation: self._scheduler.set_paused(generation, False), generations)
 
     def stop(self) -> None:
-        self._inbox.put(None)
+        self._input_queue.put(None)
 
     def _post(self, action: Callable[[Generation], None], generations: list[Generation]) -> None:
-        """One message for all of them, so that they take effect before the same step."""
+        """Queues one message for all the generations, so that no step sees only some of them."""
 
         def apply() -> None:
             for generation in generations:
                 action(generation)
 
-        self._inbox.put(apply)
+        self._input_queue.put(apply)
 
-    def _run(self) -> None:
+    def _run_busy_loop(self) -> None:
         try:
             idle = True
-            while self._read_inbox(wait=idle):
+            while self._process_input_queue(wait=idle):
                 self.busy_since = time.monotonic()
                 idle = not self._step()
                 self.busy_since = None
@@ -79,12 +78,12 @@ class EngineCore:
             log.exception("The engine has failed")
             self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
 
-    def _read_inbox(self, wait: bool) -> bool:
-        # Those that wait behind a lock-step client get their turn if it does not call again.
+    def _process_input_queue(self, wait: bool) -> bool:
+        # Wake up periodically, to admit waiting sequences if a lock-step client has stalled.
         timeout = STALLED_SECONDS / 4 if self._scheduler.waiting else None
-        while wait or not self._inbox.empty():
+        while wait or not self._input_queue.empty():
             try:
-                message = self._inbox.get(timeout=timeout)
+                message = self._input_queue.get(timeout=timeout)
             except queue.Empty:
                 break
             if message is None:
@@ -96,50 +95,33 @@ class EngineCore:
     def _step(self) -> bool:
         """Returns whether there was anything to do."""
         started = time.perf_counter()
-        plan = self._scheduler.schedule()
-        self._publish_load()
-        delivery: StepOutputs = []
-        batch: _Batch = []
-        for work in plan:
+        step = self._scheduler.schedule()
+        self._publish_stats()
+        outputs: StepOutputs = []
+        batch: Batch = []
+        for scheduled in step:
             try:
-                batch.append((work, work.sequence.chunk(work)))
+                batch.append((scheduled, scheduled.sequence.chunk(scheduled)))
             except GenerationError as error:
-                delivery.append((work.sequence, Update(work.sequence.index, error=error)))
+                outputs.append((scheduled.sequence, Update(scheduled.sequence.index, error=error)))
         if batch:
-            self._run_batch(batch, delivery, started)
+            self._run_batch(batch, outputs, started)
 
-        ended = [generation for generation, update in delivery if update.finish or update.error]
+        ended = [generation for generation, update in outputs if update.finish or update.error]
         for generation in ended:
             self._scheduler.remove(generation)
         if ended:
-            self._publish_load()
-        if delivery:
-            self._on_updates(delivery)
-        return bool(plan)
+            self._publish_stats()
+        if outputs:
+            self._on_updates(outputs)
+        return bool(step)
 
-    def _draft(self, batch: _Batch, only_decodes: bool) -> None:
-        speculation, room = self._speculation, self._scheduler.draft_room
-        if not room or (speculation and not (only_decodes and len(batch) <= MAX_SEQUENCES)):
-            return
-        for work, chunk in batch:
-            # A lock-step client gets one token for each call, unless drafts were asked for.
-            barred = chunk.allowed or (speculation and work.sequence.lockstep)
-            if work.draft_room and not barred:
-                work.sequence.drafter.look(chunk.history, work.draft_room)
-                chunk.drafts = work.sequence.drafter.guess
-        counts = [len(chunk.drafts) for _, chunk in batch]
-        if speculation and any(counts):
-            counts = speculation.choose([w.sequence.drafter.chances() for w, _ in batch], room)
-        for (_, chunk), count in zip(batch, counts, strict=True):
-            chunk.drafts = chunk.drafts[: min(count, room)]
-            room -= len(chunk.drafts)
-
-    def _run_batch(self, batch: _Batch, delivery: StepOutputs, started: float) -> None:
-        slots, chunks = self._scheduler.kv_cache, [chunk for _, chunk in batch]
+    def _run_batch(self, batch: Batch, outputs: StepOutputs, started: float) -> None:
+        kv_cache, chunks = self._scheduler.kv_cache, [chunk for _, chunk in batch]
         tokens = sum([chunk.end - chunk.start for chunk in chunks])
         only_decodes = tokens == len(chunks)
-        self._draft(batch, only_decodes)
-        # Without shared pages the KV cache bounds all histories together, so copies are cheap.
+        schedule_drafts(batch, self._scheduler.draft_limit, self._draft_budget, only_decodes)
+        # The contract promises lists without shared pages. The KV size bounds these copies.
         for chunk in () if self._backend.capacity.shares_pages else chunks:
             if not isinstance(chunk.history, list):
                 chunk.history = chunk.history[:]
@@ -147,30 +129,30 @@ class EngineCore:
         results = self._backend.step(chunks)
         forward_seconds = time.perf_counter() - before
         drafts = accepted = 0
-        for (work, chunk), result in zip(batch, results, strict=True):
-            generation = work.sequence
-            slots.lengths[chunk.slot] = chunk.end + len(chunk.drafts)
+        for (scheduled, chunk), result in zip(batch, results, strict=True):
+            generation = scheduled.sequence
+            kv_cache.lengths[chunk.slot] = chunk.end + len(chunk.drafts)
             try:
                 update = generation.advance(chunk, result)
             except GenerationError as error:
                 update = Update(generation.index, error=error)
             if result.error:
-                slots.truncate(chunk.slot, 0)  # What gave bad logits must not be reused.
+                kv_cache.truncate(chunk.slot, 0)  # KV that gave bad logits must not be reused.
             elif chunk.drafts:
                 drafts, accepted = drafts + len(chunk.drafts), accepted + len(result.drawn) - 1
-                slots.truncate(chunk.slot, len(generation.tokens) - 1)
+                kv_cache.truncate(chunk.slot, len(generation.tokens) - 1)
             if update:
-                delivery.append((generation, update))
+                outputs.append((generation, update))
         prefill = any(chunk.start < chunk.prompt_length for chunk in chunks)
         total_seconds = time.perf_counter() - started
         if not only_decodes:
-            self._scheduler.pacing.record(tokens, forward_seconds)
-        elif self._speculation and not prefill:
-            self._speculation.record(len(chunks), drafts, total_seconds)
-        report = StepStats(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
-        self._on_step(report)
+            self._scheduler.prefill_budget.record(tokens, forward_seconds)
+        elif self._draft_budget and not prefill:
+            self._draft_budget.record(len(chunks), drafts, total_seconds)
+        stats = StepStats(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
+        self._on_step(stats)
 
-    def _publish_load(self) -> None:
+    def _publish_stats(self) -> None:
         scheduler = self._scheduler
         self.stats = EngineStats(
             len(scheduler.running),

@@ -1,4 +1,4 @@
-"""Turns tokens into text as they come, and stops at stop strings."""
+"""Incremental detokenization, and the matching of stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -28,11 +28,11 @@ class _Search:
     def __init__(self, stop: str) -> None:
         self.stop = stop
         self.matched = 0
-        # For each length matched, the next shorter one. Built only as far as the text has come.
+        # The failure function, by matched length. It is built lazily, as matches get longer.
         self._fallbacks = [0, 0]
 
     def push(self, text: str) -> int | None:
-        """The place in `text` after the first whole match, if there is one."""
+        """Returns the index in `text` just after the first complete match, if there is one."""
         stop, fallbacks = self.stop, self._fallbacks
         if not self.matched and stop[0] not in text:
             return None
@@ -65,7 +65,7 @@ class StopMatcher:
         found = [(end, -len(s.stop)) for s in self._searches if (end := s.push(text))]
         before, text = len(self._held), self._held + text
         if found:
-            # The one that is complete first wins, however the text was cut into tokens.
+            # The stop string that ends first wins, however the text was split into tokens.
             end, back = min(found)
             self.stopped = True
             self.flush()

@@ -1,4 +1,4 @@
-"""The engine as the event loop sees it. No method here waits for the model."""
+"""The engine's interface for the event loop. No method here waits for the model."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from arriero.engine.request import Request, Update
 from arriero.engine.sequence import SequenceGroup
 from arriero.engine.spec_decode.ngram_proposer import AcceptanceStats
 from arriero.engine.stats import EngineStats, StepStats
-from arriero.errors import RequestError, UnavailableError
+from arriero.errors import RequestError, Setting, UnavailableError
 from arriero.model.tokenizer.base import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -32,24 +32,24 @@ class Engine:
         max_drafts: int | None = 0,
         step_timeout: float = 600.0,
     ) -> None:
-        """With `max_drafts` None, each step gets as many drafts as pay."""
+        """If `max_drafts` is None, it is chosen for each step from acceptance rates and costs."""
         self.capacity = backend.capacity
         self.description = backend.description
         self.failure: str | None = None
-        """Why the engine has stopped for good, once it has."""
+        """Why the engine has stopped permanently, or None while it runs."""
         self.on_step: Callable[[StepStats], None] = lambda _: None
         """Called on the engine's thread."""
         self._tokenizer = tokenizer
         self._step_timeout = step_timeout
-        self._greedy_odds, self._sampled_odds = AcceptanceStats(), AcceptanceStats()
-        self._live: set[Generation] = set()
+        self._greedy_acceptance, self._sampled_acceptance = AcceptanceStats(), AcceptanceStats()
+        self._active: set[Generation] = set()
         self._outputs = OutputQueue(self._deliver)
         self._core = EngineCore(
             backend,
             max_drafts,
-            on_updates=self._outputs.post,
-            on_step=lambda report: self.on_step(report),
-            on_failure=lambda reason: self._outputs.call(lambda: self._fail(reason)),
+            on_updates=self._outputs.put,
+            on_step=lambda stats: self.on_step(stats),
+            on_failure=lambda reason: self._outputs.call_on_loop(lambda: self._fail(reason)),
         )
 
     @property
@@ -58,13 +58,13 @@ class Engine:
 
     @property
     def in_flight(self) -> int:
-        return len(self._live)
+        return len(self._active)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self._outputs.loop = asyncio.get_running_loop()
         self._core.thread.start()
-        watchdog = asyncio.create_task(self._watch())
+        watchdog = asyncio.create_task(self._watchdog())
         try:
             yield
         finally:
@@ -73,15 +73,15 @@ class Engine:
             await asyncio.to_thread(self._core.thread.join, 5)
 
     def stop(self, reason: str = SHUTTING_DOWN) -> None:
-        """Ends whatever is still in flight, with an error."""
+        """Ends every unfinished request with an error."""
         self._fail(reason)
 
     def submit(
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
     ) -> list[Generation]:
-        """Starts all of them or none. Each one's last update has a finish or an error.
+        """Starts all the requests or none. Each one's last update has a finish or an error.
 
-        Together they get one request's share of the engine, unless they are lock-step.
+        They are scheduled as one `SequenceGroup`, unless they are lock-step.
         """
         return self.start(self.prepare(requests, deliver))
 
@@ -89,52 +89,55 @@ class Engine:
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
     ) -> list[Generation]:
         """The first half of `submit`, safe on any thread. Replaying `resumed_tokens` is slow."""
-        # The choices of a prompt come with the same list, which is checked and kept once.
+        # The n choices of a prompt share one list object, so it is checked and stored once.
         choices = Counter(id(request.prompt) for request in requests)
         prompts: dict[tuple[int, str], Prompt] = {}
         groups: dict[int, SequenceGroup[Generation]] = {}
         generations = []
         for index, request in enumerate(requests):
             self._check(request)
-            name = id(request.prompt), request.cache_salt
-            if name not in prompts:
+            key = id(request.prompt), request.cache_salt
+            if key not in prompts:
                 self._check_ids(request.prompt, "prompt")
-                prompts[name] = Prompt(request.prompt, request.cache_salt, choices[name[0]])
+                prompts[key] = Prompt(request.prompt, request.cache_salt, choices[key[0]])
             lockstep = request.output_kind == "lockstep"
             group = SequenceGroup[Generation](request.priority, lockstep)
             group = group if lockstep else groups.setdefault(request.priority, group)
-            odds = self._sampled_odds if request.sampling.temperature else self._greedy_odds
+            sampled = request.sampling.temperature
+            acceptance = self._sampled_acceptance if sampled else self._greedy_acceptance
             generations.append(
-                Generation(request, index, prompts[name], group, deliver, self._tokenizer, odds)
+                Generation(
+                    request, index, prompts[key], group, deliver, self._tokenizer, acceptance
+                )
             )
         return generations
 
     def start(self, generations: list[Generation]) -> list[Generation]:
         if self.failure:
             raise UnavailableError(self.failure)
-        self._live.update(generations)
+        self._active.update(generations)
         self._deliver([(g, g.replayed) for g in generations if g.replayed])
-        self._core.add([g for g in generations if g in self._live])
+        self._core.add([g for g in generations if g in self._active])
         return generations
 
     def pause(self, generations: Iterable[Generation]) -> None:
-        """For a client that has fallen behind. Until `resume`, others may take their room."""
+        """Stops generating for a client that reads slowly. Paused sequences can be preempted."""
         self._core.pause(list(generations))
 
     def resume(self, generations: Iterable[Generation]) -> None:
-        """Lets paused requests go on, and lock-step ones make one more update each."""
+        """Unpauses the generations. A lock-step one pauses again after its next update."""
         if self.failure:
             raise UnavailableError(self.failure)
         self._core.resume(list(generations))
 
     def cancel(self, generations: Iterable[Generation]) -> None:
-        """No further update is delivered. Harmless for a request that has ended."""
-        if live := [generation for generation in generations if generation in self._live]:
-            self._live.difference_update(live)
-            self._core.remove(live)
+        """Aborts the generations, with no further update. Those that have ended are ignored."""
+        if active := [generation for generation in generations if generation in self._active]:
+            self._active.difference_update(active)
+            self._core.remove(active)
 
     def _check(self, request: Request) -> None:
-        """What would make a step fail, and with it the other requests."""
+        """Rejects a request that would make a step fail, and so end the other requests too."""
         if not request.prompt:
             raise RequestError("The prompt is empty; give at least one token.", "prompt")
         self._check_ids(request.sampling.logit_bias, "logit_bias")
@@ -147,23 +150,24 @@ class Engine:
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             raise RequestError(f"Token ids in {param} must be from 0 to {size - 1}.", param)
 
-    def _deliver(self, delivery: StepOutputs) -> None:
-        for generation, update in delivery:
-            if generation in self._live:
+    def _deliver(self, outputs: StepOutputs) -> None:
+        for generation, update in outputs:
+            if generation in self._active:
                 if update.finish or update.error:
-                    self._live.remove(generation)
+                    self._active.remove(generation)
                 generation.deliver(update)
 
     def _fail(self, reason: str) -> None:
         self.failure = self.failure or reason
         self._core.stop()
         self._outputs.flush()
-        self._deliver([(g, Update(g.index, error=UnavailableError(reason))) for g in self._live])
+        self._deliver([(g, Update(g.index, error=UnavailableError(reason))) for g in self._active])
 
-    async def _watch(self) -> None:
+    async def _watchdog(self) -> None:
         while not self.failure:
             await asyncio.sleep(min(1.0, self._step_timeout / 4))
             since = self._core.busy_since
             if since is not None and time.monotonic() - since > self._step_timeout:
                 self._fail(f"The engine is stuck: a step took over {self._step_timeout:g} s.")
-                log.error("%s Raise --step-timeout if that is normal here.", self.failure)
+                flag = Setting("step_timeout").as_flag()
+                log.error("%s Raise %s if that is normal here.", self.failure, flag)

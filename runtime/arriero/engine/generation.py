@@ -1,4 +1,4 @@
-"""One request on its way through the engine: from the backend's results to its client's updates."""
+"""Turns the backend's results for one sequence into its client's updates: text, stops, finish."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -16,7 +16,7 @@ from arriero.model.tokenizer.base import Tokenizer
 
 
 class Generation(SequenceState):
-    """To all but the engine's thread, only a handle."""
+    """The state of one `Request`. Outside the engine's thread it is only an opaque handle."""
 
     def __init__(
         self,
@@ -26,7 +26,7 @@ class Generation(SequenceState):
         group: SequenceGroup["Generation"],
         deliver: Callable[[Update], None],
         tokenizer: Tokenizer,
-        odds: AcceptanceStats,
+        acceptance: AcceptanceStats,
     ) -> None:
         super().__init__(prompt, len(request.prompt) + request.max_new_tokens, group)
         self.pending_prompt_logprobs = range(
@@ -38,10 +38,10 @@ class Generation(SequenceState):
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(request.stop)
-        self.drafter = NgramProposer(odds)
-        self._scores: list[Choice] = []
+        self.proposer = NgramProposer(acceptance)
+        self._prompt_logprobs: list[Choice] = []
         self._update = Update(
-            index, prompt_logprobs=self._scores if request.prompt_logprobs else None
+            index, prompt_logprobs=self._prompt_logprobs if request.prompt_logprobs else None
         )
         self._arrived = time.monotonic()
         self._started = self._first_token = 0.0
@@ -53,30 +53,30 @@ class Generation(SequenceState):
     def output_length(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
-    def chunk(self, work: ScheduledSequence["Generation"]) -> Chunk:
+    def chunk(self, scheduled: ScheduledSequence["Generation"]) -> Chunk:
         self._started = self._started or time.monotonic()
         request = self.request
         chunk = Chunk(
-            work.slot,
+            scheduled.slot,
             self.tokens,
-            work.start,
-            work.end,
+            scheduled.start,
+            scheduled.end,
             len(request.prompt),
             request.sampling,
-            draw=work.draw,
-            scored=work.scored,
+            draw=scheduled.draw,
+            scored=scheduled.scored,
         )
-        if work.draw and request.constraint:
+        if scheduled.draw and request.constraint:
             chunk.allowed = request.constraint.allowed()
         return chunk
 
     def advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
-        """Takes in a step's result. Returns an update if one is due."""
+        """Applies a step's result. Returns an update if the client should get one."""
         if result.error:
             raise GenerationError(result.error)
-        if self.drafter.guess:
-            self.drafter.learn([choice.token for choice in result.drawn])
-        self._scores += result.scored
+        if self.proposer.proposal:
+            self.proposer.record_outcome([choice.token for choice in result.drawn])
+        self._prompt_logprobs += result.scored
         self.pending_prompt_logprobs = self.pending_prompt_logprobs[len(result.scored) :]
         if chunk.end < len(self.tokens):
             return None
@@ -90,9 +90,9 @@ class Generation(SequenceState):
         self._update = Update(self.index)
         return update
 
-    def _replay(self, said: Iterable[int]) -> Update:
-        """Text, stop strings and the grammar follow from the tokens, and end up as they were."""
-        update, choices = Update(self.index, replayed=True), [Choice(token) for token in said]
+    def _replay(self, tokens: Iterable[int]) -> Update:
+        """Rebuilds the text, stop and grammar state from tokens that another server generated."""
+        update, choices = Update(self.index, replayed=True), [Choice(token) for token in tokens]
         self.pending_prompt_logprobs, self._update = range(0), Update(self.index)
         try:
             self._extend(choices, update)
@@ -110,7 +110,7 @@ class Generation(SequenceState):
         if reason is None and len(self.tokens) == self.max_length:
             reason = "length"
         if reason:
-            self.drafter.forget()  # Its request may keep it for as long as the other choices run.
+            self.proposer.release_text()  # This object may live until the other choices end.
             started = self._started or self._arrived
             update.text += self._stops.flush()
             update.finish = Finish(

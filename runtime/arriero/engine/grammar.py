@@ -1,4 +1,4 @@
-"""Constrained output, on llguidance: JSON Schema, regular expressions and Lark grammars."""
+"""Structured outputs with llguidance: JSON Schema, regular expressions and Lark grammars."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from arriero.model.tokenizer.base import Tokenizer
 MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_REFERENCES = 500
-MAX_PROPERTIES = 1000  # The time to compile grows faster than their number.
+MAX_PROPERTIES = 1000  # Compile time grows faster than linearly with them.
 MAX_PATTERN_PROPERTIES = 200  # Each is checked against the others: 1,000 take minutes.
 
 # llguidance recurses through each $ref and each level under it, and an overflow ends the process.
@@ -29,15 +29,15 @@ _STACK_LOCK = threading.Lock()
 # Free whitespace lets a model pad its answer until the token limit.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _LIMITS = llguidance.LLParserLimits(
-    # Each optional property that may come next takes four. A row costs the square of its items.
+    # An Earley row has four items for each optional property, and its cost is quadratic.
     max_items_in_row=5 * MAX_PROPERTIES,
-    # Far more would be refused too, but only after taking seconds and hundreds of megabytes.
+    # The default limit rejects a grammar only after seconds and hundreds of megabytes.
     max_grammar_size=150_000,
-    verbose_errors=False,  # Verbose ones quote the output.
+    verbose_errors=False,  # Verbose errors quote the generated text.
 )
 _OVER_A_LIMIT = re.compile(r"Current row has|too many|too big|too large|symbols\.len|fuel", re.I)
 
-# At each step llguidance spells out all the text that must come next, to give it its usual tokens.
+# At each step llguidance expands all the text that the grammar forces next, to tokenize it.
 # It bounds the count of lexemes in that text, but not their length.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
 _MAX_FORCED_LEXEME = 4096  # Characters.
@@ -58,7 +58,7 @@ def _levels(schema: Any) -> Iterator[list[Any]]:
 
 
 def _property_count(node: dict[str, Any]) -> int:
-    """A name that is only required is a property too."""
+    """Counts the properties, including names that appear only in `required`."""
     groups = (node.get(key) for key in ("properties", "patternProperties", "required"))
     names = (name for group in groups if isinstance(group, dict | list) for name in group)
     return len({name for name in names if isinstance(name, str)})
@@ -70,7 +70,7 @@ def _pattern_count(node: dict[str, Any]) -> int:
 
 
 def _longest_lexeme(node: dict[str, Any]) -> float:
-    """About the most characters that a name or a value in it must have."""
+    """Estimates the length of the longest name or value that this schema node forces."""
     literals = _levels([list(node), node.get("const"), node.get("enum"), node.get("required")])
     groups = (group for level in literals for group in level)
     items = (item for g in groups for item in ((*g, *g.values()) if isinstance(g, dict) else g))
@@ -86,9 +86,9 @@ def _longest_lexeme(node: dict[str, Any]) -> float:
 
 def _may_force_too_much(nodes: list[dict[str, Any]]) -> bool:
     repeats = any("$ref" in node or "minItems" in node for node in nodes)
-    most = _MAX_REPEATED_LEXEME if repeats else _MAX_FORCED_LEXEME
+    limit = _MAX_REPEATED_LEXEME if repeats else _MAX_FORCED_LEXEME
     counts = (node["minItems"] for node in nodes if isinstance(node.get("minItems"), int | float))
-    return any(count > most for count in (*counts, *map(_longest_lexeme, nodes)))
+    return any(count > limit for count in (*counts, *map(_longest_lexeme, nodes)))
 
 
 def json_rule(schema: Any, param: str) -> str:
@@ -104,31 +104,31 @@ def json_rule(schema: Any, param: str) -> str:
 
 @dataclass(frozen=True)
 class Grammar:
-    """In llguidance's dialect of Lark."""
+    """A grammar in llguidance's dialect of Lark."""
 
     start: str
     param: str
     """The request's field that it came from."""
     rules: tuple[str, ...] = ()
     schemas: tuple[Any, ...] = field(default=(), compare=False)
-    """Every JSON Schema in it, as they share the limits."""
+    """Every JSON Schema in the grammar. The size limits apply to their total."""
 
     def __post_init__(self) -> None:
         if len(self.source.encode()) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{self.param} is over {MAX_GRAMMAR_BYTES} bytes.", self.param)
         nodes = self.nodes
-        for what, count, most in (
+        for what, count, limit in (
             ("uses of $ref", sum("$ref" in node for node in nodes), MAX_REFERENCES),
             ("properties", sum(map(_property_count, nodes)), MAX_PROPERTIES),
             ("patternProperties", sum(map(_pattern_count, nodes)), MAX_PATTERN_PROPERTIES),
         ):
-            if count > most:
+            if count > limit:
                 raise RequestError(
-                    f"{self.param} has {count} {what}; keep them within {most}.", self.param
+                    f"{self.param} has {count} {what}; keep them within {limit}.", self.param
                 )
 
     def memory_bytes(self, matchers: int) -> int:
-        """About what they take, by measurement. Copies share most of it."""
+        """Estimates the memory of that many matchers, from measurements. Copies share most."""
         size = 6000 * sum(map(_property_count, self.nodes)) + 40 * len(self.source)
         return 100_000 + size + (matchers - 1) * size // 32
 
@@ -157,7 +157,7 @@ class Grammar:
 
 
 class Matcher:
-    """A `Constraint`."""
+    """Implements `Constraint` with an llguidance matcher."""
 
     def __init__(self, matcher: llguidance.LLMatcher, param: str) -> None:
         self._matcher = matcher
@@ -188,7 +188,7 @@ class GrammarCompiler:
         self._trie: llguidance.LLTokenizer | None = None
 
     def compile(self, grammar: Grammar) -> Matcher:
-        """Slow, above all the first time: call it off the event loop."""
+        """Call this off the event loop: it is slow, especially the first time."""
         if not self._tokenizer.end_ids:
             raise RequestError("This model has no end token, so it cannot follow a grammar.")
         with self._lock:
@@ -205,21 +205,21 @@ class GrammarCompiler:
             source += f"\n{_NO_FORCING}"
         matcher = llguidance.LLMatcher(trie, source, log_level=0, limits=_LIMITS)
         if not matcher.is_error():
-            matcher.compute_bitmask()  # Some faults show only now.
+            matcher.compute_bitmask()  # Some errors appear only with the first mask.
         if matcher.is_error():
             raise RequestError(f"{grammar.param} cannot be used: {_reason(matcher)}", grammar.param)
         return Matcher(matcher, grammar.param)
 
 
 def _on_large_stack(work: Callable[[], Matcher]) -> Matcher:
-    """On a thread of its own, whose end gives the stack's memory back."""
+    """Runs `work` on a new thread, so that the stack's memory is freed when it ends."""
     with ThreadPoolExecutor(1, "grammar-stack") as thread:
         with _STACK_LOCK:  # The size is a setting of the whole process.
-            usual = threading.stack_size(_STACK_BYTES)
+            previous = threading.stack_size(_STACK_BYTES)
             try:
                 result = thread.submit(work)
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous)
         return result.result()
 
 
@@ -255,7 +255,7 @@ class _TokenizerView:
         # SentencePiece puts a space before a text, but not after a line break.
         for tokens in (encode(text), encode(f"\n{text}")[len(encode("\n")) :]):
             with contextlib.suppress(IndexError):
-                spelt = b"".join(self.tokens[token] for token in tokens)
-                if spelt == data and self._tokenizer.special_ids.isdisjoint(tokens):
+                decoded = b"".join(self.tokens[token] for token in tokens)
+                if decoded == data and self._tokenizer.special_ids.isdisjoint(tokens):
                     return tokens
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]

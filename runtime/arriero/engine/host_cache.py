@@ -9,33 +9,35 @@ _MAX_PREFIXES = 16384  # Each may be a memory mapping, of which Linux allows 65,
 
 
 @dataclass(eq=False)
-class Saved:
+class HostEntry:
     length: int
     kv: object
-    """As `Backend.save` gave it."""
+    """What `SupportsHostCache.save` returned."""
 
 
 class HostCache:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.tokens = 0
-        self.index = PrefixIndex[Saved]()
-        self._saved: OrderedDict[Saved, None] = OrderedDict()  # Least recently used first.
+        self.index = PrefixIndex[HostEntry]()
+        self._entries: OrderedDict[HostEntry, None] = OrderedDict()  # Least recently used first.
 
-    def make_room(self, key: PrefixKey) -> None:
-        """Comes before `add`, so that the bound holds while the copy is made."""
-        for saved in self.index.within(key):
-            self.remove(saved)  # An earlier turn of the same conversation.
-        while self.tokens + key.length > self.capacity_tokens or len(self._saved) >= _MAX_PREFIXES:
-            self.remove(next(iter(self._saved)))
+    def evict_for(self, key: PrefixKey) -> None:
+        """Call this before copying the KV for `add`, so that memory stays within the capacity."""
+        for entry in self.index.prefixes_of(key):
+            self.remove(entry)  # An earlier turn of the same conversation.
+        while (
+            self.tokens + key.length > self.capacity_tokens or len(self._entries) >= _MAX_PREFIXES
+        ):
+            self.remove(next(iter(self._entries)))
 
     def add(self, key: PrefixKey, kv: object) -> None:
-        saved = Saved(key.length, kv)
-        self._saved[saved] = None
-        self.index.put(saved, key, saved.length)
-        self.tokens += saved.length
+        entry = HostEntry(key.length, kv)
+        self._entries[entry] = None
+        self.index.put(entry, key, entry.length)
+        self.tokens += entry.length
 
-    def remove(self, saved: Saved) -> None:
-        del self._saved[saved]
-        self.index.remove(saved)
-        self.tokens -= saved.length
+    def remove(self, entry: HostEntry) -> None:
+        del self._entries[entry]
+        self.index.remove(entry)
+        self.tokens -= entry.length

@@ -1,8 +1,8 @@
-"""Keeps a step short while answers are running, so that a long prompt does not freeze them."""
+"""Limits a step's tokens while sequences are decoding, so that a long prefill cannot stall them."""
 
 _STEP_SECONDS = 0.25
-_LEAST_TOKENS = 64  # With fewer, ggml leaves its tiled attention and the prompt slows by a third.
-_MEMORY = 0.7
+_MIN_TOKENS = 64  # With fewer, ggml leaves its tiled attention and prefill slows by a third.
+_DECAY = 0.7
 
 
 class PrefillBudget:
@@ -10,14 +10,14 @@ class PrefillBudget:
         self._tokens = self._seconds = 0.0
 
     def record(self, tokens: int, seconds: float) -> None:
-        """Of a step that computed some prompt."""
-        self._tokens = self._tokens * _MEMORY + tokens
-        self._seconds = self._seconds * _MEMORY + seconds
+        """Records the size and duration of a step that included prefill."""
+        self._tokens = self._tokens * _DECAY + tokens
+        self._seconds = self._seconds * _DECAY + seconds
 
-    def step_tokens(self, answers: int) -> int:
-        """A power of two, which no bucket pads. Prompts get at least half of it."""
+    def step_tokens(self, decodes: int) -> int:
+        """The token budget: a power of two, to avoid padding, with at least half for prefill."""
         affordable = _STEP_SECONDS * self._tokens / max(self._seconds, 1e-9)
-        tokens = _LEAST_TOKENS
-        while 2 * tokens <= affordable or tokens < 2 * answers:
+        tokens = _MIN_TOKENS
+        while 2 * tokens <= affordable or tokens < 2 * decodes:
             tokens *= 2
         return tokens

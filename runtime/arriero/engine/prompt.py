@@ -1,4 +1,4 @@
-"""A prompt that several sequences continue, kept once."""
+"""A request's prompt, which is stored once for all the sequences that continue it."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,11 +6,11 @@ from typing import overload
 
 from arriero.engine.prefix_index import PrefixKey
 
-_WORTH_SHARING_TOKENS = 1024  # A shorter prompt is copied, as a plain list is quicker to read.
+_MIN_SHARED_TOKENS = 1024  # A shorter prompt is copied, as a plain list is quicker to read.
 
 
 class SharedPromptTokens(Sequence[int]):
-    """A borrowed prompt, and one sequence's output. It reads as the list of both."""
+    """A shared prompt followed by one sequence's own output, readable as a single list."""
 
     def __init__(self, prompt: list[int]) -> None:
         self._prompt = prompt
@@ -30,12 +30,12 @@ class SharedPromptTokens(Sequence[int]):
     @overload
     def __getitem__(self, index: slice) -> list[int]: ...
     def __getitem__(self, index: int | slice) -> int | list[int]:
-        place, split = range(len(self))[index], len(self._prompt)
-        if isinstance(place, int):
-            return self._prompt[place] if place < split else self._output[place - split]
-        if place.step != 1:
+        position, split = range(len(self))[index], len(self._prompt)
+        if isinstance(position, int):
+            return self._prompt[position] if position < split else self._output[position - split]
+        if position.step != 1:
             return list(self)[index]
-        start, stop = place.start, place.stop
+        start, stop = position.start, position.stop
         return self._prompt[start:stop] + self._output[max(0, start - split) : max(0, stop - split)]
 
 
@@ -43,8 +43,8 @@ class Prompt:
     def __init__(self, tokens: list[int], namespace: str = "", sequences: int = 1) -> None:
         self.key = PrefixKey(namespace).plus(tokens)
         self._tokens = tokens
-        self._shared = sequences > 1 and len(tokens) >= _WORTH_SHARING_TOKENS
+        self._shared = sequences > 1 and len(tokens) >= _MIN_SHARED_TOKENS
 
-    def history(self) -> list[int] | SharedPromptTokens:
-        """For one sequence to append to."""
+    def new_token_list(self) -> list[int] | SharedPromptTokens:
+        """The prompt's tokens, in a list that one sequence may append its output to."""
         return SharedPromptTokens(self._tokens) if self._shared else list(self._tokens)

@@ -1,4 +1,4 @@
-"""What goes into the engine, and what comes out."""
+"""The engine's input and output types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Constraint(Protocol):
     """One request's progress through a grammar. Both methods may raise GenerationError."""
 
     def allowed(self) -> bytes:
-        """The next tokens, as `Chunk.allowed` takes them."""
+        """The bitmask of the tokens that may come next, in the format of `Chunk.allowed`."""
 
     def accept(self, token: int) -> None: ...
 
@@ -29,20 +29,23 @@ class Request:
     constraint: Constraint | None = None
     prompt_logprobs: bool = False
     output_kind: Literal["stream", "final_only", "lockstep"] = "stream"
-    """An update for each step; one at the end; or one for each `Engine.resume`, after the first."""
+    """When updates are sent: after each step, only at the end, or in lock-step with the client.
+
+    A lock-step request pauses after each update, until `Engine.resume`.
+    """
     resumed_tokens: Sequence[int] | None = None
-    """The output that another server has already delivered, if it began the answer."""
+    """Output tokens that the client already got from another server. Generation continues them."""
     priority: int = 0
-    """The lower goes first."""
+    """A lower value goes first."""
     cache_salt: str = field(default="", repr=False)
-    """Prefixes are shared only between requests with the same."""
+    """Prefixes are shared only between requests with the same salt."""
 
 
 @dataclass(slots=True)
 class Token:
     id: int
     text: str
-    """What it adds, with a special token spelt out. Empty while a character is incomplete."""
+    """The token's text, even for a special token. Empty while a UTF-8 character is incomplete."""
     special: bool
     logprob: float | None
     top: Sequence[tuple[int, float]]
@@ -53,23 +56,23 @@ class Finish:
     reason: Literal["length", "eos", "stop"]
     generated_tokens: int
     cached_tokens: int
-    """Prompt tokens that were not computed for this request."""
+    """Prompt tokens that came from the prefix cache."""
     queue_seconds: float
     inference_seconds: float
     first_token_seconds: float
-    """From arrival."""
+    """Time to first token, including the time in the queue."""
 
 
 @dataclass(slots=True)
 class Update:
     index: int
-    """Which of the requests that were submitted together."""
+    """The request's position in the list that was submitted."""
     tokens: list[Token] = field(default_factory=list)
     text: str = ""
-    """Safe to show: it has no special token, and no part of a stop string."""
+    """New text for the client, without special tokens or any part of a stop string."""
     prompt_logprobs: list[Choice] | None = None
-    """In the first update, if asked for: one for each prompt token but the first."""
+    """One for each prompt token but the first. Set only in the first update, and on request."""
     finish: Finish | None = None
     error: ArrieroError | None = None
     replayed: bool = False
-    """This is all of `Request.resumed_tokens`, which the client has seen."""
+    """Whether this update only repeats `Request.resumed_tokens`, which the client has seen."""

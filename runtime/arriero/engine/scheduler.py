@@ -1,8 +1,8 @@
 """Decides which sequences hold a slot and KV. docs/runtime.md gives the rules as users see them.
 
-A request that may run to the end of the context rarely does, so sequences are admitted on what they
-need soon. If the cache then fills, one gives its room back and is computed again later. Draws are
-keyed by position, so its client sees only a pause.
+Few requests run to their token limit, so a sequence is admitted on the KV that it needs soon. If
+the cache then fills, one is preempted and recomputed later. Sampling is keyed by position, so its
+client sees only a pause.
 """
 
 import bisect
@@ -12,46 +12,51 @@ import time
 from typing import Generic
 
 from arriero.backends.contract import Backend
-from arriero.engine.batching import ScheduledSequence, StepBuilder, Urgency
+from arriero.engine.batching import PrefillPriority, ScheduledSequence, StepBuilder
 from arriero.engine.kv_cache_manager import KVCacheManager
 from arriero.engine.prefill_budget import PrefillBudget
 from arriero.engine.prefix_index import PrefixKey
-from arriero.engine.sequence import S, SequenceGroup, SequenceState, ticks
+from arriero.engine.sequence import S, SequenceGroup, SequenceState, event_counter
 
-STALLED_SECONDS = 1.0  # With no lock-step call for this long, others may borrow those slots.
+STALLED_SECONDS = 1.0  # A lock-step client that makes no call for this long can be preempted.
 
-_HEADROOM_TOKENS = 256  # Growth that each running sequence must have room for, to admit another.
-_WORTH_WAITING_TOKENS = 8  # A prefix this long is not computed beside a sequence that is at it.
-_BORROWER_SHARE = 8  # A borrower needs at most an eighth of what long prompts have yet to fill.
+_HEADROOM_TOKENS = 256  # Admission reserves this much growth for each running sequence.
+_MIN_DEFERRED_PREFIX_TOKENS = 8  # A shorter common prefix is computed twice, not waited for.
+_OVERCOMMIT_RATIO = 8  # Only a request this many times smaller than pending prefill overcommits.
 
 
-class _Lacks(enum.Enum):
+class _Blocker(enum.Enum):
+    """Why a waiting sequence cannot be admitted yet."""
+
     SLOT = enum.auto()
-    ROOM = enum.auto()
-    PREFIX = enum.auto()
-    LOCKSTEP_ROOM = enum.auto()  # Holding others back would not free it.
+    KV_SPACE = enum.auto()
+    PREFIX = enum.auto()  # A running sequence is still computing their common prefix.
+    LOCKSTEP_KV = enum.auto()  # Lock-step sequences hold the KV, so blocking the queue is no use.
 
 
 class Scheduler(Generic[S]):
     def __init__(self, backend: Backend, max_drafts: int = 0) -> None:
         self._capacity = backend.capacity
         self._max_drafts = max_drafts
-        self._ahead = max(max_drafts, 1)  # Without drafts, a backend may start on the next step.
+        # At least one token, as a backend may launch the next decode step early.
+        self._lookahead = max(max_drafts, 1)
         self.kv_cache = KVCacheManager(backend)
-        self.pacing = PrefillBudget()
+        self.prefill_budget = PrefillBudget()
         self.running: list[S] = []
-        """In order of rank."""
+        """Sorted by `SequenceState.running_order`."""
         self.waiting: set[S] = set()
         self.preemptions = 0
-        self.draft_room = 0
-        """In the last plan, for all its sequences together."""
-        self._queue: set[SequenceGroup[S]] = set()  # Those with a waiting sequence.
+        self.draft_limit = 0
+        """How many draft tokens fit in the step that was scheduled last."""
+        self._queue: set[SequenceGroup[S]] = set()  # Groups that have a waiting sequence.
         self._in_slot: dict[int, S] = {}
-        self._awaited: dict[S, Urgency] = {}
+        # For each prefill that deferred sequences wait on, the best priority among them.
+        self._inherited_priority: dict[S, PrefillPriority] = {}
         self._changed = False  # Running sequences only grow, so without a change no more will fit.
-        self._spare: tuple[int, int] | None = None
+        # (Unreserved KV tokens, pending prefill tokens), cached during one admission pass.
+        self._admission_budget: tuple[int, int] | None = None
         self._lockstep_active = self._lockstep_stalled = False
-        self._lockstep_at = 0.0
+        self._lockstep_active_at = 0.0
 
     def add(self, sequence: S) -> None:
         self._lockstep_active |= sequence.lockstep
@@ -63,11 +68,11 @@ class Scheduler(Generic[S]):
         if sequence.slot is not None:
             self.kv_cache.mark_cached(sequence.slot, sequence.key())
             del self._in_slot[sequence.slot]
-            sequence.slot = self._spare = None
+            sequence.slot = self._admission_budget = None
             self.running.remove(sequence)
             sequence.group.running.remove(sequence)
-            if sequence.group.waiting:  # Its next choice queues behind those that came meanwhile.
-                sequence.group.queued = next(ticks)
+            if sequence.group.waiting:  # The request's next choice goes to the back of the queue.
+                sequence.group.queued = next(event_counter)
         elif sequence in self.waiting:
             self._dequeue(sequence)
 
@@ -77,192 +82,202 @@ class Scheduler(Generic[S]):
         self._changed |= sequence in self.waiting
 
     def held_tokens(self) -> int:
-        """The KV room that running sequences take in the next step."""
-        room, lengths, ahead = self.kv_cache.room, self.kv_cache.lengths, self._ahead
-        most = self._capacity.step_tokens
-        claims = [
-            room(min(min(len(s.tokens), lengths[slot] + most) + ahead, s.max_length))
+        """The KV tokens that the running sequences need for the next step."""
+        pad, lengths = self.kv_cache.padded_tokens, self.kv_cache.lengths
+        step_tokens, lookahead = self._capacity.step_tokens, self._lookahead
+        required = [
+            pad(min(min(len(s.tokens), lengths[slot] + step_tokens) + lookahead, s.max_length))
             for slot, s in self._in_slot.items()
         ]
-        return sum(claims) - self.kv_cache.running_overlap
+        return sum(required) - self.kv_cache.running_overlap
 
     def schedule(self) -> list[ScheduledSequence[S]]:
-        """The next step; empty when nothing can advance."""
+        """Returns the next step's sequences, or an empty list if none can advance."""
         now = time.monotonic()
         if self._lockstep_active:
-            self._lockstep_at = now
-        self._lockstep_stalled = now - self._lockstep_at > STALLED_SECONDS
-        held, changed = self._fit(), self._changed or bool(self._awaited)
-        self._changed, self._awaited = False, {}
-        if self.waiting and (changed or any(map(self._is_abandoned, self.running))):
+            self._lockstep_active_at = now
+        self._lockstep_stalled = now - self._lockstep_active_at > STALLED_SECONDS
+        held = self._preempt_until_step_fits()
+        changed = self._changed or bool(self._inherited_priority)
+        self._changed, self._inherited_priority = False, {}
+        if self.waiting and (changed or any(map(self._is_stalled, self.running))):
             self._admit()
-            held = self._fit()
+            held = self._preempt_until_step_fits()
         self.kv_cache.shrink_cache(self._capacity.total_tokens - held)
 
         step = StepBuilder[S](self._capacity, self.kv_cache.lengths)
-        step.fill(self.running, self.pacing, self._awaited)
-        self.draft_room = step.draft_room
-        self._lockstep_active = any(work.sequence.lockstep for work in step.work)
-        for work in step.work if self._max_drafts else ():
-            if work.draw:
-                work.draft_room = min(self._max_drafts, work.sequence.max_length - work.end - 1)
-        return step.work
+        step.fill(self.running, self.prefill_budget, self._inherited_priority)
+        self.draft_limit = step.draft_limit
+        self._lockstep_active = any(scheduled.sequence.lockstep for scheduled in step.scheduled)
+        for scheduled in step.scheduled if self._max_drafts else ():
+            if scheduled.draw:
+                left = scheduled.sequence.max_length - scheduled.end - 1
+                scheduled.draft_limit = min(self._max_drafts, left)
+        return step.scheduled
 
-    def _fit(self) -> int:
-        """Preempts until the next step has room. Returns what it takes."""
+    def _preempt_until_step_fits(self) -> int:
+        """Returns the KV tokens that the remaining sequences hold."""
         while (held := self.held_tokens()) > self._capacity.total_tokens:
-            self._preempt(self._victim())
+            self._preempt(self._select_victim())
         return held
 
     def _admit(self) -> None:
         self.kv_cache.index_progress()
-        self._spare = None
+        self._admission_budget = None
         known = set(self._queue)
-        turns = [(group.turn(), group) for group in known]
-        heapq.heapify(turns)
-        blocked: list[tuple[SequenceGroup[S], int]] = []  # With the room that each waits for.
-        while turns:
-            _, group = heapq.heappop(turns)
+        heap = [(group.queue_order(), group) for group in known]
+        heapq.heapify(heap)
+        blocked: list[tuple[SequenceGroup[S], int]] = []  # With the KV tokens that each needs.
+        while heap:
+            _, group = heapq.heappop(heap)
             sequence = next((s for s in group.waiting if not s.paused), None)
             if sequence is None:
                 continue
-            # Short requests pass a long one until together they have had as much as it needs.
-            size = self._outlook(sequence)
+            # Short requests overtake a blocked one until their total KV reaches what it needs.
+            size = self._reserved_tokens(sequence)
             if blocked and (group.running or group.priority > blocked[0][0].priority):
                 return
-            if any(other.passed_tokens + size > need for other, need in blocked):
+            if any(other.overtaken_tokens + size > need for other, need in blocked):
                 continue
             preemptions = self.preemptions
-            lacks = self._try(sequence)
-            if self.preemptions > preemptions:  # Those that gave way go before any with less claim.
+            blocker = self._try_admit(sequence)
+            if self.preemptions > preemptions:  # Preempted groups rejoin this pass, in queue order.
                 for other in self._queue - known:
-                    heapq.heappush(turns, (other.turn(), other))
+                    heapq.heappush(heap, (other.queue_order(), other))
                 known |= self._queue
-            if lacks in (_Lacks.PREFIX, _Lacks.LOCKSTEP_ROOM):
+            if blocker in (_Blocker.PREFIX, _Blocker.LOCKSTEP_KV):
                 continue
-            if lacks and sequence.lockstep:
-                self._changed = True  # Those in its way pause after this step.
+            if blocker and sequence.lockstep:
+                self._changed = True  # Retry after this step, when its blockers have paused.
                 return
-            if lacks is _Lacks.SLOT:
+            if blocker is _Blocker.SLOT:
                 return
-            if lacks:
+            if blocker:
                 blocked.append((group, size))
                 continue
             for other, _ in blocked:
-                other.passed_tokens += size
-            group.passed_tokens = 0
+                other.overtaken_tokens += size
+            group.overtaken_tokens = 0
             if group.waiting:
-                heapq.heappush(turns, (group.turn(), group))
+                heapq.heappush(heap, (group.queue_order(), group))
 
-    def _try(self, sequence: S) -> _Lacks | None:
-        """Starts it, in the place of others if it is due that."""
-        key, slots = sequence.key(), self.kv_cache
-        # The last token is always computed, for its logits, and so is any still to be scored.
-        limit = (
-            sequence.pending_prompt_logprobs.start
-            if sequence.pending_prompt_logprobs
-            else len(sequence.tokens) - 1
-        )
-        source, length = slots.best_prefix(key, limit)
-        if self._defer(sequence, key, length, limit):
-            return _Lacks.PREFIX
-        while lacks := self._lacks(sequence, saved := slots.room_saved(source, length)):
-            if lacks is _Lacks.ROOM and self._lockstep_leaves_too_little(sequence, saved):
-                return _Lacks.LOCKSTEP_ROOM
-            victim = self._victim()
-            if not self._gives_way(victim, sequence, lacks):
-                return lacks
+    def _try_admit(self, sequence: S) -> _Blocker | None:
+        """Starts the sequence, preempting others if it may. Otherwise returns what blocks it."""
+        key, kv_cache, pending = sequence.key(), self.kv_cache, sequence.pending_prompt_logprobs
+        # A cached prefix has no logits, so it must end before the first position that needs them.
+        limit = pending.start if pending else len(sequence.tokens) - 1
+        source, length = kv_cache.best_prefix(key, limit)
+        if self._defer_for_prefix(sequence, key, length, limit):
+            return _Blocker.PREFIX
+        while True:
+            shared = kv_cache.shared_with_running(source, length)
+            if (blocker := self._find_blocker(sequence, shared)) is None:
+                break
+            if blocker is _Blocker.KV_SPACE and self._blocked_by_lockstep(sequence, shared):
+                return _Blocker.LOCKSTEP_KV
+            victim = self._select_victim()
+            if not self._can_preempt(victim, sequence, blocker):
+                return blocker
             self._preempt(victim)
 
-        if slots.host.index.match(key, limit)[1] > length:
-            slots.swap_in(key, limit, length, self._capacity.total_tokens - self.held_tokens())
-            source, length = slots.best_prefix(key, limit)
-        overlap = slots.running_overlap
-        sequence.slot = slot = slots.acquire(key, source, length)
+        if kv_cache.host.index.match(key, limit)[1] > length:
+            kv_cache.swap_in(key, limit, length, self._capacity.total_tokens - self.held_tokens())
+            source, length = kv_cache.best_prefix(key, limit)
+        overlap = kv_cache.running_overlap
+        sequence.slot = slot = kv_cache.acquire(key, source, length)
         if sequence.num_cached_tokens is None:
-            sequence.num_cached_tokens = slots.lengths[slot]
+            sequence.num_cached_tokens = kv_cache.lengths[slot]
         self._dequeue(sequence)
         self._in_slot[slot] = sequence
         sequence.group.running.append(sequence)
-        bisect.insort(self.running, sequence, key=SequenceState.rank)
-        if self._spare:
-            spare, unfilled = self._spare
-            spare -= self._outlook(sequence) - (slots.running_overlap - overlap)
-            self._spare = spare, unfilled + self._unfilled(sequence, slot)
+        bisect.insort(self.running, sequence, key=SequenceState.running_order)
+        if self._admission_budget:
+            unreserved, pending_prefill = self._admission_budget
+            unreserved -= self._reserved_tokens(sequence) - (kv_cache.running_overlap - overlap)
+            pending_prefill += self._pending_prefill(sequence, slot)
+            self._admission_budget = unreserved, pending_prefill
         return None
 
-    def _defer(self, sequence: S, key: PrefixKey, found: int, limit: int) -> bool:
-        gain = 1 if sequence.deferred else _WORTH_WAITING_TOKENS
-        wanted = self.kv_cache.room(found + gain)  # Only whole pages can be shared.
+    def _defer_for_prefix(self, sequence: S, key: PrefixKey, found: int, limit: int) -> bool:
+        """Whether to wait for a running sequence that is computing more of the same prefix."""
+        gain = 1 if sequence.deferred else _MIN_DEFERRED_PREFIX_TOKENS
+        wanted = self.kv_cache.padded_tokens(found + gain)  # Only whole pages can be shared.
         sequence.deferred = False
-        for slot, computing in self.kv_cache.filling.items() if wanted <= limit else ():
+        for slot, computing in self.kv_cache.prefilling.items() if wanted <= limit else ():
             if not key.shares(computing, wanted) or (leader := self._in_slot[slot]).paused:
                 continue
-            if leader.lockstep or not sequence.lockstep:  # Only those are sure to get a turn.
-                urgency = sequence.group.priority, key.length - found
-                self._awaited[leader] = min(urgency, self._awaited.get(leader, urgency))
+            # A lock-step sequence waits only for another, as no other is sure to be in a step.
+            if leader.lockstep or not sequence.lockstep:
+                priority = sequence.group.priority, key.length - found
+                inherited = self._inherited_priority
+                inherited[leader] = min(priority, inherited.get(leader, priority))
                 sequence.deferred = True
                 break
         return sequence.deferred
 
-    def _lacks(self, sequence: S, saved: int) -> _Lacks | None:
-        slots, total = self.kv_cache, self._capacity.total_tokens
+    def _find_blocker(self, sequence: S, shared: int) -> _Blocker | None:
+        kv_cache, total = self.kv_cache, self._capacity.total_tokens
         if len(self.running) == self._capacity.slots:
-            return _Lacks.SLOT
-        if sequence.lockstep:  # What it grows into is taken from others when the time comes.
-            need = slots.room(min(len(sequence.tokens) + self._ahead, sequence.max_length))
-            return _Lacks.ROOM if need - saved > total - self.held_tokens() else None
-        if self._spare is None:
-            self._spare = (
-                total - sum(map(self._outlook, self.running)) + slots.running_overlap,
-                sum([self._unfilled(s, slot) for slot, s in self._in_slot.items()]),
+            return _Blocker.SLOT
+        if sequence.lockstep:  # It needs no headroom, as it preempts others when it grows.
+            length = min(len(sequence.tokens) + self._lookahead, sequence.max_length)
+            need = kv_cache.padded_tokens(length)
+            return _Blocker.KV_SPACE if need - shared > total - self.held_tokens() else None
+        if self._admission_budget is None:
+            self._admission_budget = (
+                total - sum(map(self._reserved_tokens, self.running)) + kv_cache.running_overlap,
+                sum([self._pending_prefill(s, slot) for slot, s in self._in_slot.items()]),
             )
-        (spare, unfilled), need = self._spare, self._outlook(sequence) - saved
-        # A short request will most likely be gone before a long prompt has come to its room.
-        loan = unfilled // 2 if need * _BORROWER_SHARE <= unfilled else 0
-        return _Lacks.ROOM if need > spare + loan else None
+        unreserved, pending_prefill = self._admission_budget
+        need = self._reserved_tokens(sequence) - shared
+        # A short request will probably finish before long prompts fill the KV reserved for them.
+        overcommit = pending_prefill // 2 if need * _OVERCOMMIT_RATIO <= pending_prefill else 0
+        return _Blocker.KV_SPACE if need > unreserved + overcommit else None
 
-    def _lockstep_leaves_too_little(self, sequence: S, saved: int) -> bool:
+    def _blocked_by_lockstep(self, sequence: S, shared: int) -> bool:
+        """Whether the sequence would not fit even if only lock-step sequences were running."""
         taken = [
-            self._outlook(s) - self._unfilled(s, slot)
+            self._reserved_tokens(s) - self._pending_prefill(s, slot)
             for slot, s in self._in_slot.items()
-            if s.lockstep and not self._is_abandoned(s)
+            if s.lockstep and not self._is_stalled(s)
         ]
         left = self._capacity.total_tokens - sum(taken)
-        return not sequence.lockstep and self._outlook(sequence) - saved > left
+        return not sequence.lockstep and self._reserved_tokens(sequence) - shared > left
 
-    def _outlook(self, sequence: S) -> int:
-        return self.kv_cache.room(min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length))
+    def _reserved_tokens(self, sequence: S) -> int:
+        """The KV that admission sets aside for a sequence: its tokens, plus headroom to grow."""
+        length = min(len(sequence.tokens) + _HEADROOM_TOKENS, sequence.max_length)
+        return self.kv_cache.padded_tokens(length)
 
-    def _unfilled(self, sequence: S, slot: int) -> int:
-        """After the next step."""
+    def _pending_prefill(self, sequence: S, slot: int) -> int:
+        """The prompt tokens that will still be uncomputed after the next step."""
         left = len(sequence.tokens) - self.kv_cache.lengths[slot]
         return max(0, left - self._capacity.step_tokens)
 
-    def _is_abandoned(self, sequence: S) -> bool:
-        """For now: its client has stopped reading, or calling."""
+    def _is_stalled(self, sequence: S) -> bool:
+        """Whether its client has stopped reading the stream, or stopped making lock-step calls."""
         return sequence.paused and (self._lockstep_stalled or not sequence.lockstep)
 
-    def _victim(self) -> S:
-        """The running sequence with the weakest claim."""
+    def _select_victim(self) -> S:
+        """The running sequence to preempt first."""
 
-        def weakness(s: S) -> tuple[bool, bool, bool, int, int, int]:
+        def victim_order(s: S) -> tuple[bool, bool, bool, int, int, int]:
             group = s.group
-            standing = self._is_abandoned(s), not s.lockstep, s.paused
-            return *standing, group.priority, len(group.running), s.arrival
+            state = self._is_stalled(s), not s.lockstep, s.paused
+            return *state, group.priority, len(group.running), s.arrival
 
-        return max(self.running, key=weakness)
+        return max(self.running, key=victim_order)
 
-    def _gives_way(self, victim: S, sequence: S, lacks: _Lacks) -> bool:
+    def _can_preempt(self, victim: S, sequence: S, blocker: _Blocker) -> bool:
         theirs, ours = victim.group, sequence.group
-        if self._is_abandoned(victim):
+        if self._is_stalled(victim):
             return True
         if victim.lockstep:
             return sequence.lockstep and victim.paused
         if sequence.lockstep or theirs.priority != ours.priority:
             return sequence.lockstep or theirs.priority > ours.priority
-        # Sequences differ in size, so giving up several might still not make room for a second.
-        worthwhile = lacks is _Lacks.SLOT or not ours.running
+        # Sizes differ, so preempting for KV might never fit a request's second sequence.
+        worthwhile = blocker is _Blocker.SLOT or not ours.running
         return worthwhile and len(theirs.running) > len(ours.running) + 1
 
     def _preempt(self, sequence: S) -> None:

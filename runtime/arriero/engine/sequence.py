@@ -1,4 +1,4 @@
-"""What the scheduler knows of a request, and of each of its sequences."""
+"""The scheduler's state for a request, and for each of its sequences."""
 
 import itertools
 from collections import deque
@@ -7,30 +7,30 @@ from typing import Generic, Self, TypeVar
 from arriero.engine.prefix_index import PrefixKey
 from arriero.engine.prompt import Prompt
 
-ticks = itertools.count()
-"""Orders events, from any thread."""
+event_counter = itertools.count()
+"""A logical clock for arrival and queue order. Safe on any thread."""
 
 S = TypeVar("S", bound="SequenceState")
 
 
 class SequenceGroup(Generic[S]):
-    """The sequences of one request. Slots, KV room and prefill are shared between groups."""
+    """The sequences of one request. Slots, KV and prefill are divided fairly between groups."""
 
     def __init__(self, priority: int = 0, lockstep: bool = False) -> None:
         self.priority = priority
-        """The lower goes first."""
+        """A lower value goes first."""
         self.lockstep = lockstep
-        """Advances only when its client says, and takes room from other sequences when it must."""
-        self.arrival = self.queued = next(ticks)
+        """Whether it advances only when its client calls (the shard API). It may preempt others."""
+        self.arrival = self.queued = next(event_counter)
         self.running: list[S] = []
         self.waiting: deque[S] = deque()
-        self.passed_tokens = 0
-        """The room of the requests that have overtaken it since it last had a turn."""
+        self.overtaken_tokens = 0
+        """KV tokens of the requests that were admitted ahead of it since its last admission."""
         self.skipped_steps = 0
-        """In a row, that computed others' prompts and none of its own."""
+        """Consecutive steps that prefilled other requests and not this one."""
 
-    def turn(self) -> tuple[bool, int, int, int]:
-        """Its place in the queue."""
+    def queue_order(self) -> tuple[bool, int, int, int]:
+        """The sort key of the waiting queue."""
         return not self.lockstep, self.priority, len(self.running), self.queued
 
 
@@ -39,23 +39,23 @@ class SequenceState:
         self, prompt: Prompt, max_length: int, group: SequenceGroup[Self] | None = None
     ) -> None:
         self._prompt_key = prompt.key
-        self.tokens = prompt.history()
+        self.tokens = prompt.new_token_list()
         """The prompt and the output so far."""
         self.max_length = max_length
         self.group: SequenceGroup[Self] = group or SequenceGroup()
         self.lockstep = self.group.lockstep
-        self.arrival = next(ticks)
+        self.arrival = next(event_counter)
         self.paused = False
         self.pending_prompt_logprobs = range(0)
-        """Positions whose logits are wanted though the next token is known."""
+        """Prompt positions whose logits are still needed, for the next token's logprob."""
         self.slot: int | None = None
         self.num_cached_tokens: int | None = None
-        """Tokens that came from the prefix cache when it first started."""
+        """Tokens that came from the prefix cache at its first admission."""
         self.deferred = False
-        """Waits for another sequence to finish computing their common prefix."""
+        """Whether it is waiting for another sequence to compute their common prefix."""
 
     def key(self) -> PrefixKey:
         return self._prompt_key.plus(self.tokens[self._prompt_key.length :])
 
-    def rank(self) -> tuple[bool, int, int, int]:
+    def running_order(self) -> tuple[bool, int, int, int]:
         return not self.lockstep, self.group.priority, self.group.arrival, self.arrival

@@ -10,7 +10,7 @@ class EngineStats:
     held_tokens: int = 0
     """KV that running sequences hold."""
     cached_tokens: int = 0
-    """KV that is kept for reuse, and given up when the room is needed."""
+    """KV in the prefix cache, which is evicted when running sequences need the space."""
     preemptions: int = 0
     host_tokens: int = 0
     """Evicted KV that is kept in host memory."""
@@ -20,7 +20,7 @@ class EngineStats:
 class StepStats:
     sequences: int
     prefill: bool
-    """Whether any prompt was computed."""
+    """Whether the step computed any prompt tokens."""
     forward_seconds: float
     total_seconds: float
     drafts: int

@@ -1,4 +1,4 @@
-"""The backend contract on one llama.cpp context, whose KV cache all sequences share."""
+"""Implements `Backend` and `SupportsHostCache` on one llama.cpp context with a unified KV cache."""
 
 import ctypes
 import mmap
@@ -14,7 +14,7 @@ from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.model import Model
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.sampler import Logits, finish_chunk
-from arriero.errors import ModelError, OptionError
+from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.architectures.rope import Rope
 from arriero.planning.facts import ModelFacts
 
@@ -68,22 +68,25 @@ class LlamaCppBackend:
         facts: ModelFacts,
         rope: Rope | None = None,
     ) -> None:
-        """Takes over `model`. `rope` replaces the file's own scaling."""
+        """Takes ownership of `model`. `rope` overrides the RoPE scaling in the file."""
         self.capacity = capacity
         self.description = Description(
             "llamacpp", "gpu" if settings.use_gpu else "cpu", facts.weight_type
         )
         self._model = model
-        self._splits = settings.flash_attention and not settings.use_gpu
+        self._splits_steps = settings.flash_attention and not settings.use_gpu
         self._cells_per_token = facts.parameters / (2 * facts.layers * facts.heads * facts.head_dim)
-        self._borrowed = [0] * capacity.slots  # Tokens whose cells another slot may hold too.
+        # For each slot, the length of the prefix whose KV cells another slot may also hold.
+        self._shared_tokens = [0] * capacity.slots
         context = llama.llama_init_from_model(
             model.handle, context_params(capacity, settings, rope)
         )
         if not context:
             raise OptionError(
                 f"llama.cpp cannot set up a KV cache of {capacity.total_tokens} tokens "
-                f"({first_error()}); lower --max-batch-total-tokens, or change the KV types."
+                f"({first_error()}); lower ",
+                Setting("max_batch_total_tokens"),
+                ", or change the KV types.",
             )
         self._context = context
         memory = llama.llama_get_memory(context)
@@ -96,7 +99,7 @@ class LlamaCppBackend:
         # The batch points into these arrays, so that a chunk is written with a few slice writes.
         size = capacity.step_tokens
         self._tokens, self._positions, self._slots = np.zeros((3, size), np.int32)
-        self._wanted = np.zeros(size, np.int8)
+        self._wants_logits = np.zeros(size, np.int8)
         self._ones = np.ones(size, np.int32)
         self._slot_pointers = self._slots.ctypes.data + 4 * np.arange(size, dtype=np.uintp)
         int32s = ctypes.POINTER(ctypes.c_int32)
@@ -105,15 +108,15 @@ class LlamaCppBackend:
             pos=self._positions.ctypes.data_as(int32s),
             n_seq_id=self._ones.ctypes.data_as(int32s),
             seq_id=self._slot_pointers.ctypes.data_as(ctypes.POINTER(int32s)),
-            logits=self._wanted.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
+            logits=self._wants_logits.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
         self._row_type = ctypes.c_float * model.vocab_size
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
-        if len(chunks) == 1 or not self._splits:
+        if len(chunks) == 1 or not self._splits_steps:
             return self._decode(chunks)
         sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
-        cells = [chunk.end - self._borrowed[chunk.slot] for chunk in chunks]
+        cells = [chunk.end - self._shared_tokens[chunk.slot] for chunk in chunks]
         results: dict[int, ChunkResult] = {}
         for call in split_step(sizes, cells, self._cells_per_token):
             results.update(zip(call, self._decode([chunks[n] for n in call]), strict=True))
@@ -127,10 +130,10 @@ class LlamaCppBackend:
             self._tokens[span] = tokens
             self._positions[span] = range(chunk.start, chunk.start + len(tokens))
             self._slots[span] = chunk.slot
-            self._wanted[span] = 0
+            self._wants_logits[span] = 0
             shifts.append(used - chunk.start)
             for position in chunk.outputs:
-                self._wanted[position + shifts[-1]] = 1
+                self._wants_logits[position + shifts[-1]] = 1
             used = span.stop
         self._batch.n_tokens = used
         if status := llama.llama_decode(self._context, self._batch):
@@ -148,19 +151,19 @@ class LlamaCppBackend:
 
     def share(self, source: int, target: int, length: int) -> int:
         llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
-        self._borrowed[target] = length
+        self._shared_tokens[target] = length
         return length
 
     def truncate(self, slot: int, length: int) -> int:
         if llama.llama_memory_seq_rm(self._memory, slot, length, -1):
-            self._borrowed[slot] = min(self._borrowed[slot], length)
+            self._shared_tokens[slot] = min(self._shared_tokens[slot], length)
             return length
         self.release(slot)
         return 0
 
     def save(self, slot: int) -> object:
         size = llama.llama_state_seq_get_size(self._context, slot)
-        # Mapped apart from the heap, so that the system gets it back when it is dropped.
+        # An anonymous mapping, unlike heap memory, returns to the system when it is dropped.
         saved = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         llama.llama_state_seq_get_data(self._context, _bytes_of(saved), size, slot)
         return saved
@@ -174,7 +177,7 @@ class LlamaCppBackend:
 
     def release(self, slot: int) -> None:
         llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
-        self._borrowed[slot] = 0
+        self._shared_tokens[slot] = 0
 
     def close(self) -> None:
         llama.llama_free(self._context)
