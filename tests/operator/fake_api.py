@@ -1,4 +1,4 @@
-"""An API server for one namespace, with the calls of `Kube`. The operator hears all changes."""
+"""An API server for one namespace, with the calls of `Kube`. The cache sees every change."""
 
 import itertools
 import json
@@ -26,12 +26,15 @@ class FakeApi:
         self.restart_operator()
 
     def restart_operator(self):
-        self.state, self.has_news = ClusterState(), True
+        self.state, self.has_events = ClusterState(), True
         for body in self.objects.values():
-            self._tell(self.state.cache.put, body)
+            self._notify(self.state.cache.put, body)
 
     def get(self, kind, namespace, name):
         return clone(self.objects.get((kind, name)))
+
+    def pages(self, kind, namespace=None, selector=""):
+        yield {"metadata": {"resourceVersion": str(self.version)}, "items": clone(self.list(kind))}
 
     def create(self, body):
         body = clone(body)
@@ -122,15 +125,15 @@ class FakeApi:
 
     def store(self, body):
         self.objects[body["kind"], body["metadata"]["name"]] = body
-        self._tell(self.state.cache.put, body)
+        self._notify(self.state.cache.put, body)
         return body
 
     def remove(self, body):
         del self.objects[body["kind"], body["metadata"]["name"]]
-        self._tell(self.state.cache.drop, body)
+        self._notify(self.state.cache.drop, body)
 
-    def _tell(self, note, body):
+    def _notify(self, update, body):
         self.version += 1
         body["metadata"]["resourceVersion"] = str(self.version)
         if body["kind"] in KINDS:
-            self.has_news |= bool(note(body["kind"], body))
+            self.has_events |= bool(update(body["kind"], body))

@@ -134,9 +134,9 @@ class Simulation:
 
     def _run_operator(self, api):
         due = self._recheck is not None and api.now >= self._recheck
-        if not (api.state.scheduler.services_to_retry() or api.has_news or due):
+        if not (api.state.scheduler.services_to_retry() or api.has_events or due):
             return
-        api.has_news, seconds = False, 5
+        api.has_events, seconds = False, 5
         clock = mock.patch.object(reconcile, "datetime", _Clock(api.now))
         with clock, contextlib.suppress(BlockedError, ApiError):
             seconds = reconcile.reconcile(api, api.state, self.config, KEY)

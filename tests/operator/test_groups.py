@@ -121,7 +121,7 @@ def test_the_policy_opens_only_the_apis_and_none_where_another_policy_guards_the
 
 
 class Groups(World):
-    """Also stands for the API server, and the test for the scheduler and the kubelets."""
+    """Also acts as the API server. The tests act as the scheduler and the kubelets."""
 
     def __init__(self, *nodes):
         super().__init__(*nodes)
@@ -140,12 +140,12 @@ class Groups(World):
             super().delete(*what)
 
     def converge(self, **spec):
-        """Returns the groups that there are then."""
+        """Returns the names of the groups that exist afterwards."""
         spec["facts"] = FACTS_70B
         request, placement = request_of(**spec), self.place(**spec).placement
         placer = Placer(self.state, CONFIG, KEY, request, None, self.now)
         template = render_pod("llm", request, placement.pool, CONFIG)
-        for _ in range(2):  # Its own writes wake it again.
+        for _ in range(2):  # Its own writes requeue it.
             self.result = converge_groups(self.children, placer, OWNER, placement.pool, template)
         return [group.name for group in known_groups(self.children, self.state, KEY)]
 

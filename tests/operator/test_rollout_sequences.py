@@ -85,7 +85,7 @@ class Rollouts(RuleBasedStateMachine):
         self.floor = len(ready) - 1
 
     def _wait(self, seconds, step=10):
-        """The floor is what served before, as far as a rollout has seen it."""
+        """Runs the simulation, and checks that no step loses a wanted replica that served."""
         for _ in range(max(1, seconds // step)):
             self.floor = len(self.sim.ready())
             self.sim.run(min(seconds, step), step)

@@ -145,7 +145,7 @@ def test_services_placed_together_do_not_choose_the_same_device():
     assert chosen == ["1 x v6e", "1 x l4", "1 x l4", "cpu"]
 
 
-def test_a_promise_follows_when_the_scheduler_takes_its_node():
+def test_a_reservation_moves_when_the_scheduler_takes_its_node():
     world = World(l4(), second := l4(), cpu())
     world.place("a"), world.place("b")
     world.start_pod(second, "a")
@@ -188,6 +188,21 @@ def test_nothing_fits_says_what_is_needed_what_there_is_and_what_would_help():
         "lower limits.maxTotalTokens",
     ):
         assert words in decision.problem
+
+
+def test_a_remedy_follows_from_the_cause_and_not_from_words_in_a_label():
+    remedy = "tolerate the taint in podTemplate"
+    assert remedy in World(node("cpu", taint="dedicated")).place().problem
+    hardware = [{"kind": "gpu", "nodeSelector": {"pool": "untainted"}}]
+    assert remedy not in World(cpu()).place(hardware=hardware).problem
+
+
+def test_cpu_is_suggested_when_only_the_default_order_rules_it_out():
+    remedy, busy = "list more in spec.hardware", l4()
+    world = World(busy, cpu())
+    world.occupy(busy)
+    assert remedy in world.place().problem
+    assert remedy not in World().place().problem
 
 
 def test_the_disk_counts_unless_a_claim_holds_the_cache():

@@ -1,4 +1,4 @@
-"""What the operator remembers of the cluster, when news comes late, twice or not at all."""
+"""The informer cache and the reservations, when events come late, twice or not at all."""
 
 import pytest
 from hypothesis import given
@@ -22,7 +22,7 @@ def store():
     return Store(lambda item: item["metadata"]["resourceVersion"], lambda key, *_: {key})
 
 
-def test_late_news_neither_undoes_a_change_nor_brings_back_the_deleted(store):
+def test_a_late_event_neither_undoes_a_change_nor_brings_back_a_deleted_object(store):
     assert store.put(body(10)) == {KEY}
     assert store.put(body(9)) == store.put(body(10)) == store.drop(KEY, 8) == set()
     assert store.drop(KEY, 11) == {KEY}
@@ -85,12 +85,12 @@ def test_no_room_is_lost_whatever_happens(steps):
     node_capacities = world.state.scheduler.reservations.node_capacities(
         ("team", "other"), without_its_pods=False
     )
-    assert [room.free for room in node_capacities] == [
-        room.node.allocatable for room in node_capacities
+    assert [each.free for each in node_capacities] == [
+        each.node.allocatable for each in node_capacities
     ]
 
 
-def test_a_node_that_lost_its_devices_under_a_pod_still_takes_promises():
+def test_a_node_that_lost_its_devices_under_a_pod_still_takes_reservations():
     node = l4()
     node["spec"]["taints"] = []
     world = World(node)

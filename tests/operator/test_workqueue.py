@@ -38,7 +38,7 @@ def test_a_key_added_while_it_runs_waits_and_runs_once_more():
 
 
 def test_a_key_comes_again_after_a_failure_or_when_it_asks_to():
-    outcomes = [Result(False), Result(True, again_in=0.001), Result(False), Result(True)]
+    outcomes = [Result(False), Result(True, requeue_after=0.001), Result(False), Result(True)]
     done = asyncio.Event()
 
     async def work(key):

@@ -161,15 +161,15 @@ spec:
                       maximum: 1024
                       minimum: 1
                       type: integer
-                      description: 'Pods that a replica spans, each with an equal part of count. Default:
-                        the fewest that do.'
+                      description: 'Pods for each replica, which share count equally. Default: the fewest
+                        that fit the model.'
                     topology:
                       maxLength: 16
                       type: string
                       x-kubernetes-validations:
                       - message: write it as 2x4 or 2x2x1
                         rule: self.matches(r'^(?:[0-9]+(x[0-9]+){1,2})$')
-                      description: A TPU slice's shape.
+                      description: A TPU slice's shape, such as 2x4.
                     nodeSelector:
                       description: Labels that the nodes must have.
                       maxProperties: 32
@@ -413,12 +413,12 @@ spec:
                     description: Labels and annotations for the pods.
                     properties:
                       labels:
-                        description: Added to the operator's.
+                        description: Extra labels for the pods.
                         type: object
                         additionalProperties:
                           type: string
                       annotations:
-                        description: Added to the operator's.
+                        description: Extra annotations for the pods.
                         type: object
                         additionalProperties:
                           type: string
@@ -438,7 +438,7 @@ spec:
               rule: '!has(self.autoscaling) || self.autoscaling.targetConcurrency < (has(self.limits)
                 && has(self.limits.maxConcurrentRequests) ? self.limits.maxConcurrentRequests : 128)'
           status:
-            description: What the operator last saw.
+            description: The state of the service, as the operator last observed it.
             properties:
               observedGeneration:
                 description: The generation of the spec that this describes, or -1 before the first reconcile.
@@ -458,10 +458,10 @@ spec:
                       - Unknown
                       type: string
                     reason:
-                      description: Why, in one word.
+                      description: The cause of the status, as one CamelCase word.
                       type: string
                     message:
-                      description: Why, for people.
+                      description: The cause of the status, as a human-readable message.
                       type: string
                     observedGeneration:
                       description: The generation of the spec that this describes.
@@ -484,7 +484,7 @@ spec:
                 x-kubernetes-list-type: map
               url:
                 type: string
-                description: The HTTP API, from inside the cluster.
+                description: The URL of the HTTP API, inside the cluster.
               model:
                 properties:
                   inspectedFor:
@@ -572,7 +572,7 @@ spec:
                 - contextLength
                 type: object
                 x-kubernetes-map-type: atomic
-                description: What the inspect Job found.
+                description: The facts about the model that the inspect Job read.
               placement:
                 properties:
                   hardware:
@@ -717,16 +717,16 @@ spec:
                 description: Where the model runs, and why there.
               replicas:
                 type: integer
-                description: How many exist. A replica is one pod, or a group of them.
+                description: How many replicas exist. A replica is one pod, or a group of them.
               readyReplicas:
                 type: integer
-                description: How many serve requests, of this spec or an earlier one.
+                description: How many replicas serve requests, of this spec or an earlier one.
               wantedGroups:
                 type: integer
                 description: Under autoscaling, how many replicas the gateway asks for, if they span hosts.
               selector:
                 type: string
-                description: Selects one pod of each replica, for autoscalers.
+                description: A label selector for one pod of each replica, for autoscalers.
             type: object
             default:
               observedGeneration: -1

@@ -26,24 +26,24 @@ USUAL_HOST_GPUS = 8
 @dataclass(frozen=True)
 class Tpu:
     mebibytes: int
-    """For each chip."""
+    """The memory of each chip."""
     labels: tuple[str, ...]
     topologies: dict[int, str]
-    """Those that are one host, by its chips."""
+    """The single-host topologies, by their number of chips."""
     slices: dict[int, str]
-    """The usual ones of several hosts."""
+    """The usual multi-host topologies, by their number of chips."""
 
 
 @dataclass(frozen=True)
 class Gpu:
     mebibytes: int
-    """What CUDA can use, which is less than the name says."""
+    """The memory that CUDA can use, which is less than the nominal size."""
     gke: tuple[str, ...] = ()
     products: tuple[str, ...] = ()
-    """In NVIDIA's feature discovery."""
+    """The card's names in NVIDIA's GPU feature discovery."""
     aws_families: tuple[str, ...] = ()
     most_per_host: int = USUAL_HOST_GPUS
-    """On the clouds' largest machine."""
+    """How many the clouds' largest machine has."""
 
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}, {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}

@@ -25,14 +25,14 @@ class HardwareOption(Model):
     count: Annotated[int, Field(ge=1, le=4096)] | None = None
     """Devices for each replica, or cores for cpu. Default: the fewest that the model fits."""
     hosts: Annotated[int, Field(ge=1, le=1024)] | None = None
-    """Pods that a replica spans, each with an equal part of count. Default: the fewest that do."""
+    """Pods for each replica, which share count equally. Default: the fewest that fit the model."""
     topology: (
         Annotated[
             str, Field(max_length=16), matching("[0-9]+(x[0-9]+){1,2}", "write it as 2x4 or 2x2x1")
         ]
         | None
     ) = None
-    """A TPU slice's shape."""
+    """A TPU slice's shape, such as 2x4."""
     node_selector: dict[str, Annotated[str, Field(max_length=63)]] = Field({}, max_length=32)
     """Labels that the nodes must have."""
 

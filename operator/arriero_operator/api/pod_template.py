@@ -1,4 +1,7 @@
-"""spec.podTemplate. The API server checks it on the Deployment; here, only the parts we read."""
+"""Validates the parts of spec.podTemplate that the operator reads.
+
+The API server validates the rest, on the Deployment.
+"""
 
 from typing import Annotated, Any
 
@@ -92,8 +95,11 @@ PodTemplate = Annotated[
                     "description": "Labels and annotations for the pods.",
                     "type": "object",
                     "properties": {
-                        "labels": {"description": "Added to the operator's.", **_STRINGS},
-                        "annotations": {"description": "Added to the operator's.", **_STRINGS},
+                        "labels": {"description": "Extra labels for the pods.", **_STRINGS},
+                        "annotations": {
+                            "description": "Extra annotations for the pods.",
+                            **_STRINGS,
+                        },
                     },
                 },
                 "spec": {

@@ -14,9 +14,9 @@ class Condition(Model):
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
-    """Why, in one word."""
+    """The cause of the status, as one CamelCase word."""
     message: str
-    """Why, for people."""
+    """The cause of the status, as a human-readable message."""
     observed_generation: int
     """The generation of the spec that this describes."""
     last_transition_time: Annotated[str, Field(json_schema_extra={"format": "date-time"})]
@@ -24,7 +24,7 @@ class Condition(Model):
 
 
 class Status(Model):
-    """What the operator last saw."""
+    """The state of the service, as the operator last observed it."""
 
     observed_generation: int = -1
     """The generation of the spec that this describes, or -1 before the first reconcile."""
@@ -34,16 +34,16 @@ class Status(Model):
     )
     """Exactly one of Ready, Reconciling and Stalled is True."""
     url: str | None = None
-    """The HTTP API, from inside the cluster."""
+    """The URL of the HTTP API, inside the cluster."""
     model: InspectedModel | None = None
-    """What the inspect Job found."""
+    """The facts about the model that the inspect Job read."""
     placement: Placement | None = None
     """Where the model runs, and why there."""
     replicas: int | None = None
-    """How many exist. A replica is one pod, or a group of them."""
+    """How many replicas exist. A replica is one pod, or a group of them."""
     ready_replicas: int | None = None
-    """How many serve requests, of this spec or an earlier one."""
+    """How many replicas serve requests, of this spec or an earlier one."""
     wanted_groups: int | None = None
     """Under autoscaling, how many replicas the gateway asks for, if they span hosts."""
     selector: str | None = None
-    """Selects one pod of each replica, for autoscalers."""
+    """A label selector for one pod of each replica, for autoscalers."""

@@ -1,4 +1,4 @@
-"""What a command says when it is installed without the operator extra."""
+"""The error that a command gives when it is installed without the operator extra."""
 
 import sys
 from collections.abc import Iterator

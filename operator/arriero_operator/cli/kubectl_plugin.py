@@ -1,4 +1,4 @@
-"""`kubectl arriero plan`: the operator's own decision for a manifest. It only reads."""
+"""`kubectl arriero plan`: prints where the operator would place a manifest. It only reads."""
 
 import argparse
 import json
@@ -40,14 +40,28 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="kubectl arriero")
     about = "Prints where each InferenceService in a file would run, and why. Changes nothing."
     plan = parser.add_subparsers(dest="command", required=True).add_parser(
-        "plan", help=about, description=about, epilog="Exits with 1 if any would have no place."
+        "plan", help=about, description=about, epilog="Exits with 1 if any cannot be placed."
     )
-    plan.add_argument("-f", "--filename", required=True, help="YAML or JSON; - is standard input")
-    plan.add_argument("--facts", help="the output of `arriero inspect --json`, to use as it is")
-    plan.add_argument("-n", "--namespace", help="for resources that name none")
-    plan.add_argument("-o", "--output", choices=["table", "json"], default="table")
-    plan.add_argument("--context")
-    plan.add_argument("--kubeconfig")
+    plan.add_argument(
+        "-f",
+        "--filename",
+        required=True,
+        help="the manifests, as YAML or JSON; - is standard input",
+    )
+    plan.add_argument(
+        "--facts",
+        help="a file with the output of `arriero inspect --json`, in place of reading the model",
+    )
+    plan.add_argument("-n", "--namespace", help="the namespace of resources that name none")
+    plan.add_argument(
+        "-o",
+        "--output",
+        choices=["table", "json"],
+        default="table",
+        help="the format (default: table)",
+    )
+    plan.add_argument("--context", help="the kubeconfig context to use")
+    plan.add_argument("--kubeconfig", help="the kubeconfig file to use")
     return parser.parse_args(argv)
 
 
@@ -123,7 +137,7 @@ class Planner:
                 if error.code != 403 or kind == "Node":
                     raise
                 print(f"warning: you may not list every {kind}, so none counts.", file=sys.stderr)
-        # As the operator does, hold room for the pods of other resources that have no node yet.
+        # As the operator does, reserve capacity for other resources' pods that have no node yet.
         for key in self._state.cache.resources():
             resource = self._state.cache.get(names.KIND, key) or {}
             if "pool" in resource.get("status", {}).get("placement", {}):
@@ -159,7 +173,7 @@ class Planner:
 
 
 def _connect(arguments: argparse.Namespace) -> tuple[Kube, str]:
-    """Also returns the namespace that kubectl would use."""
+    """Returns a client, and the namespace that kubectl would use."""
     try:
         contexts, current = list_kube_config_contexts(arguments.kubeconfig)  # type: ignore[no-untyped-call]
         client = new_client_from_config(
@@ -172,7 +186,7 @@ def _connect(arguments: argparse.Namespace) -> tuple[Kube, str]:
 
 
 def plan(arguments: argparse.Namespace) -> bool:
-    """Returns whether every resource has a place."""
+    """Prints the plan, and returns whether every resource can be placed."""
     manifests = list(inference_services(read_documents(arguments.filename)))
     if not manifests:
         raise PlanError(f"{arguments.filename} has no {names.KIND} of {names.API_VERSION}.")

@@ -32,10 +32,10 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         prog=names.OPERATOR,
         description="Runs InferenceServices. Outside a pod, it uses the cluster in KUBECONFIG.",
         epilog="ARRIERO_GATEWAY_ENABLED=false refuses InferenceServices that set autoscaling, "
-        "which only the gateway can do. ARRIERO_GUARDED_NAMESPACES lists, with commas, those in "
-        "which another NetworkPolicy says who may reach models.",
+        "which needs the gateway. ARRIERO_GUARDED_NAMESPACES is a comma-separated list of the "
+        "namespaces in which another NetworkPolicy controls who may reach models.",
     )
-    # Variables, as the chart sets them for an older operator too, which would refuse a flag.
+    # These are variables because the chart may run an older operator, which refuses unknown flags.
     guarded = os.environ.get("ARRIERO_GUARDED_NAMESPACES", "")
     parser.set_defaults(
         has_gateway=os.environ.get("ARRIERO_GATEWAY_ENABLED", "").lower() != "false",
@@ -43,18 +43,32 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--runtime-image", help="the image that inspects models, and serves them on a CPU")
-    add("--cuda-image", help="for GPUs (default: the above, with -cuda after its tag)")
-    add("--tpu-image", help="for TPUs (default: the above, with -tpu after its tag)")
-    add("--xla-image", help="for torch-xla (default: the above, with -xla after its tag)")
-    add("--image-pull-policy", choices=["Always", "IfNotPresent", "Never"])
-    add("--image-pull-secret", dest="image_pull_secrets", action="append", help="may be repeated")
-    add("--hub-endpoint", help="a mirror of the Hugging Face Hub")
+    add("--cuda-image", help="the image for GPUs (default: --runtime-image with -cuda appended)")
+    add("--tpu-image", help="the image for TPUs (default: --runtime-image with -tpu appended)")
+    add("--xla-image", help="the image for torch-xla (default: --runtime-image with -xla appended)")
+    add(
+        "--image-pull-policy",
+        choices=["Always", "IfNotPresent", "Never"],
+        help=f"the pull policy of the runtime images (default: {Config.image_pull_policy})",
+    )
+    add(
+        "--image-pull-secret",
+        dest="image_pull_secrets",
+        action="append",
+        help="a Secret for pulling the runtime images; may be repeated",
+    )
+    add("--hub-endpoint", help="the URL of a mirror of the Hugging Face Hub")
     add("--gpu-runtime-class", help="the RuntimeClass of pods on a GPU, where one is needed")
-    add("--namespace", dest="namespaces", action="append", help="may be repeated (default: all)")
+    add(
+        "--namespace",
+        dest="namespaces",
+        action="append",
+        help="a namespace to watch; may be repeated (default: all)",
+    )
     for name, about in (
         ("startup", "how long a pod may take to load its model"),
         ("unschedulable", "how long pods may have no node before other hardware is tried"),
-        ("provision", "the same, for hardware that an autoscaler may make"),
+        ("provision", "how long pods may wait for a node that an autoscaler could add"),
         ("resync", "how often to list everything, in case a watch has missed a change"),
     ):
         default = getattr(Config, f"{name}_seconds")

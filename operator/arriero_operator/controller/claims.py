@@ -28,8 +28,11 @@ def is_tied_to_one_node(claims: dict[str, Json]) -> bool:
 
 
 def cache_for_inspection(spec: Spec, claims: dict[str, Json]) -> str | None:
-    """A filled cache lets a cluster work offline. But a claim's first pod decides its zone, and
-    the inspect pod runs anywhere, so it takes only one that is bound and that all nodes share."""
+    """The cache claim for the inspect pod to mount, which lets a cluster work offline.
+
+    A claim's first pod decides its zone, and the inspect pod runs anywhere. So it mounts only a
+    claim that is already bound and that all nodes share.
+    """
     claim = claims[spec.cache.claim_name] if spec.cache else None
     if claim and _is_shared(claim) and claim.get("status", {}).get("phase") == "Bound":
         return str(claim["metadata"]["name"])

@@ -1,4 +1,4 @@
-"""Makes and deletes a service's groups, as the Deployment controller does its pods."""
+"""Creates and deletes a service's groups, as the Deployment controller does with pods."""
 
 import itertools
 import logging
@@ -34,10 +34,10 @@ _RECHECK_SECONDS = 5
 @dataclass(frozen=True)
 class GroupsResult:
     blocker: Health | None
-    """What no pod can tell, as it is why there are none."""
+    """Why pods are missing, which no pod's status can say."""
     recheck_seconds: float | None
     deployment: Json
-    """The groups, as `diagnose` reads them."""
+    """The groups in the shape of a Deployment, for `diagnose`."""
 
 
 def known_groups(children: Children, state: ClusterState, key: Key) -> list[Group]:
@@ -57,7 +57,7 @@ def converge_groups(
     served: object = None,
     may_stop: Callable[[], bool] = lambda: True,
 ) -> GroupsResult:
-    """`served` is the digest of the last template that served, which outlasts our clocks."""
+    """`served` is the digest of the last template that served, which survives a restart."""
     state, config, now = placer.state, placer.config, placer.now
     spec, groups = placer.request.spec, known_groups(children, state, placer.key)
     declared = is_declared(placer.request, pool)
@@ -67,7 +67,7 @@ def converge_groups(
     limit = (
         config.provision_seconds if declared and not free.replicas else config.unschedulable_seconds
     )
-    # Just after the placement's own limit, so that it sees the pods that are stuck.
+    # A little longer than placement's own timeout, so that placement sees the stuck pods first.
     late = timers.late(groups, now, limit + _RECHECK_SECONDS)
     overdue = [group for group in late if group.holds_nodes]
     if any(group.name not in timers.was_ready for group in overdue):
@@ -121,7 +121,7 @@ def converge_groups(
     groups = known_groups(children, state, placer.key)
     deployment = as_deployment(groups, template, spec.replicas, bool(spec.autoscaling), expired)
     recheck: float | None = _RECHECK_SECONDS if timer_running else None
-    if timers.starting_since and not (timer_running or expired):  # A pod that hangs brings no news.
+    if timers.starting_since and not (timer_running or expired):  # A hung pod causes no event.
         recheck = config.progress_deadline_seconds - slowest
     return GroupsResult(blocker, recheck, deployment)
 

@@ -8,7 +8,7 @@ _JOB_LABEL = "batch.kubernetes.io/controller-uid"
 
 
 def start(children: Children, job: Json, suffix: str) -> Json:
-    """Returns the live one, which may have been running or over for long."""
+    """Creates the Job unless it exists, and returns the live one, which may have finished."""
     live = children.cached("Job", suffix)
     if live and pods.digest(live) != pods.digest(job):  # A Job's template cannot be changed.
         children.remove("Job", job["metadata"]["name"])

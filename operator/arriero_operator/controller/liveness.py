@@ -1,4 +1,4 @@
-"""Notices a watch that has died in a process that lives on, which kopf does not."""
+"""Fails the liveness probe when a watch has silently died, which kopf does not notice."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ class Liveness:
         self._clock = clock
         self._listed_at = clock()
         self._watched: dict[Watch, int] = {}
-        self._behind: dict[Watch, tuple[int, float]] = {}  # A version, and since when it is owed.
+        self._behind: dict[Watch, tuple[int, float]] = {}  # The missed version, and since when.
 
     def saw_event(self, watch: Watch, version: int) -> None:
         self._watched[watch] = max(version, self._watched.get(watch, 0))
@@ -23,7 +23,7 @@ class Liveness:
             del self._behind[watch]
 
     def missed(self, watch: Watch, version: int) -> None:
-        """A list has shown a change that the watch had not. A healthy one brings it soon."""
+        """Records that a list had a version before the watch. A healthy watch soon catches up."""
         if version > self._watched.get(watch, 0):
             self._behind.setdefault(watch, (version, self._clock()))
 

@@ -1,4 +1,4 @@
-"""Runs the pure placement against the cluster as it is, and keeps the ledger's promises true."""
+"""Runs the pure placement on the cluster's current state, and updates the reservations."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from functools import cached_property
 from arriero_operator.api.accelerators import GKE_SLICE
 from arriero_operator.api.records import Placement, Pool
 from arriero_operator.config import Config
-from arriero_operator.controller.state import ClusterState
+from arriero_operator.controller.state import ClusterState, SchedulerState
 from arriero_operator.objects import pods as pod_state
 from arriero_operator.objects.names import Json, Key
 from arriero_operator.placement.capacity import PoolCapacity, pool_capacity
@@ -20,7 +20,7 @@ from arriero_operator.rollout.strategy import Headroom
 
 @dataclass(frozen=True)
 class Placer:
-    """For one InferenceService, at one moment."""
+    """Places one InferenceService and answers questions on its capacity, for one reconcile."""
 
     state: ClusterState
     config: Config
@@ -30,12 +30,11 @@ class Placer:
     now: datetime
 
     def place(self, current: Placement | None) -> Decision:
-        scheduler, reservations = self.state.scheduler, self.state.scheduler.reservations
+        scheduler, reservations = self._scheduler, self._scheduler.reservations
         with scheduler.lock:
             pool = current.pool if current else None
-            scaled_to_zero = (
-                not self.request.spec.replicas
-            )  # Its time for a node starts when it wakes.
+            # The scheduling timeout starts only once it is scaled up.
+            scaled_to_zero = not self.request.spec.replicas
             if scaled_to_zero or (pool and self._has_node_in(pool)):
                 scheduler.unscheduled_since.pop(self.key, None)
             else:
@@ -68,31 +67,31 @@ class Placer:
             return decision
 
     def capacities(self, pool: Pool) -> tuple[PoolCapacity, PoolCapacity]:
-        """Beside the service's own pods, and in their place."""
-        with self.state.scheduler.lock:
+        """The pool's capacity with the service's own pods there, and with them gone."""
+        with self._scheduler.lock:
             free, if_replaced = (
                 pool_capacity(
                     self.request,
                     pool,
-                    self.state.scheduler.reservations.node_capacities(self.key, freed),
+                    self._scheduler.reservations.node_capacities(self.key, freed),
                 )
                 for freed in (False, True)
             )
         return free, if_replaced
 
     def headroom(self, pool: Pool, digest: object = None, under_way: bool = True) -> Headroom:
-        """For the pods of `digest`. Those that serve nothing make way, so their room is free."""
+        """The room for a rollout to `digest`. Pods that do not serve count as gone."""
         serving = list(filter(pod_state.is_serving, self.servers))
         # After `kubectl rollout restart`, the old pods have the same digest.
         old = [pod for pod in serving if pod_state.digest(pod) != digest] or serving
-        with self.state.scheduler.lock:
+        with self._scheduler.lock:
             free = self.replicas_that_fit(pool, self._not_serving)
             freed = self.replicas_that_fit(pool, [*self._not_serving, *old])
             if_replaced = self.replicas_that_fit(pool, self.servers)
-        # An autoscaler may make a node. How long an earlier spec's pods have waited says nothing.
+        # An autoscaler may add a node. An earlier spec's pending pods do not count as overdue.
         may_surge = free > 0 or is_declared(self.request, pool)
         may_surge = may_surge and not (under_way and self.is_overdue(pool))
-        settled, stuck = self.state.scheduler.settled_since.get(self.key), self._stuck_since(pool)
+        settled, stuck = self._scheduler.settled_since.get(self.key), self._stuck_since(pool)
         settling = settled is None or (
             stuck is not None and stuck <= settled and not self.is_overdue(pool)
         )
@@ -104,7 +103,7 @@ class Placer:
         for pod in filter(pod_state.is_serving, self.servers):
             if pod_state.digest(pod) != digest and (name := pod_state.replica_set_of(pod)):
                 old[name].append(pod)
-        with self.state.scheduler.lock:
+        with self._scheduler.lock:
             free = self.replicas_that_fit(pool, self._not_serving)
             return {
                 name: self.replicas_that_fit(pool, self._not_serving + own) > free
@@ -112,21 +111,25 @@ class Placer:
             }
 
     def replicas_that_fit(self, pool: Pool, without: list[Json]) -> int:
-        """Replicas, once these pods have gone."""
-        with self.state.scheduler.lock:
-            node_capacities = self.state.scheduler.reservations.node_capacities(
+        """How many more replicas the pool could hold once the pods in `without` have gone."""
+        with self._scheduler.lock:
+            node_capacities = self._scheduler.reservations.node_capacities(
                 self.key, False, self.state.cache.bound_pods(without)
             )
             return pool_capacity(self.request, pool, node_capacities).replicas
 
     def is_overdue(self, pool: Pool) -> bool:
-        """Whether new pods have had their time to get a node, since our own left them room."""
-        stuck, settled = self._stuck_since(pool), self.state.scheduler.settled_since.get(self.key)
+        """Whether new pods are past the scheduling timeout, counted from when old ones left."""
+        stuck, settled = self._stuck_since(pool), self._scheduler.settled_since.get(self.key)
         if stuck is None or settled is None:
             return False
         config, declared = self.config, is_declared(self.request, pool)
         limit = config.provision_seconds if declared else config.unschedulable_seconds
         return (self.now - max(stuck, settled)).total_seconds() >= limit
+
+    @property
+    def _scheduler(self) -> SchedulerState:
+        return self.state.scheduler
 
     @cached_property
     def servers(self) -> list[Json]:
@@ -142,25 +145,24 @@ class Placer:
         return [pod for pod in self.servers if pod_state.pool_id(pod) == pool_id]
 
     def _reserve(self, pool: Pool) -> bool:
-        request, reservations = self.request, self.state.scheduler.reservations
+        request, reservations = self.request, self._scheduler.reservations
         bound = sum(pod["spec"]["nodeName"] in reservations.nodes for pod in self._pods_of(pool))
         requests = request.pod_requests(request.size(pool))
         wanted, constraints = request.spec.replicas, request.constraints(pool)
         templates = (
             each["spec"]["template"] for each in self.state.cache.owned("StatefulSet", self.key)
         )
-        wanted = max(
-            wanted, sum(pod_state.pool_id(each) == pool.id for each in templates)
-        )  # A surge.
+        # During a surge there are more groups than replicas.
+        wanted = max(wanted, sum(pod_state.pool_id(each) == pool.id for each in templates))
         if pool.hosts == 1 or bound >= wanted * pool.hosts:
             missing = max(0, wanted * pool.hosts - bound)
             return reservations.reserve(self.key, constraints, requests, missing)
-        # Only whole groups, and first the rest of any slice that one has begun to fill.
-        capacity, timers = self.capacities(pool)[1], self.state.scheduler.group_timers.get(self.key)
+        # Reserve only whole groups, starting with any TPU slice that is partly filled.
+        capacity, timers = self.capacities(pool)[1], self._scheduler.group_timers.get(self.key)
         groups = 0 if timers and timers.is_paused(self.now) else min(wanted, capacity.replicas)
         begun = {
             reservations.nodes[name].labels.get(GKE_SLICE)
-            for name in self.state.scheduler.ready_nodes(self.servers)
+            for name in self._scheduler.ready_nodes(self.servers)
         }
         only_nodes = sorted(
             capacity.places, key=lambda n: reservations.nodes[n].labels.get(GKE_SLICE) not in begun
@@ -172,11 +174,11 @@ class Placer:
         )
 
     def _has_node_in(self, pool: Pool) -> bool:
-        """An older pod on the pool's devices counts too: the rollout will free them."""
+        """Whether a replica is bound in the pool, or an old pod whose devices it will get."""
         selects, pool_id = self.request.constraints(pool).selects, pool.id
         bound: Counter[str | None] = Counter()
         for pod in self.servers:
-            node = self.state.scheduler.reservations.nodes.get(pod["spec"]["nodeName"])
+            node = self._scheduler.reservations.nodes.get(pod["spec"]["nodeName"])
             if node and node.ready and pod_state.pool_id(pod) == pool_id:
                 bound[pod_state.group_of(pod)] += 1
             elif node and node.ready and pool.resource in node.allocatable and selects(node):
@@ -194,12 +196,12 @@ class Placer:
         return max(filter(None, times)) if times and all(times) else None
 
     def _podless_since(self, pool: Pool) -> datetime | None:
-        """A group that has no room is not made, and a StatefulSet does not say it is refused."""
+        """Since when a group has lacked pods: it had no room, or they are silently refused."""
         if (
-            self.key not in self.state.scheduler.unscheduled_since
+            self.key not in self._scheduler.unscheduled_since
             or not self.capacities(pool)[1].replicas
         ):
-            return self.state.scheduler.unscheduled_since.get(self.key)
+            return self._scheduler.unscheduled_since.get(self.key)
         made = Counter(map(pod_state.group_of, self.servers))
         groups = (each["metadata"] for each in self.state.cache.owned("StatefulSet", self.key))
         short = [each["creationTimestamp"] for each in groups if made[each["name"]] < pool.hosts]

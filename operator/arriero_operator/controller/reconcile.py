@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 
 def reconcile(kube: Kube, state: ClusterState, config: Config, key: Key) -> float | None:
-    """Returns the seconds after which to look again. Raises if it should be tried again."""
+    """Returns the seconds after which to requeue, if any. Raises to be retried with backoff."""
     resource = state.cache.get(names.KIND, key)
     if resource is None or "deletionTimestamp" in resource["metadata"]:
         state.scheduler.release(key)  # Kubernetes collects the children by their owner references.
@@ -79,7 +79,7 @@ class _Reconcile:
         self._report(health)
 
     def _restore_last_served(self) -> None:
-        """If it is refused too, the first cause is the one to report."""
+        """A refusal here is ignored, as the first failure is the one to report."""
         try:
             self._serving.restore_last_served(self._spec)
         except (BlockedError, ApiError) as error:
@@ -103,7 +103,7 @@ class _Reconcile:
         if model is None:
             inspected = self._inspect(spec, claims, model_key)
             if isinstance(inspected, Health):
-                if inspected.phase >= Phase.DEGRADED:  # No deadline ends an inspection's trouble.
+                if inspected.phase >= Phase.DEGRADED:  # A failing inspection never times out.
                     self._restore_last_served()
                 return inspected
             model = self._result.model = inspected
@@ -150,14 +150,14 @@ class _Reconcile:
                 return
             raise
         self._state.cache.put(names.KIND, stored)
-        # The reply may bring an edit, which the watch would then not count as news.
+        # The reply may include a user's edit, whose watch event the cache would then ignore.
         if _desired_state(stored) != _desired_state(resource):
             self._serving.recheck_in(0)
         for event in build_events(resource, health, result, self._now):
             logger.info("%s/%s: %s: %s", *self._key, event["reason"], event["message"])
             try:
                 self._kube.create(event)
-            except ApiError as error:  # A namespace that is being deleted takes none.
+            except ApiError as error:  # A terminating namespace accepts no events.
                 logger.debug("%s/%s: the event was refused: %s", *self._key, error)
 
 

@@ -1,6 +1,6 @@
-"""What each node has free: less what pods take, and less what we have promised to pods to come.
+"""Each node's free capacity: allocatable, less bound pods, less reservations for new pods.
 
-Without the promises, services that are placed together would all choose the same last device.
+Without reservations, services that are placed together would all choose the same last device.
 """
 
 from collections import Counter, defaultdict
@@ -19,7 +19,8 @@ class _Reservation:
     constraints: Constraints
     requests: Amounts
     only_nodes: list[str] | None
-    nodes: list[str] = field(default_factory=list)
+    nodes: list[str] = field(default_factory=list, compare=False)
+    """The node of each reserved pod."""
 
 
 class Reservations:
@@ -30,7 +31,7 @@ class Reservations:
         self._by_owner: dict[Key, _Reservation] = {}
 
     def remove_node(self, name: str) -> set[Key]:
-        """Returns the services that had, or were promised, a place on it."""
+        """Returns the services that had a pod or a reservation on the node."""
         self.nodes.pop(name, None)
         reserved = {
             owner for owner, reservation in self._by_owner.items() if name in reservation.nodes
@@ -38,39 +39,37 @@ class Reservations:
         for owner in reserved:
             self.release(owner)
         bound_pods = self._bound_pods.items()
-        return reserved | {owner for owner, pods in bound_pods if any(t.node == name for t in pods)}
+        return reserved | {owner for owner, pods in bound_pods if any(p.node == name for p in pods)}
 
-    def add(self, bound_pod: BoundPod) -> None:
-        self._taken[bound_pod.node].update(bound_pod.requests)
-        if bound_pod.owner:
-            self._bound_pods[bound_pod.owner].append(bound_pod)
-            if (reservation := self._by_owner.get(bound_pod.owner)) and reservation.nodes:
-                self._unreserve(
-                    reservation, bound_pod.node if bound_pod.node in reservation.nodes else None
-                )
-        # The scheduler knows nothing of our promises, and may have taken another's place.
-        if bound_pod.node in self.nodes and min(self._free(bound_pod.node).values(), default=0) < 0:
+    def add(self, pod: BoundPod) -> None:
+        self._taken[pod.node].update(pod.requests)
+        if pod.owner:
+            self._bound_pods[pod.owner].append(pod)
+            if (reservation := self._by_owner.get(pod.owner)) and reservation.nodes:
+                self._unreserve(reservation, pod.node if pod.node in reservation.nodes else None)
+        # kube-scheduler knows nothing of reservations, so move any that this pod has displaced.
+        if pod.node in self.nodes and min(self._free(pod.node).values(), default=0) < 0:
             for reservation in self._by_owner.values():
-                if bound_pod.node in reservation.nodes:
+                if pod.node in reservation.nodes:
                     pods = len(reservation.nodes)
-                    while bound_pod.node in reservation.nodes:
-                        self._unreserve(reservation, bound_pod.node)
+                    while pod.node in reservation.nodes:
+                        self._unreserve(reservation, pod.node)
                     self._fill(reservation, pods)
 
-    def remove(self, bound_pod: BoundPod) -> None:
-        self._subtract(bound_pod.node, bound_pod.requests)
-        if bound_pod.owner:
-            self._bound_pods[bound_pod.owner].remove(bound_pod)
-            if not self._bound_pods[bound_pod.owner]:
-                del self._bound_pods[bound_pod.owner]
+    def remove(self, pod: BoundPod) -> None:
+        self._subtract(pod.node, pod.requests)
+        if pod.owner:
+            self._bound_pods[pod.owner].remove(pod)
+            if not self._bound_pods[pod.owner]:
+                del self._bound_pods[pod.owner]
 
     def node_capacities(
         self, owner: Key, without_its_pods: bool, without: Iterable[BoundPod] = ()
     ) -> list[NodeCapacity]:
         """`owner`'s reservation counts as free, as do all of its pods, or else `without`."""
         own: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for bound_pod in self._bound_pods.get(owner, ()) if without_its_pods else without:
-            own[bound_pod.node].update(bound_pod.requests)
+        for pod in self._bound_pods.get(owner, ()) if without_its_pods else without:
+            own[pod.node].update(pod.requests)
         if reservation := self._by_owner.get(owner):
             for name in reservation.nodes:
                 own[name].update(reservation.requests)
@@ -90,22 +89,15 @@ class Reservations:
         pods: int,
         only_nodes: list[str] | None = None,
     ) -> bool:
-        """Holds room for this many more pods. Returns whether there is room for them all.
+        """Reserves capacity for this many more pods. Returns whether they all fit.
 
-        `only_nodes` has the only nodes to take, in order.
+        `only_nodes` restricts the nodes to use, in order of preference.
         """
         reservation = self._by_owner.get(owner)
-        if reservation is None or (
-            reservation.constraints,
-            reservation.requests,
-            reservation.only_nodes,
-        ) != (
-            constraints,
-            requests,
-            only_nodes,
-        ):
+        wanted = _Reservation(constraints, requests, only_nodes)
+        if reservation is None or reservation != wanted:
             self.release(owner)
-            reservation = self._by_owner[owner] = _Reservation(constraints, requests, only_nodes)
+            reservation = self._by_owner[owner] = wanted
         while len(reservation.nodes) > pods:
             self._unreserve(reservation)
         self._fill(reservation, pods)

@@ -34,9 +34,9 @@ class Revision(Record):
     model: InspectedModel
     placement: Placement
     template: Json
-    """As it ran. Rendering it again might give another image."""
+    """The pod template as it ran. Rendering it again might give another image."""
     failure: Failure | None = None
-    """Of a later attempt, which is not made again."""
+    """Why a later spec was rolled back. That attempt is not repeated."""
 
     @property
     def digest(self) -> object:
@@ -49,7 +49,7 @@ def without_counts(spec: Spec) -> Json:
 
 
 def attempt_of(spec: Spec, replace_digest: str, config: Config) -> str:
-    """Changes with all that is worth another try. Not with scaling, which autoscalers do."""
+    """A digest of the inputs whose change retries a failed spec. Scaling is not among them."""
     return names.digest([without_counts(spec), replace_digest, config.for_pods])
 
 
@@ -62,7 +62,7 @@ class Revisions:
             self.served = Revision.model_validate(self._stored[-1]["data"])
 
     def save(self, revision: Revision) -> bool:
-        """In place of the one before, as a ControllerRevision cannot be changed."""
+        """Creates a ControllerRevision and deletes the one before, as they are immutable."""
         number = self._stored[-1]["revision"] + 1 if self._stored else 1
         suffix = "-" + names.digest([self._owner["uid"], number])[:10]
         body = child("apps/v1", KIND, self._owner, revision.to_json(), suffix)

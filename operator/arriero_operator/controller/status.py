@@ -22,13 +22,13 @@ class ReconcileResult:
     """Whether `placement` is for this spec, and not merely the last one on record."""
     unplaced: Health | None = None
     rolled_back: Health | None = None
-    """Set by the reconcile that gives up on the spec."""
+    """Set only by the reconcile that rolls back."""
     deployment: Json | None = None
     service: Json | None = None
 
 
 def build_status(resource: Json, health: Health, result: ReconcileResult, now: datetime) -> Json:
-    """Equal to the resource's present status unless something has changed, whatever `now` is."""
+    """The new status. It equals the present one if nothing has changed, whatever `now` is."""
     metadata = resource["metadata"]
     conditions = []
     for kind, (holds, reason, message) in _conditions(health, result).items():
@@ -55,7 +55,7 @@ def build_status(resource: Json, health: Health, result: ReconcileResult, now: d
         ready_replicas=counts.get("readyReplicas", 0),
         selector=names.pod_selector(metadata["name"], pool.hosts if pool else 1),
     ).to_json()
-    # The pin outlives a bad edit, so that undoing the edit serves the same weights.
+    # The pinned revision outlives a bad edit, so that undoing the edit serves the same weights.
     model = result.model.to_json() if result.model else resource.get("status", {}).get("model")
     records = {"model": model, "placement": result.placement and result.placement.to_json()}
     return status | {field: record for field, record in records.items() if record}
@@ -91,19 +91,19 @@ def _where(placement: Placement) -> str:
 def build_events(
     resource: Json, health: Health, result: ReconcileResult, now: datetime
 ) -> list[Json]:
-    """For what differs from the resource's present status."""
-    news = []
+    """The events for whatever differs from the resource's present status."""
+    changes = []
     before = resource.get("status", {}).get("placement", {}).get("hardware")
     if result.placed and result.placement and result.placement.hardware != before:
         moved = f" It was on {before}." if before else ""
-        news.append(Health(Phase.PROGRESSING, "Placed", _where(result.placement) + moved))
+        changes.append(Health(Phase.PROGRESSING, "Placed", _where(result.placement) + moved))
     if result.rolled_back:
-        news.append(Health(Phase.STALLED, "RolledBack", result.rolled_back.message))
-    # A new place says that things are progressing, too.
+        changes.append(Health(Phase.STALLED, "RolledBack", result.rolled_back.message))
+    # A Placed event makes a Progressing one redundant.
     if pods.condition(resource, "Ready").get("reason") != health.reason and not (
-        news and health.phase is Phase.PROGRESSING
+        changes and health.phase is Phase.PROGRESSING
     ):
-        news.append(health)
+        changes.append(health)
     metadata = resource["metadata"]
     subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
     return [
@@ -123,7 +123,7 @@ def build_events(
             "lastTimestamp": _stamp(now),
             "count": 1,
         }
-        for each in news
+        for each in changes
     ]
 
 

@@ -29,7 +29,7 @@ from arriero_operator.objects.names import Key
 logger = logging.getLogger(__name__)
 
 WORKERS = 4
-_CAPACITY_SECONDS = 1  # Pods come and go all the time, so their news is passed on in batches.
+_CAPACITY_SECONDS = 1  # Pods come and go all the time, so changes in capacity are batched.
 _RETRY_SECONDS = 5
 
 
@@ -47,9 +47,9 @@ class Controller:
         # Without this, kopf names itself after the user, and a container's user has no name.
         os.environ.setdefault("POD_ID", names.OPERATOR)
         async with self._telemetry.serving(host, port, self._liveness.problem):
-            # Placing on half a picture would choose hardware that is taken.
+            # Placing from a partly filled cache would choose hardware that is taken.
             await self._resync(first=True)
-            # Those that have a place reclaim it before the others look for one.
+            # Services that are placed reserve their capacity before the others look for any.
             self._enqueue(sorted(self._state.cache.resources(), key=self._is_unplaced))
             async with asyncio.TaskGroup() as group:
                 loops = [self._queue.run_worker() for _ in range(WORKERS)]
@@ -93,14 +93,14 @@ class Controller:
     async def _reconcile(self, key: Key) -> Result:
         started, result = time.monotonic(), Result(succeeded=False)
         try:
-            again_in = await asyncio.to_thread(
+            requeue_after = await asyncio.to_thread(
                 reconcile, self._kube, self._state, self._config, key
             )
-            result = Result(True, again_in)
+            result = Result(True, requeue_after)
         except (ApiError, BlockedError) as error:
             logger.warning("%s/%s will be tried again: %s", *key, error)
         except Exception:
-            # One resource's surprise must not stop the others.
+            # A bug that one resource triggers must not stop the others.
             logger.exception("%s/%s hit a bug in the operator.", *key)
         outcome = "success" if result.succeeded else "retry"
         self._telemetry.reconciles.labels(outcome).observe(time.monotonic() - started)
@@ -119,7 +119,7 @@ class Controller:
             self._state.scheduler.mark_capacity_changed()
 
     async def _resync(self, first: bool) -> None:
-        """Catches what a watch has missed. kopf says nothing of deletions while it reconnects."""
+        """Lists everything, as kopf misses deletions that happen while it reconnects."""
         namespaces: Iterable[str | None] = self._config.namespaces or [None]
         watches: list[Watch] = [("Node", None)]
         watches += [(kind, space) for kind in KINDS if kind != "Node" for space in namespaces]
@@ -145,7 +145,7 @@ def _kopf_settings() -> kopf.OperatorSettings:
     settings.scanning.disabled = True  # It would need to watch CRDs and namespaces.
     settings.networking.connect_timeout = 10
     settings.networking.request_timeout = 60
-    settings.networking.error_backoffs = [1, 2, *[_RETRY_SECONDS] * 120]  # Outlasts an upgrade.
+    settings.networking.error_backoffs = [1, 2, *[_RETRY_SECONDS] * 120]  # Spans an API outage.
     settings.watching.server_timeout = 300
     settings.watching.client_timeout = 330
     settings.watching.chunk_size = PAGE_SIZE

@@ -14,8 +14,8 @@ from arriero_operator.objects.names import Key
 @dataclass(frozen=True)
 class Result:
     succeeded: bool
-    again_in: float | None = None
-    """Seconds."""
+    requeue_after: float | None = None
+    """Seconds after which to requeue the key."""
 
 
 class WorkQueue:
@@ -29,35 +29,35 @@ class WorkQueue:
         self._first_delay = first_delay
         self._longest_delay = longest_delay
         self._ready: asyncio.Queue[Key] = asyncio.Queue()
-        self._wanted: set[Key] = set()
-        self._running: set[Key] = set()
+        self._dirty: set[Key] = set()
+        self._processing: set[Key] = set()
         self._delays: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
 
     def __len__(self) -> int:
-        return len(self._wanted)
+        return len(self._dirty)
 
     def add(self, key: Key) -> None:
-        if key not in self._wanted:
-            self._wanted.add(key)
-            if key not in self._running:
+        if key not in self._dirty:
+            self._dirty.add(key)
+            if key not in self._processing:
                 self._ready.put_nowait(key)
 
     async def run_worker(self) -> None:
         while True:
             key = await self._ready.get()
-            self._wanted.remove(key)
-            self._running.add(key)
+            self._dirty.remove(key)
+            self._processing.add(key)
             result = await self._work(key)
-            self._running.remove(key)
+            self._processing.remove(key)
             self._schedule(key, result)
-            if key in self._wanted:
+            if key in self._dirty:
                 self._ready.put_nowait(key)
 
     def _schedule(self, key: Key, result: Result) -> None:
         if timer := self._timers.pop(key, None):
             timer.cancel()
-        delay, earlier = result.again_in, self._delays.pop(key, None)
+        delay, earlier = result.requeue_after, self._delays.pop(key, None)
         if not result.succeeded:
             delay = min(2 * earlier, self._longest_delay) if earlier else self._first_delay
             self._delays[key] = delay

@@ -40,7 +40,7 @@ def selector_for(kind: str) -> str:
 class _Stored:
     owner: Key | None
     text: bytes | None
-    """JSON, which takes a tenth of the memory that dictionaries do."""
+    """The object as encoded JSON, which takes a tenth of the memory that dictionaries do."""
     bound_pod: BoundPod | None = None
 
 
@@ -69,7 +69,7 @@ class InformerCache:
         }
 
     def put(self, kind: str, body: Json) -> set[Key]:
-        """This and `drop` return the InferenceServices that the change concerns."""
+        """This and `drop` return the InferenceServices that the change affects."""
         with self._lock:
             return self._stores[kind].put(body)
 
@@ -78,7 +78,7 @@ class InformerCache:
             return self._stores[kind].drop(key_of(body), version_of(body))
 
     def relist(self, kube: Kube, kind: str, namespace: str | None) -> tuple[set[Key], int]:
-        """Also returns the latest version that only this list has shown us, or 0."""
+        """Returns the affected services, and the newest version that the watch missed, or 0."""
         store, affected, keys, missed, version = self._stores[kind], set(), set(), 0, 0
         for page in kube.pages(kind, namespace, selector_for(kind)):
             version = version_of(page)
@@ -95,7 +95,7 @@ class InformerCache:
         return dict(json.loads(stored.text)) if stored and stored.text else None
 
     def annotated_child(self, owner: Key) -> Json | None:
-        """The child that has copies of the model and the placement.
+        """The child whose annotations have copies of the model and the placement.
 
         During a move to or from groups there are two, and only the Service is kept up to date.
         """

@@ -24,17 +24,17 @@ class Children:
         self._owner = owner
 
     def cached(self, kind: str, suffix: str = "") -> Json | None:
-        """The child of this kind, as last seen."""
+        """The child of this kind, from the informer cache."""
         key = self._owner["namespace"], names.child_name(self._owner["name"] + suffix)
         live = self._cache.get(kind, key)
         return live if live and drift.is_owned(live, self._owner) else None
 
     def all(self, kind: str) -> list[Json]:
-        marked = self._cache.owned(kind, (self._owner["namespace"], self._owner["name"]))
-        return [live for live in marked if drift.is_owned(live, self._owner)]
+        labelled = self._cache.owned(kind, (self._owner["namespace"], self._owner["name"]))
+        return [live for live in labelled if drift.is_owned(live, self._owner)]
 
     def apply(self, objects: list[Json]) -> list[Json]:
-        """Writes none of them if any name is taken. Returns the live ones."""
+        """Applies the objects and returns the live ones. Writes none if any name is taken."""
         found = [self._find(desired) for desired in objects]
         return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
 
@@ -47,7 +47,7 @@ class Children:
             try:
                 self._kube.apply(desired, force=live is not None, dry_run=True)
             except ApiError as error:
-                if live is None or "Duplicate value" not in str(error):  # `_apply` mends that.
+                if live is None or "Duplicate value" not in str(error):  # `_apply` handles it.
                     raise
 
     def create(self, body: Json) -> None:
@@ -55,14 +55,14 @@ class Children:
         self._cache.put(body["kind"], self._kube.create(body))
 
     def share_replicas_ownership(self, deployment: Json) -> None:
-        """Gives the count a second owner. Or it would fall to 1 when we stop applying it."""
+        """Gives spec.replicas a second field manager, or it would reset to 1 when we omit it."""
         metadata = {key: deployment["metadata"][key] for key in ("name", "namespace", "uid")}
         body = {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata}
         body["spec"] = {"replicas": deployment["spec"]["replicas"]}
         self._kube.apply(body, force=False, manager=f"{names.OPERATOR}-handover")
 
     def shrink_replica_set(self, name: str, replicas: int) -> None:
-        """One of an old revision. In a rollout, its Deployment never grows it again."""
+        """Scales down an old revision's ReplicaSet, which a rollout never scales up again."""
         logger.info("Scaling ReplicaSet %s/%s to %d.", self._owner["namespace"], name, replicas)
         metadata = {"namespace": self._owner["namespace"], "name": name}
         self._kube.scale("ReplicaSet", metadata, replicas, names.OPERATOR)
@@ -93,8 +93,8 @@ class Children:
         if live and drift.is_current(live, desired):
             return live
         logger.info("Applying %s %s/%s.", desired["kind"], *key_of(desired))
-        # Somebody else's object may have appeared since we looked. The missing force, or else the
-        # uid, makes the server refuse to change it.
+        # Somebody else's object may have appeared since we looked. The server refuses to change it,
+        # as a create is not forced and an update carries the uid.
         if live:
             desired = desired | {"metadata": desired["metadata"] | {"uid": live["metadata"]["uid"]}}
         undone = live is not None and self._is_undone(live, desired)
@@ -103,11 +103,12 @@ class Children:
         except ApiError as error:
             if live is None or "Duplicate value" not in str(error):
                 raise
-            # Apply knows ports by number, so one that was renumbered by hand stays beside ours.
+            # Apply merges ports by number, so one that was renumbered by hand duplicates ours.
             self._kube.overwrite(desired)
             applied = self._kube.apply(desired, force=True)
-        if undone:  # What only the other revision had now belongs to kubectl, and would stay.
-            # The mark of a restart does stay, as the pods that serve have it.
+        if undone:
+            # After `kubectl rollout undo`, kubectl owns the old revision's fields, and an apply
+            # would keep them. Only restartedAt should stay, as the serving pods have it.
             stamp = applied["spec"]["template"]["metadata"]["annotations"].get(_RESTARTED_KEY)
             template = {"metadata": {"annotations": {_RESTARTED_KEY: stamp}}}
             # An undo brings back annotations too, and the gateway would obey this one.
@@ -122,5 +123,5 @@ class Children:
             return False
         if pods.digest(live["spec"]["template"]) == pods.digest(desired["spec"]["template"]):
             return False
-        whole = self._kube.get("Deployment", *key_of(live))  # We keep no managed fields.
+        whole = self._kube.get("Deployment", *key_of(live))  # The cache has no managedFields.
         return whole is not None and drift.is_undone(whole)

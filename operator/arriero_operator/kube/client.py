@@ -40,11 +40,11 @@ RESOURCES = {
 class ApiError(Exception):
     def __init__(self, code: int | None, message: str) -> None:
         super().__init__(message)
-        self.code = code  # None when no answer came.
+        self.code = code  # None if there was no response.
 
     @property
     def is_refusal(self) -> bool:
-        """Whether the server judged the request, so that sending it again will not help."""
+        """Whether the server rejected the request itself, so that a retry will not help."""
         # Server-side apply answers a misspelt field with 500.
         return self.code in (400, 403, 422) or "failed to create typed patch" in str(self)
 
@@ -53,7 +53,7 @@ class Kube:
     def __init__(self, client: ApiClient) -> None:
         self._client = client
         self.requests: Counter[str] = Counter()
-        """By method."""
+        """The number of requests made, by HTTP method."""
 
     def get(self, kind: str, namespace: str, name: str) -> Json | None:
         try:
@@ -64,7 +64,7 @@ class Kube:
             raise
 
     def pages(self, kind: str, namespace: str | None = None, selector: str = "") -> Iterator[Json]:
-        """Of one consistent list."""
+        """Yields the pages of one consistent list."""
         query = {"labelSelector": selector, "limit": str(PAGE_SIZE)}
         while True:
             page = self._request("GET", _path(kind, namespace), query)
@@ -74,7 +74,7 @@ class Kube:
             query["continue"] = token
 
     def watch(self, kind: str, namespace: str | None, selector: str, since: str) -> Iterator[Json]:
-        """A minute's events, so that a connection that has silently died is soon noticed."""
+        """Yields events for a minute, so that a silently dead connection is soon noticed."""
         query = {"labelSelector": selector, "resourceVersion": since, "watch": "true"}
         query |= {"allowWatchBookmarks": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
         timeout = TIMEOUT_SECONDS[0], _WATCH_SECONDS + 15
@@ -121,12 +121,12 @@ class Kube:
         return self._request("PATCH", path.rstrip("/"), query, text, "application/apply-patch+yaml")
 
     def overwrite(self, body: Json) -> Json:
-        """A merge patch, which replaces lists whole."""
+        """Sends a JSON merge patch, which unlike an apply replaces whole lists."""
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
         return self._request("PATCH", path, None, body, _MERGE_PATCH)
 
     def replace_template(self, body: Json, stale: Iterable[str] = ()) -> Json:
-        """Unlike an apply, this drops what others own of a template, and `stale` annotations."""
+        """Replaces the pod template, even fields others own, and drops `stale` annotations."""
         path = f"{_path(body['kind'], body['metadata']['namespace'])}/{body['metadata']['name']}"
         steps = [
             {"op": "test", "path": "/metadata/uid", "value": body["metadata"]["uid"]},
@@ -137,7 +137,7 @@ class Kube:
         return self._request("PATCH", path, None, steps, "application/json-patch+json")
 
     def delete(self, kind: str, metadata: Json) -> None:
-        """That very object, with its pods. One that is gone already is no error."""
+        """Deletes the object with this uid, and its pods. It is no error if it is already gone."""
         options = {"propagationPolicy": "Background", "preconditions": {"uid": metadata["uid"]}}
         try:
             path = f"{_path(kind, metadata['namespace'])}/{metadata['name']}"

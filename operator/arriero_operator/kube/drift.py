@@ -11,13 +11,13 @@ _TRUE_IF_ABSENT = ("automountServiceAccountToken", "allowPrivilegeEscalation")
 
 
 def is_owned(live: Json, owner: Json) -> bool:
-    """A restore from a backup drops owner references, so our marks count on an orphan."""
+    """A restore from a backup drops owner references, so an orphan is known by its annotation."""
     controller = _controller(live)
     return controller["uid"] == owner["uid"] if controller else _has_owner_annotation(live, owner)
 
 
 def is_left_over(live: Json, owner: Json) -> bool:
-    """From a deleted resource of the same name. The garbage collector is on its way."""
+    """Whether a deleted resource of the same name owns it, so it awaits garbage collection."""
     return _controller(live).get("apiVersion") == names.API_VERSION and _has_owner_annotation(
         live, owner
     )

@@ -1,4 +1,4 @@
-"""Finds the cluster for a program that is starting, or ends the program with the reason."""
+"""Connects to the cluster at start-up, or exits with the reason."""
 
 import sys
 from collections.abc import Sequence

@@ -1,6 +1,6 @@
-"""The latest that we know of each object of one kind.
+"""The latest known version of each object of one kind, like client-go's Store.
 
-News comes from three sides, in any order: watches, periodic lists, and the replies to our own
+Updates come from three sources, in any order: watches, periodic lists, and the replies to our own
 writes. The resource version decides which is the latest.
 """
 
@@ -24,9 +24,9 @@ class Store(Generic[T]):
     def __init__(
         self, read: Callable[[Json], T], changed: Callable[[Key, T | None, T | None], set[Key]]
     ) -> None:
-        """`read` keeps what we need of an object. `changed` says whom a change concerns."""
+        """`read` extracts what is stored. `changed` returns the keys that a change affects."""
         self.values: dict[Key, T] = {}
-        self._versions: dict[Key, int] = {}  # Of deleted objects too, until the next list.
+        self._versions: dict[Key, int] = {}  # Kept for deleted objects until the next list.
         self._listed: dict[str | None, int] = {}  # The last list's version, by its namespace.
         self._read = read
         self._changed = changed
@@ -52,7 +52,7 @@ class Store(Generic[T]):
         return set() if old is None else self._changed(key, old, None)
 
     def keep_only(self, keys: Collection[Key], namespace: str | None, version: int) -> set[Key]:
-        """After a list: what it lacks was deleted, unless we have heard of it since."""
+        """After a list, drops the objects that it lacks, unless they are newer than the list."""
         affected = set()
         for key, known in list(self._versions.items()):
             if namespace in (None, key[0]) and key not in keys and known <= version:

@@ -33,12 +33,12 @@ PLACEMENT_KEY = f"{GROUP}/placement"
 AUTOSCALING_KEY = f"{GROUP}/autoscaling"
 # On the pods of a replica that spans hosts: the name of its StatefulSet.
 GROUP_KEY = f"{GROUP}/group"
-# The same, but unique among namespaces.
+# On the same pods: an id of the group that is unique across namespaces.
 GROUP_ID_KEY = f"{GROUP}/group-id"
 # On that StatefulSet: the TPU slices that had room when it was made.
 SLICES_KEY = f"{GROUP}/slices"
 POD_INDEX_KEY = "apps.kubernetes.io/pod-index"  # Kubernetes sets it.
-# Users change this on an InferenceService to have it placed afresh.
+# Users change this on an InferenceService to have it placed again.
 REPLACE_KEY = f"{GROUP}/replace"
 COMPONENT_KEY = "app.kubernetes.io/component"
 
@@ -51,7 +51,7 @@ HTTP_PORT = 8080
 GRPC_PORT = 50051
 COORDINATOR_PORT = 7077
 
-_MAX_GROUP_STEM = 46  # A StatefulSet has 52 characters, as its name goes in a label with a hash.
+_MAX_GROUP_STEM = 46  # A StatefulSet's name is at most 52 long: a label adds a hash to it.
 
 
 def digest(value: object) -> str:
@@ -59,7 +59,7 @@ def digest(value: object) -> str:
 
 
 def child_name(name: str) -> str:
-    """The resource's own name if a Service may have it, or else a unique one that is close."""
+    """The resource's own name if it is valid for a Service, or else a similar, unique one."""
     if re.fullmatch(r"[a-z]([-a-z0-9]{0,61}[a-z0-9])?", name):
         return name
     stem = name.replace(".", "-")

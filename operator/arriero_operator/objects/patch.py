@@ -14,11 +14,11 @@ MERGE_KEYS = {
     "hostAliases": "ip",
     "topologySpreadConstraints": "topologyKey",
 }
-_ONE_SOURCE = ("env", "volumes")  # An item may have only one, so a new one drops the old.
+_ONE_SOURCE = ("env", "volumes")  # An item has one source, so a new source replaces the old.
 
 
 def merge(base: Json, patch: Json) -> Json:
-    """Changes neither. null and `$patch: delete` remove, and `$patch: replace` does not merge."""
+    """Returns a merged copy. null and `$patch: delete` remove, and `$patch: replace` replaces."""
     merged = {} if patch.get("$patch") == "replace" else dict(base)
     for key, value in patch.items():
         old = merged.get(key)

@@ -7,7 +7,7 @@ from arriero_operator.objects.names import Json
 
 
 def condition(resource: Json, kind: str) -> Json:
-    """Of a pod, or of any other object that has conditions."""
+    """The condition of this type on a pod or any other object, or {}."""
     conditions: list[Json] = resource.get("status", {}).get("conditions", [])
     return next((item for item in conditions if item["type"] == kind), {})
 
@@ -59,6 +59,6 @@ def unschedulable_since(pod: Json) -> datetime | None:
 
 
 def containers(pod: Json) -> list[Json]:
-    """Their statuses, in the order in which they start."""
+    """The containers' statuses, in the order in which they start."""
     status = pod.get("status", {})
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]

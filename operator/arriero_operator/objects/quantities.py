@@ -17,7 +17,7 @@ Amounts = dict[str, int]
 
 @lru_cache(maxsize=4096)
 def amount(resource: str, quantity: float | str) -> int:
-    """Raises ValueError for what is no quantity."""
+    """Parses a quantity. Raises ValueError if it is invalid."""
     value = parse_quantity(str(quantity))  # type: ignore[no-untyped-call]
     if not value.is_finite():
         raise ValueError(f"{quantity} is not a quantity")
@@ -47,7 +47,7 @@ def humanize(resource: str, number: int) -> str:
 
 
 def pod_requests(spec: Json) -> Amounts:
-    """What the scheduler counts for a pod."""
+    """A pod's effective requests, as kube-scheduler counts them."""
     running: Counter[str] = Counter()
     starting: Counter[str] = Counter()
     for container in spec.get("initContainers", ()):

@@ -35,19 +35,19 @@ class NodeCapacity:
 class PoolCapacity:
     pool: Pool
     nodes: int
-    """That have the pool's labels."""
+    """How many nodes have the pool's labels."""
     capable: int
-    """Replicas that they could hold once they are empty and uncordoned."""
+    """How many replicas those nodes could hold if they were empty and uncordoned."""
     replicas: int
-    """That there is room for now."""
+    """How many replicas there is room for now."""
     fingerprint: str
-    """Of the nodes that have room."""
+    """A digest of the nodes that have room."""
     reason: str
     """Why there is no room for more replicas."""
     causes: frozenset[Cause]
     """The typed causes that `reason` mentions."""
     places: dict[str, int]
-    """Pods that there is room for, by node. A slice's nodes are together, or are left out."""
+    """How many pods fit on each node. A TPU slice's nodes are listed together, or not at all."""
 
 
 def pods_that_fit(requests: Amounts, free: Amounts) -> int:
@@ -62,7 +62,7 @@ def pool_capacity(
     nodes = [each for each in nodes if constraints.selects(each.node)]
     if pool.resource:
         nodes = [each for each in nodes if each.node.expected.get(pool.resource)]
-    else:  # That accelerator nodes keep CPU pods off is no news.
+    else:  # Tainted accelerator nodes are not worth reporting for a CPU pool.
         nodes = [r for r in nodes if not (r.node.devices and constraints.untolerated_taint(r.node))]
     unusable: Counter[str] = Counter()  # Nodes, by what is wrong with them.
     causes = set()
@@ -136,17 +136,18 @@ def _in_whole_slices(
 
 def _lacking(requests: Amounts, available: Amounts) -> str | None:
     short = [name for name, n in requests.items() if n > available.get(name, 0)]
-    return max(short, key=lambda name: "/" in name) if short else None  # Devices say the most.
+    # A missing device is the most useful one to report.
+    return max(short, key=lambda name: "/" in name) if short else None
 
 
 def _with_spare_cores(request: PlacementRequest, pool: Pool, nodes: list[NodeCapacity]) -> Pool:
-    """At most half of what a node has free, which leaves room for a rollout."""
+    """Caps the pool's cores at half of what a node has free, which leaves room for a rollout."""
     others = request.pod_requests(request.size(pool))
     others.pop("cpu", None)
     free = [
         each.free for each in nodes if each.node.schedulable and pods_that_fit(others, each.free)
     ]
-    # With no room anywhere, it waits for a node like the ones that there are.
+    # With no room anywhere, size the pod for an empty node like the existing ones.
     spare = [amounts.get("cpu", 0) for amounts in free or (n.node.allocatable for n in nodes)]
     pods = max(1, request.spec.replicas) * pool.hosts if free else 1
     cores = min(pool.millicores or 0, max(spare) // 2)

@@ -22,7 +22,7 @@ TOLERATIONS: dict[str, list[Json]] = {
 class Constraints:
     selector: Labels
     terms: list[Json]
-    """Of the required node affinity. One must hold, if there are any."""
+    """The terms of the required node affinity. One must hold, if there are any."""
     tolerations: list[Json]
 
     def selects(self, node: Node) -> bool:
@@ -38,14 +38,14 @@ class Constraints:
 
 
 def constraints_of(pool: Pool, template: Json) -> Constraints:
-    """`template` is the spec of the user's podTemplate. Theirs and ours must both hold."""
+    """`template` is the spec of the user's podTemplate. Its rules and the pool's both apply."""
     required = template.get("affinity", {}).get("nodeAffinity", {}).get(REQUIRED, {})
     theirs = required.get("nodeSelectorTerms", [])
     selector = dict(pool.labels)
     common = [{"key": key, "operator": "DoesNotExist"} for key in pool.absent_labels]
     for key, value in (*pool.node_selector.items(), *template.get("nodeSelector", {}).items()):
         if selector.setdefault(key, value) != value:
-            common.append(_is_in(key, value))  # Neither silently wins, so no node matches.
+            common.append(_is_in(key, value))  # On a conflict both apply, so no node matches.
     ours = [common + term for term in (_type_terms(pool.type) if pool.match_type else [[]])]
     terms = [
         term | {"matchExpressions": [*expressions, *term.get("matchExpressions", ())]}
@@ -57,7 +57,7 @@ def constraints_of(pool: Pool, template: Json) -> Constraints:
 
 
 def _type_terms(name: str | None) -> list[list[Json]]:
-    """One term for each platform, as we cannot tell which will make the node."""
+    """One affinity term for each platform, as we cannot tell which will provision the node."""
     gpu, card = accelerators.GPUS[name or ""], accelerators.card_name(name or "")
     terms = []
     if gpu.gke:

@@ -24,9 +24,9 @@ class Devices:
     count: int
     type: str | None
     memory: int | None
-    """Bytes for each. None if no label tells."""
+    """The bytes of each device, or None if no label gives them."""
     labels: Labels
-    """What selects the nodes that have the same devices."""
+    """The labels that select nodes with the same devices."""
     absent: tuple[str, ...] = ()
     """Labels that such nodes do not have."""
     topology: str | None = None
@@ -35,7 +35,7 @@ class Devices:
 
     @property
     def hosts(self) -> int:
-        """Of a TPU slice, or 0 if its shape makes no sense. 2x4 is one of eight, or two of four."""
+        """The hosts in a TPU slice, or 0 for a bad shape. A 2x4 is 1 x 8 chips, or 2 x 4."""
         sides = (self.topology or "").split("x")
         chips = math.prod(map(int, sides)) if all(map(str.isdecimal, sides)) else 0
         return 0 if chips % self.count else chips // self.count
@@ -46,12 +46,12 @@ class Node:
     name: str
     labels: Labels
     taints: list[Json]
-    """Those that keep pods off, and are not Kubernetes' own marks of a passing state."""
+    """The taints that keep pods off, without transient ones such as not-ready."""
     ready: bool
     schedulable: bool
     allocatable: Amounts
     expected: Amounts
-    """With the devices that its labels promise and that no driver offers yet."""
+    """`allocatable`, plus devices that the labels announce and no driver offers yet."""
     devices: tuple[Devices, ...]
 
 
@@ -89,7 +89,7 @@ def _is_transient(taint: str) -> bool:
 
 
 def _expected_devices(labels: Labels) -> Amounts:
-    """A new node has its labels minutes before it has a driver."""
+    """The devices that the labels announce. A new node has labels minutes before a driver."""
     counts = (
         accelerators.GKE_COUNT,
         *(f"{prefix}count" for prefix in accelerators.AWS_GPU_PREFIXES),
@@ -132,7 +132,7 @@ def _tpus(labels: Labels, count: int) -> Devices:
 
 
 def _discovered(labels: Labels, resource: str, count: int) -> Devices | None:
-    """By NVIDIA's feature discovery, which has measured the card."""
+    """The devices according to NVIDIA's GPU feature discovery, which has measured the card."""
     stem = resource.removesuffix(".shared")
     product, memory, replicas = (f"{stem}.{key}" for key in ("product", "memory", "replicas"))
     if not (mebibytes := _number(labels, memory)):
@@ -166,7 +166,7 @@ def _from_cloud(labels: Labels, resource: str, count: int) -> Devices:
         devices = replace(devices, memory=memory, fraction="slice")
     if (shares := _number(labels, accelerators.GKE_CLIENTS)) and devices.memory:
         return replace(devices, memory=devices.memory // shares, fraction="share")
-    if resource.endswith(".shared"):  # Nothing says among how many.
+    if resource.endswith(".shared"):  # No label gives the number of shares.
         return replace(devices, memory=None, fraction="share")
     return devices
 

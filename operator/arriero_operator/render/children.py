@@ -53,7 +53,7 @@ def render_group_networking(owner: Json, records: Records, config: Config) -> li
 def render_services_and_pdb(
     owner: Json, spec: Spec, hosts: int = 1, selector: dict[str, str] | None = None
 ) -> list[tuple[Json, bool]]:
-    """The Service first. Each object comes with whether it should exist."""
+    """The Service, the headless Service and the PDB, each with whether it should exist."""
     labels = selector or names.leader_labels(owner["name"], hosts)
     ports = [
         {"name": name, "port": port, "targetPort": name, "appProtocol": name, "protocol": "TCP"}

@@ -19,7 +19,7 @@ RESTRICTED = {
 
 
 def literal(text: str) -> str:
-    """The kubelet would replace $(HF_TOKEN) with the secret. It reads $$ as a plain $."""
+    """Escapes $ as $$, or the kubelet would replace $(HF_TOKEN) with the secret."""
     return text.replace("$", "$$")
 
 
@@ -93,13 +93,13 @@ def base_pod(spec: Spec, config: Config, kind: str, backend: str, cache_claim: s
 
 
 def same_node_as_servers(name: str) -> Json:
-    """A pod affinity term."""
+    """A pod affinity term for the node that the service's serving pods are on."""
     selector = {"matchLabels": names.pod_labels(name)}
     return {"labelSelector": selector, "topologyKey": "kubernetes.io/hostname"}
 
 
 def managed_metadata(name: str, content: object, component: str = "server") -> Json:
-    """The owner's own labels are not copied: Argo CD would take the children for its own."""
+    """Our labels and annotations. The owner's are not copied, or Argo CD would adopt children."""
     return {
         "labels": {
             **names.pod_labels(name),

@@ -14,7 +14,7 @@ _TPU_PROCESS_PORT = 8476
 
 
 def render_group(owner: Json, name: str, template: Json, pool: Pool, slices: list[str]) -> Json:
-    """`slices` are those that have room, where the scheduler should put its first pod."""
+    """One group's StatefulSet. Its first pod prefers `slices`, the TPU slices that have room."""
     labels = {names.GROUP_KEY: name, names.GROUP_ID_KEY: names.digest([owner["namespace"], name])}
     service = names.child_name(owner["name"] + names.GROUP_SUFFIX)
     container = {"name": names.CONTAINER, "env": _variables(name, service, pool)}
@@ -51,7 +51,7 @@ def _variables(name: str, service: str, pool: Pool) -> list[Json]:
 
 
 def _affinity(template: Json, labels: Json, pool: Pool, slices: list[str]) -> Json:
-    """A patch, with the template's own terms in each list."""
+    """A group's affinity, as a patch. Its lists replace the template's, so they include those."""
     own = {"labelSelector": {"matchLabels": labels}}
     terms: dict[tuple[str, str], Json] = {}
     if pool.is_slice:
@@ -87,7 +87,7 @@ def _affinity(template: Json, labels: Json, pool: Pool, slices: list[str]) -> Js
 
 
 def render_group_service(owner: Json) -> Json:
-    """It gives each pod its name in the DNS, which the hosts need before they are ready."""
+    """The headless Service that gives pods DNS names, which they need before they are ready."""
     port = {"name": "coordinator", "port": names.COORDINATOR_PORT, "protocol": "TCP"}
     content = {
         "selector": names.pod_labels(owner["name"]),
@@ -99,7 +99,7 @@ def render_group_service(owner: Json) -> Json:
 
 
 def render_group_policy(owner: Json, config: Config) -> Json:
-    """The frameworks listen on ports that they choose themselves, and ask for no key."""
+    """A NetworkPolicy, as the frameworks listen on random ports with no authentication."""
     labels = names.pod_labels(owner["name"])
     ingress: list[Json] = [{"from": [{"podSelector": {"matchLabels": labels}}]}]
     # Policies add up, so this rule would undo one that admits only some clients.

@@ -10,7 +10,7 @@ from arriero_operator.render import common
 
 SUFFIX = "-inspect"
 
-# How the user's pods reach the model and get a node. The rest of podTemplate is for serving.
+# Of podTemplate, the Job takes only what it needs to reach the model and to get a node.
 _CONTAINER_FIELDS = {"name", "image", "imagePullPolicy", "env", "envFrom", "volumeMounts"}
 _SERVING_FIELDS = {"affinity", "readinessGates", "resourceClaims", "resources", "runtimeClassName"}
 
@@ -44,7 +44,7 @@ def render_inspect_job(
     template = merge({"metadata": theirs.get("metadata", {}), "spec": pod}, {"spec": patch})
     template["spec"] |= {
         "tolerations": [*tolerations, *patch.get("tolerations", ())],
-        # The kubelet tries again for as long as it takes, and reads the Secret afresh each time.
+        # The kubelet retries without limit, and reads the Secret again each time.
         "restartPolicy": "OnFailure",
         "terminationGracePeriodSeconds": 1,
     }

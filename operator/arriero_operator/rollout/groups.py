@@ -1,4 +1,4 @@
-"""Replicas that span hosts, each a StatefulSet: which to make and which to delete. Pure.
+"""Replicas that span hosts, each a StatefulSet: which to create and which to delete. Pure.
 
 A group is never changed, as its hosts must all run the same spec. Another takes its place.
 """
@@ -20,7 +20,7 @@ class Group:
     hosts: int
     pods: list[Json]
     bound: int
-    """Pods that have a ready node."""
+    """How many of its pods have a ready node."""
 
     @property
     def name(self) -> str:
@@ -56,19 +56,19 @@ def read_groups(
 
 @dataclass
 class GroupTimers:
-    """One service's. A restart of the operator gives its groups their time again."""
+    """The timers of one service's groups, by name. A restart of the operator resets them."""
 
     unscheduled_since: dict[str, datetime] = field(default_factory=dict)
-    """Of those that lack a node."""
+    """Since when each group has lacked a node for some of its pods."""
     was_ready: set[str] = field(default_factory=set)
-    """Those that have been ready."""
+    """The groups that have been ready at some time."""
     starting_since: dict[str, datetime] = field(default_factory=dict)
-    """Of all others."""
+    """Since when each group that has never been ready has been starting."""
     paused_until: datetime | None = None
-    """After a group could not be scheduled, so that others get a turn at its devices."""
+    """A backoff after a group could not be scheduled, so other services can get its devices."""
 
     def late(self, groups: list[Group], now: datetime, limit: int) -> list[Group]:
-        """Notes what it sees, and returns those that have lacked a node for `limit` seconds."""
+        """Updates the timers. Returns the groups that have lacked a node for `limit` seconds."""
         self.was_ready = {g.name for g in groups if g.is_ready or g.name in self.was_ready}
         starting = (group.name for group in groups if group.name not in self.was_ready)
         self.starting_since = {name: self.starting_since.get(name, now) for name in starting}
@@ -88,12 +88,13 @@ class GroupTimers:
 @dataclass(frozen=True)
 class GroupCapacity:
     groups: int
-    """That there is room for, beside all that are bound."""
+    """How many more groups there is room for, beside those that are bound."""
     may_grow: bool
-    """An autoscaler may make nodes, if it sees pods that have none."""
+    """Whether an autoscaler may add nodes when it sees pending pods."""
     freeing_helps: bool
+    """Whether stopping the old groups would make room for new ones."""
     draining: bool
-    """The pods of a deleted group still hold their nodes."""
+    """Whether the pods of a deleted group still hold their nodes."""
     stuck: Collection[str]
     """Groups that have waited too long for their first node."""
     was_ready: Collection[str]
@@ -102,7 +103,7 @@ class GroupCapacity:
 @dataclass(frozen=True)
 class Changes:
     kept: list[Group]
-    """Those of the current spec."""
+    """The groups of the current spec that stay."""
     deleted: list[Group]
     new: int
     unplaced: int
@@ -117,7 +118,7 @@ def choose_changes(
     best_first = sorted(groups, key=lambda group: (not group.is_ready, -group.bound, group.name))
     kept = [group for group in best_first if group.digest == digest][:wanted]
     serving = sum(group.is_ready for group in kept)
-    # One that has served may only be restarting, and the new spec may never work.
+    # An old group that has served may only be restarting, and the new spec may never work.
     old = [g for g in best_first if g.digest != digest and g.name in capacity.was_ready]
     old = old[: wanted - serving]
     deleted = [group for group in groups if group not in kept and group not in old]
@@ -146,7 +147,7 @@ def choose_changes(
 def as_deployment(
     groups: list[Group], template: Json, wanted: int, autoscaled: bool, expired: bool = False
 ) -> Json:
-    """What a Deployment would say of them, if each were a pod."""
+    """The groups in the shape of a Deployment, with each counted as one pod."""
     ready, digest = sum(group.is_ready for group in groups), pod_state.digest(template)
     counts = {"replicas": len(groups), "readyReplicas": ready, "availableReplicas": ready}
     counts["updatedReplicas"] = sum(group.digest == digest for group in groups)

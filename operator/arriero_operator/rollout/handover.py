@@ -21,7 +21,7 @@ def replicas_to_keep(own: list[Json], served: object) -> list[Json]:
 
 
 def is_due(spec: Spec, old: list[Json], new: list[Json]) -> bool:
-    """`old` are those worth keeping, and `new` all pods of the new kind."""
+    """Whether the Service should switch from the `old` replicas to the `new` kind of pods."""
     return sum(_is_leader(pod) and pods.is_serving(pod) for pod in new) >= min(
         spec.replicas, len(old)
     )
@@ -39,7 +39,10 @@ def needs_room(spec: Spec, new: list[Json], headroom: Callable[[], Headroom]) ->
 
 
 def selector(name: str, to_groups: bool, own: list[Json]) -> dict[str, str]:
-    """A group's followers answer no request, and only the hash tells single pods from them."""
+    """The Service's selector.
+
+    A group's workers answer no requests, and only the template hash tells single pods from them.
+    """
     labels = names.leader_labels(name, 2 if to_groups else 1)
     if to_groups or not any(pods.group_of(pod) and not pods.is_terminating(pod) for pod in own):
         return labels

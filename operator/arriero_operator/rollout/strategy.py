@@ -21,7 +21,7 @@ SURGE: Json = {"maxSurge": 1, "maxUnavailable": 0}
 REPLACE: Json = {"maxSurge": 0, "maxUnavailable": 1}
 ALL_AT_ONCE: Json = {"maxSurge": 0, "maxUnavailable": "100%"}
 
-# The scheduler's words for a node that stopping a pod may open up.
+# kube-scheduler's messages for a node that could take the pod once another has stopped.
 _LACKS_CAPACITY = re.compile(
     "Insufficient|Too many pods|free ports|anti-affinity|topology spread|ReadWriteOncePod"
     "|max volume count|no available disk|cannot allocate all claims"
@@ -31,13 +31,13 @@ _LACKS_CAPACITY = re.compile(
 @dataclass(frozen=True)
 class Headroom:
     may_surge: bool
-    """One more pod should get a node, with those that serve still there."""
+    """Whether one more pod should get a node while the serving pods stay."""
     freeing_helps: bool
-    """The pods that serve hold room that the new ones could use."""
+    """Whether the serving pods hold capacity that the new ones could use."""
     replicas: int
-    """How many there is room for, once the old ones have gone."""
+    """How many replicas there is room for once the old pods have gone."""
     settling: bool = False
-    """A pod of ours has just left, so a quota's refusal may be out of date."""
+    """Whether a pod of ours has just left, so that a quota's refusal may be out of date."""
 
 
 def stops_first(strategy: Json) -> bool:
@@ -57,9 +57,9 @@ def choose_strategy(
     headroom: Callable[[], Headroom],
     is_fallback: bool = False,
 ) -> Json:
-    """`is_fallback` is whether the template stands in for that of a spec which may not run."""
+    """The rollingUpdate to apply. `is_fallback` is set for the last spec that served."""
     asked, replicas = request.spec.rollout.strategy, request.spec.replicas
-    # The controller acts on `kubectl rollout undo` before we hear of it, and it may be to a typo.
+    # At rest it surges, as `kubectl rollout undo` acts before we see it and may bring a bad spec.
     at_rest = REPLACE if asked == "Replace" and not is_fallback else SURGE
     if live is None:
         return at_rest
@@ -79,7 +79,7 @@ def choose_strategy(
     if outdated and not ready and (stuck or not surging):
         return ALL_AT_ONCE  # There is nothing to keep serving.
 
-    # Scaling down takes what exceeds the surge from all revisions alike, ready or not.
+    # On a scale-down, pods beyond maxSurge are removed from all revisions alike, ready or not.
     surge = SURGE | {"maxSurge": max(1, len(staying) - replicas)}
     # With the floor at the pods that are ready, the controller stops only those that are not.
     clear = surge | {"maxUnavailable": max(0, replicas - len(ready))}
@@ -107,7 +107,7 @@ def choose_strategy(
         if stuck and idle:
             return clear
         if not stuck or len(pending) + len(ready) < len(present):
-            return surge  # A pod is loading or leaving, so it moves.
+            return surge  # A pod is loading or terminating, so the rollout is progressing.
         if not pending:
             helps = room.freeing_helps and _fits_an_empty_quota(failure["message"])
             return replace if helps and not room.settling else surge
@@ -117,7 +117,10 @@ def choose_strategy(
 
 
 def _fits_an_empty_quota(refusal: str) -> bool:
-    """From "requested: pods=1,requests.cpu=4, used: ..., limited: pods=1,requests.cpu=2"."""
+    """Whether the pod would fit the quota if nothing else used it.
+
+    `refusal` reads "requested: pods=1,requests.cpu=4, used: ..., limited: pods=1,requests.cpu=2".
+    """
     found = (re.search(rf"{part}: (\S+)", refusal) for part in ("requested", "limited"))
     asked, most = (dict(re.findall(r"([^,=]+)=([^,]+)", each[1] if each else "")) for each in found)
     return all(
