@@ -1,4 +1,4 @@
-"""The processor time and memory that this process may use, which in a container is not all."""
+"""The CPU time and memory that this process may use, given its cgroup limits."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ def _read(path: Path) -> str:
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
-    """Our cgroup and those above it, in v1 or v2. A limit on any of them holds for us."""
+    """Our cgroup and those above it, in v1 or v2. A limit on any of them applies."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
@@ -27,7 +27,7 @@ def _cgroups(controller: str, root: Path) -> Iterator[Path]:
 
 
 def cpu_quota(root: Path = _SYSTEM) -> float | None:
-    """In CPUs."""
+    """The lowest cgroup CPU limit, in CPUs, or None if there is none."""
     quotas = []
     for folder in _cgroups("cpu", root):
         v1 = f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
@@ -38,7 +38,7 @@ def cpu_quota(root: Path = _SYSTEM) -> float | None:
 
 
 def compute_threads(root: Path = _SYSTEM) -> int:
-    """One for each physical core that we may run on, within the quota.
+    """The number of threads to use: one for each allowed physical core, within the CPU quota.
 
     ggml's threads spin at a barrier after every operation, so one throttled thread stalls them all.
     """
@@ -52,7 +52,7 @@ def compute_threads(root: Path = _SYSTEM) -> int:
 
 
 def available_memory(root: Path = _SYSTEM) -> int:
-    """In bytes: the least of the cgroup limits, and of what the host has left plus our own."""
+    """Bytes we may use: the lowest cgroup limit, or the host's free memory plus ours if less."""
     limits = []
     for folder in _cgroups("memory", root):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")

@@ -20,7 +20,7 @@ from arriero.backends.watermark import red_list
 Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
-GUMBEL_BLOCK = 256
+GUMBEL_BLOCK = 256  # Tokens in a block of the vocabulary; see `_gumbel_max`.
 _GROUPS = 1024
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -30,7 +30,7 @@ class _NoTokenError(Exception):
 
 
 def finish_chunk(chunk: Chunk, logits_at: Callable[[int], Logits]) -> ChunkResult:
-    """Scores and draws as the chunk asks. `logits_at` takes a position; its rows stay unchanged."""
+    """Scores and samples as the chunk asks. `logits_at(position)` is read, never modified."""
     result = ChunkResult()
     sampling, history = chunk.sampling, chunk.history
     try:
@@ -58,7 +58,7 @@ def _draw(raw: Logits, history: Sequence[int], chunk: Chunk) -> Choice:
         raise _NoTokenError
     if sampling.temperature >= MIN_TEMPERATURE:
         size, peak = len(logits), logits[token]
-        ids = _top_k(logits, sampling.top_k)  # All that follows is then cheap.
+        ids = _top_k(logits, sampling.top_k)  # First, so that the rest sees few tokens.
         logits = (logits if ids is None else logits[ids]) - peak
         if sampling.temperature != 1:
             logits *= 1 / sampling.temperature
@@ -75,7 +75,7 @@ def _draw(raw: Logits, history: Sequence[int], chunk: Chunk) -> Choice:
 
 
 def _process(raw: Logits, history: Sequence[int], chunk: Chunk) -> Logits:
-    """Bias, watermark, penalties and grammar. Copies only when there is something to do."""
+    """Applies bias, watermark, penalties and grammar to a copy. With none, returns `raw`."""
     s = chunk.sampling
     whole_history = s.repetition_penalty != 1 or s.relative_frequency_penalty
     output_only = s.frequency_penalty or s.presence_penalty
@@ -104,7 +104,7 @@ def _process(raw: Logits, history: Sequence[int], chunk: Chunk) -> Logits:
 
 
 def _top_k(logits: Logits, k: int) -> Ids | None:
-    """The likeliest k, and those that tie with them. None is all."""
+    """The ids of the k likeliest tokens and their ties, or None to keep all."""
     size = len(logits)
     if not 0 < k < size:
         return None
@@ -122,8 +122,8 @@ def _kth_largest(values: Logits, k: int) -> float:
 
 
 def _filter(weights: Logits, s: Sampling) -> Ids | None:
-    """The places that stay, in order. None is all. `weights` peak at 1."""
-    floor = s.min_p  # Top-p is a floor too, so ties stay and no index is ever sorted.
+    """The indices that min-p, top-p and typical-p keep, or None for all. The top weight is 1."""
+    floor = s.min_p  # Top-p becomes a threshold too, which keeps ties and needs no argsort.
     if s.top_p < 1:
         total = float(weights.sum())
         # Tokens under this weigh too little, even all together, to be in the nucleus.
@@ -133,22 +133,23 @@ def _filter(weights: Logits, s: Sampling) -> Ids | None:
         floor = max(floor, float(likely[min(count, len(likely) - 1)]))
     if s.typical_p >= 1:
         return np.flatnonzero(weights >= floor) if floor else None
-    places = np.flatnonzero((weights >= floor) & (weights > 0))
-    probabilities = weights[places].astype(np.float64)
+    indices = np.flatnonzero((weights >= floor) & (weights > 0))
+    probabilities = weights[indices].astype(np.float64)
     probabilities /= probabilities.sum()
-    surprise = -np.log(probabilities)
-    distance = np.abs(surprise - (probabilities * surprise).sum())
+    surprisal = -np.log(probabilities)
+    distance = np.abs(surprisal - (probabilities * surprisal).sum())
     order = distance.argsort()
     count = int(np.searchsorted(probabilities[order].cumsum(), s.typical_p))
-    typical: Ids = places[distance <= distance[order[min(count, len(places) - 1)]]]
+    typical: Ids = indices[distance <= distance[order[min(count, len(indices) - 1)]]]
     return typical
 
 
 def _gumbel_max(weights: Logits, ids: Ids | None, size: int, seed: int, position: int) -> int:
-    """Draws a token in proportion to its weight: first a block of the vocabulary, then one in it.
+    """Samples by Gumbel-max, with noise keyed by (seed, position): a block, then a token in it.
 
-    The winner has the largest weight over exponential noise. Unlike a cumulative sum, that is
-    moved by rounding in the logits only at near ties; two rounds need far less noise than one.
+    argmax(weight / exponential noise) equals argmax(logit + Gumbel noise). Unlike inverse-CDF
+    sampling, rounding in the logits changes it only at near ties. Two rounds need a few hundred
+    random numbers, where one round would need one for each token.
     """
     if ids is not None and len(ids) == 1:
         return int(ids[0])
@@ -168,7 +169,7 @@ def _gumbel_max(weights: Logits, ids: Ids | None, size: int, seed: int, position
 
 
 class _Noise(threading.local):
-    """Making a generator takes longer than the rest of a draw, so one is rewound."""
+    """One Philox generator for each thread, rekeyed: making one costs more than sampling does."""
 
     def __init__(self) -> None:
         self._stream = np.random.Philox(key=0)
@@ -184,7 +185,7 @@ _NOISE = _Noise()
 
 
 def exponential_noise(seed: int, position: int, blocks: int) -> NDArray[np.float64]:
-    """For the places in a block, and then for the blocks."""
+    """Exp(1) noise: GUMBEL_BLOCK values for a block's tokens, then one for each block."""
     # Philox's raw stream is fixed by its definition; numpy's distributions may change.
     stream = _NOISE.keyed(seed, position)
     return -np.log(((stream.random_raw(GUMBEL_BLOCK + blocks) >> 12) + 0.5) / (1 << 52))

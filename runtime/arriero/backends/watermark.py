@@ -14,13 +14,13 @@ def red_list(previous_token: int, vocab_size: int, gamma: float) -> NDArray[np.i
     green = int(gamma * vocab_size)
     steps = np.arange(green)
     twister = np.random.RandomState(_HASH_KEY * previous_token % (1 << 32))
-    # Step i of the shuffle swaps places i and targets[i].
+    # Step i of the shuffle swaps indices i and targets[i].
     targets = steps + twister.randint(0, 1 << 32, green, np.uint32) % (vocab_size - steps)
     last_step_into = np.full(vocab_size, -1)
     moved = targets != steps
     np.maximum.at(last_step_into, targets[moved], steps[moved])
 
-    # A place holds what its last swap brought in, so follow swaps back to an untouched place.
+    # An index holds what its last swap brought in, so follow swaps back to an untouched index.
     origin = np.arange(green, vocab_size)
     while (swapped := (earlier := last_step_into[origin]) >= 0).any():
         origin = np.where(swapped, earlier, origin)

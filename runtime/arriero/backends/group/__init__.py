@@ -1,1 +1,1 @@
-"""Several hosts that serve one model. Tensors move by the framework; all else moves here."""
+"""Coordinates the hosts that serve one model. Only tensors go through the framework instead."""

@@ -1,6 +1,6 @@
-"""One host's part in a group. Host 0 leads, and has a link to each follower.
+"""One host's membership of a group. Host 0 is the leader, and has a TCP link to each follower.
 
-Steps go over these links and not over a collective, so an idle group needs no time limit, and a
+Steps go over these links and not over a collective, so an idle group needs no timeout, and a
 host that is blocked in a collective still learns that another has gone.
 """
 
@@ -16,13 +16,14 @@ from typing import Any
 
 from arriero.backends.group import rendezvous
 from arriero.backends.group.link import Kind, Link, encode
-from arriero.errors import GroupError, OptionError
+from arriero.errors import GroupError, OptionError, Setting
 
 log = logging.getLogger(__name__)
 
-_LOADING_SILENCE_SECONDS = 120  # Loading a large library holds Python's lock, and so the heartbeat.
-_FAREWELL_SECONDS = 1
+_LOADING_SILENCE_SECONDS = 120  # Loading a large library holds the GIL, which stops the heartbeat.
+_EXIT_SECONDS = 1
 _MAX_REASON = 1000
+_JOIN_TIMEOUT = Setting("join_timeout")
 
 
 class Group:
@@ -34,7 +35,7 @@ class Group:
         """A follower has asked the leader to drain."""
         self.ended = threading.Event()
         self.failure: str | None = None
-        """Why it has ended, unless the leader stopped it."""
+        """Why the group ended. None after a clean stop by the leader."""
         self._membership = membership
         self._listener = rendezvous.listen(membership) if self.leads else None
         self._links: dict[int, Link] = {}
@@ -43,7 +44,7 @@ class Group:
 
     @property
     def own_address(self) -> str:
-        """At which the other hosts reach this one."""
+        """The address at which the other hosts reach this one."""
         return next(iter(self._links.values())).own_address
 
     @property
@@ -51,15 +52,17 @@ class Group:
         return self.own_address if self.leads else self._links[0].peer_address
 
     def join(self, settings: Mapping[str, Any]) -> None:
-        """Waits for all hosts. They would compute nonsense unless they have the same `settings`."""
+        """Waits for all hosts to connect, and checks that they have the same `settings`."""
         if self._listener:
-            rendezvous.admit(self._listener, self._membership, self._keep)
+            rendezvous.accept_followers(self._listener, self._membership, self._add_link)
         else:
-            self._keep(0, rendezvous.call(self._membership))
+            self._add_link(0, rendezvous.connect(self._membership))
         self.agree(settings)
         log.info("This is host %d of %d", self.index, self.hosts)
 
     def agree(self, settings: Mapping[str, Any]) -> None:
+        """Raises on the leader if a host's `settings` differ, which would give wrong results."""
+
         def check(each: list[Any]) -> None:
             for index, theirs in enumerate(each):
                 for name, ours in each[0].items():
@@ -72,11 +75,11 @@ class Group:
         self._exchange(dict(settings), check)
 
     def least(self, value: int) -> int:
-        """Over all hosts."""
+        """Returns the minimum of `value` over all hosts."""
         return int(self._exchange(value, min))
 
     def loaded(self) -> None:
-        """Waits until all hosts have. Their first steps follow, before the engine watches any."""
+        """Waits until all hosts have loaded, then times the warm-up, which has no watchdog yet."""
         self._exchange(None, len)
         limit = self._membership.join_seconds
 
@@ -84,13 +87,13 @@ class Group:
             if not self.ready.wait(limit):
                 self.end(
                     f"The first steps took over {limit:g} s; check the network between the "
-                    "devices, or raise --join-timeout."
+                    f"devices, or raise {_JOIN_TIMEOUT.as_flag()}."
                 )
 
         threading.Thread(target=watch, daemon=True).start()
 
     def framework_address(self) -> tuple[str, int]:
-        """A free port of the leader's, for the framework's own rendezvous."""
+        """Returns the leader's address and a free port on it, for the framework's rendezvous."""
         port = None
         if self.leads:
             family = socket.AF_INET6 if ":" in self.own_address else socket.AF_INET
@@ -99,51 +102,51 @@ class Group:
         return self.leader_address, int(self._exchange(port, lambda each: each[0]))
 
     def send(self, message: bytes) -> None:
-        """From the leader to every follower."""
-        self._tell(Kind.DATA, message)
+        """Sends a message from the leader to every follower."""
+        self._send_all(Kind.DATA, message)
 
     def messages(self) -> Iterator[bytes]:
-        """The leader's. They have no end: the process ends with the group."""
+        """Yields the leader's messages for ever: the process exits when the group ends."""
         return iter(self._inboxes[0].get, None)
 
     def announce_ready(self) -> None:
-        self._tell(Kind.READY)
+        self._send_all(Kind.READY)
         self._become_ready()
 
     def ask_to_stop(self) -> None:
-        self._tell(Kind.LEAVING)
+        self._send_all(Kind.LEAVING)
 
     def end(self, failure: str | None = None) -> None:
-        """Tells the other hosts. The first reason stands."""
+        """Ends the group and tells the other hosts why. Only the first call has an effect."""
         with self._ending:
             if self.ended.is_set():
                 return
             self.failure = failure
-            # On threads, as the link to a frozen host may be full.
+            # Sent on threads, because a send to a frozen host blocks once its buffer is full.
             last = (Kind.FAILED, failure[:_MAX_REASON].encode()) if failure else (Kind.STOPPED,)
             links = list(self._links.values())
             senders = [threading.Thread(target=link.send, args=last, daemon=True) for link in links]
             for sender in senders:
                 sender.start()
-            deadline = time.monotonic() + _FAREWELL_SECONDS
+            deadline = time.monotonic() + _EXIT_SECONDS
             for sender in senders:
                 sender.join(max(0, deadline - time.monotonic()))
             self.ended.set()
 
     def wait_for_followers(self) -> None:
-        """JAX aborts a follower, without a word, if the leader's process ends first."""
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        """Lets the followers exit first, as JAX aborts them silently if the leader is gone."""
+        deadline = time.monotonic() + _EXIT_SECONDS
         for link in list(self._links.values()) if self.leads else ():
             link.ended.wait(max(0, deadline - time.monotonic()))
 
-    def _keep(self, index: int, link: Link) -> None:
-        link.patience = max(_LOADING_SILENCE_SECONDS, self._membership.silence_seconds)
+    def _add_link(self, index: int, link: Link) -> None:
+        link.timeout = max(_LOADING_SILENCE_SECONDS, self._membership.silence_seconds)
         self._links[index], self._inboxes[index] = link, queue.SimpleQueue()
         if self.leads:
             log.info("Host %d has joined, from %s", index, link.peer_address)
-        link.keep(partial(self._heard, index), lambda what: self.end(f"Host {index} {what}."))
+        link.start(partial(self._on_message, index), lambda what: self.end(f"Host {index} {what}."))
 
-    def _heard(self, index: int, kind: Kind, payload: bytes) -> None:
+    def _on_message(self, index: int, kind: Kind, payload: bytes) -> None:
         if kind is Kind.DATA:
             self._inboxes[index].put(payload)
         elif kind is Kind.READY:
@@ -159,29 +162,30 @@ class Group:
     def _become_ready(self) -> None:
         self.ready.set()
         for link in self._links.values():
-            link.patience = self._membership.silence_seconds
+            link.timeout = self._membership.silence_seconds
 
-    def _tell(self, kind: Kind, payload: bytes = b"") -> None:
+    def _send_all(self, kind: Kind, payload: bytes = b"") -> None:
         for link in list(self._links.values()):
             link.send(kind, payload)
 
     def _exchange(self, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
-        """Every host gets what the leader makes of all their values."""
+        """An all-reduce: the leader combines all hosts' values, and sends each the result."""
         if not self.leads:
-            self._tell(Kind.DATA, encode(value))
-            return self._answer_of(0)
+            self._send_all(Kind.DATA, encode(value))
+            return self._receive_from(0)
         own = json.loads(encode(value))
-        result = combine([own, *map(self._answer_of, range(1, self.hosts))])
+        result = combine([own, *map(self._receive_from, range(1, self.hosts))])
         self.send(encode(result))
         return result
 
-    def _answer_of(self, index: int) -> Any:
+    def _receive_from(self, index: int) -> Any:
         limit = self._membership.join_seconds
         try:
             return json.loads(self._inboxes[index].get(timeout=limit))
         except queue.Empty:
             who = f"Host {index}" if self.leads else "Another host"
             raise GroupError(
-                f"{who} is over {limit:g} s behind in loading; see its log, or raise "
-                "--join-timeout."
+                f"{who} is over {limit:g} s behind in loading; see its log, or raise ",
+                _JOIN_TIMEOUT,
+                ".",
             ) from None

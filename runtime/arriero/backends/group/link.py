@@ -12,26 +12,26 @@ from collections.abc import Callable
 from typing import Any
 
 _HEADER = struct.Struct("<BI")  # The kind, and the bytes that follow.
-_MAX_BYTES = 1 << 27  # A step with a grammar's mask in each of 256 rows has 20 MB.
-_BEAT_SECONDS = 0.5
+_MAX_BYTES = 1 << 27  # A step with grammar masks in all of 256 rows takes 20 MB.
+_HEARTBEAT_SECONDS = 0.5
 
 
 class Kind(enum.IntEnum):
-    BEAT = 0
+    HEARTBEAT = 0
     DATA = 1
     READY = 2
     LEAVING = 3
     """A follower was told to stop, and asks the leader to drain."""
     STOPPED = 4
     FAILED = 5
-    """With the reason."""
+    """The payload is the reason."""
 
 
 class Link:
-    def __init__(self, connection: socket.socket, patience: float) -> None:
+    def __init__(self, connection: socket.socket, timeout: float) -> None:
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.patience = patience
+        self.timeout = timeout
         """Seconds of silence after which the other host counts as gone."""
         self.own_address: str = connection.getsockname()[0].removeprefix("::ffff:")
         self.peer_address: str = connection.getpeername()[0].removeprefix("::ffff:")
@@ -42,34 +42,36 @@ class Link:
         self._sending = threading.Lock()
 
     def send(self, kind: Kind, payload: bytes = b"") -> None:
-        """A failure shows on the reading side, which knows more about it."""
+        """Ignores errors: the reading thread sees the same failure, and reports it."""
         with self._sending, contextlib.suppress(OSError):
             self._socket.sendall(_HEADER.pack(kind, len(payload)) + payload)
 
-    def receive(self, most: int = _MAX_BYTES) -> tuple[Kind, bytes]:
-        """Raises ConnectionError, whose text says what the other host did."""
+    def receive(self, max_bytes: int = _MAX_BYTES) -> tuple[Kind, bytes]:
+        """Returns the next message. A ConnectionError's text completes "Host N ..."."""
         number, size = _HEADER.unpack(self._read(_HEADER.size))
-        if number > max(Kind) or size > most:
+        if number > max(Kind) or size > max_bytes:
             raise ConnectionError("does not speak this protocol")
         return Kind(number), self._read(size)
 
-    def keep(self, heard: Callable[[Kind, bytes], None], lost: Callable[[str], None]) -> None:
-        """From now on threads read the link, and beat on it."""
+    def start(
+        self, on_message: Callable[[Kind, bytes], None], on_lost: Callable[[str], None]
+    ) -> None:
+        """Starts one thread that reads messages, and one that sends heartbeats."""
 
         def read() -> None:
             try:
                 while True:
-                    heard(*self.receive())
+                    on_message(*self.receive())
             except ConnectionError as error:
-                lost(str(error))
+                on_lost(str(error))
                 self.ended.set()
                 self.close()
 
-        def beat() -> None:
-            while not self.ended.wait(_BEAT_SECONDS):
-                self.send(Kind.BEAT)
+        def send_heartbeats() -> None:
+            while not self.ended.wait(_HEARTBEAT_SECONDS):
+                self.send(Kind.HEARTBEAT)
 
-        for work in (read, beat):
+        for work in (read, send_heartbeats):
             threading.Thread(target=work, name="link", daemon=True).start()
 
     def close(self) -> None:
@@ -82,9 +84,9 @@ class Link:
         data = bytearray()
         while len(data) < size:
             since = time.monotonic()
-            while not self._poll.poll(1000 * _BEAT_SECONDS):
-                if time.monotonic() - since > self.patience:
-                    raise ConnectionError(f"has been silent for {self.patience:g} s")
+            while not self._poll.poll(1000 * _HEARTBEAT_SECONDS):
+                if time.monotonic() - since > self.timeout:
+                    raise ConnectionError(f"has been silent for {self.timeout:g} s")
             try:
                 piece = self._socket.recv(min(size - len(data), 1 << 20))
             except OSError:

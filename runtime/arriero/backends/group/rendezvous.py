@@ -1,4 +1,4 @@
-"""How hosts find each other: followers call the leader, and say who they are."""
+"""How hosts find each other: each follower connects to the leader and sends its index."""
 
 import contextlib
 import ipaddress
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from arriero import __version__
 from arriero.backends.group.link import Kind, Link, encode
-from arriero.errors import GroupError, OptionError
+from arriero.errors import GroupError, OptionError, Setting
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Membership:
 
 
 def listen(membership: Membership) -> socket.socket:
-    """On every address, as the leader's name may not resolve yet, unless that name is loopback."""
+    """Binds every address, as the leader's name may not resolve yet. Loopback stays loopback."""
     host, port = membership.coordinator
     local = host.lower() == "localhost"
     with contextlib.suppress(ValueError):
@@ -47,19 +47,19 @@ def listen(membership: Membership) -> socket.socket:
         return socket.create_server((host * local, port), family=family, dualstack_ipv6=both)
     except OSError as error:
         raise OptionError(
-            f"Cannot listen on port {port} ({error.strerror}); change --coordinator."
+            f"Cannot listen on port {port} ({error.strerror}); change ", Setting("coordinator"), "."
         ) from error
 
 
-def admit(
+def accept_followers(
     listener: socket.socket, membership: Membership, joined: Callable[[int, Link], None]
 ) -> None:
-    """Returns when every follower has joined. Other callers are turned away, and change nothing."""
-    missing, clock = set(range(1, membership.hosts)), _Clock(membership)
+    """Returns when every follower has joined. Any other connection is refused."""
+    missing, deadline = set(range(1, membership.hosts)), _JoinDeadline(membership)
     listener.settimeout(_RETRY_SECONDS)
     with listener:
         while missing:
-            clock.check(f"host {', '.join(map(str, sorted(missing)))}")
+            deadline.check(f"host {', '.join(map(str, sorted(missing)))}")
             try:
                 connection, _ = listener.accept()
                 link = Link(connection, _HELLO_SECONDS)
@@ -74,9 +74,11 @@ def admit(
             if version != __version__:
                 refusal = f"Host 0 runs Arriero {__version__}; install that on every host."
             elif hosts != membership.hosts:
-                refusal = f"Host 0 has --hosts {membership.hosts}; give that to every host."
+                flag = Setting("hosts", str(membership.hosts)).as_flag()
+                refusal = f"Host 0 has {flag}; give that to every host."
             elif index not in missing:
-                refusal = f"Host {index} has joined already; give each host its own --host-index."
+                flag = Setting("host_index").as_flag()
+                refusal = f"Host {index} has joined already; give each host its own {flag}."
             else:
                 missing.remove(index)
                 link.send(Kind.DATA)
@@ -87,21 +89,21 @@ def admit(
             link.close()
 
 
-def call(membership: Membership) -> Link:
-    """Keeps trying, as hosts start in any order."""
+def connect(membership: Membership) -> Link:
+    """Connects to the leader, with retries, as hosts start in any order."""
     hello = {"version": __version__, "hosts": membership.hosts, "index": membership.index}
-    clock = _Clock(membership)
+    deadline = _JoinDeadline(membership)
     while True:
         link = None
         try:
             connection = socket.create_connection(membership.coordinator, _HELLO_SECONDS)
-            link = Link(connection, max(1, round(clock.left)))  # The leader may be importing.
+            link = Link(connection, max(1, round(deadline.left)))  # The leader may be importing.
             link.send(Kind.DATA, encode(hello))
             kind, answer = link.receive(_HELLO_BYTES)
         except (OSError, UnicodeError) as error:
             if link:
                 link.close()
-            clock.check(f"host 0 ({getattr(error, 'strerror', None) or error})")
+            deadline.check(f"host 0 ({getattr(error, 'strerror', None) or error})")
             time.sleep(_RETRY_SECONDS)
             continue
         if kind is Kind.FAILED:
@@ -109,7 +111,9 @@ def call(membership: Membership) -> Link:
         return link
 
 
-class _Clock:
+class _JoinDeadline:
+    """Raises when the join timeout has passed, and until then logs who is missing."""
+
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
         self._remind_at = time.monotonic()
@@ -124,7 +128,11 @@ class _Clock:
         if self.left < 0:
             raise GroupError(
                 f"Gave up after {limit:g} s on {whom} at {where}; see its log, give every host "
-                "the same --coordinator, or raise --join-timeout."
+                "the same ",
+                Setting("coordinator"),
+                ", or raise ",
+                Setting("join_timeout"),
+                ".",
             )
         if time.monotonic() >= self._remind_at:
             log.info("Waiting for %s at %s", whom, where)

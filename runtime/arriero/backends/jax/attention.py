@@ -1,4 +1,4 @@
-"""Attention over the paged cache, on one device. Both kinds take and give [tokens, heads, size]."""
+"""Paged attention on one device, in Pallas or plain XLA. In and out: [tokens, heads, size]."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -7,7 +7,7 @@ from arriero.backends.paged.layout import ALL_SINGLE_TOKENS, TILE_TOKENS
 
 Step = dict[str, Array]
 
-_KERNEL_KV_TOKENS = 512  # For each block. Two blocks must fit the smallest TPU's vector memory.
+_KERNEL_KV_TOKENS = 512  # Per block. Two blocks must fit the smallest TPU's vector memory.
 _KERNEL_QUERIES = 32
 _SINGLES_AT_ONCE = 8
 _MASKED = -1e30
@@ -19,6 +19,7 @@ def kernel_inputs(queries: Array, kv: Array, step: Step, first_page: Array) -> t
 
 
 def ragged_kernel(queries: Array, kv: Array, step: Step, first_page: Array, scale: float) -> Array:
+    """Attention by the TPU's Pallas kernel."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     pages = min(max(1, _KERNEL_KV_TOKENS // kv.shape[1]), step["page_table"].shape[1])
@@ -28,16 +29,16 @@ def ragged_kernel(queries: Array, kv: Array, step: Step, first_page: Array, scal
         num_kv_pages_per_block=pages,
         num_queries_per_block=min(_KERNEL_QUERIES, len(queries)),
     )
-    # It leaves the rows of padding unwritten.
+    # The kernel leaves padding rows unwritten.
     return jnp.where(jnp.arange(len(queries))[:, None, None] < step["starts"][-1], result, 0)
 
 
 def plain(queries: Array, kv: Array, step: Step, first_page: Array, scale: float) -> Array:
-    """Its loops run as often as this step needs, so the cost follows the pages in use."""
+    """Attention in plain XLA. Loop bounds are dynamic, so the cost follows the pages in use."""
     total = len(queries)
 
     def attend(output: Array, tokens: Array, real: Array) -> Array:
-        """`tokens` is [rows, queries], and each row is of one sequence."""
+        """`tokens` is [rows, queries], and each row belongs to one sequence."""
         tokens = jnp.where(real, tokens, total)
         sequences = step["sequences"].at[tokens[:, 0]].get(mode="clip")
         positions = step["positions"].at[tokens].get(mode="fill", fill_value=0)
@@ -46,9 +47,9 @@ def plain(queries: Array, kv: Array, step: Step, first_page: Array, scale: float
         return output.at[tokens].set(_over_pages(own, kv, table, positions, scale), mode="drop")
 
     def singles(number: Array | int, output: Array, width: int = _SINGLES_AT_ONCE) -> Array:
-        places = number * width + jnp.arange(width)
-        tokens = step["singles"].at[places].get(mode="clip")
-        return attend(output, tokens[:, None], (places < step["single_count"])[:, None])
+        indices = number * width + jnp.arange(width)
+        tokens = step["singles"].at[indices].get(mode="clip")
+        return attend(output, tokens[:, None], (indices < step["single_count"])[:, None])
 
     def tile(number: Array, output: Array) -> Array:
         first, count = step["tiles"][number]
@@ -64,35 +65,35 @@ def plain(queries: Array, kv: Array, step: Step, first_page: Array, scale: float
 
 
 def _over_pages(queries: Array, kv: Array, table: Array, positions: Array, scale: float) -> Array:
-    """Softmax, a page at a time. queries: [rows, q, heads, size]; positions: [rows, q]."""
+    """Online softmax by page. queries: [rows, q, heads, size]; positions: [rows, q]."""
     rows, count, _, size = queries.shape
     page, groups = kv.shape[1], kv.shape[2] // 2
     grouped = queries.reshape(rows, count, groups, -1, size).transpose(0, 2, 1, 3, 4)
     last = positions.max(axis=1)
 
     def add_page(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, mixed = state
+        row_max, total, acc = state
         block = kv.at[table[:, number]].get(mode="promise_in_bounds")
-        places = number * page + jnp.arange(page)
-        # What an earlier sequence left there may be NaN, which a weight of zero would not hide.
-        block = jnp.where((places <= last[:, None])[:, :, None, None], block, 0)
+        indices = number * page + jnp.arange(page)
+        # Stale KV past the sequence's end may be NaN, which a weight of zero would not hide.
+        block = jnp.where((indices <= last[:, None])[:, :, None, None], block, 0)
         block = block.reshape(rows, page, groups, 2, size).transpose(3, 0, 2, 1, 4)
         scores = scale * einsum("rgqhd,rgpd->rgqhp", grouped, block[0])
-        visible = places <= positions[:, None, :, None, None]
+        visible = indices <= positions[:, None, :, None, None]
         scores = jnp.where(visible, scores, _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        mixed = fade * mixed + einsum("rgqhp,rgpd->rgqhd", weights.astype(kv.dtype), block[1])
-        return new_peak, fade * total + weights.sum(axis=-1, keepdims=True), mixed
+        new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
+        acc = rescale * acc + einsum("rgqhp,rgpd->rgqhd", weights.astype(kv.dtype), block[1])
+        return new_max, rescale * total + weights.sum(axis=-1, keepdims=True), acc
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     start = (zeros + _MASKED, zeros, jnp.zeros(grouped.shape, jnp.float32))
-    _, total, mixed = lax.fori_loop(0, last.max() // page + 1, add_page, start)
-    result: Array = (mixed / total).transpose(0, 2, 1, 3, 4).reshape(queries.shape)
+    _, total, acc = lax.fori_loop(0, last.max() // page + 1, add_page, start)
+    result: Array = (acc / total).transpose(0, 2, 1, 3, 4).reshape(queries.shape)
     return result.astype(queries.dtype)
 
 
 def einsum(axes: str, first: Array, second: Array) -> Array:
-    """Sums in float32. TPUs and GPUs would multiply float32 in a narrower type, unless told."""
+    """Accumulates in float32, and keeps TPUs and GPUs from narrowing float32 inputs."""
     precision = lax.Precision.HIGHEST if first.dtype == jnp.float32 else None
     return jnp.einsum(axes, first, second, precision=precision, preferred_element_type=jnp.float32)

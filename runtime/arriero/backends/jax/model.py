@@ -1,4 +1,4 @@
-"""Llama, Mistral, Qwen2 and Qwen3 as pure functions. Each sees one device's share of the arrays."""
+"""Llama, Mistral, Qwen2 and Qwen3 as pure functions. Each sees one device's shards."""
 
 from functools import partial
 from operator import itemgetter
@@ -15,7 +15,7 @@ from arriero.backends.jax.model_spec import AXIS, ModelSpec, Tree
 def forward(
     spec: ModelSpec, weights: Tree, cache: Tree, step: Step, drawn: Array
 ) -> tuple[Array, Tree]:
-    """Returns the last hidden states of the step's outputs, and the cache with the step in it."""
+    """Returns the final hidden states at the step's output positions, and the updated cache."""
     tokens, page = step["tokens"], spec.shapes.capacity.page_tokens
     tokens = jnp.where(tokens < 0, drawn.at[-1 - tokens].get(mode="clip"), tokens)
     history = cache["tokens"].at[step["pages"], step["positions"] % page].set(tokens)
@@ -44,7 +44,7 @@ def _is_tuple(node: object) -> bool:
 
 
 def logits(spec: ModelSpec, head: Array, hidden: Array) -> Array:
-    """[rows, vocabulary] in float32, whole on every device."""
+    """Returns [rows, vocabulary] logits in float32, replicated on every device."""
     own = _matmul(spec, hidden, head)
     whole: Array = lax.all_gather(own, AXIS, axis=1, tiled=True) if spec.devices > 1 else own
     return whole[:, : spec.config.vocab_size]
@@ -80,8 +80,8 @@ def _layer(
         first_page = number * spec.shapes.pages
         kv = kv.at[first_page + step["pages"], step["positions"] % kv.shape[1]].set(new)
         attend = attention.ragged_kernel if spec.ragged_kernel else attention.plain
-        mixed = attend(jnp.pad(q, padding), kv, step, first_page, size**-0.5)[..., :size]
-        x += _project(spec, mixed.reshape(count, -1), own["o_proj"], summed=True)
+        attended = attend(jnp.pad(q, padding), kv, step, first_page, size**-0.5)[..., :size]
+        x += _project(spec, attended.reshape(count, -1), own["o_proj"], summed=True)
     with jax.named_scope("mlp"):
         normed = _norm(spec, x, own["post_attention_layernorm"]["weight"])
         gate, up = jnp.split(_project(spec, normed, own["gate_up_proj"]), 2, axis=1)

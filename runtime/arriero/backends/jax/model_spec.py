@@ -1,4 +1,4 @@
-"""All that is fixed when a model's programs are compiled, and the shapes that follow from it."""
+"""A model's compile-time constants, and the array shapes and shardings that follow from them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,9 +17,9 @@ from arriero.planning.memory import DeviceKind
 AXIS = "model"
 Tree = dict[str, Any]
 
-# Each projection's matrix is [outputs, inputs]. Those that widen are split by outputs, and those
-# that follow them by inputs, so that a layer needs two sums between devices.
-# Those that widen the same input are one matrix, in which each device has its share of each part.
+# Each projection's matrix is [outputs, inputs]. The fused ones are column-parallel, and o_proj and
+# down_proj are row-parallel, so a layer needs two all-reduces. A fused matrix is ordered so that
+# each device's shard holds its slice of every member.
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
 
@@ -29,14 +29,14 @@ class ModelSpec:
     shapes: Shapes
     kind: DeviceKind
     mesh: Mesh | AbstractMesh
-    """With an abstract one, programs can be lowered for devices that are not here."""
+    """An abstract mesh lets programs be lowered for devices that this machine lacks."""
     dtype: str
     frequencies: tuple[float, ...]
     int8: bool = False
     spans_hosts: bool = False
     stacked: bool = False
-    """Layers are one array each and run in a loop, which compiles in a fraction of the time. A CPU
-    would copy each layer's matrices out of the stack, so there they are apart and unrolled."""
+    """Whether the layers' weights are stacked and run by `lax.scan`, which compiles much faster. A
+    CPU would copy each layer's matrices out of the stack, so there the layers are unrolled."""
 
     @property
     def devices(self) -> int:
@@ -44,7 +44,7 @@ class ModelSpec:
 
     @property
     def ragged_kernel(self) -> bool:
-        """The TPU's attention, in place of plain XLA."""
+        """Whether attention uses the TPU's Pallas kernel, and not plain XLA."""
         return self.kind == "tpu"
 
     @cached_property
@@ -60,7 +60,7 @@ class ModelSpec:
         return size + -size % self.devices
 
     def layer(self) -> Tree:
-        """One layer's weights, by the last part of their names in transformers."""
+        """The shapes of one layer's weights, keyed by the last part of transformers' names."""
         config, heads = self.config, self.heads
         hidden, inner = config.hidden_size, self.padded(config.intermediate_size)
         keys = len(heads.kv_sources()) * config.head_dim
@@ -100,9 +100,9 @@ class ModelSpec:
         return weights if config.tied else weights | {"head": vocabulary}
 
     def cache(self) -> Tree:
-        """All layers' pages are one array, so that a layer needs no slice of it, and so no copy."""
+        """The cache's shapes. All layers share one array, as slicing one out would copy it."""
         heads, page = self.heads, self.shapes.capacity.page_tokens
-        # Keys and values take turns on the third axis, as the TPU's kernel wants them.
+        # Keys and values are interleaved on the third axis, as the TPU's kernel requires.
         kv = (
             self.config.layers * self.shapes.pages,
             page,

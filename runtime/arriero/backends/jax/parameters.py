@@ -16,7 +16,7 @@ from arriero.model.weights import Weights
 
 
 def load_parameters(spec: ModelSpec, source: Weights, report: Callable[[int], None]) -> Tree:
-    """`report` gets the count of weights so far."""
+    """Returns the weights on the devices. `report` gets the number of parameters read so far."""
     wanted, shapes, done = spec.weights(), spec.config.tensor_shapes(), 0
 
     def read(name: str, dtype: Any) -> NDArray[Any]:
@@ -35,12 +35,12 @@ def load_parameters(spec: ModelSpec, source: Weights, report: Callable[[int], No
         parts = _to_int8(weight) if quantized else {"weight": weight}
         if (name := f"{prefix}.bias") in shapes:
             parts["bias"] = _arrange_heads(spec, name, read(name, slots["bias"].dtype))
-        elif "bias" in slots:  # Another part of the same matrix has one.
+        elif "bias" in slots:  # Another member of the fused matrix has a bias.
             parts["bias"] = np.zeros(len(weight), slots["bias"].dtype)
         return parts
 
     def load_layer(number: int) -> Tree:
-        """Its vectors stay on the host."""
+        """Puts a layer's matrices on the devices, and leaves its vectors on the host."""
         modules = (n.rpartition(".")[0] for n in shapes if n.startswith(f"model.layers.{number}."))
         prefixes = {module.rpartition(".")[2]: module for module in modules}
         layer: Tree = {}
@@ -101,13 +101,13 @@ def _arrange_heads(spec: ModelSpec, name: str, tensor: NDArray[Any]) -> NDArray[
 
 
 def _to_int8(matrix: NDArray[np.float32]) -> dict[str, NDArray[Any]]:
-    """With a scale for each output."""
+    """Quantizes symmetrically, with a scale for each output channel."""
     scale = np.maximum(np.abs(matrix).max(axis=1), np.float32(1e-30)) / 127
     return {"weight": np.rint(matrix / scale[:, None]).astype(np.int8), "scale": scale}
 
 
 def _pad(tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
-    """With zeros, up to a multiple of the devices."""
+    """Pads with zeros to `shape`, which divides evenly over the devices."""
     if tensor.shape == shape:
         return tensor
     return np.pad(tensor, [(0, a - b) for a, b in zip(shape, tensor.shape, strict=True)])
@@ -118,10 +118,10 @@ def _put(tensor: NDArray[Any] | Array, wanted: jax.ShapeDtypeStruct) -> Array:
         return tensor
     whole = _pad(tensor, wanted.shape)
 
-    def share(index: Any) -> NDArray[Any]:
-        # A CPU would take the view as it is, and so keep the other hosts' shares too.
+    def shard(index: Any) -> NDArray[Any]:
+        # On a CPU, JAX would alias the view, which keeps the other hosts' shards in memory too.
         part: NDArray[Any] = whole[index]
         return part if wanted.sharding.is_fully_addressable else part.copy()
 
-    placed: Array = jax.make_array_from_callback(wanted.shape, wanted.sharding, share)
+    placed: Array = jax.make_array_from_callback(wanted.shape, wanted.sharding, shard)
     return placed.block_until_ready()

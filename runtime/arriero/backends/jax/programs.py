@@ -1,6 +1,6 @@
-"""The two programs of a step, lowered from shapes alone.
+"""The two programs of a step, forward and sample, lowered from shapes alone.
 
-They are apart so that buckets of tokens and buckets of outputs add up, and do not multiply.
+They are separate so that compilations number token buckets plus output buckets, not their product.
 """
 
 from collections.abc import Callable
@@ -24,7 +24,7 @@ def drawn_tokens(spec: ModelSpec) -> jax.ShapeDtypeStruct:
 
 
 def extras(spec: ModelSpec, rows: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-    """The biases and the masks of `Draws`."""
+    """The shapes of `SamplingMetadata.biases` and `.masks`."""
     masks = rows, 2, mask_bytes(spec.config.vocab_size)
     return spec.array((rows, 2, MAX_LOGIT_BIASES), jnp.int32), spec.array(masks, jnp.uint8)
 
@@ -59,7 +59,7 @@ def lower_sample(spec: ModelSpec, rows: int) -> Lowered:
     ) -> tuple[Array, Array, Array]:
         logits = model.logits(spec, head, hidden[:rows])
         full = sampling.sample(logits, packing.parts(options), biases, masks, history)
-        if spec.spans_hosts:  # Unlike processors may round a draw to different tokens.
+        if spec.spans_hosts:  # Different processors may sample different tokens; device 0 decides.
             full = lax.psum(jnp.where(lax.axis_index(AXIS) == 0, full, 0), AXIS)
         return jnp.pad(full[:, 0].clip(0), (0, len(hidden) - rows)), full[:, :2], full
 

@@ -41,26 +41,26 @@ class JaxRunner:
         self._head = weights.get("head", weights["embedding"])
         self._cache = zeros(spec.cache())
         self._drawn = zeros(programs.drawn_tokens(spec))
-        # For steps with no biases or masks, which then send none.
+        # Zeros on the device, so that a step with no biases or masks transfers none.
         self._extras = {rows: zeros(programs.extras(spec, rows)) for rows in shapes.output_buckets}
 
     def launch(
-        self, bucket: int, step: Int32Buffer, draws: SamplingMetadata | None
+        self, bucket: int, step: Int32Buffer, metadata: SamplingMetadata | None
     ) -> tuple[Array, bool]:
         forward = self._programs["tokens", bucket]
         hidden, self._cache = forward(self._weights, self._cache, step, self._drawn)
-        if draws is None:
+        if metadata is None:
             return hidden, False
-        biases, masks = self._extras[draws.bucket]
-        self._drawn, brief, full = self._programs["outputs", draws.bucket](
+        biases, masks = self._extras[metadata.bucket]
+        self._drawn, brief, full = self._programs["outputs", metadata.bucket](
             self._head,
             hidden,
             self._cache["tokens"],
-            draws.options,
-            biases if draws.biases is None else draws.biases,
-            masks if draws.masks is None else draws.masks,
+            metadata.options,
+            biases if metadata.biases is None else metadata.biases,
+            masks if metadata.masks is None else metadata.masks,
         )
-        result = full if draws.wants_top else brief
+        result = full if metadata.wants_top else brief
         result.copy_to_host_async()
         return result, True
 
@@ -68,7 +68,7 @@ class JaxRunner:
         result, has_rows = launched
         if has_rows:
             return np.asarray(result)
-        # Or a long prompt's steps would all queue up, and hold back whoever comes next.
+        # Without waiting, all of a long prefill's steps would queue up ahead of other requests.
         result.block_until_ready()
         return np.zeros((0, 2), np.int32)
 

@@ -1,6 +1,6 @@
 """Token selection on the device. backends/sampler.py is the reference for what each option means.
 
-Options are data, so no request causes a compilation. A stage that no row asks for is skipped.
+Options are data, so no request causes a compilation. A stage that no row needs is skipped.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _LARGE = float(np.finfo(np.float32).max) / 2
 
 
 def sample(raw: Array, packed: Options, biases: Array, masks: Array, history: Array) -> Array:
-    """Returns the rows that `Runner.fetch` describes. `history` is the cache's tokens."""
+    """Returns the rows that `Runner.fetch` describes. `history` holds the cache's token ids."""
     columns = (*packed["integers"].T, *_as_floats(packed["floats"]).T)
     o = {name: column[:, None] for name, column in zip(INTEGERS + FLOATS, columns, strict=True)}
     rows = jnp.arange(len(raw))[:, None]
@@ -37,25 +37,25 @@ def sample(raw: Array, packed: Options, biases: Array, masks: Array, history: Ar
     x = _when(o["masked"], lambda x: jnp.where(bits(0) | (o["masked"] == 0), x, -jnp.inf), x)
 
     best, peak = x.argmax(axis=1, keepdims=True), x.max(axis=1, keepdims=True)
-    draws = o["temperature"] >= MIN_TEMPERATURE
+    is_random = o["temperature"] >= MIN_TEMPERATURE
 
     def draw(_: object) -> tuple[Array, Array]:
-        scaled = _filter((x - peak) / jnp.where(draws, o["temperature"], 1), o, draws)
-        return jnp.where(draws, _gumbel_max(jnp.exp(scaled), o), best), scaled
+        scaled = _filter((x - peak) / jnp.where(is_random, o["temperature"], 1), o, is_random)
+        return jnp.where(is_random, _gumbel_max(jnp.exp(scaled), o), best), scaled
 
-    token, x = lax.cond(draws.any(), draw, lambda _: (best, x), None)
+    token, x = lax.cond(is_random.any(), draw, lambda _: (best, x), None)
     token = jnp.where(o["given"] >= 0, o["given"], token)
 
     def report(_: object) -> Array:
         logprobs = jax.nn.log_softmax(jnp.where(o["logprobs"] == LOGPROBS["raw"], raw, x))
         chosen = jnp.take_along_axis(logprobs, token, axis=1)
-        return jnp.hstack([_as_int32(chosen), *_likeliest(logprobs, o["top_logprobs"].max())])
+        return jnp.hstack([_as_int32(chosen), *_top_logprobs(logprobs, o["top_logprobs"].max())])
 
     nothing = jnp.zeros((len(raw), 1 + 2 * MAX_TOP_LOGPROBS), jnp.int32)
     details = lax.cond(o["logprobs"].any(), report, lambda _: nothing, None)
-    # A maximum need not pass a NaN on, so look for one too.
-    sound = jnp.isfinite(peak) & ~jnp.isnan(raw).any(axis=1, keepdims=True)
-    return jnp.hstack([jnp.where(sound, token, -1).astype(jnp.int32), details])
+    # XLA's max may drop a NaN, so check for one separately.
+    finite = jnp.isfinite(peak) & ~jnp.isnan(raw).any(axis=1, keepdims=True)
+    return jnp.hstack([jnp.where(finite, token, -1).astype(jnp.int32), details])
 
 
 def _when(wanted: Array, change: Callable[[Array], Array], x: Array) -> Array:
@@ -63,8 +63,8 @@ def _when(wanted: Array, change: Callable[[Array], Array], x: Array) -> Array:
     return result
 
 
-def _as_floats(words: Array) -> Array:
-    return lax.bitcast_convert_type(words, jnp.float32)
+def _as_floats(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
 
 
 def _as_int32(floats: Array) -> Array:
@@ -76,14 +76,14 @@ def _penalize(x: Array, o: Options, page_table: Array, history: Array) -> Array:
     length = o["length"] * o["penalized"]
 
     def count(number: Array, counts: tuple[Array, Array]) -> tuple[Array, Array]:
-        places, tokens = number * page + jnp.arange(page), history[page_table[:, number]]
-        held = places < length
-        generated = held & (places >= o["prompt_length"])
+        indices, tokens = number * page + jnp.arange(page), history[page_table[:, number]]
+        held = indices < length
+        generated = held & (indices >= o["prompt_length"])
         return counts[0].at[rows, tokens].add(held), counts[1].at[rows, tokens].add(generated)
 
     zeros = jnp.zeros(x.shape, jnp.int32)
     seen, output = lax.fori_loop(0, -(-length.max() // page), count, (zeros, zeros))
-    penalty = jnp.maximum(o["repetition_penalty"], 1 / _LARGE * 4)  # A smaller one reads as zero.
+    penalty = jnp.maximum(o["repetition_penalty"], 1 / _LARGE * 4)  # Less would be flushed to zero.
     changed = jnp.where(x < 0, x * penalty, x / penalty)
     changed -= o["relative_frequency_penalty"] * (seen / o["length"])
     x = jnp.where(seen > 0, changed.clip(-_LARGE, _LARGE), x)
@@ -91,11 +91,11 @@ def _penalize(x: Array, o: Options, page_table: Array, history: Array) -> Array:
     return result
 
 
-def _filter(x: Array, o: Options, draws: Array) -> Array:
-    """`x` peaks at 0. Tokens that are dropped get minus infinity."""
+def _filter(x: Array, o: Options, is_random: Array) -> Array:
+    """Sets the logits that top-k, top-p, min-p or typical-p drop to -inf. `x` peaks at 0."""
 
     def keep(wanted: Array, kept: Callable[[Array], Array], x: Array) -> Array:
-        wanted &= draws
+        wanted &= is_random
         return _when(wanted, lambda x: jnp.where(kept(x) | ~wanted, x, -jnp.inf), x)
 
     def nucleus(key: Array, x: Array, share: Array) -> Array:
@@ -103,9 +103,9 @@ def _filter(x: Array, o: Options, draws: Array) -> Array:
         return _highest(key, weights, share * weights.sum(axis=1, keepdims=True))
 
     def typical(x: Array) -> Array:
-        surprise = -jax.nn.log_softmax(x)
-        terms = jnp.where(x > -jnp.inf, jnp.exp(-surprise) * surprise, 0)
-        distance = jnp.abs(surprise - terms.sum(axis=1, keepdims=True))
+        surprisal = -jax.nn.log_softmax(x)
+        terms = jnp.where(x > -jnp.inf, jnp.exp(-surprisal) * surprisal, 0)
+        distance = jnp.abs(surprisal - terms.sum(axis=1, keepdims=True))
         return nucleus(-distance, x, o["typical_p"])
 
     x = keep(o["top_k"] > 0, lambda x: _highest(x, jnp.ones_like(x), o["top_k"]), x)
@@ -115,10 +115,10 @@ def _filter(x: Array, o: Options, draws: Array) -> Array:
 
 
 def _highest(key: Array, weights: Array, enough: Array) -> Array:
-    """The fewest tokens of the highest keys whose weights add up to `enough`, with their ties.
+    """A mask of the fewest tokens, by descending key, whose weights reach `enough`, and their ties.
 
-    Keys are at most 0, so the bits of their magnitudes sort as they do. The floor is found a bit at
-    a time, as sorting the vocabulary is slow on a TPU.
+    Keys are at most 0, so the bits of their magnitudes sort as they do. The threshold is found
+    one bit at a time, as sorting the vocabulary is slow on a TPU.
     """
     depth = _as_int32(jnp.abs(key))
 
@@ -132,7 +132,7 @@ def _highest(key: Array, weights: Array, enough: Array) -> Array:
 
 
 def _gumbel_max(weights: Array, o: Options) -> Array:
-    """As the reference does: first a block of the vocabulary, then a token in it."""
+    """Samples by Gumbel-max in two rounds, as backends/sampler.py does: a block, then a token."""
 
     def one(weights: Array, low: Array, high: Array, length: Array) -> Array:
         blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
@@ -146,15 +146,15 @@ def _gumbel_max(weights: Array, o: Options) -> Array:
     return jax.vmap(one)(weights, o["seed_low"], o["seed_high"], o["length"])
 
 
-def _likeliest(logprobs: Array, count: Array) -> tuple[Array, Array]:
-    """One pass for each that is asked for, which is rarely more than a few."""
-    places = jnp.arange(logprobs.shape[1])
+def _top_logprobs(logprobs: Array, count: Array) -> tuple[Array, Array]:
+    """The top `count` tokens and logprobs, by repeated argmax, as `count` is usually small."""
+    indices = jnp.arange(logprobs.shape[1])
 
     def take(rank: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         left, tokens, values = state
         best = left.argmax(axis=1).astype(jnp.int32)
         tokens, values = tokens.at[:, rank].set(best), values.at[:, rank].set(left.max(axis=1))
-        return jnp.where(places == best[:, None], -jnp.inf, left), tokens, values
+        return jnp.where(indices == best[:, None], -jnp.inf, left), tokens, values
 
     shape = len(logprobs), MAX_TOP_LOGPROBS
     start = logprobs, jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.float32)

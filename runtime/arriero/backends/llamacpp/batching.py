@@ -8,32 +8,32 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 _TILE_TOKENS = 64
-_CALL_TOKENS = 8  # One more pass over the weights costs about as much as so many tokens.
+_CALL_TOKENS = 8  # One more pass over the weights costs about as much as this many tokens.
 
 
 def split_step(
     sizes: Sequence[int], cells: Sequence[int], cells_per_token: float
 ) -> list[list[int]]:
-    """The chunks of each call, by their numbers.
+    """Returns the indices of the chunks in each call.
 
-    A chunk has `sizes` tokens, and `cells` that are its own. Attending to `cells_per_token` costs
-    as much as a token's projections do.
+    Chunk i has `sizes[i]` tokens, and its sequence has `cells[i]` KV cells. Attending to
+    `cells_per_token` cells costs as much as one token's projections.
     """
     whole, tokens = [list(range(len(sizes)))], sum(sizes)
     if tokens < _TILE_TOKENS:
         return whole
-    alike = defaultdict(list)
+    by_size = defaultdict(list)
     for number, size in enumerate(sizes):
-        alike[size].append(number)
+        by_size[size].append(number)
     calls: list[list[int]] = []
-    room: list[int] = []
-    for size, numbers in sorted(alike.items(), reverse=True):
+    free_tokens: list[int] = []
+    for size, numbers in sorted(by_size.items(), reverse=True):
         needed = size * len(numbers)
-        place = next((at for at, left in enumerate(room) if needed <= left), len(room))
-        if place == len(room):
+        call = next((at for at, left in enumerate(free_tokens) if needed <= left), len(free_tokens))
+        if call == len(free_tokens):
             calls.append([])
-            room.append(_TILE_TOKENS - 1)
-        calls[place] += numbers
-        room[place] -= needed
+            free_tokens.append(_TILE_TOKENS - 1)
+        calls[call] += numbers
+        free_tokens[call] -= needed
     wasted = sum((tokens - size) * own for size, own in zip(sizes, cells, strict=True))
     return calls if wasted / cells_per_token > _CALL_TOKENS * (len(calls) - 1) else whole

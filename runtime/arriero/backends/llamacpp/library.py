@@ -71,14 +71,14 @@ def has_gpu() -> bool:
 
 
 def vector_instructions() -> list[str]:
-    """Those that the loaded CPU kernels were compiled for."""
+    """The vector instruction sets that the loaded CPU kernels were compiled for."""
     initialize()
     info = llama.llama_print_system_info().decode()
     return re.findall(r"\b((?:AVX|AMX|NEON|SVE|SME|DOTPROD|MATMUL_INT8|VSX|RISCV_V)\w*) = 1", info)
 
 
 def free_gpu_memory() -> list[int]:
-    """Bytes, for each GPU."""
+    """The free bytes on each GPU."""
     initialize()
     ggml, size = llama._lib, ctypes.c_size_t
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p

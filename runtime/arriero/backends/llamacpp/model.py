@@ -25,9 +25,10 @@ _T = TypeVar("_T")
 
 
 def without_aborting(work: Callable[[], _T], label: str) -> _T:
-    """llama.cpp checks much of a file by assertions, which would end the process with a core dump.
+    """Runs `work`, and turns a failed llama.cpp assertion into a ModelError, not a core dump.
 
-    Their callback can neither raise nor return, so `work` gets a thread that can be left in it.
+    The abort callback can neither raise nor return, so `work` runs on a thread that can be left
+    blocked in it.
     """
     outcome: queue.SimpleQueue[tuple[_T] | BaseException] = queue.SimpleQueue()
 
@@ -109,7 +110,7 @@ class Model:
         self.has_sliding_window = llama.llama_model_n_swa(handle) > 0
 
     def tokenizer(self) -> Tokenizer:
-        """Valid until the model is closed."""
+        """The file's own tokenizer, which is valid until the model is closed."""
         vocab = self._vocab
         if llama.llama_vocab_type(vocab) == llama.LLAMA_VOCAB_TYPE_NONE:
             raise ModelError("The GGUF file holds no tokenizer; use one that does.")
@@ -135,22 +136,24 @@ class _Vocabulary:
 
     def encode(self, text: str) -> list[int]:
         data = text.encode()
-        room = len(data) + 1
+        capacity = len(data) + 1
         while True:
-            tokens = (llama.llama_token * room)()
-            count = llama.llama_tokenize(self._vocab, data, len(data), tokens, room, False, True)
+            tokens = (llama.llama_token * capacity)()
+            count = llama.llama_tokenize(
+                self._vocab, data, len(data), tokens, capacity, False, True
+            )
             if count >= 0:
                 return list(tokens[:count])
-            room = -count
+            capacity = -count
 
     def piece(self, token: int) -> bytes:
-        room = 64
+        capacity = 64
         while 0 <= token < self._size:
-            buffer = ctypes.create_string_buffer(room)
-            count = llama.llama_token_to_piece(self._vocab, token, buffer, room, 0, True)
+            buffer = ctypes.create_string_buffer(capacity)
+            count = llama.llama_token_to_piece(self._vocab, token, buffer, capacity, 0, True)
             if count >= 0:
                 return buffer.raw[:count]
-            room = -count
+            capacity = -count
         return b""
 
     def offsets(self, text: str) -> list[tuple[int, int]]:

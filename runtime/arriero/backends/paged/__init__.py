@@ -1,1 +1,1 @@
-"""What backends with a paged KV cache and fixed shapes share. It imports no framework."""
+"""Code shared by the backends with a paged KV cache (JAX and torch). It imports no framework."""

@@ -1,4 +1,4 @@
-"""Has every host launch the leader's steps, for a runner whose programs span them all."""
+"""Broadcasts the leader's steps to the followers, for a runner whose programs span all hosts."""
 
 import struct
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from arriero.backends.paged.backend import Launched, Runner
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sampling_metadata import SamplingMetadata
 
-# The bucket; the draws' rows, bucket and wants_top; the bytes of the four arrays that follow.
+# The bucket; the metadata's rows, bucket and wants_top; the byte sizes of the four arrays.
 _HEADER = struct.Struct("<8I")
 
 
@@ -20,9 +20,9 @@ class BroadcastRunner(Generic[Launched]):
     def __init__(self, runner: Runner[Launched], group: Group) -> None:
         self._runner, self._group = runner, group
 
-    def launch(self, bucket: int, step: Int32Buffer, draws: SamplingMetadata | None) -> Launched:
-        self._group.send(pack(bucket, step, draws))
-        return self._runner.launch(bucket, step, draws)
+    def launch(self, bucket: int, step: Int32Buffer, metadata: SamplingMetadata | None) -> Launched:
+        self._group.send(pack(bucket, step, metadata))
+        return self._runner.launch(bucket, step, metadata)
 
     def fetch(self, launched: Launched) -> Int32Buffer:
         return self._runner.fetch(launched)
@@ -32,18 +32,23 @@ class BroadcastRunner(Generic[Launched]):
 
 
 def follow(runner: Runner[Any], messages: Iterable[bytes]) -> None:
+    """A follower's loop: launches each step that the leader sends."""
     launched = None
     for message in messages:
         before, launched = launched, runner.launch(*unpack(message))
-        # Raises if that step failed. One behind, so the device never waits for it.
+        # Fetching raises if a step failed. It lags one step, so that the device is never idle.
         if before is not None:
             runner.fetch(before)
 
 
-def pack(bucket: int, step: Int32Buffer, draws: SamplingMetadata | None) -> bytes:
-    arrays = (step, draws.options, draws.biases, draws.masks) if draws else (step, None, None, None)
+def pack(bucket: int, step: Int32Buffer, metadata: SamplingMetadata | None) -> bytes:
+    arrays = (
+        (step, metadata.options, metadata.biases, metadata.masks)
+        if metadata
+        else (step, None, None, None)
+    )
     parts = [b"" if array is None else array.tobytes() for array in arrays]
-    counts = (draws.rows, draws.bucket, draws.wants_top) if draws else (0, 0, 0)
+    counts = (metadata.rows, metadata.bucket, metadata.wants_top) if metadata else (0, 0, 0)
     return b"".join([_HEADER.pack(bucket, *counts, *map(len, parts)), *parts])
 
 
@@ -51,7 +56,7 @@ def unpack(message: bytes) -> tuple[int, Int32Buffer, SamplingMetadata | None]:
     bucket, rows, outputs, wants_top, *sizes = _HEADER.unpack_from(message)
     data = np.frombuffer(message, np.uint8, offset=_HEADER.size)
     step, options, biases, masks = np.split(data, np.cumsum(sizes)[:-1])
-    draws = SamplingMetadata(
+    metadata = SamplingMetadata(
         rows,
         outputs,
         options.view(np.int32),
@@ -59,4 +64,4 @@ def unpack(message: bytes) -> tuple[int, Int32Buffer, SamplingMetadata | None]:
         masks.reshape(outputs, 2, -1) if len(masks) else None,
         bool(wants_top),
     )
-    return bucket, step.view(np.int32), draws if outputs else None
+    return bucket, step.view(np.int32), metadata if outputs else None

@@ -12,8 +12,8 @@ from arriero.backends.contract import Capacity
 from arriero.backends.paged.packing import Int32Buffer, Packing
 from arriero.backends.paged.pages import Pages
 
-TILE_TOKENS = 32  # Queries of one prompt that attend together.
-ALL_SINGLE_TOKENS = 16  # In a bucket up to this size, every token attends alone.
+TILE_TOKENS = 32  # Query tokens of one sequence that attention handles as a block.
+ALL_SINGLE_TOKENS = 16  # In a bucket up to this size, attention uses no tiles.
 
 
 class Span(NamedTuple):
@@ -22,19 +22,19 @@ class Span(NamedTuple):
     slot: int
     start: int
     tokens: Sequence[int]
-    """-1 - n stands for the token that the step before drew in its row n."""
+    """Token ids. -1 - n is a placeholder for the token that the previous step sampled in row n."""
     outputs: Sequence[int]
-    """Positions."""
+    """The positions whose logits are needed."""
 
 
-@dataclass(frozen=True, eq=False)  # It keys caches in every step, and so is hashed by identity.
+@dataclass(frozen=True, eq=False)  # Hashed by identity, as every step uses it as a cache key.
 class Shapes:
     """Every size that a program is compiled for."""
 
     capacity: Capacity
     least_bucket: int = 1
     growth: int = 2
-    """From one bucket to the next."""
+    """The ratio of each bucket's size to the one before."""
 
     @property
     def page_tokens(self) -> int:
@@ -42,7 +42,7 @@ class Shapes:
 
     @property
     def pages(self) -> int:
-        """In each layer, with the scratch page."""
+        """The number of pages in each layer, including the scratch page."""
         return self.capacity.total_tokens // self.page_tokens + 1
 
     @property
@@ -79,11 +79,11 @@ def step_packing(shapes: Shapes, tokens: int) -> Packing:
         pages=(tokens,),  # Where each token's keys and values go.
         sequences=(tokens,),  # Each token's row in `page_table`.
         page_table=(sequences, shapes.pages_per_sequence),
-        lengths=(sequences,),  # With this step's tokens.
-        starts=(sequences + 1,),  # Of each sequence's tokens in the step, and their end.
+        lengths=(sequences,),  # Including this step's tokens.
+        starts=(sequences + 1,),  # Each sequence's offset in `tokens`, and then the total.
         sequence_count=(1,),
         outputs=(shapes.capacity.step_outputs,),  # The tokens whose logits are wanted.
-        # For attention without a ragged kernel: lone tokens, and tiles as [first, count].
+        # For attention without a ragged kernel: single tokens, and tiles as [first, count].
         singles=(tokens,),
         single_count=(),
         tiles=(tokens // TILE_TOKENS + sequences, 2),
@@ -105,10 +105,10 @@ def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, I
     starts, size = [0], pages.page_tokens
     for row, (slot, start, own, wanted) in enumerate(spans):
         first, count, table = len(tokens), len(own), pages.of_slot[slot]
-        places = range(start, start + count)
+        span_positions = range(start, start + count)
         tokens += own
-        positions += places
-        targets += [table[position // size] for position in places]
+        positions += span_positions
+        targets += [table[position // size] for position in span_positions]
         sequences += [row] * count
         outputs += [first + position - start for position in wanted]
         starts.append(first + count)
@@ -118,7 +118,7 @@ def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, I
         else:
             offsets = range(0, count, TILE_TOKENS)
             tiles += [(first + offset, min(TILE_TOKENS, count - offset)) for offset in offsets]
-    singles.sort(key=positions.__getitem__)  # A group costs as much as its longest.
+    singles.sort(key=positions.__getitem__)  # They run in groups, each as slow as its longest.
 
     part["starts"][:] = len(tokens)
     for name, values in (
@@ -142,9 +142,10 @@ def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, I
 def advance_step(
     step: Int32Buffer, shapes: Shapes, bucket: int, count: int, tables: Mapping[int, list[int]]
 ) -> Int32Buffer:
-    """The step after one in which `count` sequences had a token each, on the tokens that it draws.
+    """Derives the next decode step from `step`, in which `count` sequences had one token each.
 
-    `tables` has the pages of each row that starts a new one.
+    Its tokens are placeholders for those that `step` samples. `tables` has the page table of each
+    row that starts a new page.
     """
     change, tokens = _step_change(shapes, bucket, count)
     step = step + change

@@ -1,4 +1,4 @@
-"""Several small arrays in one buffer of 32-bit words, as each transfer to a device has a cost."""
+"""Packs several small arrays into one int32 buffer, so that they reach a device in one transfer."""
 
 import math
 from collections.abc import Iterator
@@ -27,5 +27,5 @@ class Packing:
         return buffer, self.parts(buffer)
 
     def parts(self, buffer: Any) -> dict[str, Any]:
-        """Views of a buffer in any framework."""
+        """Views of each part of a numpy, JAX or torch buffer."""
         return {name: buffer[span].reshape(shape) for name, span, shape in self}

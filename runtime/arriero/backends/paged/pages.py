@@ -1,4 +1,4 @@
-"""Which pages of the KV cache each slot has. Only full pages are shared, so none is ever copied."""
+"""Each slot's page table, with reference counts. Only full pages are shared, so none is copied."""
 
 SCRATCH_PAGE = 0  # Padding writes here, and nothing reads it.
 
@@ -9,37 +9,37 @@ class Pages:
         self.page_tokens = page_tokens
         self.of_slot: list[list[int]] = [[] for _ in range(slots)]
         self._free = list(range(pages, SCRATCH_PAGE, -1))
-        self._holders = [0] * (pages + 1)
+        self._ref_counts = [0] * (pages + 1)
 
     @property
     def free(self) -> int:
         return len(self._free)
 
-    def lacking(self, slot: int, length: int) -> int:
+    def pages_needed(self, slot: int, length: int) -> int:
         return max(0, -(-length // self.page_tokens) - len(self.of_slot[slot]))
 
     def extend(self, slot: int, length: int) -> None:
-        for _ in range(self.lacking(slot, length)):
+        for _ in range(self.pages_needed(slot, length)):
             if not self._free:
                 raise RuntimeError("The KV cache has no free page.")
             page = self._free.pop()
-            self._holders[page] = 1
+            self._ref_counts[page] = 1
             self.of_slot[slot].append(page)
 
     def share(self, source: int, target: int, length: int) -> int:
         self.of_slot[target] = self.of_slot[source][: length // self.page_tokens]
         for page in self.of_slot[target]:
-            self._holders[page] += 1
+            self._ref_counts[page] += 1
         return len(self.of_slot[target]) * self.page_tokens
 
     def truncate(self, slot: int, length: int) -> int:
         pages = self.of_slot[slot]
         whole, rest = divmod(length, self.page_tokens)
-        if rest and self._holders[pages[whole]] > 1:  # Writing on would change another's tokens.
+        if rest and self._ref_counts[pages[whole]] > 1:  # Appending would overwrite a shared page.
             rest = 0
         while len(pages) > whole + bool(rest):
             page = pages.pop()
-            self._holders[page] -= 1
-            if not self._holders[page]:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 self._free.append(page)
         return whole * self.page_tokens + rest

@@ -29,16 +29,16 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class SampleRow(NamedTuple):
-    """One position whose logits are used."""
+    """One position at which a token is sampled or scored."""
 
     slot: int
     length: int
-    """Tokens up to and with that position."""
+    """The number of tokens up to and including that position."""
     prompt_length: int
     sampling: Sampling
     last_token: int = 0
     given: int = -1
-    """The token to score, or -1 to draw one."""
+    """The token to score, or -1 to sample one."""
     allowed: bytes | None = None
 
 
@@ -46,7 +46,7 @@ class SamplingMetadata(NamedTuple):
     rows: int
     bucket: int
     options: Int32Buffer
-    """As `draw_packing` describes it."""
+    """Laid out by `sampling_packing`."""
     biases: Int32Buffer | None = None
     """[row, 2, MAX_LOGIT_BIASES]: tokens, and the bits of their float32 biases."""
     masks: NDArray[np.uint8] | None = None
@@ -108,16 +108,16 @@ def lay_out_sampling(
 
 
 def advance_sampling(
-    draws: SamplingMetadata, shapes: Shapes, tables: Mapping[int, list[int]]
+    metadata: SamplingMetadata, shapes: Shapes, tables: Mapping[int, list[int]]
 ) -> SamplingMetadata:
-    """What goes with `advance_step`."""
-    options = draws.options.copy()
-    options[: draws.rows * len(INTEGERS) : len(INTEGERS)] += 1  # The lengths.
+    """The metadata for the step that `advance_step` returns."""
+    options = metadata.options.copy()
+    options[: metadata.rows * len(INTEGERS) : len(INTEGERS)] += 1  # The lengths.
     if tables:
-        page_table = sampling_packing(shapes, draws.bucket).parts(options)["page_table"]
+        page_table = sampling_packing(shapes, metadata.bucket).parts(options)["page_table"]
         for row, table in tables.items():
             page_table[row, len(table) - 1] = table[-1]
-    return SamplingMetadata(draws.rows, draws.bucket, options, *draws[3:])
+    return SamplingMetadata(metadata.rows, metadata.bucket, options, *metadata[3:])
 
 
 def _fill_masks(
@@ -126,7 +126,7 @@ def _fill_masks(
     if row.allowed is not None:
         bits = np.frombuffer(row.allowed, np.uint8)[: masks.shape[1]]
         masks[0, : len(bits)] = bits
-    if sampling.watermark:  # The split must equal TGI's, whose generator is sequential.
+    if sampling.watermark:  # On the host, as it must match TGI's sequential generator.
         green = np.ones(vocab_size, np.bool_)
         green[red_list(row.last_token, vocab_size, sampling.watermark.gamma)] = False
         masks[1] = np.packbits(green, bitorder="little")

@@ -1,4 +1,4 @@
-"""The first rank's steps: it tells the others, runs its own share, and samples for all."""
+"""Runs steps on rank 0, which sends each to the workers, runs its own part and samples for all."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,24 +19,24 @@ Launched = Callable[[], NDArray[Any]]
 
 
 class TorchRunner:
-    def __init__(self, rank_model: RankModel, followers: Followers | None = None) -> None:
-        self._shard = rank_model
-        self._followers = followers
+    def __init__(self, rank_model: RankModel, workers: Followers | None = None) -> None:
+        self._rank_model = rank_model
+        self._workers = workers
         self._sample = Sampler(
             rank_model.shapes, rank_model.device.send, rank_model.device.fixed_sampler
         )
-        self._nothing = rank_model.device.send(np.zeros((1, 2), np.float32))
+        self._empty_result = rank_model.device.send(np.zeros((1, 2), np.float32))
 
     def compile_sampler(self, report: Callable[[int, int, int], None]) -> None:
-        """`report` gets how many are done, of how many, and the last one's rows."""
-        rank_model, shapes = self._shard, self._shard.shapes
+        """Compiles the sampler for each row count, and calls `report(done, total, rows)`."""
+        rank_model, shapes = self._rank_model, self._rank_model.shapes
         buckets = {rank_model.rows(bucket): bucket for bucket in reversed(shapes.token_buckets)}
-        none = SamplingMetadata(
+        empty = SamplingMetadata(
             0, shapes.least_bucket, sampling_packing(shapes, shapes.least_bucket).new()[0]
         )
         for number, (rows, bucket) in enumerate(buckets.items(), 1):
             for stages in FIXED_STAGES:
-                self.launch(bucket, step_packing(shapes, bucket).new()[0], none, stages)()
+                self.launch(bucket, step_packing(shapes, bucket).new()[0], empty, stages)()
             report(number, len(buckets), rows)
 
     @torch.no_grad()
@@ -44,23 +44,27 @@ class TorchRunner:
         self,
         bucket: int,
         step: Int32Buffer,
-        draws: SamplingMetadata | None,
+        metadata: SamplingMetadata | None,
         stages: frozenset[str] = frozenset(),
     ) -> Launched:
-        rank_model, device, rows = self._shard, self._shard.device, draws.rows if draws else 0
-        if self._followers:
-            self._followers.send_step(bucket, rows, step)
+        rank_model, device, rows = (
+            self._rank_model,
+            self._rank_model.device,
+            metadata.rows if metadata else 0,
+        )
+        if self._workers:
+            self._workers.send_step(bucket, rows, step)
         logits = rank_model(bucket, step, rows)
-        if not device.fixed_sampler:  # There, even a slice would be one more program.
+        if not device.fixed_sampler:  # With a fixed sampler, a slice would be one more compilation.
             logits = logits[:rows]
-        if draws is None:
-            # Or a long prompt's steps would all queue up, and hold back whoever comes next.
-            return device.receive(self._nothing)
-        result = self._sample(logits, draws, rank_model.history, stages)
+        if metadata is None:
+            # Gives `fetch` something to wait for, or a long prefill would queue up all its steps.
+            return device.receive(self._empty_result)
+        result = self._sample(logits, metadata, rank_model.history, stages)
         rank_model.drawn.copy_(
             pad(result[:, 0].clamp(min=0), (0, len(rank_model.drawn) - len(result)))
         )
-        if self._followers:
+        if self._workers:
             share_drawn(rank_model.drawn)
         return device.receive(result)
 
@@ -68,6 +72,6 @@ class TorchRunner:
         return to_int32_buffer(launched())
 
     def close(self) -> None:
-        if self._followers:
-            self._followers.close()
-        del self._shard
+        if self._workers:
+            self._workers.close()
+        del self._rank_model

@@ -1,6 +1,6 @@
-"""Token selection on the device. backends/sampler.py is the reference, and draws the same tokens.
+"""Token selection on the device. backends/sampler.py is the reference, and samples the same tokens.
 
-The host knows the options, so it picks the stages and never has to look at a tensor.
+The host knows the options, so it picks the stages without ever waiting for the device.
 """
 
 from collections.abc import Callable
@@ -33,7 +33,7 @@ _LARGE = float(np.finfo(np.float32).max) / 2
 _SAMPLED = frozenset({"draw", "top_k", "top_p", "min_p", "logprobs"})
 _EVERY = _SAMPLED | {"bias", "watermark", "penalties", "grammar", "typical_p", "top_logprobs"}
 FIXED_STAGES = (frozenset({"logprobs"}), _SAMPLED, _EVERY)
-"""A device that compiles each sequence of operations runs the first of these that will do."""
+"""On XLA each set of stages is a compilation, so a step runs the first of these that covers it."""
 
 
 @dataclass(frozen=True)
@@ -45,32 +45,32 @@ class Sampler:
     def __call__(
         self,
         raw: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         history: Tensor,
-        least: frozenset[str] = frozenset(),
+        forced: frozenset[str] = frozenset(),
     ) -> Tensor:
-        """The rows of `Runner.fetch`, all as floats. It runs the stages in `least` regardless."""
+        """Returns `Runner.fetch`'s rows, as floats. `forced` stages run even if not needed."""
         rows, width = raw.shape
         raw = raw.float()
-        part = sampling_packing(self.shapes, draws.bucket).parts(draws.options)
+        part = sampling_packing(self.shapes, metadata.bucket).parts(metadata.options)
         integers, floats = part["integers"], part["floats"].view(np.float32)
         host = dict(zip(INTEGERS + FLOATS, (*integers.T, *floats.T), strict=True))
-        stages = least | _stages(host, draws)
+        stages = forced | _stages(host, metadata)
         if self.fixed:
             stages = next(enough for enough in FIXED_STAGES if stages <= enough)
 
         def send(array: NDArray[Any]) -> Tensor:
             fitted = np.zeros((rows, *array.shape[1:]), array.dtype)
-            fitted[: draws.rows] = array[: draws.rows]
+            fitted[: metadata.rows] = array[: metadata.rows]
             return self.send(fitted)
 
         columns = (*send(integers).split(1, dim=1), *send(floats).split(1, dim=1))
         o = dict(zip(INTEGERS + FLOATS, columns, strict=True))
         x = raw
         if "bias" in stages:
-            biases = _or_zeros(draws.biases, (rows, 2, MAX_LOGIT_BIASES), np.int32)
+            biases = _or_zeros(metadata.biases, (rows, 2, MAX_LOGIT_BIASES), np.int32)
             x = x.scatter_add(1, send(biases[:, 0]).long(), send(biases[:, 1].view(np.float32)))
-        masks = _or_zeros(draws.masks, (rows, 2, mask_bytes(width)), np.uint8)
+        masks = _or_zeros(metadata.masks, (rows, 2, mask_bytes(width)), np.uint8)
         if "watermark" in stages:
             x = x + o["watermark_delta"] * _bits(send(masks[:, 1]), width)
         if "penalties" in stages:
@@ -96,26 +96,27 @@ class Sampler:
                 values, best = logprobs.topk(count)
                 rest = 0, MAX_TOP_LOGPROBS - count
                 details += [pad(best.float(), rest), pad(values, rest, value=-torch.inf)]
-        # On XLA a maximum need not pass a NaN on, and is never below the lowest finite number.
-        sound = (peak.abs() < 2 * _LARGE) & (raw == raw).all(dim=1, keepdim=True)
-        return torch.cat([torch.where(sound, token, -1).float(), *details], dim=1)
+        # XLA's max may drop a NaN, and never returns less than the lowest finite number.
+        finite = (peak.abs() < 2 * _LARGE) & (raw == raw).all(dim=1, keepdim=True)
+        return torch.cat([torch.where(finite, token, -1).float(), *details], dim=1)
 
 
 def to_int32_buffer(result: NDArray[np.float32]) -> Int32Buffer:
-    words = result.view(np.int32).copy()
+    """Converts the sampler's rows: tokens by value, and logprobs by their bits."""
+    buffer = result.view(np.int32).copy()
     for tokens in (slice(0, 1), slice(2, 2 + MAX_TOP_LOGPROBS)):
-        words[:, tokens] = result[:, tokens]
-    return words
+        buffer[:, tokens] = result[:, tokens]
+    return buffer
 
 
 def _or_zeros(array: NDArray[Any] | None, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     return np.broadcast_to(dtype(0), shape) if array is None else array
 
 
-def _stages(o: dict[str, NDArray[Any]], draws: SamplingMetadata) -> frozenset[str]:
+def _stages(o: dict[str, NDArray[Any]], metadata: SamplingMetadata) -> frozenset[str]:
     drawn = o["temperature"] >= MIN_TEMPERATURE
     wanted: dict[str, Any] = {
-        "bias": np.bool_(draws.biases is not None),
+        "bias": np.bool_(metadata.biases is not None),
         "watermark": o["watermark_delta"],
         "penalties": o["penalized"],
         "grammar": o["masked"],
@@ -131,14 +132,14 @@ def _stages(o: dict[str, NDArray[Any]], draws: SamplingMetadata) -> frozenset[st
 
 
 def _sorted_width(o: dict[str, NDArray[Any]], width: int) -> int:
-    """How many of the likeliest tokens top-k and top-p need in order."""
+    """How many of the likeliest tokens top-k and top-p need sorted."""
     drawn = o["temperature"] >= MIN_TEMPERATURE
     needed = np.where((o["top_k"] == 0) & (o["top_p"] < 1), width, o["top_k"])
     return int((needed * drawn).max())
 
 
 def _noise(o: dict[str, NDArray[Any]], width: int) -> NDArray[np.float32]:
-    """A few hundred numbers for each row. They depend on nothing that the device works out."""
+    """Each row's sampling noise. It depends only on (seed, position), so the host makes it."""
     blocks = -(-width // GUMBEL_BLOCK)
     noise = np.ones((len(o["length"]), GUMBEL_BLOCK + blocks), np.float32)
     for row in np.flatnonzero(o["temperature"] >= MIN_TEMPERATURE):
@@ -153,24 +154,24 @@ def _bits(packed: Tensor, width: int) -> Tensor:
 
 
 def _penalize(x: Tensor, o: Options, history: Tensor) -> Tensor:
-    places = torch.arange(history.shape[1], device=x.device)
-    held = places < o["length"] * o["penalized"]
+    positions = torch.arange(history.shape[1], device=x.device)
+    held = positions < o["length"] * o["penalized"]
     seen, output = (
         torch.zeros_like(x).scatter_add(1, history, counted.float())
-        for counted in (held, held & (places >= o["prompt_length"]))
+        for counted in (held, held & (positions >= o["prompt_length"]))
     )
-    penalty = o["repetition_penalty"].clamp(min=4 / _LARGE)  # A smaller one reads as zero.
+    penalty = o["repetition_penalty"].clamp(min=4 / _LARGE)  # Less would be flushed to zero.
     changed = torch.where(x < 0, x * penalty, x / penalty)
     changed = changed - o["relative_frequency_penalty"] * (seen / o["length"])
     x = torch.where(seen > 0, changed.clamp(-_LARGE, _LARGE), x)
     return x - o["frequency_penalty"] * output - o["presence_penalty"] * (output > 0)
 
 
-def _filter(x: Tensor, o: Options, draws: Tensor, stages: frozenset[str], width: int) -> Tensor:
-    """`x` peaks at 0. Tokens that are dropped get minus infinity, and ties stay."""
+def _filter(x: Tensor, o: Options, is_random: Tensor, stages: frozenset[str], width: int) -> Tensor:
+    """Sets the logits that the filters drop to -inf, and keeps ties. `x` peaks at 0."""
 
     def keep(wanted: Tensor, kept: Tensor) -> Tensor:
-        return torch.where(kept | ~(wanted & draws), x, -torch.inf)
+        return torch.where(kept | ~(wanted & is_random), x, -torch.inf)
 
     def floor(ordered: Tensor, weights: Tensor, share: Tensor) -> Tensor:
         """The first of `ordered` at which their `weights` make up `share` of the whole."""
@@ -188,9 +189,9 @@ def _filter(x: Tensor, o: Options, draws: Tensor, stages: frozenset[str], width:
     if "min_p" in stages:
         x = keep(o["min_p"] > 0, x.exp() >= o["min_p"])
     if "typical_p" in stages:
-        surprise = -x.log_softmax(dim=1)
-        terms = torch.where(x > -torch.inf, (-surprise).exp() * surprise, 0)
-        distance = (surprise - terms.sum(dim=1, keepdim=True)).abs()
+        surprisal = -x.log_softmax(dim=1)
+        terms = torch.where(x > -torch.inf, (-surprisal).exp() * surprisal, 0)
+        distance = (surprisal - terms.sum(dim=1, keepdim=True)).abs()
         nearest, order = distance.sort(dim=1)
         reach = floor(nearest, x.gather(1, order).exp(), o["typical_p"])
         x = keep(o["typical_p"] < 1, distance <= reach)
@@ -198,9 +199,9 @@ def _filter(x: Tensor, o: Options, draws: Tensor, stages: frozenset[str], width:
 
 
 def _gumbel_max(weights: Tensor, noise: Tensor) -> Tensor:
-    """As the reference does: first a block of the vocabulary, then a token in it."""
+    """Samples by Gumbel-max in two rounds, as backends/sampler.py does: a block, then a token."""
     blocks = pad(weights, (0, -weights.shape[1] % GUMBEL_BLOCK)).unflatten(1, (-1, GUMBEL_BLOCK))
     block: Tensor = (blocks.sum(dim=2) / noise[:, GUMBEL_BLOCK:]).argmax(dim=1, keepdim=True)
     inside = blocks.gather(1, block[:, :, None].expand(-1, 1, GUMBEL_BLOCK))[:, 0]
-    place: Tensor = (inside / noise[:, :GUMBEL_BLOCK]).argmax(dim=1, keepdim=True)
-    return block * GUMBEL_BLOCK + place
+    offset: Tensor = (inside / noise[:, :GUMBEL_BLOCK]).argmax(dim=1, keepdim=True)
+    return block * GUMBEL_BLOCK + offset

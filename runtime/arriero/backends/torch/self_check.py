@@ -1,4 +1,4 @@
-"""Before a backend serves, it must agree with the same model run plainly.
+"""A start-up check: the paged backend's logprobs must match those of the model with no cache.
 
 That catches an architecture that mixes tokens outside attention or ignores their positions, and a
 kernel that is wrong on this very device.
@@ -17,28 +17,28 @@ from arriero.errors import ModelError
 
 log = logging.getLogger(__name__)
 
-_LEAST_TOLERANCE = 0.01
-_ROUNDINGS = 4
-_STRETCH = 24  # Tokens that are judged together.
+_MIN_TOLERANCE = 0.01
+_TOLERANCE_IN_EPS = 4
+_WINDOW = 24  # Tokens over which one median error is taken.
 
 
-def self_check(
-    backend: Backend, probe_attention: AttentionProbe, dtype: torch.dtype, family: str
-) -> None:
+def self_check(backend: Backend, probe: AttentionProbe, dtype: torch.dtype, family: str) -> None:
     capacity = backend.capacity
-    tokens = probe_attention.tokens[: capacity.sequence_tokens]
-    room = min(capacity.step_tokens, capacity.step_outputs)
+    tokens = probe.tokens[: capacity.sequence_tokens]
+    step_tokens = min(capacity.step_tokens, capacity.step_outputs)
     pages = -(-len(tokens) // capacity.page_tokens) * capacity.page_tokens
-    # Another sequence goes before it in each step, where there is room for two.
-    has_mate = capacity.slots > 1 and room > 1 and capacity.total_tokens >= 2 * pages
-    histories = [tokens[::-1], tokens] if has_mate else [tokens]
+    # If two sequences fit, put another first in each step, to catch leaks between them.
+    fits_two = capacity.slots > 1 and step_tokens > 1 and capacity.total_tokens >= 2 * pages
+    histories = [tokens[::-1], tokens] if fits_two else [tokens]
     logprobs: list[float] = []
     for number in itertools.count():
         start = len(logprobs)
         # Short chunks and single tokens at both ends, and the longest chunks between them.
-        middle = len(tokens) - _STRETCH - start if start >= _STRETCH else 0
+        middle = len(tokens) - _WINDOW - start if start >= _WINDOW else 0
         stride = max(middle, (9, 1, 1, 2, 2, 2)[number % 6])
-        span = range(start, min(start + min(stride, room // len(histories)), len(tokens) - 1))
+        span = range(
+            start, min(start + min(stride, step_tokens // len(histories)), len(tokens) - 1)
+        )
         if not span:
             break
         chunks = [
@@ -51,12 +51,12 @@ def self_check(
     for slot in range(len(histories)):
         backend.release(slot)
 
-    errors = [abs(a - b) for a, b in zip(logprobs, probe_attention.logprobs, strict=False)]
+    errors = [abs(a - b) for a, b in zip(logprobs, probe.logprobs, strict=False)]
     # Medians, as rounding may send a token to another expert.
-    ends = range(len(errors), 0, -_STRETCH)
-    error = max(statistics.median(errors[max(0, end - _STRETCH) :][:_STRETCH]) for end in ends)
+    ends = range(len(errors), 0, -_WINDOW)
+    error = max(statistics.median(errors[max(0, end - _WINDOW) :][:_WINDOW]) for end in ends)
     tolerance = max(
-        _LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps * probe_attention.largest_logit
+        _MIN_TOLERANCE, _TOLERANCE_IN_EPS * torch.finfo(dtype).eps * probe.largest_logit
     )
     log.debug("Paged and plain logprobs differ by %.2g, and may by %.2g", error, tolerance)
     if any(map(math.isnan, errors)) or error > tolerance:

@@ -9,35 +9,37 @@ from torch import Tensor
 
 from arriero.backends.torch.attention.interface import Layer, Step, dense, visible
 
-_PADDING_TOKENS = 64  # What a sequence may be padded by, to share a call with longer ones.
+_PADDING_TOKENS = 64  # Extra padding allowed, so that a sequence shares a call with longer ones.
 
 
 class _Group(NamedTuple):
     tokens: Tensor
-    """[rows, q], as places in the step."""
+    """[rows, q], as indices into the step."""
     keys: Tensor
-    """[rows * k], as places in the cache."""
+    """[rows * k], as indices into the cache."""
     mask: Tensor
 
 
 class CpuPagedAttention:
-    """For one step. What it works out for a layer serves all others with the same window."""
+    """Attention for one step. Layers with the same window share their indices and masks."""
 
     def __init__(self, step: Step, page_tokens: int) -> None:
         self._step = step
         self._page = page_tokens
         count = step["starts"][-1]
-        places = step["pages"].astype(np.int64) * page_tokens + step["positions"] % page_tokens
-        self._places = torch.from_numpy(places[:count])
+        indices = step["pages"].astype(np.int64) * page_tokens + step["positions"] % page_tokens
+        self._write_indices = torch.from_numpy(indices[:count])
         self._groups: dict[int | None, list[_Group]] = {}
 
     def __call__(
         self, layer: Layer, cache: Tensor, queries: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
         cache = cache.flatten(0, 1)
-        cache.index_copy_(0, self._places, torch.stack([keys, values], dim=2))
+        cache.index_copy_(0, self._write_indices, torch.stack([keys, values], dim=2))
         if layer.window not in self._groups:
-            self._groups[layer.window] = [self._group(layer, r) for r in self._alike(len(cache))]
+            self._groups[layer.window] = [
+                self._group(layer, r) for r in self._group_rows(len(cache))
+            ]
         groups = self._groups[layer.window]
 
         def attend(own: Tensor, group: _Group) -> Tensor:
@@ -53,10 +55,10 @@ class CpuPagedAttention:
             output[group.tokens] = attend(queries[group.tokens], group)
         return output
 
-    def _alike(self, pool_tokens: int) -> list[list[int]]:
-        """Sequences that attend in one call: those with one token and a similar length.
+    def _group_rows(self, cache_tokens: int) -> list[list[int]]:
+        """Groups the sequences into calls: each prefill alone, and decodes by similar length.
 
-        A shared prefix is copied for each of them, so a call takes no more than the pool holds.
+        A shared prefix is copied for each of them, so a call is capped at the size of the cache.
         """
         starts, lengths = self._step["starts"].tolist(), self._step["lengths"].tolist()
         rows = range(self._step["sequence_count"][0])
@@ -64,7 +66,7 @@ class CpuPagedAttention:
         singles = (row for row in rows if starts[row + 1] - starts[row] == 1)
         longest = -1
         for row in sorted(singles, key=lengths.__getitem__):
-            if lengths[row] > longest or (len(groups[-1]) + 1) * lengths[row] > pool_tokens:
+            if lengths[row] > longest or (len(groups[-1]) + 1) * lengths[row] > cache_tokens:
                 groups.append([])
                 longest = lengths[row] * 5 // 4 + _PADDING_TOKENS
             groups[-1].append(row)
@@ -82,5 +84,5 @@ class CpuPagedAttention:
         pages, offsets = np.divmod(np.minimum(wanted, last), self._page)
         keys = np.take_along_axis(step["page_table"][rows], pages, axis=1).astype(np.int64)
         mask = visible(layer, torch.tensor(positions[:, :, None]), torch.tensor(wanted[:, None]))
-        places = (keys * self._page + offsets).ravel()
-        return _Group(torch.from_numpy(tokens), torch.from_numpy(places), mask)
+        indices = (keys * self._page + offsets).ravel()
+        return _Group(torch.from_numpy(tokens), torch.from_numpy(indices), mask)

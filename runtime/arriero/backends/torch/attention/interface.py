@@ -1,6 +1,6 @@
 """Our entry in transformers' `AttentionInterface`, and attention in plain torch.
 
-A step is one flat sequence to the model. Only attention knows which token belongs to whom.
+A step is one flat sequence to the model. Only attention knows each token's real sequence.
 """
 
 from collections.abc import Callable
@@ -17,14 +17,14 @@ PAGED = "arriero"
 
 @dataclass(frozen=True)
 class Layer:
-    """One layer's attention, on this rank."""
+    """The parameters of one layer's attention, on this rank."""
 
     heads: int
     kv_heads: int
     head_dim: int
     scale: float
     window: int | None = None
-    """The keys that a token sees, with its own."""
+    """The sliding window: how many keys a token attends to, including its own."""
     softcap: float | None = None
 
 
@@ -33,7 +33,7 @@ Step = dict[str, Any]
 Attend = Callable[[Layer, Tensor, Tensor, Tensor, Tensor], Tensor]
 """(layer, its cache, queries, keys, values) -> output. Those four are [tokens, heads, size].
 
-A cache is [pages, page tokens, KV heads, 2, size], and gets the keys and values first.
+A cache is [pages, page tokens, KV heads, 2, size], and the new keys and values are stored first.
 """
 
 
@@ -60,11 +60,11 @@ def visible(layer: Layer, queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def dense(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """The mask is [rows, queries, keys], and the others are [rows, tokens, heads, size]."""
+    """Masked attention. `mask` is [rows, queries, keys], the rest [rows, tokens, heads, size]."""
     rows, count, heads, size = queries.shape
     group = heads // keys.shape[2]
     # The heads of a group count as more queries of their KV head, so no key is copied.
-    if count == 1:  # The same in fewer operations, which is what decoding on a CPU costs.
+    if count == 1:  # The same in fewer operations, whose overhead dominates decoding on a CPU.
         grouped, mask = queries.reshape(rows, -1, group, size), mask.unsqueeze(1)
     else:
         grouped = queries.reshape(rows, count, -1, group, size).transpose(1, 2).flatten(2, 3)
@@ -73,9 +73,9 @@ def dense(layer: Layer, queries: Tensor, keys: Tensor, values: Tensor, mask: Ten
     if layer.softcap:
         scores = (grouped @ keys.mT).float() * layer.scale
         scores = (scores / layer.softcap).tanh() * layer.softcap
-        mixed = torch.where(mask, scores, -1e30).softmax(-1).to(values.dtype) @ values
+        output = torch.where(mask, scores, -1e30).softmax(-1).to(values.dtype) @ values
     else:
-        mixed = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
+        output = scaled_dot_product_attention(grouped, keys, values, mask, scale=layer.scale)
     if count > 1:
-        mixed = mixed.unflatten(2, (count, group)).transpose(1, 2)
-    return mixed.reshape(queries.shape)
+        output = output.unflatten(2, (count, group)).transpose(1, 2)
+    return output.reshape(queries.shape)

@@ -1,6 +1,6 @@
 """Paged attention in Triton, for prompts and decoding in one step.
 
-Counts are read on the device and grids depend on the bucket alone, so a CUDA graph can hold it.
+Counts are read on the device and grids depend on the bucket alone, so a CUDA graph can capture it.
 """
 
 import torch
@@ -40,9 +40,9 @@ def attend(
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, TILED: tl.constexpr, SPLITS: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """One KV head of one item: a part of a tile's tokens, or a lone token and a part of its keys.
+    """Attends for one KV head: some of a tile's tokens, or a single token over a split of its keys.
 
-    A row is a token and a query head. With several splits, `merge` makes the output of theirs.
+    A row is a (token, query head) pair. With several splits, `merge` combines their outputs.
     """
     item, kv_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     if item >= tl.load(item_count):
@@ -74,12 +74,12 @@ def attend(
         low += part * span
         high = tl.minimum(high, low + span)
 
-    peak = tl.full([ROWS], -1e30, tl.float32)
+    row_max = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, COLUMNS], tl.float32)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     for block in range(low, high, KEYS):
         place = block + tl.arange(0, KEYS)
-        held = place < high  # What lies past it may be NaN, so it is not even read.
+        held = place < high  # Stale KV past the end may be NaN, so it is never loaded.
         page = tl.load(table + place // PAGE, held, 0).to(tl.int64)
         offset = ((page * PAGE + place % PAGE) * KV_HEADS + kv_head) * 2 * SIZE
         source = cache + offset[:, None] + column[None, :]
@@ -92,20 +92,20 @@ def attend(
         if WINDOW > 0:
             seen &= place[None, :] > position[:, None] - WINDOW
         scores = tl.where(seen, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-        total = fade * total + tl.sum(weights, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+        total = rescale * total + tl.sum(weights, 1)
         update = tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        mixed = fade[:, None] * mixed + update
-        peak = new_peak
+        acc = rescale[:, None] * acc + update
+        row_max = new_max
 
     total = tl.where(total == 0, 1.0, total)  # A split with no keys.
     slot = token * KV_HEADS * GROUP + head
     if SPLITS > 1:
         slot = (item * KV_HEADS * GROUP + head) * SPLITS + part
-        tl.store(log_sums + slot, peak + tl.log(total), real_row)
+        tl.store(log_sums + slot, row_max + tl.log(total), real_row)
     target = output + slot[:, None] * SIZE + column[None, :]
-    tl.store(target, mixed / total[:, None], real_row[:, None] & real_column)
+    tl.store(target, acc / total[:, None], real_row[:, None] & real_column)
 
 
 @triton.jit
@@ -121,14 +121,14 @@ def merge(
     log_sum = tl.load(log_sums + slot)
     weights = tl.exp(log_sum - tl.max(log_sum, 0))
     each = tl.load(parts + slot[:, None] * SIZE + column[None, :], (column < SIZE)[None, :], 0.0)
-    mixed = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(output + (tl.load(items + item) * HEADS + head) * SIZE + column, mixed, column < SIZE)
+    acc = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(output + (tl.load(items + item) * HEADS + head) * SIZE + column, acc, column < SIZE)
 
 
 def paged_attention(
     step: Step, layer: Layer, cache: Tensor, queries: Tensor, keys: Tensor, values: Tensor
 ) -> Tensor:
-    """With `step` bound, an `Attend`."""
+    """Stores the new keys and values, and attends. With `step` bound, this is an `Attend`."""
     tokens, heads, size = queries.shape
     kv_heads, group = layer.kv_heads, heads // layer.kv_heads
     queries, keys, values = (

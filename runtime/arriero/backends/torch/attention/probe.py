@@ -15,9 +15,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from arriero.backends.torch.attention.interface import PAGED, Layer, dense, visible
 from arriero.errors import ModelError
 
-PROBE = "arriero_survey"
+PROBE = "arriero_probe"
 
-# What models pass to attention, and either the mask shows or has no bearing on the result.
+# Attention arguments that are safe to ignore: the mask covers them, or they change no result.
 _HARMLESS = {"position_ids", "use_cache", "sliding_window", "output_attentions", "dropout"}
 _HARMLESS |= {"cache_position", "output_router_logits", "output_hidden_states", "return_dict"}
 
@@ -27,7 +27,7 @@ class AttentionProbe:
     layers: list[Layer]
     tokens: list[int]
     logprobs: list[float]
-    """Of each token but the first, with no cache and no batch."""
+    """The reference logprob of each token but the first, computed with no cache or batching."""
     largest_logit: float
 
 
@@ -67,12 +67,12 @@ class _Observer:
             q.shape[1], k.shape[1], q.shape[3], scale or q.shape[3] ** -0.5, window, softcap
         )
         self.layers.append(layer)
-        places = torch.arange(q.shape[2], device=q.device)
-        seen = visible(layer, places[:, None], places)[None]
+        positions = torch.arange(q.shape[2], device=q.device)
+        seen = visible(layer, positions[:, None], positions)[None]
         return dense(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen)
 
     def _window(self, rule: Callable[..., Tensor], device: torch.device) -> int | None:
-        """Reads it off the model's own mask, at positions all over the context."""
+        """Infers the sliding window from the model's mask function, sampled across the context."""
         last = self._context - 1
         queries = torch.tensor([0, last // 3, last // 2, last - 1, last], device=device)[:, None]
         keys = torch.arange(self._context, device=device)
@@ -95,7 +95,7 @@ def _observed(
 
 
 def _rule_as_mask(*, mask_function: Any, q_length: int, kv_length: int, **more: Any) -> Tensor:
-    """The rule rides on a mask that hides nothing. What the model derives from that lacks it."""
+    """An all-zero mask with the mask function attached. A model that edits the mask loses that."""
     mask = torch.zeros(1, 1, q_length, kv_length, dtype=more["dtype"], device=more["device"])
     mask.rule = mask_function  # type: ignore[attr-defined]
     return mask
@@ -107,7 +107,7 @@ AttentionMaskInterface.register(PROBE, _rule_as_mask)
 
 @torch.no_grad()
 def probe_attention(model: Any, context: int, device: torch.device, length: int) -> AttentionProbe:
-    """Leaves the model on paged attention."""
+    """Records each layer's attention, and then switches the model to paged attention."""
     config, observer = model.config, _Observer(context)
     tokens = random.Random(0).choices(range(config.vocab_size), k=min(length, context))
     ids = torch.tensor(tokens, device=device)

@@ -1,4 +1,4 @@
-"""One XLA device. Operations are only recorded, and each distinct record is compiled once."""
+"""One XLA device. Operations are traced lazily, and each distinct graph is compiled once."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +21,7 @@ from arriero.errors import ModelError
 from arriero.planning import memory
 from arriero.planning.heads import HeadLayout
 
-_KERNEL_KV_TOKENS = 512  # For each block. Two blocks must fit the smallest TPU's vector memory.
+_KERNEL_KV_TOKENS = 512  # Per block. Two blocks must fit the smallest TPU's vector memory.
 _KERNEL_QUERIES = 32
 _KERNEL_MEMORY = 16 << 20
 
@@ -39,7 +39,7 @@ class Xla(Device):
 
     @property
     def target(self) -> torch.device:  # type: ignore[override]
-        """The first use starts the runtime, after which its cache cannot be set."""
+        """The device. Its first use starts the runtime, so set the compilation cache before."""
         device: torch.device = torch_xla.device(0)
         return device
 
@@ -79,14 +79,14 @@ def _store(step: Step, cache: Tensor, new: Tensor) -> None:
 
 
 class WholeCacheAttention:
-    """Every token attends to the whole cache, under a mask. For a CPU, where the pool is small."""
+    """Every token attends to the whole cache, under a mask. Used on a CPU, where it is small."""
 
     def __init__(self, step: Step, shapes: Shapes) -> None:
         self._step = step
         page, table = shapes.page_tokens, step["page_table"].long()
         numbers = partial(torch.arange, device=table.device)
         beyond = shapes.pages_per_sequence
-        # Where each page of the pool lies in each sequence. The scratch page is in none.
+        # Where each page of the cache lies in each sequence. The scratch page is in none.
         order = table.new_full((len(table), shapes.pages), beyond)
         order.scatter_(1, table, torch.where(table > 0, numbers(beyond), beyond))
         own = order.index_select(0, step["sequences"].long())
@@ -95,7 +95,7 @@ class WholeCacheAttention:
     def __call__(
         self, layer: Layer, cache: Tensor, queries: Tensor, keys: Tensor, values: Tensor
     ) -> Tensor:
-        # No mask hides a NaN, so one sequence's must not reach the pool that all attend to.
+        # No mask hides a NaN, so a sequence's NaN must not enter the cache that all attend to.
         new = torch.stack([keys, values], dim=2)
         _store(self._step, cache, torch.where(new.abs() < torch.inf, new, 0))
         mask = visible(layer, self._step["positions"][:, None], self._key_positions)
@@ -104,7 +104,7 @@ class WholeCacheAttention:
 
 
 def kernel_cache_shape(layer: Layer) -> tuple[int, int]:
-    """Keys and values take turns, and both the heads and their size are padded for the kernel."""
+    """One token's KV shape for the kernel: interleaved, with head count and head size padded."""
     heads = HeadLayout(layer.heads, layer.kv_heads, layer.head_dim, 1, for_tpu=True)
     return 2 * heads.groups_per_device, heads.cached_head_dim
 
@@ -118,14 +118,14 @@ def ragged_kernel(
     values: Tensor,
     use_kernel: bool = True,
 ) -> Tensor:
-    """The TPU's Pallas kernel, or else torch_xla's reference for it."""
+    """Attention by the TPU's Pallas kernel, or without `use_kernel` by torch_xla's reference."""
     from torch_xla.experimental.custom_kernel import ragged_paged_attention
 
     columns, groups = cache.shape[3] - layer.head_dim, cache.shape[2] // 2 - layer.kv_heads
     new = torch.stack([keys, values], dim=2).flatten(1, 2)
     _store(step, cache, pad(new, (0, columns, 0, 2 * groups)))
     table = step["page_table"]
-    mixed: Tensor = ragged_paged_attention(
+    output: Tensor = ragged_paged_attention(
         pad(queries, (0, columns, 0, groups * (layer.heads // layer.kv_heads))),
         *(cache, step["lengths"], table, step["starts"], step["sequence_count"]),
         sm_scale=layer.scale,
@@ -136,22 +136,22 @@ def ragged_kernel(
         num_queries_per_block=min(_KERNEL_QUERIES, len(queries)),
         vmem_limit_bytes=_KERNEL_MEMORY,
     )
-    # It leaves the rows of padding unwritten.
-    real = torch.arange(len(mixed), device=mixed.device)[:, None, None] < step["starts"][-1]
-    return torch.where(real, mixed[:, : layer.heads, : layer.head_dim], 0)
+    # The kernel leaves padding rows unwritten.
+    real = torch.arange(len(output), device=output.device)[:, None, None] < step["starts"][-1]
+    return torch.where(real, output[:, : layer.heads, : layer.head_dim], 0)
 
 
 def _dense_experts(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Every expert takes every token, as no shape may depend on the routing."""
+    """Runs every expert on every token, as no shape may depend on the routing."""
     if not experts.has_gate or experts.has_bias or experts.has_post_expert_norm:
         raise ModelError(f"{type(experts).__name__} is not supported on torch-xla; use torch.")
-    widening, narrowing = experts.gate_up_proj, experts.down_proj  # [experts, outputs, inputs]
+    up, down = experts.gate_up_proj, experts.down_proj  # [experts, outputs, inputs]
     if not experts.is_transposed:
-        widening, narrowing = widening.mT, narrowing.mT
-    each = experts._apply_gate(hidden @ widening) @ narrowing
+        up, down = up.mT, down.mT
+    each = experts._apply_gate(hidden @ up) @ down
     shares = weights.new_zeros(len(hidden), len(each)).scatter(1, chosen, weights).T[:, :, None]
-    mixed: Tensor = torch.where(shares != 0, each * shares, 0).sum(0).to(hidden.dtype)
-    return mixed
+    output: Tensor = torch.where(shares != 0, each * shares, 0).sum(0).to(hidden.dtype)
+    return output
 
 
 ExpertsInterface.register("arriero_dense", _dense_experts)

@@ -1,4 +1,4 @@
-"""Messages from a host's first rank to its others."""
+"""Length-prefixed messages from a host's first rank to its workers."""
 
 import struct
 from collections.abc import Iterator

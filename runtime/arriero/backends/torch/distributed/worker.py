@@ -1,4 +1,4 @@
-"""The program of every rank but a host's first. ranks.py starts it and feeds it."""
+"""A worker process: any rank but a host's first. ranks.py starts it and sends steps to stdin."""
 
 import json
 import os
@@ -13,7 +13,7 @@ from arriero.backends.torch.distributed.pipe import read_messages
 
 def main() -> None:
     messages = read_messages(sys.stdin.buffer)
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
     fields = json.loads(next(messages))
     number = fields["rank"] % (fields["ranks"] // fields["hosts"])
     device = start_torch("torch", fields["kind"], fields["threads"], number)
@@ -37,8 +37,8 @@ def main() -> None:
     os._exit(0)  # NCCL's clean-up would wait for the rank that has gone.
 
 
-def _end_with(parent: int) -> None:
-    """Inside a collective it would not see its input close, and would keep the GPU's memory."""
+def _exit_with_parent(parent: int) -> None:
+    """Exits when the parent does. A worker in a collective would miss EOF, and hold its GPU."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(0)

@@ -1,4 +1,4 @@
-"""Fewer and faster operations, inside transformers' own modules."""
+"""Fuses projections and swaps in faster norms, inside transformers' own modules."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-# Their norms scale by the weight as it is, and not by one more.
+# Families whose norms scale by `weight`, and not by `1 + weight` as Gemma's do.
 _PLAIN_NORMS = {"llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
-# Their code only calls its projections, and takes outputs with any strides.
+# Families that never read a projection's weight directly, and accept outputs with any strides.
 _FAMILIES = _PLAIN_NORMS | {"gemma", "gemma2", "gemma3_text"}
-_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_USUAL_ROWS = 8  # What oneDNN chooses a layout for.
+_FUSED_NAMES = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_USUAL_ROWS = 8  # The batch size for which oneDNN picks a weight layout.
 
 
 class _Projection(nn.Module):
@@ -36,8 +36,8 @@ class _Projection(nn.Module):
         return y
 
 
-class _Sibling(nn.Module):
-    """The first to be called with an input computes the outputs of all."""
+class _FusedMember(nn.Module):
+    """One member of a fused projection. The first one called computes the outputs of all."""
 
     def __init__(self, whole: _Projection, number: int, waiting: dict[int, Any]) -> None:
         super().__init__()
@@ -57,26 +57,26 @@ def _is_split(weight: Tensor) -> bool:
 
 
 def local(weight: Any) -> Tensor:
-    """This rank's rows. Their outputs need nothing from other ranks."""
+    """This rank's part of a weight. A column-parallel part needs nothing from other ranks."""
     own: Tensor = weight.to_local() if _is_split(weight) else weight
     return own
 
 
 @torch.no_grad()
 def fuse(model: Any, norms: bool, packed: bool) -> None:
-    """`norms` takes torch's RMSNorm. `packed` lays matrices out for oneDNN, on a CPU."""
+    """Fuses in place. `norms` swaps in torch's RMSNorm; `packed` uses oneDNN's CPU layout."""
     family = model.config.model_type
     if family not in _FAMILIES:
         return
     # By name, so that each replaced weight is freed before the next is copied.
     for path in [path for path, _ in model.named_modules()]:
         parent = model.get_submodule(path)
-        for names in _SIBLINGS:
+        for names in _FUSED_NAMES:
             if all(type(getattr(parent, name, None)) is nn.Linear for name in names):
                 whole = _Projection([getattr(parent, name) for name in names], packed)
                 waiting: dict[int, Any] = {}
                 for number, name in enumerate(names):
-                    setattr(parent, name, _Sibling(whole, number, waiting))
+                    setattr(parent, name, _FusedMember(whole, number, waiting))
         for name, old in list(parent.named_children()):
             if packed and type(old) is nn.Linear and not _is_split(old.weight):
                 setattr(parent, name, _Projection([old], packed))

@@ -1,4 +1,4 @@
-"""From a checkpoint of either format to a transformers model with its weights."""
+"""Loads a safetensors or GGUF checkpoint as a transformers model."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from arriero.backends.torch.attention.probe import cannot_serve
-from arriero.errors import ArrieroError, ModelError
+from arriero.errors import ArrieroError, ModelError, Part, Setting
 from arriero.model.architectures.generic_config import LENGTH_DEPENDENT_ROPE
 from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.checkpoint import Checkpoint
@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _ROPE_KEYS = ("rope_scaling", "rope_parameters", "rope_theta")
-# How to run the model is ours to say. An implementation may even name code on the Hub.
+# Config keys that choose how the model runs. They are dropped: one may even name code on the Hub.
 _RUN_KEYS = re.compile(r"implementation|^(return_dict|transformers_weights|output_\w+s)$")
 
 
 class Pretrained:
-    """Making one refuses what it can from the config alone, and fetches no weights."""
+    """A checkpoint for transformers. The constructor checks the config, and fetches no weights."""
 
     def __init__(self, checkpoint: Checkpoint, trust_remote_code: bool = False) -> None:
         self.checkpoint = checkpoint
@@ -53,12 +53,13 @@ class Pretrained:
         remote = remote.get("AutoModelForCausalLM") if isinstance(remote, dict) else None
         runs_remote = bool(remote and self.trust_remote_code and not self._weights)
         if not runs_remote and family not in transformers.CONFIG_MAPPING:
-            remedy = "upgrade it, or use a GGUF file"
+            remedy: list[Part] = ["upgrade it, or use a GGUF file."]
             if remote:
-                remedy = "read the model's own code, and pass --trust-remote-code to run it"
+                flag = Setting("trust_remote_code")
+                remedy = ["read the model's own code, and pass ", flag, " to run it."]
             raise ModelError(
-                f"transformers {transformers.__version__} lacks the architecture {family!r}; "
-                f"{remedy}."
+                f"transformers {transformers.__version__} lacks the architecture {family!r}; ",
+                *remedy,
             )
         with blaming_the_model(family):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_remote)
@@ -69,10 +70,10 @@ class Pretrained:
 
     @contextlib.contextmanager
     def _staged(self, checkpoint: SafetensorsCheckpoint, weights: bool = False) -> Iterator[Path]:
-        """A folder with only what transformers is to read, and JSON as it can read it."""
+        """Yields a temporary folder with a cleaned config.json, and only the files to be read."""
         files = checkpoint.files
         config = _without_run_keys(read_json(files, "config.json"))
-        if self._weights:  # Ours is the one reading of their RoPE, which `load` puts in.
+        if self._weights:  # We compute RoPE for the native families, and `load` installs it.
             config = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
         linked = checkpoint.weight_files if weights else []
         with tempfile.TemporaryDirectory(prefix="arriero-") as name:
@@ -92,7 +93,7 @@ class Pretrained:
             (folder / name).symlink_to(files.fetch(name).absolute())
 
     def link_into(self, folder: Path) -> Path:
-        """Returns the model as a path there, which another process can open with no network."""
+        """Links the model's files into `folder`. Returns a path that a worker can open offline."""
         checkpoint = self.checkpoint
         if isinstance(checkpoint, GgufCheckpoint):
             self._link(folder, checkpoint.parts)
@@ -116,7 +117,7 @@ class Pretrained:
                 blaming_the_model(checkpoint.architecture),
             ):
                 model, report = self._class.from_pretrained(folder, use_safetensors=True, **options)
-        # transformers fills these with random numbers.
+        # transformers would fill missing or mismatched tensors with random numbers.
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise ModelError(
                 f"{checkpoint.name} lacks the tensor {min(wrong)}, or has it in another shape; "
@@ -126,16 +127,16 @@ class Pretrained:
             log.warning(
                 "%d tensors are not part of the model, such as %s", len(unused), min(unused)
             )
-        self._settle_rope(model)
+        self._patch_rope(model)
         return model.eval().requires_grad_(False)
 
-    def _settle_rope(self, model: Any) -> None:
+    def _patch_rope(self, model: Any) -> None:
         if self._weights:
             rotary = model.model.rotary_emb
             rotary.inv_freq.copy_(torch.tensor(self._weights.rope_frequencies()))
             rotary.attention_scaling = self._weights.config.rope.attention_scale
         for module in model.modules():
-            # They would look at the batch's highest position. The context ends before it matters.
+            # These switch frequencies by the batch's highest position, but only past our context.
             if getattr(module, "rope_type", None) in LENGTH_DEPENDENT_ROPE:
                 module.rope_type = "default"
 
@@ -150,14 +151,14 @@ def _without_run_keys(config: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def blaming_the_model(family: str) -> Iterator[None]:
-    """Each architecture raises its own kinds of error."""
+    """Turns any error from transformers into a ModelError, as each architecture has its own."""
     try:
         yield
     except (ArrieroError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         log.debug("transformers failed", exc_info=True)
-        cause = str(error).partition("For details")[0]  # They would be in a log that is off.
+        cause = str(error).partition("For details")[0]  # It refers to a log that is off.
         raise ModelError(
             f"transformers cannot set up the architecture {family!r} "
             f"({type(error).__name__}: {cause}); mend config.json, or use the weights that belong "
@@ -186,8 +187,8 @@ def _config_of_gguf(config: ModelConfig) -> Any:
     )
 
 
-class _Lazy:
-    """Stands for a tensor as safetensors' slices do, so that only a few are in memory at once."""
+class _LazyTensor:
+    """A lazy tensor, like a safetensors slice, so that only a few are in memory at once."""
 
     def __init__(self, weights: Weights, name: str, shape: tuple[int, ...], dtype: torch.dtype):
         self._weights, self._name, self._shape, self._dtype = weights, name, shape, dtype
@@ -202,7 +203,9 @@ class _Lazy:
 
 def _dequantized(weights: Weights, config: Any, dtype: torch.dtype) -> dict[str, Any]:
     shapes = weights.config.tensor_shapes()
-    state: dict[str, Any] = {n: _Lazy(weights, n, shape, dtype) for n, shape in shapes.items()}
+    state: dict[str, Any] = {
+        n: _LazyTensor(weights, n, shape, dtype) for n, shape in shapes.items()
+    }
     for name, shape in shapes.items():
         # transformers gives a bias to all of a block's projections, or to none.
         switch = "attention_bias" if ".self_attn." in name else "mlp_bias"

@@ -1,4 +1,4 @@
-"""One rank's share of a model with its KV cache: from a step's buffer to logits."""
+"""One rank's part of a model, with its KV cache. It turns a step's buffer into logits."""
 
 import math
 from collections.abc import Callable
@@ -30,37 +30,38 @@ class RankModel:
             (layer, zeros(*pool, *device.cache_shape(layer), dtype=model.dtype)) for layer in layers
         ]
         self.history = zeros(pool, dtype=torch.long)
-        """The cache's tokens, for penalties."""
+        """The token id at each position of the cache, for penalties."""
         self.drawn = zeros(shapes.capacity.step_outputs, dtype=torch.long)
-        """By the step before, in each of its rows."""
+        """The token that the previous step sampled in each row."""
         device.flush()
         self._programs: dict[int, Program] = {}
 
     @torch.no_grad()
     def compile(self, report: Callable[[int, int, int], None] = lambda *_: None) -> None:
-        """`report` gets how many are done, of how many, and the last one's tokens."""
+        """Compiles each token bucket, and calls `report(done, total, tokens)` after each."""
         buckets = self.shapes.token_buckets if self.device.fixed_shapes else []
-        for number, bucket in enumerate(reversed(buckets), 1):  # The largest sizes shared memory.
+        # Largest first, as it sets the size of the memory pool that all share.
+        for number, bucket in enumerate(reversed(buckets), 1):
             forward = partial(self._forward, bucket, bucket, self.rows(bucket))
             empty, _ = step_packing(self.shapes, bucket).new()
             self._programs[bucket] = self.device.compile(forward, empty, bucket)
             report(number, len(buckets), bucket)
 
     def rows(self, bucket: int) -> int:
-        """Of a fixed shape's logits. So there is one program for each bucket, and not several."""
+        """The rows of logits that a bucket's program returns: fixed, so one program will do."""
         return min(bucket, self.shapes.capacity.step_outputs)
 
-    def __call__(self, bucket: int, words: Int32Buffer, rows: int) -> Tensor:
-        """At least `rows` of logits, which are valid until the next call."""
+    def __call__(self, bucket: int, buffer: Int32Buffer, rows: int) -> Tensor:
+        """Runs a step. Returns at least `rows` rows of logits, valid until the next call."""
         if self.device.fixed_shapes:
-            return self._programs[bucket](words)
-        tokens = int(step_packing(self.shapes, bucket).parts(words)["starts"][-1])
-        # Inference mode takes a tenth off a small model's step, but split tensors cannot use it.
+            return self._programs[bucket](buffer)
+        tokens = int(step_packing(self.shapes, bucket).parts(buffer)["starts"][-1])
+        # Inference mode takes a tenth off a small model's step, but DTensors cannot use it.
         with torch.no_grad() if torch.distributed.is_initialized() else torch.inference_mode():
-            return self._forward(bucket, tokens, max(1, rows), self.device.send(words))
+            return self._forward(bucket, tokens, max(1, rows), self.device.send(buffer))
 
-    def _forward(self, bucket: int, count: int, rows: int, words: Tensor) -> Tensor:
-        step = step_packing(self.shapes, bucket).parts(words)
+    def _forward(self, bucket: int, count: int, rows: int, buffer: Tensor) -> Tensor:
+        step = step_packing(self.shapes, bucket).parts(buffer)
         tokens, positions, pages = (
             step[n][:count].long() for n in ("tokens", "positions", "pages")
         )

@@ -1,4 +1,4 @@
-"""Frees a loaded model from its files, so that nothing done to them can reach it."""
+"""Copies a model out of its mapped files, so that changing or deleting them cannot affect it."""
 
 from typing import Any
 
