@@ -18,7 +18,7 @@ from benchmarks.figures import table
 
 _SYSTEM_TOKENS = 8000
 _TURN_TOKENS = 64
-_SAMPLES = 256  # Of each kind.
+_SAMPLES = 256  # Of first turns, and of next turns.
 
 
 class Conversations:
@@ -43,7 +43,7 @@ class Conversations:
         return self._chance.choices(range(128_000), k=count)
 
     def _turn(self, history: list[int], cached: bool = False) -> tuple[list[int], float, float]:
-        """The new history; and the milliseconds of the event loop, and of the engine's thread."""
+        """Returns the new history, and the milliseconds on the event loop and engine thread."""
         scheduler, tokens = self._scheduler, history + self._tokens(_TURN_TOKENS)
         started = time.perf_counter()
         sequence = SequenceState(Prompt(tokens), len(tokens) + 1)
@@ -63,7 +63,7 @@ def main() -> None:
     caches = {count: Conversations(count) for count in (256, 2560)}
     rows = []
     for name, turn in (("Next", Conversations.next_turn), ("First", Conversations.first_turn)):
-        # In turns, so that both meet the same noise.
+        # Interleaved, so that both cache sizes see the same machine noise.
         samples = [[turn(cache) for cache in caches.values()] for _ in range(_SAMPLES)]
         for count, times in zip(caches, zip(*samples, strict=True), strict=True):
             columns = *zip(*times, strict=True), map(sum, times)

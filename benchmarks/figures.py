@@ -1,4 +1,4 @@
-"""Markdown for measurements."""
+"""Formats measurements as Markdown."""
 
 import statistics
 from collections.abc import Iterable, Sequence

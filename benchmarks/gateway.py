@@ -20,12 +20,12 @@ from benchmarks import servers
 from benchmarks.figures import spread, table
 
 REPLICAS, STREAMS = 3, 1024
-_TURNS = 7  # One turn's figure drifts with the machine's speed, and with where the keys fall.
+_TURNS = 7  # One turn's figure drifts with the machine's speed, and with how keys hash.
 _PAIRS = 500
 
 
 class AtRandom:
-    """As a plain Service spreads new connections."""
+    """Picks a replica at random, as a plain Service does for each new connection."""
 
     def __init__(self, connections: list[Connection]) -> None:
         self._connections, self._chance = connections, random.Random(0)
@@ -58,7 +58,7 @@ def routing(gateway: str, replicas: list[str]) -> None:
 
 
 async def median_ms(session: aiohttp.ClientSession, urls: list[str], stream: bool) -> list[float]:
-    """To the end of a one-token answer, whose prompt every replica has cached."""
+    """Each URL's median latency for a one-token answer, whose prompt every replica has cached."""
     body = {"prompt": "Once upon a time", "max_tokens": 1, "stream": stream}
     times: dict[str, list[float]] = {url: [] for url in urls}
     for url in urls * _PAIRS:

@@ -28,7 +28,7 @@ TOY |= {"head_dim": 2}
 
 
 class Letters:
-    """A vocabulary for weights that mean nothing."""
+    """A stand-in vocabulary for a model with random weights."""
 
     special_ids = ()
 
@@ -63,7 +63,7 @@ def random_llama(shape: dict[str, Any], weight_type: str, target: Any) -> tuple[
 
 
 def seconds(work: Callable[[], Any]) -> float:
-    """The best of three, after a first that warms up. `work` must wait for the device."""
+    """The best time of three runs, after a warm-up. `work` must wait for the device."""
     work()
     best = math.inf
     for _ in range(3):
@@ -74,7 +74,7 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def bandwidth(target: Any, size: int) -> float:
-    """Bytes a second, read and written, in a plain copy."""
+    """Memory bandwidth in bytes per second, read plus written, measured by a plain copy."""
     import torch
 
     first, second = torch.zeros(2, size // 4, device=target)
@@ -97,7 +97,7 @@ def main() -> None:
     if not (on_gpu or toy):
         sys.exit("No NVIDIA GPU can be opened here.")
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("arriero").setLevel(logging.DEBUG)  # For the result of the check at start.
+    logging.getLogger("arriero").setLevel(logging.DEBUG)  # Shows the self-check's result.
     device = start_torch("torch", "gpu" if on_gpu else "cpu", host.compute_threads())
 
     import torch
@@ -118,7 +118,7 @@ def main() -> None:
         model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **lengths).cpu()
 
     theirs = [n * length / seconds(lambda n=n: generate(n)) for n in (1, many)]  # type: ignore[misc]
-    device.free_memory()  # Hands back what that left cached.
+    device.free_memory()  # Releases the memory that torch's allocator cached.
     backend = loader.serve(
         model, facts, device, RequestedLimits(context_tokens=2 * length), available
     )

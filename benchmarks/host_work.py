@@ -53,7 +53,7 @@ async def main() -> None:
     tokenizer, _ = load_tokenizer(checkpoint, lambda: NotImplemented)
     engine = Engine(backend, tokenizer)
 
-    # The thread's own processor time leaves out the waiting, and the device's threads.
+    # The thread's CPU time excludes waiting, and the work of the device's threads.
     marks: list[tuple[float, float]] = []
     engine.on_step = lambda _: marks.append((time.thread_time(), runner.seconds))
     updates: asyncio.Queue[Update] = asyncio.Queue()

@@ -1,6 +1,6 @@
 """Times a decode step on one host and on several, as processes over loopback.
 
-A model of almost no width computes almost nothing, so what its step gains is coordination.
+The model is so narrow that it computes almost nothing, so the added time is all coordination.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ _TURNS = 5
 
 @contextlib.contextmanager
 def group(model: str, backend: str, hosts: int) -> Iterator[tuple[str, list[int]]]:
-    """Gives the leader's URL, and every host's process."""
+    """Yields the leader's URL, and every host's process id."""
     command = [servers.ARRIERO, "serve", model, f"--backend={backend}", *_FLAGS]
     if hosts > 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -44,7 +44,7 @@ def group(model: str, backend: str, hosts: int) -> Iterator[tuple[str, list[int]
 
 
 def step_milliseconds(url: str) -> float:
-    """The mean of one answer's decode steps, by the server's own clock."""
+    """The mean time of one answer's decode steps, as the server measures it."""
 
     def totals() -> list[float]:
         series = r'^tgi_batch_forward_duration_(?:count|sum){method="decode"} (\S+)'

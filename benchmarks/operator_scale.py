@@ -35,7 +35,7 @@ _EDITS = 20
 
 
 def add_nodes(count: int) -> None:
-    """Six and a quarter replicas fit an average node, so most pools fill up."""
+    """Adds Node objects. An average one fits 6.25 replicas, so most pools fill up."""
     makers = [lambda: nodes.tpu("v6e", 1), lambda: nodes.l4(8), lambda: nodes.t4(8), nodes.h100]
     items = [make() for make in itertools.islice(itertools.cycle(makers), count)]
     run(

@@ -26,7 +26,7 @@ _STEPS = 200
 
 
 def scheduling_ms(sequences: int) -> list[float]:
-    """For a step in which all of them decode."""
+    """The scheduler's time for each of several steps in which all `sequences` decode."""
     backend = ScriptedBackend(lambda _: 0, 1, Capacity(sequences, 1024, 1 << 30, 4096, 4096))
     scheduler = Scheduler[SequenceState](backend, MAX_DRAFTS)
     for number in range(sequences):
@@ -39,11 +39,11 @@ def scheduling_ms(sequences: int) -> list[float]:
         for work in plan:
             scheduler.kv_cache.lengths[work.slot] = work.end
             work.sequence.tokens.append(0)
-    return times[1:]  # The first admits them.
+    return times[1:]  # The first step admits the sequences.
 
 
 def decode_overhead_ms(gguf: str) -> float:
-    """A Decode call as its client sees it, less the time in the backend."""
+    """The latency of a Decode call at its client, minus the time in the backend."""
     with tempfile.TemporaryDirectory() as folder:
         command = [*servers.arriero_command(gguf), f"--uds-path={folder}/s"]
         with servers.running(command) as server, grpc.insecure_channel(f"unix://{folder}/s-0") as c:

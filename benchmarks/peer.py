@@ -1,4 +1,4 @@
-"""Builds llama-server natively, from the very llama.cpp source that our backend runs."""
+"""Builds llama-server natively, from the same llama.cpp source that our backend runs."""
 
 import hashlib
 import io

@@ -2,7 +2,7 @@
 
 _DRAFTS = "--spec-type ngram-simple"
 _EAGER_DRAFTS = f"{_DRAFTS} --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 7"
-# Without -c, each slot would get the model's whole context, which the larger one has no room for.
+# Without -c, each slot would get the model's whole context, too much memory for the 1.7B model.
 _EIGHT, _SIXTEEN = "-np 8 -c 8192", "-np 16 -c 8192"
 
 CANDIDATES = {

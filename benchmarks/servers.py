@@ -46,7 +46,7 @@ class Running:
         return self.process.pid
 
     def megabytes(self, field: str) -> float:
-        """`field` is VmRSS for now, or VmHWM for the peak. Mapped weights count."""
+        """Resident memory, mapped weights included. `field` is VmRSS, or VmHWM for the peak."""
         status = Path(f"/proc/{self.pid}/status").read_text()
         return int(re.findall(rf"{field}:\s+(\d+)", status)[0]) * 1024 / 1e6
 

@@ -1,4 +1,4 @@
-"""Mixes ordinary clients with troublesome ones on one server, under its computed memory need."""
+"""Mixes ordinary clients with troublesome ones on one server, limited to its estimated memory."""
 
 import argparse
 import asyncio
@@ -31,16 +31,16 @@ from benchmarks.soak_probes import time_probes
 
 _HANG_UP_SHARE = 0.2
 _PROBE_SECONDS = 1
-_LEAST_PER_CLIENT_MINUTE = 1  # Ordinary requests that are served.
-_LEAST_SHARE_SERVED = 0.25  # Of ordinary tries. A refused client tries again each second.
-_FLAT_MEGABYTES = 10  # The most that memory may end above the first half's highest.
+_LEAST_PER_CLIENT_MINUTE = 1  # The fewest ordinary requests that must be served.
+_LEAST_SHARE_SERVED = 0.25  # Of ordinary attempts. A refused client retries each second.
+_FLAT_MEGABYTES = 10  # How far final memory may exceed the peak of the run's first half.
 _SAMPLES = 10
 _USUAL_FILE_LIMIT = ["sh", "-c", 'ulimit -S -n 1024 && exec "$@"', "sh"]
 _ORDINARY = "ordinary"
 
 
 @dataclass
-class Findings:
+class SoakResults:
     endings: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
     answers: list[float] = field(default_factory=list)
     megabytes: list[float] = field(default_factory=list)
@@ -59,7 +59,7 @@ async def one_request(http: httpx2.AsyncClient, seed: int, hangs_up: bool) -> st
         "stream_options": {"include_usage": True},
     }
     try:
-        # Short enough to strike requests that wait, that prefill and that decode.
+        # Hang-ups land on requests that are queued, in prefill and in decode.
         async with asyncio.timeout(chance.uniform(0, 4) if hangs_up else ANSWER_SECONDS):
             reply = await http.post("/v1/chat/completions", json=body)
     except TimeoutError:
@@ -70,20 +70,22 @@ async def one_request(http: httpx2.AsyncClient, seed: int, hangs_up: bool) -> st
     return "broken reply" if broken else str(reply.status_code)
 
 
-async def soak(server: servers.Running, target: Target, clients: int, seconds: float) -> Findings:
-    found, seeds, deadline = Findings(), itertools.count(), time.monotonic() + seconds
+async def soak(
+    server: servers.Running, target: Target, clients: int, seconds: float
+) -> SoakResults:
+    results, seeds, deadline = SoakResults(), itertools.count(), time.monotonic() + seconds
 
     async def ordinary(http: httpx2.AsyncClient, hangs_up: bool) -> None:
         while time.monotonic() < deadline:
             began = time.monotonic()
             ending = await one_request(http, next(seeds), hangs_up)
             if ending == "200" and not hangs_up:
-                found.answers.append(time.monotonic() - began)
-            found.endings["hanging up" if hangs_up else _ORDINARY][ending] += 1
+                results.answers.append(time.monotonic() - began)
+            results.endings["hanging up" if hangs_up else _ORDINARY][ending] += 1
             await asyncio.sleep(0 if ending in ("200", "hung up") else 1)  # As Retry-After says.
 
     async def troublesome(kind: Kind) -> None:
-        endings = found.endings[kind.act.__name__]
+        endings = results.endings[kind.act.__name__]
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(target.chance.uniform(0, min(seconds / 3, 20)))
@@ -95,9 +97,9 @@ async def soak(server: servers.Running, target: Target, clients: int, seconds: f
                     await asyncio.sleep(kind.pause_seconds * target.chance.uniform(0.5, 1.5))
 
     async def watch() -> None:
-        while len(found.megabytes) < _SAMPLES and server.process.poll() is None:
-            found.megabytes.append(server.megabytes("VmRSS"))
-            found.peak_megabytes = server.megabytes("VmHWM")
+        while len(results.megabytes) < _SAMPLES and server.process.poll() is None:
+            results.megabytes.append(server.megabytes("VmRSS"))
+            results.peak_megabytes = server.megabytes("VmHWM")
             await asyncio.sleep(seconds / (_SAMPLES - 1))
 
     limits, loop = httpx2.Limits(max_connections=None), asyncio.get_running_loop()
@@ -109,54 +111,54 @@ async def soak(server: servers.Running, target: Target, clients: int, seconds: f
                 *(ordinary(http, n < clients * _HANG_UP_SHARE) for n in range(clients)),
                 *map(troublesome, KINDS),
             )
-            found.probes = await probes
-        await asyncio.sleep(5)  # The step that was running at the last hang-up.
+            results.probes = await probes
+        await asyncio.sleep(5)  # Lets the step that was running at the last hang-up finish.
         if server.process.poll() is None:
-            found.peak_megabytes = server.megabytes("VmHWM")
+            results.peak_megabytes = server.megabytes("VmHWM")
             metrics = (await http.get("/metrics")).text
             for name in ("tgi_batch_current_max_tokens", "arriero_request_memory_bytes"):
-                found.held[name] = float(re.findall(rf"^{name} (\S+)", metrics, re.M)[0])
-    return found
+                results.held[name] = float(re.findall(rf"^{name} (\S+)", metrics, re.M)[0])
+    return results
 
 
-def report(found: Findings, limit: int) -> None:
+def report(results: SoakResults, limit: int) -> None:
     rows = [
         (name.replace("_", " "), ", ".join(f"{n:,} {how}" for how, n in sorted(endings.items())))
-        for name, endings in found.endings.items()
+        for name, endings in results.endings.items()
     ]
     print(figures.table(("Clients", "Endings"), rows))
-    for path, times in (found.probes | {"Answers": found.answers or [math.inf]}).items():
+    for path, times in (results.probes | {"Answers": results.answers or [math.inf]}).items():
         middle = statistics.median(times)
         print(f"{path}: {len(times)} timed, median {middle:.3f} s, slowest {max(times):.3f} s")
-    print("Memory, MB:", " ".join(f"{value:.0f}" for value in found.megabytes))
-    print(f"Peak {found.peak_megabytes:.0f} MB, of a computed need of {limit / 1e6:.0f} MB")
+    print("Memory, MB:", " ".join(f"{value:.0f}" for value in results.megabytes))
+    print(f"Peak {results.peak_megabytes:.0f} MB, of a computed need of {limit / 1e6:.0f} MB")
 
 
-def faults(found: Findings, limit: int, clients: int, seconds: float) -> list[str]:
+def faults(results: SoakResults, limit: int, clients: int, seconds: float) -> list[str]:
     right = {kind.act.__name__: kind.right for kind in KINDS}
     right |= {_ORDINARY: {"200", "429"}, "hanging up": {"200", "429", "hung up"}}
     problems = [
         f"{name} ended in {', '.join(sorted(wrong))}"
-        for name, endings in found.endings.items()
+        for name, endings in results.endings.items()
         if (wrong := endings.keys() - right[name])
     ]
-    ordinary = found.endings[_ORDINARY]
+    ordinary = results.endings[_ORDINARY]
     least = max(
         _LEAST_PER_CLIENT_MINUTE * clients * seconds / 60, _LEAST_SHARE_SERVED * ordinary.total()
     )
     if ordinary["200"] < least:
         problems.append(f"{ordinary['200']} ordinary requests were served, and {least:.0f} must be")
-    for path, times in found.probes.items():
+    for path, times in results.probes.items():
         if max(times) > _PROBE_SECONDS:
             problems.append(f"{path} took {max(times):.2f} s")
-    if found.peak_megabytes * 1e6 > limit:
+    if results.peak_megabytes * 1e6 > limit:
         problems.append("memory went over the computed need")
     half = _SAMPLES // 2
-    if len(found.megabytes) == _SAMPLES:
-        growth = min(found.megabytes[-2:]) - max(found.megabytes[: half + 1])
+    if len(results.megabytes) == _SAMPLES:
+        growth = min(results.megabytes[-2:]) - max(results.megabytes[: half + 1])
         if growth >= _FLAT_MEGABYTES:
             problems.append(f"memory grew by {growth:.0f} MB in the second half")
-    return problems + [f"{name} is {n:.0f} at the end" for name, n in found.held.items() if n]
+    return problems + [f"{name} is {n:.0f} at the end" for name, n in results.held.items() if n]
 
 
 def main() -> None:
@@ -187,14 +189,14 @@ def main() -> None:
         with servers.running(cgroup.around(command) if cgroup else command) as server:
             port = int(server.url.rpartition(":")[2])
             target = Target(port, grpc_port, context, random.Random(0))
-            found = asyncio.run(soak(server, target, args.clients, args.seconds))
-            problems = faults(found, limit, args.clients, args.seconds)
+            results = asyncio.run(soak(server, target, args.clients, args.seconds))
+            problems = faults(results, limit, args.clients, args.seconds)
             if (code := server.process.poll()) is not None:
                 problems.insert(0, f"the server ended with {code}; -9 is a kill for memory")
             server.log.seek(0)
             if trace := re.search(r"Traceback.*\n(?: .*\n)*.*", server.log.read()):
                 problems.append(f"the server logged\n{trace[0]}")
-    report(found, limit)
+    report(results, limit)
     print("\n".join(f"Failed: {problem}" for problem in problems) or "Passed")
     sys.exit(bool(problems))
 

@@ -1,4 +1,4 @@
-"""The soak's troublesome clients. Each does its thing once, and says how that ended."""
+"""The soak's troublesome clients. Each runs once, and returns how its requests ended."""
 
 import asyncio
 import contextlib
@@ -15,12 +15,12 @@ from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.client.workloads import story
 from arriero.net.connection import Deadlines
 
-CLOSED, LEFT = "closed", "left"  # By the server; by the client, when it had waited enough.
+CLOSED, LEFT = "closed", "left"  # The server closed the connection; the client timed out.
 
 ANSWER_SECONDS = 120  # A request for a few tokens that takes longer has failed.
 
 _CHAT = "/v1/chat/completions"
-_PATIENCE_SECONDS = 40  # For a refusal.
+_REFUSAL_SECONDS = 40  # How long a client waits to be refused.
 _ESTABLISHED = 1  # A TCP state.
 
 
@@ -36,7 +36,7 @@ class Target:
 class Kind:
     act: Callable[[Target], Awaitable[list[str]]]
     right: set[str]
-    """The endings that are no failure."""
+    """The outcomes that count as correct."""
     pause_seconds: float
 
 
@@ -61,9 +61,9 @@ def _socket() -> Iterator[socket.socket]:
 
 
 async def _send(
-    target: Target, *pieces: bytes, gap_seconds: float = 0, patience: float = _PATIENCE_SECONDS
+    target: Target, *pieces: bytes, gap_seconds: float = 0, timeout: float = _REFUSAL_SECONDS
 ) -> str:
-    """Gives the reply's status. It reads while it sends, as a refusal may come early."""
+    """Returns the reply's status. It reads while it sends, as a refusal may come early."""
     loop = asyncio.get_running_loop()
 
     async def write(client: socket.socket) -> None:
@@ -76,7 +76,7 @@ async def _send(
         await loop.sock_connect(client, ("127.0.0.1", target.port))
         writer = asyncio.create_task(write(client))
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return (await loop.sock_recv(client, 12))[9:].decode() or CLOSED
         except TimeoutError:
             return LEFT
@@ -88,7 +88,7 @@ async def _send(
 
 
 async def _ask(target: Target, request: bytes) -> str:
-    return await _send(target, request, patience=ANSWER_SECONDS)
+    return await _send(target, request, timeout=ANSWER_SECONDS)
 
 
 async def _many(count: int, one: Callable[[], Awaitable[str]]) -> list[str]:
@@ -109,7 +109,7 @@ async def endless_heads(target: Target) -> list[str]:
 
 
 async def silent_sockets(target: Target) -> list[str]:
-    return await _many(1300, lambda: _send(target))  # More than the cap.
+    return await _many(1300, lambda: _send(target))  # More than the connection limit.
 
 
 async def dribbled_heads(target: Target) -> list[str]:
@@ -118,7 +118,7 @@ async def dribbled_heads(target: Target) -> list[str]:
 
 async def slow_uploads(target: Target) -> list[str]:
     request = _post(b" " * 1_900_000)[:-1]
-    return await _many(32, lambda: _send(target, request, patience=10))
+    return await _many(32, lambda: _send(target, request, timeout=10))
 
 
 async def large_chats(target: Target) -> list[str]:
@@ -187,7 +187,7 @@ async def optional_properties(target: Target) -> list[str]:
 
 
 async def tools(target: Target) -> list[str]:
-    """In turn, a call and nothing but spaces."""
+    """Offers tools twice: once forcing a call, and once forcing an answer of only spaces."""
     weather = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
     offered = [{"type": "function", "function": weather}]
     spaces = {"type": "regex", "value": " {60000}"}
@@ -211,7 +211,7 @@ async def paused_sequence(target: Target) -> list[str]:
         try:
             batch = pb.Batch(id=1, requests=[request], size=1)
             await call("Prefill", pb.PrefillRequest(batch=batch).SerializeToString())
-            await asyncio.sleep(_PATIENCE_SECONDS / 2)
+            await asyncio.sleep(_REFUSAL_SECONDS / 2)
             return ["paused"]
         except grpc.aio.AioRpcError as error:
             return [error.code().name]
@@ -220,7 +220,7 @@ async def paused_sequence(target: Target) -> list[str]:
                 await call("ClearCache", b"")
 
 
-# A client that is still sending when the server is at its cap may be closed for another.
+# At its connection limit, the server may close a client that is still sending, to admit another.
 KINDS = (
     Kind(endless_heads, {"431", CLOSED}, 2),
     Kind(silent_sockets, {CLOSED}, 20),

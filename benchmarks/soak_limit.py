@@ -15,7 +15,7 @@ class Cgroup:
     folder: Path
 
     def around(self, command: list[str]) -> list[str]:
-        """The command joins before it allocates anything."""
+        """Wraps `command` so that it joins the cgroup before it allocates anything."""
         return [
             "sh",
             "-c",
@@ -27,7 +27,7 @@ class Cgroup:
 
 @contextlib.contextmanager
 def memory_limit(size: int) -> Iterator[Cgroup | None]:
-    """None without root, or under cgroup v2 where our cgroup's children get no memory limits."""
+    """Yields a cgroup of `size` bytes, or None without root or a delegated memory controller."""
     ours = Path("/proc/self/cgroup").read_text()
     if found := re.search(r"^\d+:memory:/(.*)$", ours, re.M):
         parent, limit = _MOUNT / "memory" / found[1], "memory.limit_in_bytes"

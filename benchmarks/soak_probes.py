@@ -11,7 +11,7 @@ _TIMEOUT_SECONDS = 5  # As the pod's probes have.
 
 
 def time_probes(port: int, seconds: float) -> dict[str, list[float]]:
-    """Each on a new connection, as the kubelet does it. One that fails takes for ever."""
+    """Times each probe on a new connection, as the kubelet makes them. A failure is infinity."""
     times: dict[str, list[float]] = {path: [] for path in PATHS}
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:

@@ -45,7 +45,7 @@ def output_rate(url: str, workload: Workload, seed: str) -> float:
 def in_turns(
     commands: dict[str, list[str]], workload: Workload, turns: int
 ) -> tuple[dict[str, list[float]], dict[str, float]]:
-    """Each new server's rates, and its peak megabytes. An idle one takes no processor time."""
+    """Returns each server's token rates and peak megabytes. An idle server uses no CPU."""
     rates: dict[str, list[float]] = {name: [] for name in commands}
     with contextlib.ExitStack() as stack:
         up = {name: stack.enter_context(servers.running(line)) for name, line in commands.items()}

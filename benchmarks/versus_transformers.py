@@ -1,4 +1,4 @@
-"""Runs a paged backend and transformers' `generate` in turns, in float32 unless told."""
+"""Runs a paged backend and transformers' `generate` in turns, in float32 by default."""
 
 import argparse
 import asyncio
@@ -48,7 +48,7 @@ def transformers_rate(model: str, dtype: str) -> Callable[[Batch], float]:
     )
 
     def rate(batch: Batch) -> float:
-        """One padded batch, which runs until its longest answer ends."""
+        """Tokens per second for one padded batch, which runs until its longest answer ends."""
         width, most = max(len(prompt) for prompt, _ in batch), max(count for _, count in batch)
         tokens = torch.tensor([[0] * (width - len(p)) + p for p, _ in batch], device=device)
         lengths, started = {"min_new_tokens": most, "max_new_tokens": most}, time.perf_counter()

@@ -28,7 +28,7 @@ RESTART_SIGNAL = signal.SIGUSR1
 
 
 class SetupError(Exception):
-    """A failure whose message says all there is to say."""
+    """A failure that is shown as its message alone, with no traceback."""
 
 
 def say(message: str) -> None:

@@ -71,7 +71,7 @@ class Cluster:
             f"--cert-dir={self.state}/certs",
             f"--token-auth-file={tokens}",
             "--authorization-mode=RBAC",
-            # OpenShift turns this on, and it asks more of the operator's role.
+            # OpenShift turns this on, and the operator then needs more permissions.
             "--enable-admission-plugins=OwnerReferencesPermissionEnforcement",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
@@ -93,7 +93,7 @@ class Cluster:
         self._spawn(
             "kube-controller-manager",
             *common,
-            # Without it a busy machine's node is never evicted, and a Node needs no kubelet.
+            # With this controller off, load never evicts pods, and a Node needs no kubelet.
             "--controllers=*,-node-lifecycle-controller",
             f"--service-account-private-key-file={self.state}/service-account.key",
             f"--root-ca-file={self.state}/certs/apiserver.crt",

@@ -1,4 +1,4 @@
-"""As much of a cluster's DNS as groups of pods need: POD.SERVICE.NAMESPACE.svc.cluster.local."""
+"""A minimal cluster DNS for multi-host groups: POD.SERVICE.NAMESPACE.svc.cluster.local."""
 
 import json
 import socketserver
@@ -40,7 +40,7 @@ class _Query(socketserver.BaseRequestHandler):
 
 
 def _addresses(pod: str, service: str, namespace: str) -> list[IPv4Address]:
-    """Of ready endpoints only, as CoreDNS has it."""
+    """The pod's addresses. As in CoreDNS, only ready endpoints count."""
     where = f"--namespace={namespace}", f"--selector=kubernetes.io/service-name={service}"
     slices = json.loads(run("kubectl", "get", "endpointslices", *where, "-ojson"))["items"]
     return [

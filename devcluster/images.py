@@ -16,7 +16,7 @@ BUILDAH_ENV = {"CONTAINERS_STORAGE_CONF": str(STORE / "storage.conf")}
 
 
 def base_image() -> str:
-    """The same release as the host, so that the wheel compiled on the host loads in it."""
+    """The base image's name. It has the host's release, so a wheel built on the host loads."""
     return f"{REGISTRY}/arriero-base:{platform.freedesktop_os_release()['VERSION_CODENAME']}"
 
 

@@ -15,7 +15,7 @@ from tests.support.hub_stub import HubStub
 def main(state: Path, logs: Path, parts: str, command: list[str]) -> int:
     if os.getpid() != 1:
         raise common.SetupError("This would change the host. Run `python -m devcluster` instead.")
-    isolation.furnish(state)
+    isolation.set_up_node(state)
     cluster = Cluster(state, logs)
     signal.signal(common.RESTART_SIGNAL, lambda *_: cluster.restart_api_server())
     if parts != "all":

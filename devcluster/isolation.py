@@ -1,4 +1,4 @@
-"""The private namespaces: what makes them look like a node, and keeps the host as it was."""
+"""Sets up the private namespaces to look like a node, without changing the host."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ KUBELET_SYSCTLS = {"vm/overcommit_memory": 1, "kernel/panic": 10, "kernel/panic_
 
 
 def run_isolated(command: list[str]) -> int:
-    """Runs `command` as process 1 of new namespaces. The kernel ends all else when it ends."""
+    """Runs `command` as process 1 of new namespaces. When it exits, the kernel kills the rest."""
     unshare = ["unshare", *NAMESPACES, "--fork", "--kill-child", "--mount-proc"]
     process = subprocess.Popen([*unshare, *command])
     # The terminal sends Ctrl-C to the command too, which decides what it means.
@@ -47,7 +47,7 @@ def _remove_empty_cgroups() -> None:
                 folder.rmdir()
 
 
-def furnish(state: Path) -> None:
+def set_up_node(state: Path) -> None:
     """Turns fresh namespaces into a node. Must only be called inside them."""
     socket.sethostname(NODE_NAME)
     _set_up_network()

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from devcluster.common import CACHE, ROOT, SetupError, run
 
-# Their commits, which are also the tags of their images. Add each new one, and remove none.
+# The releases' commits, which are also the tags of their images. Add each new one, and remove none.
 RELEASES = ["0df7044"]
 
 
 def source_of(release: str) -> Path:
-    """The folder with its files, taken from this clone's history."""
+    """The folder with a release's files, extracted from this clone's history."""
     folder = CACHE / "releases" / release
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)

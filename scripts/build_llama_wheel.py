@@ -48,7 +48,7 @@ def locked_version(path: Path) -> str:
 
 
 def cpu_features() -> str:
-    """A native build runs only on CPUs with these features, so they are part of its cache key."""
+    """This CPU's features. A native build needs them, so they are part of its cache key."""
     cpuinfo = Path("/proc/cpuinfo")
     found = cpuinfo.exists() and re.search(r"^(flags|Features).*", cpuinfo.read_text(), re.M)
     return found[0] if found else platform.processor()

@@ -1,35 +1,39 @@
 image:
-  # Required: where `make images REGISTRY=...` put arriero-operator and arriero-runtime.
+  # Required: the registry to which `make images REGISTRY=...` pushed arriero-operator and
+  # arriero-runtime.
   registry: ""
-  # Defaults to the chart's appVersion. The other runtime images have -cuda, -tpu or -xla after it.
+  # Defaults to the chart's appVersion. Accelerator images add the suffix -cuda, -tpu or -xla.
   tag: ""
   pullPolicy: IfNotPresent
-  # Names of Secrets. They must exist in the operator's namespace and in each model's.
+  # Names of image pull Secrets. They must exist in the operator's namespace and in each model's.
   pullSecrets: []
 
 runtime:
-  # Whole image references, in place of those above. Changing an image restarts its models.
+  # Full image references that override image.registry and image.tag for model pods. Changing one
+  # restarts the models that use it.
   image: ""
   cudaImage: ""
   tpuImage: ""
   xlaImage: ""
-  # A mirror of the Hugging Face Hub.
+  # The URL of a Hugging Face Hub mirror to download models from.
   hubEndpoint: ""
   # How long a pod may take to download, convert and load its model.
   startupSeconds: 3600
-  # For pods on a GPU, where NVIDIA's container runtime is not the default. Usually "nvidia".
+  # The RuntimeClass of GPU pods, usually "nvidia". Set it if NVIDIA's container runtime is not the
+  # nodes' default.
   gpuRuntimeClass: ""
 
 placement:
-  # How long a service's pods may have no node before the next hardware option is tried.
+  # How long a service's pods may stay unschedulable before the next hardware option is tried.
   unschedulableSeconds: 120
-  # The same for an option with a type and a count, whose node an autoscaler may be making.
+  # The same limit for a hardware option that gives a type and a count. It is longer, because a
+  # cluster autoscaler may be provisioning the node.
   provisionSeconds: 600
 
 # Whether an InferenceService may set args, podTemplate and tgiRouter. Turn off on shared clusters.
 allowCustomPods: true
 
-# Serve only these namespaces, with a Role in each. Empty is all of them.
+# The namespaces that the operator watches, with a Role in each. Empty means all namespaces.
 watchNamespaces: []
 
 crds:
@@ -41,25 +45,27 @@ rbac:
   aggregate: true
 
 networkPolicy:
+  # Create NetworkPolicies for the operator, the gateway and model pods.
   enabled: false
-  # Model pods in these namespaces, and in watchNamespaces, get a policy too.
+  # Namespaces whose model pods get a NetworkPolicy, in addition to watchNamespaces.
   modelNamespaces: []
-  # Who may reach models besides the pods of their own namespace, as NetworkPolicy peers.
+  # NetworkPolicy peers that may reach models. Pods in a model's own namespace always may.
   clients: []
-  # Who may reach the operator's and the models' metrics.
+  # NetworkPolicy peers that may scrape the operator's and the models' metrics.
   monitoring: []
-  # Where a policy of your own says who may reach models, enabled or not. The policy of a model
-  # that spans hosts then leaves its API's ports to yours; elsewhere it opens them to all.
+  # Namespaces where your own NetworkPolicies restrict access to models. Applies even if `enabled`
+  # is false. A multi-host model always gets a policy from the operator, which opens its API ports
+  # to everyone. In these namespaces it does not, so that your policies decide.
   guardedNamespaces: []
 
 podMonitor:
-  # Needs the Prometheus operator's CRDs.
+  # Create PodMonitors. Needs the Prometheus operator's CRDs.
   enabled: false
   labels: {}
   interval: 30s
 
 dashboard:
-  # A ConfigMap for Grafana's sidecar to pick up.
+  # Create a ConfigMap with a Grafana dashboard, for Grafana's sidecar to load.
   enabled: false
   labels:
     grafana_dashboard: "1"
@@ -73,20 +79,21 @@ operator:
   podAnnotations: {}
 
 gateway:
-  # One endpoint for all models. spec.autoscaling needs it.
+  # Deploy the gateway, one endpoint for all models. spec.autoscaling needs it.
   enabled: false
   replicas: 2
-  # Where a model name without a namespace is looked up.
+  # The namespace in which the gateway looks up a model name that has no namespace.
   defaultNamespace: default
-  # The Secrets that it may read, as {NAMESPACE: [NAME, ...]}. A model with an API key sleeps only
-  # if its Secret is here, as the gateway must check the key before it wakes the model.
+  # The API key Secrets that the gateway may read, as {NAMESPACE: [NAME, ...]}. A model with an API
+  # key scales to zero only if its Secret is listed, as the key is checked before scaling up.
   apiKeySecrets: {}
-  # How long a request may wait for a model's first replica, and how many may at each gateway pod.
+  # How long a request may wait for a model's first ready replica.
   holdSeconds: 300
+  # How many requests may wait for one model at each gateway pod. More get a 429.
   maxHeld: 128
-  # How long a gateway pod that is stopping lets its requests go on.
+  # How long a terminating gateway pod lets running requests finish.
   drainSeconds: 90
-  # More flags for arriero-gateway.
+  # Extra command-line flags for arriero-gateway.
   args: []
   service:
     type: ClusterIP

@@ -38,7 +38,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ trimSuffix "/" $registry }}/arriero-{{ index . 1 }}:{{ $root.Values.image.tag | default $root.Chart.AppVersion }}
 {{- end }}
 
-{{/* For what is cluster-wide, as releases in two namespaces may have the same name. */}}
+{{/* A name for cluster-wide objects. It includes the namespace, as releases in two namespaces may have the same name. */}}
 {{- define "arriero.global" -}}
 {{ .Release.Namespace }}-{{ .Release.Name }}
 {{- end }}

@@ -5,7 +5,7 @@ metadata:
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "arriero.labels" . | nindent 4 }}
 spec:
-  # There is no leader election, so never two at once. Models keep serving while it is down.
+  # There is no leader election, so only one may run. Models keep serving while it is down.
   replicas: 1
   strategy:
     type: Recreate
@@ -45,7 +45,7 @@ spec:
             {{- if not .Values.allowCustomPods }}
             - --no-custom-pods
             {{- end }}
-          {{- /* Newer settings are variables: with image.tag pinned, an older operator would refuse a flag. */}}
+          {{- /* Newer settings are environment variables: an older operator, pinned by image.tag, would refuse an unknown flag. */}}
           {{- $policy := .Values.networkPolicy }}
           {{- $guarded := $policy.guardedNamespaces | default list }}
           {{- if $policy.enabled }}

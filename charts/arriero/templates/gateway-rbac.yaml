@@ -2,7 +2,7 @@
 - apiGroups: [arriero.dev]
   resources: [inferenceservices]
   verbs: [list, watch]
-# The count of replicas that span hosts is in the status.
+# To scale a multi-host model, whose replica count is in the status.
 - apiGroups: [arriero.dev]
   resources: [inferenceservices/status]
   verbs: [patch]

@@ -12,7 +12,7 @@ spec:
   podMetricsEndpoints:
     - port: health
       interval: {{ .Values.podMonitor.interval }}
-      # The namespace of a service's series is that service's own.
+      # Keeps each series' namespace label, which names the InferenceService's namespace.
       honorLabels: true
 {{- if (.Values.gateway).enabled }}
 ---

@@ -18,7 +18,7 @@ spec:
   {{- end }}
 {{- if (.Values.gateway).enabled }}
 ---
-# It reaches every model, so it admits only those who may do so themselves.
+# The gateway reaches every model, so it admits only the peers that may reach models directly.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

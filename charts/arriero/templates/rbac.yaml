@@ -5,15 +5,15 @@
 - apiGroups: [arriero.dev]
   resources: [inferenceservices/status]
   verbs: [patch]
-# Some clusters ask this of whoever sets blockOwnerDeletion. The operator adds no finalizers.
+# Some clusters require this in order to set blockOwnerDeletion. The operator adds no finalizers.
 - apiGroups: [arriero.dev]
   resources: [inferenceservices/finalizers]
   verbs: [update]
-# Those clusters also ask for delete, of whoever gives a restored object its owner back.
+# Those clusters also require delete in order to set the owner of a restored object.
 - apiGroups: [apps]
   resources: [deployments, statefulsets]
   verbs: [get, list, watch, create, patch, delete]
-# To stop the old pod that is in a rollout's way, and not just the oldest.
+# Needed to stop the particular old pod that blocks a rollout, which may not be the oldest.
 - apiGroups: [apps]
   resources: [replicasets/scale]
   verbs: [patch]
