@@ -1,4 +1,4 @@
-"""What holds for the JAX backend as a process."""
+"""`arriero serve` on the JAX backend, as a process."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.jax_backend.test_on_accelerator import check
 from tests.support.checkpoints import make_tiny, to_gguf
 from tests.support.jax_backend import PROGRAMS
-from tests.support.libtpu import TRIPPED, trips, tripwire
-from tests.support.process import BIN, Serving, refusal
+from tests.support.libtpu import NO_CLOUD, TRIPPED, trips, tripwire
+from tests.support.process import BIN, Serving, arriero, refusal_in
 
 COMPILING = re.compile("Compiling |Finished XLA compilation|Compiled ")
 OPTIONS = [
@@ -49,12 +49,17 @@ def test_the_check_that_tpu_owners_run(on_jax, oracle):
 
 
 def test_without_a_tpu_its_library_is_never_loaded(on_jax, tmp_path):
+    """`on_jax` runs with a stand-in for libtpu, which plain JAX is first shown to load."""
     left_to_itself = "import jax; jax.devices()"
     assert trips(left_to_itself, tripwire(tmp_path) | {"JAX_PLATFORMS": ""})
     assert TRIPPED not in on_jax.log
-    assert "no TPU can be opened" in refusal(
-        "serve", "a/b", "--device=tpu", "--port=0", "--grpc-port=0"
-    )
+
+
+def test_asking_for_a_missing_tpu_is_refused_without_loading_its_library(tmp_path):
+    env = tripwire(tmp_path) | NO_CLOUD | {"JAX_PLATFORMS": ""}
+    result = arriero("serve", "a/b", "--device=tpu", "--port=0", "--grpc-port=0", env=env)
+    assert TRIPPED not in result.stderr
+    assert "no TPU can be opened" in refusal_in(result)
 
 
 def test_a_gguf_is_served_on_one_core_with_one_thread(tmp_path):

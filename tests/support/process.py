@@ -35,7 +35,10 @@ def arriero(*args, env=None, program=BIN / "arriero", **options):
 
 def refusal(*args, **options):
     """Runs a command that must fail with one line and no traceback, and returns that line."""
-    result = arriero(*args, **options)
+    return refusal_in(arriero(*args, **options))
+
+
+def refusal_in(result):
     assert result.returncode == 1, result.stderr
     assert "Traceback" not in result.stderr
     [line] = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
