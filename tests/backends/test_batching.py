@@ -1,4 +1,4 @@
-"""When a step on llama.cpp becomes several calls, and that its results are then the same."""
+"""Splitting a llama.cpp step into several calls: when it happens, and that results are equal."""
 
 import pytest
 from hypothesis import given
@@ -24,7 +24,7 @@ def test_each_call_is_even_or_small(sizes):
 
 
 @pytest.mark.parametrize(("cells", "calls"), [(30, [[0, 1, 2]]), (3000, [[2], [0, 1]])])
-def test_answers_get_a_call_of_their_own_only_if_they_are_long(cells, calls):
+def test_decodes_get_a_call_of_their_own_only_if_they_are_long(cells, calls):
     assert split_step([1, 1, 62], [cells, cells, 62], 4000) == calls
 
 
@@ -36,11 +36,11 @@ def test_results_come_in_the_order_of_the_chunks(tmp_path, monkeypatch):
         Chunk(slot, TOKENS[slot:][:n], 0, n, n, Sampling(logprobs="raw"), True, scored=range(2))
         for slot, n in enumerate([5, 70, 5, 30])
     ]
-    found = []
+    logprobs = []
     for calls in ([[0, 1, 2, 3]], [[1], [3, 0, 2]]):
         monkeypatch.setattr(module, "split_step", lambda *_, calls=calls: calls)
-        found.append([c.logprob for r in backend.step(chunks) for c in (*r.scored, *r.drawn)])
+        logprobs.append([c.logprob for r in backend.step(chunks) for c in (*r.scored, *r.drawn)])
         for slot in range(4):
             backend.release(slot)
     backend.close()
-    assert found[1] == pytest.approx(found[0], abs=0.02)
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=0.02)

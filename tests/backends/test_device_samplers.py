@@ -1,4 +1,4 @@
-"""The samplers that run on a device, held to the numpy reference on the same logits."""
+"""The samplers that run on a device, compared with the numpy reference on the same logits."""
 
 import dataclasses
 
@@ -31,11 +31,11 @@ def jax_sampler():
     def program(logits, options, *more):
         return sampling.sample(logits, sampling_packing(SHAPES, ROWS).parts(options), *more)
 
-    def run(logits, draws, history):
-        biases = np.zeros((ROWS, 2, 1024), np.int32) if draws.biases is None else draws.biases
+    def run(logits, metadata, history):
+        biases = np.zeros((ROWS, 2, 1024), np.int32) if metadata.biases is None else metadata.biases
         masks = np.zeros((ROWS, 2, mask_bytes(VOCABULARY)), np.uint8)
-        masks = masks if draws.masks is None else draws.masks
-        return np.asarray(program(logits, draws.options, biases, masks, history))
+        masks = masks if metadata.masks is None else metadata.masks
+        return np.asarray(program(logits, metadata.options, biases, masks, history))
 
     return run
 
@@ -44,9 +44,9 @@ def torch_sampler():
     own = device()
     from arriero.backends.torch.sampling import Sampler, to_int32_buffer
 
-    def run(logits, draws, history):
+    def run(logits, metadata, history):
         logits, history = own.send(logits), own.send(history.astype(np.int64))
-        result = Sampler(SHAPES, own.send, own.fixed_sampler)(logits, draws, history)
+        result = Sampler(SHAPES, own.send, own.fixed_sampler)(logits, metadata, history)
         return to_int32_buffer(own.receive(result)())
 
     return run
@@ -62,9 +62,9 @@ def on_device(request):
 
     def run(logits, chunks):
         rows = [row for chunk in chunks for row in backend._rows(chunk)]
-        draws = lay_out_sampling(rows, pages, SHAPES, VOCABULARY)
-        words = sample(np.tile(logits, (ROWS, 1)), draws, history)
-        return [backend._result(chunk, words[row:]) for row, chunk in enumerate(chunks)]
+        metadata = lay_out_sampling(rows, pages, SHAPES, VOCABULARY)
+        buffer = sample(np.tile(logits, (ROWS, 1)), metadata, history)
+        return [backend._result(chunk, buffer[row:]) for row, chunk in enumerate(chunks)]
 
     run.has_the_references_noise = request.param != "jax"
     return run
@@ -116,19 +116,19 @@ def test_any_mix_of_options_gives_each_row_the_references_distribution(on_device
             assert ours.token == theirs.token
 
 
-def test_draws_follow_the_distribution_and_the_seed(on_device):
+def test_samples_follow_the_distribution_and_the_seed(on_device):
     logits = np.full(VOCABULARY, -30, np.float32)
     logits[[3, 200, 300, 700]] = np.log([0.1, 0.2, 0.3, 0.4])
 
-    def draws(seeds):
+    def sample(seeds):
         chunks = [chunk(n, Sampling(temperature=1, seed=seed)) for n, seed in enumerate(seeds)]
         return [result.drawn[0].token for result in on_device(logits, chunks)]
 
-    tokens = [token for n in range(0, 4000, ROWS) for token in draws(range(n, n + ROWS))]
+    tokens = [token for n in range(0, 4000, ROWS) for token in sample(range(n, n + ROWS))]
     shares = np.bincount(tokens, minlength=VOCABULARY)[[3, 200, 300, 700]] / len(tokens)
     assert shares == pytest.approx([0.1, 0.2, 0.3, 0.4], abs=0.03)
-    assert [draws([seed])[0] for seed in range(20)] == tokens[:20]
-    assert [draws([seed << 32])[0] for seed in range(20)] != [tokens[0]] * 20
+    assert [sample([seed])[0] for seed in range(20)] == tokens[:20]
+    assert [sample([seed << 32])[0] for seed in range(20)] != [tokens[0]] * 20
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_the_distribution_is_transformers(seed, size, **options):
     np.testing.assert_allclose(ours, scores[0].log_softmax(-1), atol=1e-4)
 
 
-def test_draws_follow_the_distribution_across_blocks():
+def test_samples_follow_the_distribution_across_blocks():
     logits = np.full(SIZE, -np.inf, np.float32)
     shares = {0: 0.4, 255: 0.05, 256: 0.25, 300: 0.2, SIZE - 1: 0.1}
     logits[list(shares)] = np.log(list(shares.values()))
@@ -70,13 +70,13 @@ def test_draws_follow_the_distribution_across_blocks():
         assert tokens.count(token) / len(tokens) == pytest.approx(share, abs=0.025)
 
 
-def test_a_draw_is_keyed_by_seed_and_position_and_survives_rounding():
+def test_a_sample_is_keyed_by_seed_and_position_and_survives_rounding():
     logits = random_logits(0, 49152)
     nudged = logits + random_logits(1, 49152) * 1e-4
 
     def tokens(logits):
-        draws = (run(logits, [1] * n, temperature=2, seed=2**64 - 1) for n in range(1, 101))
-        return [result.drawn[0].token for result in draws]
+        results = (run(logits, [1] * n, temperature=2, seed=2**64 - 1) for n in range(1, 101))
+        return [result.drawn[0].token for result in results]
 
     assert tokens(logits) == tokens(nudged)
     assert len(set(tokens(logits))) > 90
@@ -144,7 +144,7 @@ def test_the_watermark_favours_the_green_tokens():
     assert ours[~red] - ours[red] == pytest.approx(np.full(SIZE // 2, 2.0))
 
 
-def test_a_filter_changes_no_draw_among_the_tokens_that_it_keeps():
+def test_a_filter_changes_no_sample_among_the_tokens_that_it_keeps():
     logits = random_logits(0, 5000) / 3
     kept = np.where(logits >= np.sort(logits)[-40], logits, -np.inf)
     for seed in range(50):

@@ -1,6 +1,6 @@
-"""Compiles a step with the real TPU compiler, which needs no TPU, and prints what it says as JSON.
+"""Compiles a step with the real TPU compiler, which needs no TPU, and prints its report as JSON.
 
-A program of its own, since libtpu reads its settings once, when it is loaded.
+It is a separate program, since libtpu reads its settings once, when it is loaded.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ def main(fields, program, bucket):
 
 
 def compile_once(lowered, topology):
-    """JAX's own cache cannot load a program without the device, so this keeps the report."""
+    """JAX's own cache cannot load a program without the device, so this caches the report."""
     key = [lowered.as_text(), topology, importlib.metadata.version("libtpu")]
     path = PROGRAMS / "tpu" / hashlib.sha256(json.dumps(key).encode()).hexdigest()
     if not path.exists():

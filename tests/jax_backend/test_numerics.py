@@ -1,4 +1,4 @@
-"""In float32, the likeliest 64 logprobs at every position are transformers'."""
+"""In float32, the top 64 logprobs at every position match those of transformers."""
 
 import numpy as np
 import pytest
@@ -31,7 +31,7 @@ TINY = {
     },
     "mistral": {"family": "mistral", "num_key_value_heads": 1, "sliding_window": None},
     "qwen2": {"family": "qwen2", "tie_word_embeddings": True, "rope_scaling": YARN},
-    # Nothing here divides by four.
+    # The heads, vocabulary and MLP do not divide over four devices, so they are padded.
     "qwen3": {
         "family": "qwen3",
         "head_dim": 16,
@@ -47,7 +47,7 @@ TINY = {
 def test_each_family(variant, devices, tmp_path):
     folder = make_tiny(tmp_path, **TINY[variant])
     backend = load_jax(folder, devices, stacked=devices > 1)
-    assert max((found := errors(backend, Oracle(folder), TOKENS)).values()) < 1e-3, found
+    assert max((by_case := errors(backend, Oracle(folder), TOKENS)).values()) < 1e-3, by_case
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,9 @@ def test_smollm2(devices, scaling, smollm, oracle, tmp_path):
         oracle = Oracle(folder := copy_with(smollm, tmp_path / "scaled", rope_scaling=scaling))
     tokens = oracle.tokenizer.encode("The mule driver counted one, two, three, four, five. " * 5)
     assert len(tokens) > 2 * LLAMA3["original_max_position_embeddings"]
-    assert max((found := errors(load_jax(folder, devices), oracle, tokens)).values()) < 1e-3, found
+    assert max((by_case := errors(load_jax(folder, devices), oracle, tokens)).values()) < 1e-3, (
+        by_case
+    )
 
 
 def test_running_ahead_feeds_each_sequence_its_own_token(tmp_path):

@@ -29,7 +29,7 @@ def check(server, oracle, tolerance, repeats):
         scores = choice["logprobs"]["token_logprobs"][1:]
         assert np.abs(scores - oracle.token_logprobs(prompt)).mean() < tolerance
 
-    for ending in ("The", "A mule"):  # The second starts on the first's pages.
+    for ending in ("The", "A mule"):  # The second reuses the first's cached prefix.
         prompt = TEXT * repeats + ending
         check_decoded(prompt, generate(prompt)["details"]["tokens"])
     assert "arriero_prompt_tokens_cached_total 0.0" not in server.http.get("/metrics").text

@@ -27,7 +27,7 @@ def compiled(case, bucket=-1, program="forward"):
 
 @pytest.fixture(scope="module")
 def sampling_bytes():
-    """Every device holds all the logits, so it is the same for every Llama 3."""
+    """The sampler's memory. Logits are replicated, so it is the same for every Llama 3."""
     return compiled(CASES["8B on v5e-4"], program="sample")["temporary"]
 
 
@@ -37,12 +37,12 @@ def test_the_step_has_the_kernel_keeps_its_cache_in_place_and_fits(case, samplin
     cache = needs.per_token * report["kv_tokens"]
     assert report["has_kernel"]
     assert report["aliased"] >= cache
-    assert report["temporary"] < cache / 4  # So no copy of it is made on the way.
+    assert report["temporary"] < cache / 4  # So the step never copies the cache.
 
     peak = report["arguments"] + max(report["temporary"], sampling_bytes)
     assert peak < placement.pool.device_memory_bytes
     assert peak == pytest.approx(needs.total(placement.kv_cache_tokens), rel=0.15)
-    # The cache fills what is left, so compare the rest too, which is the estimate proper.
+    # The cache fills what is left, so also compare the memory without it: the real estimate.
     assert peak - cache == pytest.approx(needs.total(0), rel=0.15)
 
 

@@ -18,11 +18,11 @@ def test_the_kernels_inputs_give_jaxs_reference_what_plain_attention_gives(lengt
 
     shapes, pages = Shapes(Capacity(4, 64, 256, 64, 4, 8), least_bucket=16), Pages(4, 32, 8)
     spans = [Span(3 - n, start, [1] * count, []) for n, (start, count) in enumerate(lengths)]
-    for length in range(1, 65):  # A token at a time, so that no sequence's pages are in a row.
+    for length in range(1, 65):  # A token at a time, so that the sequences' pages interleave.
         for span in spans:
             pages.extend(span.slot, min(length, span.start + len(span.tokens)))
-    bucket, words = lay_out(spans, pages, shapes)
-    step = step_packing(shapes, bucket).parts(kernel.jnp.asarray(words))
+    bucket, buffer = lay_out(spans, pages, shapes)
+    step = step_packing(shapes, bucket).parts(kernel.jnp.asarray(buffer))
     chance = np.random.default_rng(0)
     queries = kernel.jnp.asarray(chance.normal(size=(bucket, 4, 128)), "float32")
     two_layers = kernel.jnp.asarray(chance.normal(size=(2 * 33, 8, 4, 128)), "float32")

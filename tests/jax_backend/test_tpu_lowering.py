@@ -21,7 +21,7 @@ WIDTHS = {"bf16": 2, "f32": 4, "i32": 4, "i8": 1, "ui8": 1}
 @dataclass(frozen=True)
 class Argument:
     shape: tuple
-    """Of one device's share."""
+    """The shape of one device's shard."""
     dtype: str
     donated: bool
 
@@ -41,7 +41,7 @@ class Program:
 
     @property
     def kernel_calls(self):
-        """The types of each one's operands."""
+        """The operand types of each call of the Pallas kernel."""
         call = r'@tpu_custom_call\(.*kernel_name = "ragged_paged_attention_kernel".* : \((.*)\) ->'
         return [operands.split(", ") for operands in re.findall(call, self.text)]
 
@@ -66,7 +66,7 @@ def lower(case, program="forward", bucket=-1):
 
 
 def argument(text, chips):
-    """From the program's own text, as in `tensor<8x4xbf16> {... [{"model"}, {}]>}`."""
+    """Parses a program's argument, such as `tensor<8x4xbf16> {... [{"model"}, {}]>}`."""
     *sizes, dtype = re.search(r"tensor<(\w+)>", text)[1].split("x")
     axes = re.findall(r"\{(.*?)\}", re.search(r"#sdy.sharding<@mesh, \[(.*?)\]", text)[1])
     shape = (int(n) // (chips if split else 1) for n, split in zip(sizes, axes, strict=True))
@@ -95,12 +95,12 @@ def test_the_step_has_the_kernel_donates_its_cache_and_fits_as_the_operator_expe
 
 
 @pytest.mark.parametrize(("name", "sums"), [("70B on v6e-8", 0), ("70B on v5e-16", 1)])
-def test_only_a_slice_of_several_hosts_agrees_on_each_draw(name, sums):
+def test_only_a_slice_of_several_hosts_agrees_on_each_sampled_token(name, sums):
     assert lower(CASES[name], "sample").text.count("stablehlo.all_reduce") == sums
 
 
 def test_heads_that_the_kernel_cannot_take_are_padded_in_the_smallest_bucket():
     program = lower(ODD_HEADS, bucket=0)
     kv, _ = (each for each in program.arguments if each.donated)
-    assert kv.shape[2:] == (8, 128)  # From three pairs of 64.
+    assert kv.shape[2:] == (8, 128)  # Padded from 3 KV heads of size 64.
     assert [operands[-1] for operands in program.kernel_calls] == [kv.type]

@@ -14,7 +14,7 @@ SMALL += ["--max-batch-total-tokens=1024", "--n-threads=1", f"--cache-dir={PROGR
 
 @pytest.fixture(scope="module", autouse=True)
 def _every_core():
-    """A group's processes start and compile at once, and none of them runs ggml."""
+    """Undoes the pinning to cores: a group's processes compile at once, and none runs ggml."""
     own = os.sched_getaffinity(0)
     os.sched_setaffinity(0, os.sched_getaffinity(os.getppid()))
     yield
@@ -42,7 +42,7 @@ class Hosts:
         return process
 
     def serve(self):
-        """Followers first. Returns a client of the leader's."""
+        """Starts the followers and then the leader, and returns an HTTP client for the leader."""
         for index in reversed(range(self._count)):
             self.start(index)
         self.processes.reverse()

@@ -19,20 +19,20 @@ LONG = {"prompt": "a", "max_tokens": 250, "n": 16, "ignore_eos": True, "stream":
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """With one KV head, so that every group has more devices than that."""
+    """A model with one KV head, so that every group has more devices than KV heads."""
     folder = tmp_path_factory.mktemp("tiny")
     return make_tiny(folder, num_key_value_heads=1, attention_bias=True)
 
 
 @pytest.mark.parametrize(
-    ("backend", "flags", "blow", "words"),
+    ("backend", "flags", "fault", "message"),
     [
         ("jax", [], signal.SIGKILL, "Host 1 has ended"),
         ("torch", ["--num-shard=2"], signal.SIGSTOP, "Host 1 has been silent for 8 s"),
     ],
 )
 def test_two_devices_a_host_answer_rightly_until_a_follower_dies_or_hangs(
-    backend, flags, blow, words, hosts, tiny
+    backend, flags, fault, message, hosts, tiny
 ):
     two = {"JAX_NUM_CPU_DEVICES": 2}
     group = hosts(tiny, 2, f"--backend={backend}", "--host-timeout=8", *flags, env=two)
@@ -48,12 +48,12 @@ def test_two_devices_a_host_answer_rightly_until_a_follower_dies_or_hangs(
         assert {port.laddr.ip.removeprefix("::ffff:") for port in ports} <= {"127.0.0.1", "::1"}
 
     with http.stream("POST", "/v1/completions", json=LONG) as response:
-        follower.popen.send_signal(blow)
+        follower.popen.send_signal(fault)
         assert "error" in events_of(response.read())[-1]
     with pytest.raises(httpx2.HTTPError):  # 503, until it has ended.
         http.get("/health").raise_for_status()
     assert leader.wait() == 1
-    assert f"error: {words}" in leader.log
+    assert f"error: {message}" in leader.log
     follower.popen.send_signal(signal.SIGCONT)
     assert follower.wait() != 0
 
@@ -103,7 +103,7 @@ def test_a_host_gives_up_on_one_that_never_comes_or_goes_while_they_wait(hosts, 
 
 
 @pytest.mark.parametrize(
-    ("flags", "words"),
+    ("flags", "message"),
     [
         ("--hosts=2", "needs --host-index and --coordinator"),
         ("--hosts=2 --host-index=2", "count hosts from 0"),
@@ -112,5 +112,5 @@ def test_a_host_gives_up_on_one_that_never_comes_or_goes_while_they_wait(hosts, 
         ("--hosts=2 --host-index=1 --coordinator=127.0.0.1:1 --backend=llamacpp", "cannot span"),
     ],
 )
-def test_wrong_options_are_refused_by_name(flags, words, tiny):
-    assert words in refusal("serve", tiny, "--port=0", "--grpc-port=0", *flags.split())
+def test_wrong_options_are_refused_by_name(flags, message, tiny):
+    assert message in refusal("serve", tiny, "--port=0", "--grpc-port=0", *flags.split())

@@ -25,7 +25,7 @@ OPTIONS = [
 
 
 def answers(http):
-    """Six clients for four slots, so that steps mix prompts and answers."""
+    """Six clients for four slots, so that steps mix prefills and decodes."""
     bodies = [{"prompt": prompt} for prompt in PROMPTS]
     bodies += [{"prompt": PROMPTS[1], **options} for options in OPTIONS]
 

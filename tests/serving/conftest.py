@@ -25,7 +25,7 @@ def f16(smollm, cache_dir, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def on_jax(smollm, tmp_path_factory):
-    """Small steps, so that there are few buckets to compile."""
+    """`arriero serve` on JAX, with small steps so that there are few buckets to compile."""
     flags = ["--backend=jax", f"--cache-dir={PROGRAMS}", "--max-batch-size=8"]
     flags += ["--max-batch-prefill-tokens=32"]
     folder = tmp_path_factory.mktemp("uds")

@@ -1,4 +1,4 @@
-"""Installed as users install it, away from the checkout, it serves, or says what to install."""
+"""A copy installed as users install it, outside the checkout, serves or says what it lacks."""
 
 import importlib.metadata
 import json
@@ -26,7 +26,7 @@ def from_wheel(folder):
 
 
 def from_git(folder):
-    """Of the working tree, so that the test sees changes that are not committed yet."""
+    """Returns a git URL for a copy of the working tree, so that uncommitted changes count."""
     listing = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     for name in subprocess.check_output(listing, cwd=ROOT, text=True).split("\0"):
         if (ROOT / name).is_file():
@@ -101,10 +101,10 @@ def test_the_gateway_names_its_extra_when_only_the_kubernetes_client_is_missing(
     ],
 )
 def test_a_missing_backend_is_named_with_its_install_command(command, extra, bare, tiny, tmp_path):
-    name, *words = command.split()
+    name, *arguments = command.split()
     env = {"ARRIERO_PORT": 0, "ARRIERO_GRPC_PORT": 0, "ARRIERO_DEVICE": "cpu"}
     env["ARRIERO_CACHE_DIR"] = tmp_path
-    line = refusal(*words, tiny, program=bare / name, env=env, cwd=tmp_path)
+    line = refusal(*arguments, tiny, program=bare / name, env=env, cwd=tmp_path)
     assert f"pip install '.[{extra}]'" in line
 
 

@@ -27,7 +27,7 @@ COMMON = ["--logger-level", "INFO", "--json-output", "--revision", "main", "--tr
 
 
 def relayed(log):
-    """What the launcher would show. Any other line fails."""
+    """The log messages that TGI's launcher would relay. A line in another format fails."""
     records = [json.loads(line) for line in log.splitlines()]
     assert {r["record"]["level"]["name"] for r in records} <= {"INFO", "WARNING"}
     return [record["text"] for record in records]

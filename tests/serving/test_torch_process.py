@@ -1,4 +1,4 @@
-"""What holds for the torch backend as a process."""
+"""`arriero serve` on the torch backend, as a process."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ def test_an_architecture_that_the_converter_lacks_gets_torch_and_one_thread_for_
         assert usage["completion_tokens"] == 4
         assert "libllama" not in Path(f"/proc/{server.popen.pid}/maps").read_text()
 
-        # In the same process, as starting one takes long: its files no longer matter to it.
+        # A loaded model no longer needs its files. Checked here, as starting a server is slow.
         body |= {"temperature": 0, "logprobs": 0}
 
         def logprobs():

@@ -15,15 +15,17 @@ class ScriptedRunner:
         self._cache = np.zeros((pages, capacity.page_tokens), np.int64)
         self._drawn = np.zeros(0, np.int32)
 
-    def launch(self, bucket, words, draws):
+    def launch(self, bucket, buffer, metadata):
         self.events.append("launch")
-        step = step_packing(self._shapes, bucket).parts(words)
+        step = step_packing(self._shapes, bucket).parts(buffer)
         tokens = [self._drawn[-1 - token] if token < 0 else token for token in step["tokens"]]
         self._cache[step["pages"], step["positions"] % self._cache.shape[1]] = tokens
-        if draws is None:
+        if metadata is None:
             return np.zeros((0, 2), np.int32)
-        options = sampling_packing(self._shapes, draws.bucket).parts(draws.options)["integers"]
-        result = np.zeros((draws.bucket, 2), np.int32)
+        options = sampling_packing(self._shapes, metadata.bucket).parts(metadata.options)[
+            "integers"
+        ]
+        result = np.zeros((metadata.bucket, 2), np.int32)
         for row, (at, values) in enumerate(zip(step["outputs"], options, strict=False)):
             history = self._cache[step["page_table"][step["sequences"][at]]].ravel()
             given = values[INTEGERS.index("given")]

@@ -1,6 +1,6 @@
 """Compiles each launch that attention makes, with no GPU, and prints a line of JSON for each.
 
-A program of its own, since Triton chooses its interpreter or its compiler when it is imported.
+It is a separate program, since Triton chooses its interpreter or its compiler when it is imported.
 """
 
 import json
@@ -32,7 +32,7 @@ class Compiling:
         signature = dict.fromkeys(names, "constexpr")
         for name, value in zip(names, values, strict=False):
             signature[name] = TYPES[getattr(value, "dtype", type(value))]
-        # As at a real launch, where this is what lets loads be wide and asynchronous.
+        # A real launch gives this alignment hint, which allows wide and asynchronous loads.
         aligned = {(n,): [["tt.divisibility", 16]] for n, v in enumerate(values) if _aligned(v)}
         for sm in (80, 90):
             source = ASTSource(self._kernel, signature, constants, aligned)

@@ -26,7 +26,7 @@ LAYERS = st.builds(
     lambda kv_heads, group, *rest: Layer(kv_heads * group, kv_heads, *rest),
     *map(st.sampled_from, ([1, 2], [1, 3, 4, 20], [8, 24, 64], [0.2], [None, 5, 70], [None, 2.0])),
 )
-# Of each sequence: the tokens that it holds, and those in this step.
+# For each sequence: its cached tokens, and its tokens in this step.
 LENGTHS = st.lists(
     st.tuples(st.integers(0, 150), st.sampled_from([1, 1, 1, 2, 7, 33, 40])), min_size=1, max_size=3
 )
@@ -55,11 +55,11 @@ def assert_equals_plain_attention(layer, lengths, dtype, context):
     shapes = Shapes(Capacity(3, context, 3 * context, 128, 4, 16))
     pages = Pages(3, 3 * context // 16, 16)
     spans = [Span(2 - n, start, [1] * count, []) for n, (start, count) in enumerate(lengths)]
-    for length in range(1, context, 8):  # In turns, so that no sequence's pages are in a row.
+    for length in range(1, context, 8):  # In turns, so that the sequences' pages interleave.
         for span in spans:
             pages.extend(span.slot, min(length, span.start + len(span.tokens)))
-    bucket, words = lay_out(spans, pages, shapes)
-    step = step_packing(shapes, bucket).parts(torch.tensor(words, device=DEVICE))
+    bucket, buffer = lay_out(spans, pages, shapes)
+    step = step_packing(shapes, bucket).parts(torch.tensor(buffer, device=DEVICE))
     cache, inputs, expected = plain_attention(layer, spans, pages, bucket, dtype)
     # As the model passes them: slices of one projection.
     sizes = [layer.heads, layer.kv_heads, layer.kv_heads]
@@ -73,7 +73,7 @@ def assert_equals_plain_attention(layer, lengths, dtype, context):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there, test_on_accelerator.py runs the real thing")
 def test_a_model_on_the_kernels_in_fixed_shapes(tmp_path, monkeypatch):
-    """All of the CUDA path but its graphs and transfers."""
+    """Covers all of the CUDA path except its graphs and transfers."""
     monkeypatch.setattr(kernels, "_MAX_SPLITS", 1)
     folder = make_tiny(tmp_path, "mistral", num_key_value_heads=1, sliding_window=19)
 
@@ -81,7 +81,7 @@ def test_a_model_on_the_kernels_in_fixed_shapes(tmp_path, monkeypatch):
         return lambda *arguments: kernels.paged_attention(step, *arguments)
 
     backend = load_torch(folder, fixed_shapes=True, attention=attention)
-    assert max((found := errors(backend, Oracle(folder), TOKENS[:34])).values()) < 1e-3, found
+    assert max((by_case := errors(backend, Oracle(folder), TOKENS[:34])).values()) < 1e-3, by_case
 
 
 def test_every_kernel_compiles_for_ampere_and_hopper():

@@ -1,4 +1,4 @@
-"""Both formats, odd files, and what is refused."""
+"""Loading on torch: safetensors and GGUF, unusual files, and the models that are refused."""
 
 import codecs
 import json
@@ -79,10 +79,12 @@ def test_architectures_that_no_code_here_names(family, tmp_path):
     more = {"sliding_window": 19} if family == "cohere2" else {}
     more |= {"num_experts": 8, "moe_intermediate_size": 16} if "moe" in family else {}
     folder = make_tiny(tmp_path, family, num_key_value_heads=4, **more)
-    assert max((found := errors(load_torch(folder), Oracle(folder), TOKENS)).values()) < 1e-3, found
+    assert max((by_case := errors(load_torch(folder), Oracle(folder), TOKENS)).values()) < 1e-3, (
+        by_case
+    )
 
 
-def test_shards_and_files_from_a_windows_editor(tmp_path):
+def test_split_weights_and_files_from_a_windows_editor(tmp_path):
     folder = make_tiny(tmp_path / "plain", "phi3", shard_size="100KB")
     saved = copy_with(folder, tmp_path / "saved")
     for name in ("config.json", "model.safetensors.index.json"):

@@ -1,4 +1,4 @@
-"""In float32, the likeliest 64 logprobs at every position are plain transformers'."""
+"""In float32, the top 64 logprobs at every position match those of plain transformers."""
 
 import pytest
 
@@ -27,26 +27,28 @@ TINY = {
 @pytest.mark.parametrize("variant", TINY)
 def test_each_family(variant, tmp_path):
     folder = make_tiny(tmp_path, **TINY[variant])
-    assert max((found := errors(load_torch(folder), Oracle(folder), TOKENS)).values()) < 1e-3, found
+    assert max((by_case := errors(load_torch(folder), Oracle(folder), TOKENS)).values()) < 1e-3, (
+        by_case
+    )
 
 
 def test_smollm2_with_llama3_scaling(smollm, tmp_path):
     oracle = Oracle(folder := copy_with(smollm, tmp_path / "scaled", rope_scaling=LLAMA3))
     tokens = oracle.tokenizer.encode("The mule driver counted one, two, three, four, five. " * 5)
     assert len(tokens) > 2 * LLAMA3["original_max_position_embeddings"]
-    assert max((found := errors(load_torch(folder), oracle, tokens)).values()) < 1e-3, found
+    assert max((by_case := errors(load_torch(folder), oracle, tokens)).values()) < 1e-3, by_case
 
 
 def test_decoding_ahead_past_a_window_feeds_each_sequence_its_own_token(tmp_path):
     folder, histories = make_tiny(tmp_path, **TINY["gemma 3"]), [TOKENS[:5], TOKENS[5:20]]
-    backend, held, found = load_torch(folder, run_ahead=True), [0, 0], [[], []]
+    backend, held, sampled = load_torch(folder, run_ahead=True), [0, 0], [[], []]
     for _ in range(24):
         chunks = [Chunk(n, h, held[n], len(h), 5, TOP, True) for n, h in enumerate(histories)]
         for slot, result in enumerate(backend.step(chunks)):
             held[slot] = len(histories[slot])
             histories[slot].append(result.drawn[0].token)
-            found[slot].append(result.drawn[0].logprob)
-    for history, logprobs in zip(histories, found, strict=True):
+            sampled[slot].append(result.drawn[0].logprob)
+    for history, logprobs in zip(histories, sampled, strict=True):
         expected = Oracle(folder).logprobs(history)[-25:-1]
         assert history[-24:] == expected.argmax(axis=1).tolist()
         assert logprobs == pytest.approx(expected.max(axis=1), abs=1e-3)

@@ -25,7 +25,7 @@ def test_two_ranks_give_transformers_numbers(config, as_gguf, tmp_path):
     folder = make_tiny(tmp_path / "model", **config)
     backend = load_torch(to_gguf(folder, tmp_path / "m.gguf") if as_gguf else folder, settings=TWO)
     try:
-        assert max((found := errors(backend, Oracle(folder), TOKENS)).values()) < 1e-3, found
+        assert max((by_case := errors(backend, Oracle(folder), TOKENS)).values()) < 1e-3, by_case
     finally:
         backend.close()
 
@@ -50,10 +50,10 @@ def test_a_server_on_two_ranks_answers_as_one_and_ends_if_it_loses_the_other(tmp
         text = server.http.post("/v1/completions", json=body).json()["choices"][0]["text"]
         assert text == Oracle(folder).tokenizer.decode(expected, skip_special_tokens=True)
 
-        [follower] = psutil.Process(server.popen.pid).children()
-        ports = follower.net_connections()
+        [worker] = psutil.Process(server.popen.pid).children()
+        ports = worker.net_connections()
         assert {port.laddr.ip for port in ports} <= {"127.0.0.1", "::1"}
-        follower.kill()
+        worker.kill()
         wait_until(lambda: server.popen.poll() is not None)
         assert server.wait() == 1
         assert "error: The process of device 1 ended" in server.log

@@ -1,4 +1,4 @@
-"""What holds only for torch-xla."""
+"""Tests that apply only to torch-xla."""
 
 import dataclasses
 
@@ -60,8 +60,8 @@ def test_the_tpu_kernels_inputs_give_torch_xlas_reference_plain_attention(window
     spans = [Span(2, 17, [1], []), Span(0, 0, [1] * 40, []), Span(1, 8, [1] * 3, [])]
     for span in spans:
         pages.extend(span.slot, span.start + len(span.tokens))
-    bucket, words = lay_out(spans, pages, shapes)
-    step = step_packing(shapes, bucket).parts(torch.tensor(words))
+    bucket, buffer = lay_out(spans, pages, shapes)
+    step = step_packing(shapes, bucket).parts(torch.tensor(buffer))
     plain, inputs, expected = plain_attention(layer, spans, pages, bucket, torch.float32)
     cache = torch.zeros(33, 8, *xla.kernel_cache_shape(layer))
     assert cache.shape[2:] == (8, 128)
