@@ -1,7 +1,7 @@
 """Prometheus metrics, under TGI's names and those that Gateway API's endpoint picker reads."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal, get_args
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,7 +15,8 @@ from arriero.net.budget import Budget
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _SECONDS = [float(f"{0.0001 * 1.5**k:.4g}") for k in range(1, 36)]  # TGI's buckets.
-_FAILURES = ("validation", "overloaded", "template", "generation", "dropped")
+
+FailureKind = Literal["validation", "overloaded", "template", "generation", "dropped"]
 
 
 def _doubling(limit: int) -> list[float]:
@@ -48,10 +49,11 @@ class Metrics:
         ) -> prometheus.Histogram:
             return prometheus.Histogram(name, about, labels, registry=registry, buckets=buckets)
 
+        # A request counts once here and once as a success or failure, whatever its sequences.
         self.requests = counter("tgi_request_count", "Generation requests received")
-        self._successes = counter("tgi_request_success", "Sequences that ran to their end")
-        self._failures = counter("tgi_request_failure", "Requests that did not", "err")
-        for kind in _FAILURES:
+        self._successes = counter("tgi_request_success", "Requests that succeeded")
+        self._failures = counter("tgi_request_failure", "Requests that failed", "err")
+        for kind in get_args(FailureKind):
             self._failures.labels(kind)
         self._cached = counter("arriero_prompt_tokens_cached", "Prompt tokens that were reused")
         self._drafts = counter("arriero_draft_tokens", "Drafts that a step verified")
@@ -80,11 +82,13 @@ class Metrics:
         sizes = _doubling(engine.capacity.slots)
         self._step_size = histogram("tgi_batch_next_size", "Sequences in a step", buckets=sizes)
 
-    def failed(self, kind: str) -> None:
-        self._failures.labels(kind).inc()
-
-    def finished(self, request: Request, finish: Finish) -> None:
+    def count_success(self) -> None:
         self._successes.inc()
+
+    def count_failure(self, kind: FailureKind, requests: int = 1) -> None:
+        self._failures.labels(kind).inc(requests)
+
+    def observe_sequence(self, request: Request, finish: Finish) -> None:
         self._cached.inc(finish.cached_tokens)
         self._duration.observe(finish.queue_seconds + finish.inference_seconds)
         self._queue.observe(finish.queue_seconds)

@@ -47,7 +47,8 @@ class RequestContext:
         self.validation_seconds = 0.0
         self._in_flight = in_flight
         self._path = path
-        self._admitted = False
+        self._acquired = False
+        self._counted = False  # In tgi_request_count.
         self._generations: list[Generation] = []
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
@@ -58,11 +59,12 @@ class RequestContext:
 
     def admit(self) -> None:
         """For a generation request. Comes before parsing, so that a full server refuses cheaply."""
+        self._counted = True
         self.model.metrics.requests.inc()
         self.acquire()
 
     def acquire(self) -> None:
-        self._admitted = True
+        self._acquired = True
         self._in_flight.requests += 1
         self.model.check_available()
         limit = self._in_flight.max_requests
@@ -109,7 +111,7 @@ class RequestContext:
             if update.finish:
                 self.finishes[update.index] = update.finish
             if update.finish and not update.replayed:
-                self.model.metrics.finished(self.requests[update.index], update.finish)
+                self.model.metrics.observe_sequence(self.requests[update.index], update.finish)
             yield update
 
     async def results(self) -> list[Update]:
@@ -128,12 +130,21 @@ class RequestContext:
 
     def close(self) -> None:
         self.model.engine.cancel(self._generations)
-        if not self._admitted:
-            if self.failure and self.failure.status == 429:  # While its body was read.
-                self.model.metrics.failed(self.failure.metric)
+        self._count_outcome()
+        if self._acquired:
+            self._in_flight.requests -= 1
+            self._in_flight.sequences -= len(self.requests)
+        self._acquired = self._counted = False
+
+    def _count_outcome(self) -> None:
+        metrics, failure = self.model.metrics, self.failure
+        if failure and failure.status == 429 and not self._acquired:
+            metrics.requests.inc()  # Its body found no memory, so it never reached `admit`.
+        elif not self._counted:
             return
-        if self.failure or len(self.finishes) < len(self.requests):
-            self.model.metrics.failed(self.failure.metric if self.failure else "dropped")
-        self._admitted = False
-        self._in_flight.requests -= 1
-        self._in_flight.sequences -= len(self.requests)
+        if failure:
+            metrics.count_failure(failure.metric)
+        elif self.requests and len(self.finishes) == len(self.requests):
+            metrics.count_success()
+        else:
+            metrics.count_failure("dropped")

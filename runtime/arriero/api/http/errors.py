@@ -8,6 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from arriero import errors
+from arriero.api.metrics import FailureKind
 from arriero.api.prompts import PromptOverflowError
 from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class _Kind:
-    metric: str
+    metric: FailureKind
     openai_status: int
     openai_type: str
     tgi_status: int
@@ -54,7 +55,7 @@ class Failure:
     status: int
     body: dict[str, Any]
     headers: dict[str, str]
-    metric: str
+    metric: FailureKind
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body, self.status, self.headers)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from arriero.api.metrics import FailureKind, Metrics
 from arriero.api.shard.continuations import Continuations
 from arriero.api.shard.entry import Entry
 from arriero.engine.engine import Engine
@@ -54,9 +55,10 @@ class Client:
 
 
 class BatchRegistry:
-    def __init__(self, engine: Engine, idle_seconds: float) -> None:
+    def __init__(self, engine: Engine, metrics: Metrics, idle_seconds: float) -> None:
         self.idle_seconds = idle_seconds
         self._engine = engine
+        self._metrics = metrics
         self._clients: dict[str, Client] = {}
 
     @property
@@ -94,14 +96,18 @@ class BatchRegistry:
                 f"{self._engine.capacity.slots}."
             )
 
-    def drop_entries(self, batch: Batch, request_ids: Iterable[int]) -> None:
+    def drop_entries(
+        self, batch: Batch, request_ids: Iterable[int], kind: FailureKind = "dropped"
+    ) -> None:
+        """Cancels unfinished requests, and counts them as failures."""
         entries = [batch.entries.pop(request_id) for request_id in list(request_ids)]
+        self._metrics.count_failure(kind, len(entries))
         self._engine.cancel(entry.generation for entry in entries)
         for entry in entries:  # A call may be waiting for it.
             entry.updates.put_nowait(Update(0, error=GenerationError("The request was dropped.")))
 
-    def drop(self, client: Client, batch: Batch) -> None:
-        self.drop_entries(batch, batch.entries)
+    def drop(self, client: Client, batch: Batch, kind: FailureKind = "dropped") -> None:
+        self.drop_entries(batch, batch.entries, kind)
         if client.batches.get(batch.id) is batch:
             del client.batches[batch.id]
 

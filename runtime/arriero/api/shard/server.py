@@ -52,7 +52,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 class ShardServer:
     def __init__(self, model: ServedModel, idle_seconds: float) -> None:
-        self.registry = BatchRegistry(model.engine, idle_seconds)
+        self.registry = BatchRegistry(model.engine, model.metrics, idle_seconds)
         self._model = model
         self._urls: list[str] = []
         self._socket: Path | None = None

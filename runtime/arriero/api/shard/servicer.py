@@ -3,6 +3,7 @@
 import logging
 import time
 
+from arriero.api.metrics import FailureKind
 from arriero.api.served_model import ServedModel
 from arriero.api.shard.batches import Batch, BatchRegistry, Client
 from arriero.api.shard.entry import Entry, empty_generation
@@ -91,7 +92,6 @@ class Servicer:
     ) -> pb.ClearCacheResponse:
         for batch in list(client.batches.values()):
             if not request.HasField("id") or request.id == batch.id:
-                self._count_dropped(len(batch.entries))
                 self._registry.drop(client, batch)
         return pb.ClearCacheResponse()
 
@@ -103,20 +103,26 @@ class Servicer:
         if batch is None:
             return pb.FilterBatchResponse()
         unwanted = batch.entries.keys() - set(request.request_ids)
-        self._count_dropped(len(unwanted))
         self._registry.drop_entries(batch, unwanted)
         return pb.FilterBatchResponse(batch=self._cached_batch(client, batch))
 
     async def prefill(self, request: pb.PrefillRequest, client: Client) -> pb.PrefillResponse:
         started = time.monotonic()
+        self._model.check_available()
+        metrics = self._model.metrics
+        metrics.requests.inc(len(request.batch.requests))
         client.prefills += 1
         try:
-            batch, rejected = await self._start_batch(request, client)
+            try:
+                batch, rejected = await self._start_batch(request, client)
+            except BaseException as cause:
+                metrics.count_failure(_failure_kind(cause), len(request.batch.requests))
+                raise
+            metrics.count_failure("validation", len(rejected))
             reply = pb.PrefillResponse()
             await self._step(client, batch, reply, started)
             for request_id, error in rejected.items():
                 log.warning("Request %d is refused: %s", request_id, error)
-                self._model.metrics.failed("validation")
                 reply.generations.append(empty_generation(request_id, self._model.tokenizer))
             return reply
         finally:
@@ -152,9 +158,7 @@ class Servicer:
         self, request: pb.PrefillRequest, client: Client
     ) -> tuple[Batch, dict[int, RequestError]]:
         """Also gives the requests that are left out for a fault of their own, by id."""
-        self._model.check_available()
         wanted = request.batch
-        self._model.metrics.requests.inc(len(wanted.requests))
         if request.HasField("cached_batch"):
             raise RequestError(
                 "cached_batch is not supported: Info says support_chunking is false."
@@ -225,11 +229,10 @@ class Servicer:
             reply.forward_ns, written = _ns(waited), time.monotonic()
             errors = [update.error for update in updates if update.error]
             for error in errors:
-                metrics.failed("generation")
                 if len(errors) == len(updates) or not isinstance(error, GenerationError):
                     raise error
-        except BaseException:  # A cancelled call has lost its tokens too.
-            self._registry.drop(client, batch)
+        except BaseException as cause:  # A cancelled call has lost its tokens too.
+            self._registry.drop(client, batch, _failure_kind(cause))
             raise
         finally:
             batch.stepping = False
@@ -239,9 +242,11 @@ class Servicer:
                 continue  # Filtered out while the step ran.
             if update.error:
                 log.warning("Request %d ends early: %s", entry.id, update.error)
+                metrics.count_failure("generation")
             reply.generations.append(entry.write_failure() if update.error else entry.write(update))
             if update.finish:
-                metrics.finished(entry.request, update.finish)
+                metrics.count_success()
+                metrics.observe_sequence(entry.request, update.finish)
             if update.finish or update.error:
                 del batch.entries[entry.id]
         if cached := self._cached_batch(client, batch):
@@ -261,9 +266,14 @@ class Servicer:
             current_tokens=len(batch.entries) if self._v3 else 0,
         )
 
-    def _count_dropped(self, requests: int) -> None:
-        for _ in range(requests):
-            self._model.metrics.failed("dropped")
+
+def _failure_kind(error: BaseException) -> FailureKind:
+    if not isinstance(error, Exception):  # The call was cancelled.
+        return "dropped"
+    if isinstance(error, OverloadedError):
+        return "overloaded"
+    invalid = isinstance(error, RequestError) and not isinstance(error, GenerationError)
+    return "validation" if invalid else "generation"
 
 
 def _ns(since: float) -> int:
