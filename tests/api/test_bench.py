@@ -85,6 +85,7 @@ def event(**choice):
 
 
 WORD, END = event(delta={"content": "a"}), event(finish_reason="stop")
+NOT_OPENAI = "The server does not answer as OpenAI's API does; check --url."
 USAGE = '{"usage": {"prompt_tokens": 3, "completion_tokens": %s}}'
 
 
@@ -93,11 +94,12 @@ USAGE = '{"usage": {"prompt_tokens": 3, "completion_tokens": %s}}'
     [
         ((200, event(delta={"reasoning_content": "so"}), WORD, END), 2, None),
         ((200, WORD, "", END, USAGE % 7, "[DONE]", "not read"), 7, None),
-        (
-            (200, END, USAGE % "1e999"),
-            0,
-            "The server does not answer as OpenAI's API does; check --url.",
-        ),
+        ((200, END, USAGE % "1e999"), 0, NOT_OPENAI),
+        ((200, WORD.replace('"a"', '"a\u2028b"'), END), 1, None),
+        ((200, WORD.replace(" ", "\ndata: ", 1), f"{END}\n: a comment"), 1, None),
+        ((200, WORD, '{"error": {"message": "It broke."}}'), 0, "It broke."),
+        ((200, "<html>"), 0, NOT_OPENAI),
+        ((200, " " * (2 << 20)), 0, NOT_OPENAI),
         ((200, WORD, WORD), 0, "The stream ended before the answer did."),
         ((502,), 0, "The server answered with status 502."),
     ],

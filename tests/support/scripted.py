@@ -20,6 +20,7 @@ from arriero.api.server import Server, ServerSettings
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.engine import Engine
+from arriero.errors import Setting
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.tokenizer.chat_template import ChatTemplate
@@ -148,7 +149,7 @@ class ScriptedServer:
 
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory()
-        http, grpc = (listeners.bind("127.0.0.1", 0, "") for _ in range(2))
+        http, grpc = (listeners.bind("127.0.0.1", 0, Setting("port")) for _ in range(2))
         self.port = http.getsockname()[1]
         self.url = f"http://127.0.0.1:{self.port}"
         self.grpc = f"127.0.0.1:{grpc.getsockname()[1]}"

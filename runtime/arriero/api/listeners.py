@@ -6,12 +6,12 @@ import socket
 import stat
 from pathlib import Path
 
-from arriero.errors import OptionError
+from arriero.errors import OptionError, Setting
 
 _MAX_SOCKET_PATH = 103  # Bytes; the least among the systems that we run on.
 
 
-def bind(host: str, port: int, flag: str) -> socket.socket:
+def bind(host: str, port: int, setting: Setting) -> socket.socket:
     """Bound but not listening: until the model is ready, connections are refused."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -21,26 +21,29 @@ def bind(host: str, port: int, flag: str) -> socket.socket:
             listener.bind(address)
             on_error.pop_all()
     except (OSError, UnicodeError) as error:
-        raise cannot_listen(host, port, flag, error) from error
+        raise cannot_listen(host, port, setting, error) from error
     return listener
 
 
-def cannot_listen(host: str, port: int, flag: str, error: Exception) -> OptionError:
+def cannot_listen(host: str, port: int, setting: Setting, error: Exception) -> OptionError:
     reason = getattr(error, "strerror", None) or "the address cannot be used"
-    return OptionError(f"Cannot listen on {host}:{port} ({reason}); change {flag} or --host.")
+    return OptionError(
+        f"Cannot listen on {host}:{port} ({reason}); change ", setting, " or ", Setting("host"), "."
+    )
 
 
 def shard_socket(uds_path: str) -> Path:
     """TGI appends the shard's rank to the path, and ours is 0."""
     path = Path(f"{uds_path}-0").absolute()
+    setting = Setting("uds_path")
     if len(bytes(path)) > _MAX_SOCKET_PATH:
-        raise OptionError(f"{path} is over {_MAX_SOCKET_PATH} bytes; shorten --uds-path.")
+        raise OptionError(f"{path} is over {_MAX_SOCKET_PATH} bytes; shorten ", setting, ".")
     if not os.access(path.parent, os.W_OK):
-        raise OptionError(f"Cannot make a socket in {path.parent}; change --uds-path.")
+        raise OptionError(f"Cannot make a socket in {path.parent}; change ", setting, ".")
     if path.exists():
         # gRPC would replace the file, whoever is using it.
         with socket.socket(socket.AF_UNIX) as probe:
             if not stat.S_ISSOCK(path.stat().st_mode) or probe.connect_ex(str(path)) == 0:
-                raise OptionError(f"{path} is in use; change --uds-path.")
+                raise OptionError(f"{path} is in use; change ", setting, ".")
         path.unlink()
     return path

@@ -16,6 +16,7 @@ from arriero.api.http.serving import serving
 from arriero.api.listeners import cannot_listen
 from arriero.api.served_model import ServedModel
 from arriero.api.shard.server import MAX_CONNECTIONS, ShardServer
+from arriero.errors import Setting
 from arriero.net.budget import Budget
 from arriero.net.connection import Deadlines
 from arriero.net.files import connection_limits, raise_file_limit
@@ -99,7 +100,7 @@ class Server:
         try:
             listen(settings.http)
         except OSError as error:
-            raise cannot_listen(host, port, "--port", error) from error
+            raise cannot_listen(host, port, Setting("port"), error) from error
         caps, deadlines = self._connection_limits, settings.deadlines
         if caps.requests < self._model.limits.max_concurrent_requests:
             log.warning(caps.shortfall_warning(self._files))
@@ -118,7 +119,7 @@ class Server:
             try:
                 shard.listen_on_tcp(host, port)
             except RuntimeError as error:
-                raise cannot_listen(host, port, "--grpc-port", error) from error
+                raise cannot_listen(host, port, Setting("grpc_port"), error) from error
             finally:
                 settings.grpc.close()
             log.info("The shard API is on %s:%d", host, port)

@@ -16,7 +16,7 @@ from arriero.backends.group.rendezvous import Membership
 from arriero.cli import entry
 from arriero.cli.options import ServeOptions
 from arriero.engine.engine import SHUTTING_DOWN, Engine
-from arriero.errors import ArrieroError, OptionError
+from arriero.errors import ArrieroError, OptionError, Setting
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +110,7 @@ def _serve_health(group: Group, options: ServeOptions) -> None:
     group.ready.wait()
     log.info("Ready to follow")
     try:
-        listener = listeners.bind(options.host, options.port, "--port")
+        listener = listeners.bind(options.host, options.port, Setting("port"))
         listener.listen()
     except (OptionError, OSError):
         log.info("Port %d is taken, so this host has no /health of its own", options.port)

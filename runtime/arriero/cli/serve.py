@@ -16,7 +16,7 @@ import uvloop
 from arriero.api import listeners
 from arriero.cli.heap import settle_memory
 from arriero.cli.options import ServeOptions
-from arriero.errors import OptionError
+from arriero.errors import OptionError, Setting
 
 if TYPE_CHECKING:
     from arriero.api.served_model import ServedModel
@@ -46,8 +46,8 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         hosts.follow(group, _start_loading(options, group), options)
     if on_tcp and options.port and options.port == options.grpc_port:
         raise OptionError(f"--port and --grpc-port are both {options.port}; change one.")
-    http = listeners.bind(options.host, options.port, "--port") if on_tcp else None
-    grpc = listeners.bind(options.host, options.grpc_port, "--grpc-port") if on_tcp else None
+    http = listeners.bind(options.host, options.port, Setting("port")) if on_tcp else None
+    grpc = listeners.bind(options.host, options.grpc_port, Setting("grpc_port")) if on_tcp else None
     shard_socket = listeners.shard_socket(options.uds_path) if options.uds_path else None
 
     loading = _start_loading(options, group)

@@ -9,7 +9,7 @@ from typing import Any
 import httpx2
 
 from arriero.api_key import clean_key
-from arriero.errors import ArrieroError, RequestError
+from arriero.errors import ArrieroError, RequestError, Setting
 
 Json = dict[str, Any]
 
@@ -30,20 +30,19 @@ class Connection:
 
     def chat(self, body: Json) -> Iterator[Json]:
         body = body | {"model": self.model, "stream": True}
-        with self._http.stream("POST", "/v1/chat/completions", json=body) as response:
-            pending = b""
-            # Not iter_lines, which also breaks at Unicode's line separators inside a string.
-            for block in _checked(response).iter_bytes():
-                *lines, pending = (pending + block).split(b"\n")
-                for line in lines:
-                    data = line.removeprefix(b"data:").strip()
-                    if line.startswith(b"data:") and data == b"[DONE]":
+        with self._http.sse("/v1/chat/completions", method="POST", json=body) as source:
+            # httpx requires this header, which some servers and proxies leave out or get wrong.
+            _checked(source.response).headers["Content-Type"] = "text/event-stream"
+            try:
+                for data in filter(None, (message.data.strip() for message in source)):
+                    if data == "[DONE]":
                         return
-                    if line.startswith(b"data:") and data:
-                        event = json.loads(data)
-                        if event.get("error"):
-                            raise RequestError(_message(event["error"]))
-                        yield event
+                    event = json.loads(data)
+                    if event.get("error"):
+                        raise RequestError(_message(event["error"]))
+                    yield event
+            except httpx2.SSEError as error:  # An oversized event, not a failed connection.
+                raise ValueError(str(error)) from error
 
 
 @contextlib.contextmanager
@@ -64,10 +63,16 @@ def connect(
             yield Connection(http, model)
     except (httpx2.RequestError, httpx2.InvalidURL) as error:
         raise ArrieroError(
-            f"Cannot reach {base} ({error}); start `arriero serve`, or give --url."
+            f"Cannot reach {base} ({error}); start `arriero serve`, or give ", Setting("url"), "."
         ) from error
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ArrieroError(f"{base} does not answer as OpenAI's API does; check --url.") from error
+        raise not_openai(base) from error
+
+
+def not_openai(server: str) -> ArrieroError:
+    return ArrieroError(
+        f"{server} does not answer as OpenAI's API does; check ", Setting("url"), "."
+    )
 
 
 def text_of(event: Json, field: str = "content") -> str:

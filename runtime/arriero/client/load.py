@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import httpx2
 
-from arriero.client.connection import Connection, Json, choices_of, text_of
+from arriero.client.connection import Connection, Json, choices_of, not_openai, text_of
 from arriero.client.workloads import Workload
 from arriero.errors import RequestError
 
@@ -129,7 +129,7 @@ def _ask(server: Connection, body: Json) -> Answer:
                 answer.usage = _usage(event["usage"])
             finished = finished or any(choice.get("finish_reason") for choice in choices_of(event))
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
-        answer.error = "The server does not answer as OpenAI's API does; check --url."
+        answer.error = str(not_openai("The server"))
     except RequestError as error:
         answer.error = str(error)
     except httpx2.RequestError as error:

@@ -4,6 +4,8 @@ import contextlib
 import resource
 from dataclasses import dataclass
 
+from arriero.errors import OptionError, Setting
+
 SPARE_CONNECTIONS = 1024  # Beside those with a request in flight.
 
 _MAX_FILES = 1 << 20  # A container's hard limit may be a billion.
@@ -16,11 +18,13 @@ class ConnectionLimits:
     requests: int
     """Below `connections`, so that there is always one to close for a probe."""
 
-    def shortfall_warning(self, files: int) -> str:
+    def shortfall_warning(self, files: int) -> OptionError:
         """For when `requests` is fewer than was asked for."""
-        return (
+        return OptionError(
             f"Only {self.requests} requests may be in flight, as connections are capped at "
-            f"{self.connections}; raise --max-connections, or the limit of {files} open files."
+            f"{self.connections}; raise ",
+            Setting("max_connections"),
+            f", or the limit of {files} open files.",
         )
 
 
