@@ -17,7 +17,7 @@ from tests.support.checkpoints import (
     token_logprobs,
 )
 from tests.support.hub_stub import COMMIT
-from tests.support.process import Serving, wait_until
+from tests.support.process import Serving, arriero, wait_until
 
 
 def cached(model, models, weight_type="Q8_0", rope=None):
@@ -120,6 +120,19 @@ def test_a_killed_conversion_leaves_nothing_that_is_used(smollm, models):
     conversion.convert_once(open_checkpoint(str(smollm), models), path, "Q8_0", threads=1)
     assert open_checkpoint(str(path), models).facts.parameters == 134_515_008
     assert [file for file in path.parent.iterdir() if file.suffix != ".lock"] == [path]
+
+
+def test_a_conversion_spares_the_scratch_folder_of_a_running_one(tiny, tmp_path, monkeypatch):
+    output, write_gguf = tmp_path / "out" / "m.gguf", conversion.write_gguf
+
+    def write_then_convert_again(*args):
+        write_gguf(*args)
+        assert arriero("convert", tiny, "-o", output, "--quantize=F16").returncode == 0
+
+    monkeypatch.setattr(conversion, "write_gguf", write_then_convert_again)
+    to_gguf(tiny, output, "F32")
+    assert open_checkpoint(str(output), Cache(tmp_path)).facts.weight_type == "F32"
+    assert list(output.parent.iterdir()) == [output]
 
 
 def test_a_failed_conversion_keeps_the_file_that_was_there(tiny, tmp_path):

@@ -1,5 +1,6 @@
 """Converts a safetensors checkpoint to a GGUF file for llama.cpp, and caches the result."""
 
+import contextlib
 import ctypes
 import dataclasses
 import glob
@@ -7,7 +8,10 @@ import logging
 import os
 import shutil
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
+
+import filelock
 
 from arriero.backends.llamacpp.settings import bits_per_weight
 from arriero.errors import ModelError
@@ -29,23 +33,40 @@ def convert(
     need_tokenizer: bool = True,
 ) -> None:
     """Writes `output` atomically: an existing file is kept until the new one is complete."""
-    # A name of its own, so that two conversions to one path never publish each other's halves.
+    with cache.writing_to(output), _scratch_folder(output) as scratch:
+        unquantized, result = scratch / "unquantized.gguf", scratch / "result.gguf"
+        if weight_type in FLOAT_BYTES:
+            write_gguf(checkpoint, result, weight_type, need_tokenizer)
+        else:
+            # The checkpoint's own type loses nothing before quantizing.
+            write_gguf(checkpoint, unquantized, checkpoint.facts.weight_type, need_tokenizer)
+            _quantize(unquantized, result, weight_type, threads)
+        cache.publish(result, output)
+
+
+@contextlib.contextmanager
+def _scratch_folder(output: Path) -> Iterator[Path]:
+    """A new folder beside `output`. Also deletes the folders that killed conversions left."""
+    for other in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.partial"):
+        # A folder whose lock is held belongs to a conversion that is still running.
+        with contextlib.suppress(filelock.Timeout, OSError), _locked_then_deleted(other):
+            pass
     scratch = output.with_name(f".{output.name}.{uuid.uuid4().hex}.partial")
-    with cache.writing_to(output):
-        for leftover in output.parent.glob(f".{glob.escape(output.name)}.{'?' * 32}.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)  # From a conversion that was killed.
+    with _locked_then_deleted(scratch):
         scratch.mkdir()
+        yield scratch
+
+
+@contextlib.contextmanager
+def _locked_then_deleted(folder: Path) -> Iterator[None]:
+    """The lock file is outside the folder, so that it can be held before the folder exists."""
+    lock_path = folder.with_suffix(".lock")
+    with filelock.FileLock(lock_path, timeout=0):
         try:
-            unquantized, result = scratch / "unquantized.gguf", scratch / "result.gguf"
-            if weight_type in FLOAT_BYTES:
-                write_gguf(checkpoint, result, weight_type, need_tokenizer)
-            else:
-                # The checkpoint's own type loses nothing before quantizing.
-                write_gguf(checkpoint, unquantized, checkpoint.facts.weight_type, need_tokenizer)
-                _quantize(unquantized, result, weight_type, threads)
-            cache.publish(result, output)
+            yield
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
+            lock_path.unlink(missing_ok=True)
 
 
 def expected_facts(checkpoint: SafetensorsCheckpoint, weight_type: str) -> ModelFacts:

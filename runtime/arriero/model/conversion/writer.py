@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -87,7 +88,8 @@ def write_gguf(
         writer.write_ti_data_to_file()
 
     # The data is appended in blocks: GGUFWriter takes only whole tensors, of up to several GB.
-    with path.open("ab") as file, byte_progress(f"Converting {checkpoint.name}", total) as report:
+    with path.open("r+b") as file, byte_progress(f"Converting {checkpoint.name}", total) as report:
+        file.seek(0, os.SEEK_END)  # Mode "ab" would recreate a deleted file, without its header.
         done = 0
         for _, _, data in outputs.values():
             writer.write_padding(file, file.tell())
