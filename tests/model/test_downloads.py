@@ -1,14 +1,19 @@
 """Interrupted and concurrent downloads, and an unreachable Hub."""
 
+import contextlib
 import ctypes
+import hashlib
 import os
 import shutil
 
+import filelock
+import httpx2
 import pytest
 from huggingface_hub import constants
 
 from arriero.errors import ModelError
 from arriero.model.checkpoint import open_checkpoint
+from arriero.model.sources import hub as hub_source
 from tests.support.checkpoints import distance, token_logprobs
 from tests.support.hub_stub import COMMIT
 from tests.support.process import BIN, Process, Serving, arriero, refusal, wait_until
@@ -19,6 +24,10 @@ HALF = 200_000  # Bytes; about half of the tiny model in either format.
 
 def fetch(model, models):
     return open_checkpoint(model, models).fetch()[-1].read_bytes()
+
+
+def leftovers(models):
+    return [path for path in models.hub.parent.rglob("*") if path.suffix in (".partial", ".etag")]
 
 
 @pytest.fixture
@@ -59,6 +68,134 @@ def test_a_url_resumes_only_where_that_is_safe(then, url, hub, models):
     hub.ranges = then != "no ranges"
     assert fetch(url, models) == source.read_bytes()
     assert hub.transfers[-1].start == (HALF if then == "unchanged" else 0)
+
+
+@pytest.mark.parametrize(
+    "server", [{"etag_format": None}, {"etag_format": 'W/"1"'}, {"if_range": False}], ids=str
+)
+def test_parts_of_two_versions_are_never_joined(server, url, hub, models):
+    vars(hub).update(server)
+    source = hub.repos["org/gguf"] / "m.gguf"
+    hub.cut_after["m.gguf"] = HALF
+    with pytest.raises(ModelError, match="Cannot download") as caught:
+        fetch(url, models)
+    resumable = "if_range" in server
+    assert ("resumes" in str(caught.value)) == bool(leftovers(models)) == resumable
+    hub.cut_after.clear()
+    source.write_bytes(source.read_bytes()[::-1])
+    assert fetch(url, models) == source.read_bytes()
+    assert not leftovers(models)
+
+
+@pytest.mark.parametrize("has_etag", [True, False])
+def test_a_partial_file_of_the_first_release_resumes_by_its_etag(has_etag, url, hub, models):
+    content = (hub.repos["org/gguf"] / "m.gguf").read_bytes()
+    folder = open_checkpoint(url, models).fetch()[0].parent
+    (folder / "m.gguf").unlink()
+    (folder / "m.gguf.partial").write_bytes(content[:HALF])
+    if has_etag:
+        (folder / "m.gguf.etag").write_text(httpx2.get(url).headers["ETag"])
+    assert fetch(url, models) == content
+    assert hub.transfers[-1].start == (HALF if has_etag else 0)
+    assert not leftovers(models)
+
+
+@pytest.fixture
+def broken_locks(monkeypatch):
+    """Every caller gets the lock, as on some network file systems."""
+    monkeypatch.setattr(filelock.FileLock, "acquire", lambda *_, **__: None)
+
+
+def on_first_block(monkeypatch, action):
+    """Calls `action` once, when a download has written its first block."""
+    pending, iter_bytes = [action], httpx2.Response.iter_bytes
+
+    def interrupted(response):
+        for block in iter_bytes(response, 4096):
+            yield block
+            if pending:
+                pending.pop()()
+
+    monkeypatch.setattr(httpx2.Response, "iter_bytes", interrupted)
+
+
+@pytest.mark.parametrize("validator", ["checksum", "etag", "none"])
+@pytest.mark.parametrize("second", ["finishes", "stops halfway"])
+def test_two_writers_without_a_lock_publish_the_right_bytes(
+    validator, second, url, hub, models, broken_locks, monkeypatch
+):
+    model = "org/gguf" if validator == "checksum" else url
+    hub.etag_format = None if validator == "none" else hub.etag_format
+    first, published = open_checkpoint(model, models), []
+
+    def second_writer():
+        hub.cut_after = {} if second == "finishes" else {"m.gguf": HALF}
+        with contextlib.suppress(ModelError):
+            published.append(open_checkpoint(model, models).fetch()[0].stat())
+        hub.cut_after = {}
+
+    on_first_block(monkeypatch, second_writer)
+    [path] = first.fetch()
+    assert path.read_bytes() == (hub.repos["org/gguf"] / "m.gguf").read_bytes()
+    assert len(published) == (second == "finishes")
+    # A server that has loaded the file would stop if it were written to or replaced.
+    for before in published:
+        assert (path.stat().st_ino, path.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+    assert not leftovers(models)
+
+
+def test_writers_of_two_versions_do_not_share_a_file(url, hub, models, broken_locks, monkeypatch):
+    source = hub.repos["org/gguf"] / "m.gguf"
+    new = source.with_name("new")
+    new.write_bytes(source.read_bytes()[::-1])
+
+    def second_writer():
+        new.replace(source)
+        hub.cut_after = {"m.gguf": HALF}
+        with pytest.raises(ModelError, match="Cannot download"):
+            fetch(url, models)
+        hub.cut_after = {}
+
+    on_first_block(monkeypatch, second_writer)
+    assert fetch(url, models) == source.read_bytes()
+
+
+def test_a_partial_file_that_is_replaced_after_its_check_is_not_published(
+    hub, tiny, models, monkeypatch
+):
+    checkpoint, file_digest = open_checkpoint("org/tiny", models), hashlib.file_digest
+    partial = models.hub / "org--tiny" / COMMIT / f"{WEIGHTS}.partial"
+
+    def digest_then_replace(*args):
+        digest = file_digest(*args)
+        partial.unlink()
+        partial.write_bytes(b"the first bytes of another writer")
+        return digest
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hashlib, "file_digest", digest_then_replace)
+        with pytest.raises(ModelError, match="wrong size or checksum"):
+            checkpoint.fetch()
+    assert fetch("org/tiny", models) == (tiny / WEIGHTS).read_bytes()
+
+
+def test_a_file_over_50_gb_is_refused_unless_a_mirror_or_a_cache_has_it(
+    url, hub, tmp_path, models, monkeypatch
+):
+    source = hub.repos["org/gguf"] / "m.gguf"
+    os.truncate(source, 50 * 10**9 + 1)
+    assert open_checkpoint("org/gguf", models).facts.layers == 2  # The stub counts as a mirror.
+
+    monkeypatch.setattr(hub_source, "_HUB", hub.url)
+    hub.transfers.clear()
+    with pytest.raises(ModelError, match=r"m\.gguf is over 50 GB.*; get it with `hf download`"):
+        _ = open_checkpoint("org/gguf", models).facts
+    assert not hub.transfers
+
+    snapshot = tmp_path / "huggingface/hub/models--org--gguf/snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+    (snapshot / "m.gguf").symlink_to(source)
+    assert open_checkpoint("org/gguf", models).fetch() == [snapshot / "m.gguf"]
 
 
 def test_a_download_that_was_complete_but_not_yet_renamed_is_kept(hub, tiny, models):

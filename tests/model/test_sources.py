@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from arriero.errors import ModelError, OptionError
+from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.formats.gguf_names import choose_gguf
 from tests.support.checkpoints import distance, make_tiny, rewrite_gguf, to_gguf, token_logprobs
@@ -164,6 +164,40 @@ def test_each_refusal_of_the_hub_has_its_own_remedy(hub, models):
     assert "hf_other" not in denied + expired
 
 
+@pytest.mark.parametrize(
+    ("status", "credentials", "reason"),
+    [
+        (404, "", "ModelNotFound"),
+        (410, "", "ModelNotFound"),
+        (401, "", "TokenRequired"),
+        (401, "user:hidden@", "TokenRejected"),
+        (403, "", "AccessDenied"),
+        (400, "", "ModelUnusable"),
+        (503, "", "SourceUnreachable"),
+    ],
+)
+def test_each_refusal_of_a_url_has_its_reason(status, credentials, reason, hub, models):
+    hub.status = status
+    url = hub.url.replace("//", f"//{credentials}")
+    with pytest.raises(ModelError, match=str(status)) as caught:
+        token_logprobs(f"{url}/m.gguf?sig=hidden", models)
+    assert caught.value.reason == reason
+    assert "hidden" not in str(caught.value)
+
+
+def test_errors_name_settings_as_parts_even_when_wrapped(hub, models, monkeypatch):
+    def settings(*revision):
+        with pytest.raises(ModelError) as caught:
+            open_checkpoint("org/tiny", models, *revision)
+        return [part for part in caught.value.parts if isinstance(part, Setting)]
+
+    assert settings("v9") == [Setting("revision")]
+    hub.status = 401
+    assert settings() == [Setting("HF_TOKEN")]
+    monkeypatch.setenv("HF_ENDPOINT", f"{hub.url}/\x01")
+    assert settings() == [Setting("HF_ENDPOINT")] * 2
+
+
 def test_a_token_from_a_secret_opens_a_gated_model_and_is_never_shown(hub, tmp_path, models):
     hub.token = TOKEN
     flags = ("--n-threads=1", "--log-level=DEBUG")
@@ -179,6 +213,21 @@ def test_a_mangled_token_is_refused_without_being_shown(hub, models, monkeypatch
     with pytest.raises(ModelError, match="copy it again") as caught:
         open_checkpoint("org/tiny", models)
     assert TOKEN not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "s3://bucket/m.gguf?sig=hidden",
+        "htps://user:hidden@host/m.gguf",
+        "host.example/m.gguf?sig=hidden&name=m.gguf",
+        "hf://org/tiny/m.gguf?sig=hidden&name=m.gguf",
+    ],
+)
+def test_a_mistyped_urls_secrets_stay_out_of_messages(model, hub, models):
+    with pytest.raises(ModelError, match=r"m\.gguf") as caught:
+        open_checkpoint(model, models)
+    assert "hidden" not in str(caught.value)
 
 
 def test_a_urls_secrets_stay_out_of_messages(tiny_gguf, models, caplog):

@@ -35,6 +35,8 @@ class HubStub:
         self.cut_after = {}  # File name -> offset at which every transfer of it breaks off.
         self.corrupt = set()  # Names of files that are sent with wrong bytes.
         self.ranges = True  # Whether the Range header is honoured.
+        self.if_range = True  # Whether the If-Range header is honoured.
+        self.etag_format = '"{}"'  # None sends no ETag.
         self.flowing = threading.Event()  # Clear it to stall file transfers.
         self.flowing.set()
         self.transfers = []
@@ -118,8 +120,8 @@ class _Handler(BaseHTTPRequestHandler):
         stat = path.stat()
         size = stat.st_size
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
-        etag = f'"{size}-{stat.st_mtime_ns}"'
-        if not stub.ranges or self.headers.get("If-Range", etag) != etag:
+        etag = stub.etag_format and stub.etag_format.format(f"{size}-{stat.st_mtime_ns}")
+        if not stub.ranges or (stub.if_range and self.headers.get("If-Range", etag) != etag):
             wanted = None
         start = int(wanted[1]) if wanted else 0
         if wanted and start >= size:
@@ -130,7 +132,8 @@ class _Handler(BaseHTTPRequestHandler):
         stub.transfers.append(transfer)
         self.send_response(206 if wanted else 200)
         self.send_header("Content-Length", str(end - start))
-        self.send_header("ETag", etag)
+        if etag:
+            self.send_header("ETag", etag)
         if wanted:
             self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
         self.end_headers()

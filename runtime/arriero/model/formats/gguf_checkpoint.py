@@ -13,7 +13,7 @@ from arriero.model.architectures.rope import Rope, RopeOverride, RopeType
 from arriero.model.formats.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
 from arriero.model.formats.gguf_names import part_names
 from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
-from arriero.model.sources.base import ModelFiles
+from arriero.model.sources.base import ModelFiles, redact_urls
 from arriero.planning.facts import ModelFacts
 
 
@@ -28,7 +28,7 @@ class GgufCheckpoint:
         for part in self.parts:
             if part not in files.names:
                 remedy = "add that part" if len(self.parts) > 1 else "check the file's name"
-                raise ModelError(f"{files.label} has no file {part}; {remedy}.")
+                raise ModelError(f"{files.label} has no file {redact_urls(part)}; {remedy}.")
         self._label = f"{files.label}/{self.parts[0]}"
 
     @cached_property

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
@@ -9,6 +10,8 @@ from typing import Any, Protocol
 from arriero.errors import ModelError
 
 TEMPLATE_FOLDER = "additional_chat_templates"  # The only subfolder that a checkpoint has.
+
+_URL_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 
 
 class ModelFiles(Protocol):
@@ -34,6 +37,11 @@ class ModelFiles(Protocol):
 
     def identity(self, name: str) -> str:
         """A cache key that changes whenever the file's content does."""
+
+
+def redact_urls(text: str) -> str:
+    """The text without the credentials and query strings of any URLs in it."""
+    return _URL_SECRETS.sub("", text)
 
 
 def read_text(files: ModelFiles, name: str) -> str:

@@ -5,9 +5,11 @@ huggingface_hub's own download starts from nothing in each new process, and serv
 
 import hashlib
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 
 import httpx2
@@ -15,7 +17,9 @@ import httpx2
 from arriero.errors import ModelError
 from arriero.model import cache
 from arriero.model.sources.folder import read_range
+from arriero.model.sources.partial import PartialFile
 from arriero.model.sources.retry import (
+    TransientError,
     UnreachableError,
     raise_if_transient,
     retrying,
@@ -28,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 def http_client(headers: dict[str, str]) -> httpx2.Client:
-    """The client drops Authorization when a redirect leads to another host."""
+    """A client that follows redirects. It drops Authorization when one leads to another host."""
     return httpx2.Client(
         headers={**headers, "Accept-Encoding": "identity"},
         follow_redirects=True,
@@ -42,7 +46,7 @@ class RemoteFile:
     url: str
     label: str
     path: Path
-    """Where the file is once it is whole."""
+    """The local path of the complete file."""
     error_for: Callable[[httpx2.Response], ModelError]
     known_size: int | None = None
     sha256: str | None = None
@@ -74,7 +78,7 @@ class RemoteFile:
                         break
                 data[:] = data[skip : skip + length]
 
-        self._retry(attempt, lambda: 0)
+        self._retry(attempt)
         return bytes(data)
 
     def fetch(self) -> Path:
@@ -85,51 +89,54 @@ class RemoteFile:
         return self.path
 
     def _download(self) -> None:
-        partial = self.path.with_name(f"{self.path.name}.partial")
-        etag = self.path.with_name(f"{self.path.name}.etag")
-        partial.touch()
-        self._retry(lambda: self._append(partial, etag), lambda: partial.stat().st_size)
-        etag.unlink(missing_ok=True)
-        if not self._is_intact(partial):
-            partial.unlink()
-            raise ModelError(
-                f"The download of {self.label} has the wrong size or checksum and was discarded; "
-                "try again, and check any proxy or mirror on the way."
-            )
-        cache.publish(partial, self.path)
+        partial = PartialFile(self.path, has_checksum=bool(self.sha256))
+        try:
+            self._retry(lambda: self._download_once(partial), partial)
+        finally:
+            if self.path.exists() or not partial.is_resumable:
+                partial.discard()
 
-    def _append(self, partial: Path, etag: Path) -> None:
-        done = partial.stat().st_size
-        headers = {"Range": f"bytes={done}-"} if done else {}
-        # With no checksum to catch it later, never join the halves of two different files.
-        if done and not self.sha256 and etag.exists():
-            headers["If-Range"] = etag.read_text()
+    def _download_once(self, partial: PartialFile) -> None:
+        # Where locks do not work, another process may publish the file at any time.
+        if self.path.exists():
+            return
+        size = self._receive(partial)
+        if self.path.exists() or partial.publish(lambda file: self._is_intact(file, size)):
+            return
+        partial.discard()
+        raise ModelError(
+            f"The download of {self.label} has the wrong size or checksum and was discarded; "
+            "try again, and check any proxy or mirror on the way."
+        )
+
+    def _receive(self, partial: PartialFile) -> int:
+        """Downloads what the partial file lacks, and returns the size that it must then have."""
+        # With neither a checksum nor an ETag, resuming could join parts of two different files.
+        start = partial.size() if partial.is_resumable else 0
+        headers = {"Range": f"bytes={start}-"} if start else {}
+        if start and partial.etag:
+            headers["If-Range"] = partial.etag
         with self._get(headers) as response:
-            if response.status_code == 416:
-                return
-            if response.status_code == 206:
-                log.info("Resuming %s from byte %d", self.label, done)
+            etag = response.headers.get("ETag")
+            if response.status_code == 200 or not start:
+                start = 0
+                partial.begin(etag)
+            elif response.status_code == 416:
+                return start
+            elif partial.etag and etag not in (None, partial.etag):  # If-Range was ignored.
+                partial.discard()
+                raise TransientError("it changed during the download")
             else:
-                done = 0
-                if tag := response.headers.get("ETag"):
-                    etag.write_text(tag)
+                log.info("Resuming %s from byte %d", self.label, start)
             small = self.known_size is not None and self.known_size < 16 * MIB
             progress = byte_progress(f"Downloading {self.label}", self.known_size)
-            with (
-                partial.open("ab" if done else "wb") as file,
-                nullcontext(lambda _: None) if small else progress as report,
-            ):
-                for block in response.iter_bytes():
-                    done += file.write(block)
-                    report(done)
+            with nullcontext(lambda _: None) if small else progress as report:
+                return partial.write(start, response.iter_bytes(), report)
 
-    def _is_intact(self, partial: Path) -> bool:
-        if self.known_size not in (None, partial.stat().st_size):
+    def _is_intact(self, file: BufferedReader, received: int) -> bool:
+        if os.fstat(file.fileno()).st_size != received or self.known_size not in (None, received):
             return False
-        if self.sha256 is None:
-            return True
-        with partial.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
+        return not self.sha256 or hashlib.file_digest(file, "sha256").hexdigest() == self.sha256
 
     @contextmanager
     def _get(self, headers: dict[str, str]) -> Iterator[httpx2.Response]:
@@ -147,14 +154,16 @@ class RemoteFile:
         except httpx2.InvalidURL as error:
             raise ModelError(f"The URL of {self.label} is not valid; check it.") from error
 
-    def _retry(self, attempt: Callable[[], None], bytes_done: Callable[[], int]) -> None:
+    def _retry(self, attempt: Callable[[], None], partial: PartialFile | None = None) -> None:
         try:
-            retrying(attempt, self.label, bytes_done)
+            retrying(attempt, self.label, partial.size if partial else lambda: 0)
         except UnreachableError as error:
+            resumes = partial is not None and partial.is_resumable
             raise ModelError(
                 f"Cannot download {self.label} (",
                 *error.parts,
-                "); check the network and try again, which resumes where this stopped.",
+                "); check the network and try again",
+                ", which resumes where this stopped." if resumes else ".",
                 reason=error.reason,
             ) from error
 

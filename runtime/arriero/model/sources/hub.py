@@ -30,6 +30,8 @@ from arriero.model.sources.retry import (
 
 log = logging.getLogger(__name__)
 
+_HUB = "https://huggingface.co"
+_MAX_HTTP_BYTES = 50 * 10**9  # The Hub serves larger files only by its Xet protocol.
 _TOKEN, _ENDPOINT = Setting("HF_TOKEN"), Setting("HF_ENDPOINT")
 _COMMIT = r"^[0-9a-f]{40}$"
 _LISTING_SECONDS = 10
@@ -55,7 +57,7 @@ class _Repository:
     def __init__(self, repo: str, revision: str, model_cache: cache.Cache) -> None:
         self.repo = repo
         self.revision = revision
-        self.endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        self.endpoint = (os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
         self.offline = constants.is_offline_mode()
         self.folder = model_cache.hub / repo.replace("/", "--")
         self.hf_cache_folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
@@ -151,6 +153,7 @@ class _HubFiles(RemoteFiles):
         self.label = repository.repo
         self.revision = listing.sha
         self._offline = repository.offline
+        self._is_mirror = repository.endpoint != _HUB  # A mirror may have no limit on size.
         files = {}
         for sibling in listing.siblings:
             name = sibling.rfilename
@@ -173,6 +176,13 @@ class _HubFiles(RemoteFiles):
         file = super()._file(name)
         if self._offline and not file.path.exists():
             raise ModelError(f"{file.label} is not in the cache; unset HF_HUB_OFFLINE to get it.")
+        # Checked on any access, so that an inspection reports it before any weights are fetched.
+        too_large = not self._is_mirror and (file.known_size or 0) > _MAX_HTTP_BYTES
+        if too_large and not file.path.exists():
+            raise ModelError(
+                f"{file.label} is over 50 GB, and the Hub does not serve such files by plain HTTP; "
+                "get it with `hf download` and serve that copy, or use a model in smaller parts."
+            )
         return file
 
     def identity(self, name: str) -> str:

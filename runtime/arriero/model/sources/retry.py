@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import random
-import re
 import time
 from collections.abc import Callable, Iterator
 from datetime import UTC
@@ -15,6 +14,7 @@ import httpx2
 from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from arriero.errors import ArrieroError, Part, Reason
+from arriero.model.sources.base import redact_urls
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 _BACKOFF_SECONDS = (0.5, 1.0, 2.0, 4.0, 8.0, 16.0)
 _MAX_WAIT_SECONDS = 360  # The total of all delays. The Hub's rate limit window is 300 s.
 _JITTER = 0.25  # Replicas that failed together must not retry together.
-_URL_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 
 _T = TypeVar("_T")
 
@@ -73,7 +72,7 @@ def translating_network_errors() -> Iterator[None]:
     try:
         yield
     except httpx2.RequestError as error:
-        cause = _URL_SECRETS.sub("", str(error)) or type(error).__name__
+        cause = redact_urls(str(error)) or type(error).__name__
         permanent = isinstance(error, httpx2.UnsupportedProtocol | httpx2.TooManyRedirects)
         if permanent or "CERTIFICATE_VERIFY_FAILED" in cause:
             raise UnreachableError(cause) from error

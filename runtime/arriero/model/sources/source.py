@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 from arriero.errors import ModelError, OptionError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.formats.gguf_names import is_gguf
-from arriero.model.sources.base import ModelFiles
+from arriero.model.sources.base import ModelFiles, redact_urls
 from arriero.model.sources.folder import FolderFiles
 
 _NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]*"
@@ -48,13 +48,14 @@ def open_source(
 
     hub_id = re.sub(r"^hf://", "", model, flags=re.I)
     match = _HUB.fullmatch(hub_id)
+    shown = redact_urls(model)  # It may be a signed URL whose scheme is mistyped or unsupported.
     if hub_id == model and (model.startswith(("/", ".", "~")) or is_gguf(model)):
         raise ModelError(
-            f"{model} does not exist; check the path, or put hf:// before a Hub file.",
+            f"{shown} does not exist; check the path, or put hf:// before a Hub file.",
             reason=Reason.MODEL_NOT_FOUND,
         )
     if not match:
-        raise ModelError(f"{model!r} does not name a model; give {_FORMS}.")
+        raise ModelError(f"{shown!r} does not name a model; give {_FORMS}.")
 
     # Imported here, so that a local model starts without the HTTP client.
     from arriero.model.sources.hub import open_repository

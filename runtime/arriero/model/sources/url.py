@@ -5,10 +5,24 @@ from urllib.parse import quote, urlsplit
 
 import httpx2
 
-from arriero.errors import ModelError
+from arriero.errors import ModelError, Reason
 from arriero.model.cache import Cache
 from arriero.model.formats.gguf_names import part_names
 from arriero.model.sources.download import RemoteFile, RemoteFiles, http_client
+
+
+def _error_for(label: str, status: int, has_credentials: bool) -> ModelError:
+    if status in (404, 410):
+        reason, remedy = Reason.MODEL_NOT_FOUND, "check the URL"
+    elif status == 401 and has_credentials:
+        reason, remedy = Reason.TOKEN_REJECTED, "check the user name and password in the URL"
+    elif status == 401:
+        reason, remedy = Reason.TOKEN_REQUIRED, "use a URL with credentials or a valid signature"
+    elif status == 403:
+        reason, remedy = Reason.ACCESS_DENIED, "check its permissions, or renew an expired URL"
+    else:
+        reason, remedy = Reason.MODEL_UNUSABLE, "check the URL and its permissions"
+    return ModelError(f"{label} answered {status}; {remedy}.", reason=reason)
 
 
 class UrlFiles(RemoteFiles):
@@ -26,9 +40,7 @@ class UrlFiles(RemoteFiles):
             label = f"{self.label}/{part}"
 
             def error_for(response: httpx2.Response) -> ModelError:
-                return ModelError(
-                    f"{label} answered {response.status_code}; check the URL and its permissions."
-                )
+                return _error_for(label, response.status_code, "@" in parts.netloc)
 
             path = parts.path if part == name else f"{folder}/{quote(part)}"
             location = parts._replace(path=path).geturl()
