@@ -116,7 +116,7 @@ class Namespace:
         return eventually(probe, lambda: self.kubectl("get", "aisvc,pods", "-owide"))["message"]
 
     def apply_inspected(self, name, spec, facts):
-        """With the status that the Job would give, for a model that the Hub stub lacks."""
+        """Applies a spec with the inspect Job's result, for a model that the Hub stub lacks."""
         applied = self.apply(manifest(name, spec))
         status = {"status": {"model": inspected(spec, facts)}}
         flags = ["--subresource=status", "--type=merge", "--patch", json.dumps(status)]

@@ -17,9 +17,9 @@ class FaultyProxy:
         self.refusing = False  # Answers 429.
         self.flowing = threading.Event()  # Clear it to stall everything.
         self.flowing.set()
-        self.deaf = False  # Watches stay open, and bring nothing.
-        self.curt = False  # Watches end at once, with no error and no event.
-        self.cut = False  # Each connection is closed in place of its next bytes.
+        self.drop_events = False  # Watches stay open, and bring nothing.
+        self.end_watches = False  # Watches end at once, with no error and no event.
+        self.disconnect = False  # Each connection is closed in place of its next bytes.
         self.after_write = lambda: None  # Runs when a write is stored, before the reply.
         self.writes = []
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -58,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         proxy.flowing.wait()
         with contextlib.suppress(ConnectionError, httpx.TransportError):
-            if proxy.cut:
+            if proxy.disconnect:
                 return
             if proxy.refusing:
                 self.send_response(429)
@@ -75,13 +75,13 @@ class _Handler(BaseHTTPRequestHandler):
                 self.send_response(reply.status_code)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
-                if proxy.curt and "watch=true" in self.path:
+                if proxy.end_watches and "watch=true" in self.path:
                     return
                 for block in reply.iter_bytes():
                     proxy.flowing.wait()
-                    if proxy.cut:
+                    if proxy.disconnect:
                         return
-                    if not (proxy.deaf and "watch=true" in self.path):
+                    if not (proxy.drop_events and "watch=true" in self.path):
                         self.wfile.write(block)
 
     do_GET = do_POST = do_PATCH = do_DELETE = _forward  # noqa: N815

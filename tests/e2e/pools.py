@@ -31,7 +31,7 @@ class Pools:
         run("kubectl", "delete", "node", node["metadata"]["name"])
 
     def fill(self, node):
-        """With a pod of somebody else's, which takes all the node's devices."""
+        """Adds a pod of somebody else's, which takes all the node's devices."""
         name = node["metadata"]["name"]
         devices = {key: n for key, n in node["status"]["allocatable"].items() if "/" in key}
         container = {"name": "other", "image": "other", "resources": {"limits": devices}}
@@ -48,7 +48,7 @@ class Pools:
         return [pod for pod in found if "deletionTimestamp" not in pod["metadata"]]
 
     def wait_for(self, name, *pools):
-        """Until the service's pods are bound to exactly these pools. None is a pod with no node."""
+        """Waits until the service's pods are bound to exactly these pools. None means unbound."""
 
         def are_bound():
             found = [self._pools.get(pod["spec"].get("nodeName")) for pod in self.pods(name)]
@@ -66,7 +66,7 @@ class Pools:
         self._ns.kubectl("patch", "pod", pod["metadata"]["name"], *flags)
 
     def finish(self, pod):
-        """No kubelet will confirm that it has stopped."""
+        """Force-deletes, as no kubelet will confirm that a pod has stopped."""
         self._ns.kubectl("delete", "pod", pod["metadata"]["name"], "--force", "--ignore-not-found")
 
     def clear(self):

@@ -12,7 +12,7 @@ SEAT = "example.com/seat"
 
 
 def seated(**container):
-    """A podTemplate, whose pods take a seat each."""
+    """A podTemplate whose pods each request one seat, an extended resource of the node."""
     runtime = {"name": "runtime", "resources": {"limits": {SEAT: 1}}, **container}
     return {"spec": {"containers": [runtime]}}
 
@@ -33,7 +33,7 @@ def serving(ns):
 
 @contextlib.contextmanager
 def a_new_pod_crashes(ns):
-    """After the block, which must leave the pod that serves alone."""
+    """Checks, after the block, that the serving pod was left alone."""
     healthy, known = serving(ns), {pod["metadata"]["name"] for pod in servers(ns)}
     yield
 
@@ -46,7 +46,7 @@ def a_new_pod_crashes(ns):
 
 
 def make_typos_and_undo_them(ns, name):
-    """With two seats, of which the pod that crashes holds one each time."""
+    """Needs two seats. The pod that crashes holds one of them each time."""
     with a_new_pod_crashes(ns):
         ns.edit(name, {"args": ["--max-model-len=1024"]})
     with a_new_pod_crashes(ns):
@@ -70,7 +70,7 @@ def undo_to_the_typo(ns, name):
 
 
 def have_a_typo_refused(ns, name):
-    """With one seat."""
+    """Needs a node with one seat."""
     healthy = serving(ns)
     ns.edit(name, {"args": ["--max-model-len=1024"]})
     assert "No such option: --max-model-len" in ns.wait_for(name, "Stalled", "InvalidSpec")
@@ -78,7 +78,7 @@ def have_a_typo_refused(ns, name):
 
 
 def have_a_typo_rolled_back(ns, name):
-    """With one seat, and an image that is too old to check the typo."""
+    """Needs one seat, and an image that is too old to check the typo."""
     healthy = serving(ns)
     ns.edit(name, {"podTemplate": seated(image=f"{REGISTRY}/arriero-runtime:{RELEASES[0]}")})
     asked = ns.get("aisvc", name)["spec"]

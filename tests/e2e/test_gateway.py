@@ -76,14 +76,14 @@ def settle(ns, replicas):
 
 
 def kill(pod):
-    """As the kernel would, with no SIGTERM first."""
+    """Kills the process as the kernel would, with no SIGTERM first."""
     container = pod["status"]["containerStatuses"][0]["containerID"].removeprefix("containerd://")
     run("ctr", "--namespace=k8s.io", "task", "kill", "--signal=KILL", container)
 
 
 @contextlib.contextmanager
 def clients(number, ask):
-    """Each asks again and again while the block runs. Gives the list of their answers."""
+    """Clients that send requests while the block runs. Yields the list of their answers."""
     answers, stop = [], threading.Event()
 
     def keep_asking():

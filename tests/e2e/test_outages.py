@@ -1,9 +1,10 @@
-"""The controllers are killed, cut off and deafened. A model must answer throughout."""
+"""The controllers are killed, cut off and denied watch events. A model must answer throughout."""
 
 import contextlib
 import itertools
 import os
 import socket
+import threading
 import time
 
 import httpx
@@ -11,7 +12,7 @@ import pytest
 
 from devcluster.common import MODEL, REGISTRY, RESTART_SIGNAL, TAG, SetupError, run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
-from tests.e2e.cluster import SOURCE, Namespace, eventually, manifest
+from tests.e2e.cluster import PATIENCE_SECONDS, SOURCE, Namespace, eventually, manifest
 from tests.e2e.faulty_proxy import FaultyProxy
 from tests.e2e.traffic import client, steady_traffic
 from tests.support.process import BIN, Process
@@ -35,7 +36,7 @@ def _traffic(chart):
 
 @pytest.fixture
 def proxy(ns, tmp_path):
-    """For an operator that runs here, in place of the chart's."""
+    """A proxy for an operator that runs as a local process, in place of the chart's."""
     ns.apply(manifest("llm", IDLE))
     ns.wait_for("llm", "Ready", "ScaledToZero")
     eventually(lambda: not ns.find("jobs,pods"))
@@ -112,7 +113,7 @@ def test_with_dead_watches_it_works_from_lists_and_fails_liveness(ns, proxy):
         ns.kubectl("delete", "service/llm")
         eventually(lambda: ns.get("service", "llm"))
         assert process.health().is_success
-        proxy.deaf = True
+        proxy.drop_events = True
         ns.edit("llm", {"limits": {"maxNewTokens": 5}})
         ns.wait_for("llm", "Ready", "ScaledToZero")
         assert "has been behind" in eventually(lambda: process.health().text.removeprefix("ok"))
@@ -133,30 +134,62 @@ def test_a_gateway_that_is_cut_off_says_so_and_then_catches_up(ns, tmp_path):
             return models, is_current
 
         assert seen() == ([f"{ns.name}/gone"], True)
-        proxy.cut = True
+        proxy.disconnect = True
         ns.kubectl("delete", "aisvc/gone")
         ns.apply(manifest("new", IDLE))
         eventually(lambda: seen() == ([f"{ns.name}/gone"], False), seen)
-        proxy.curt, proxy.cut = True, False
+        proxy.end_watches, proxy.disconnect = True, False
         eventually(lambda: seen()[0] == [f"{ns.name}/new"], seen)
         ns.kubectl("delete", "aisvc/new")
         eventually(lambda: seen() == ([], False), seen)
-        proxy.curt = False
+        proxy.end_watches = False
         eventually(lambda: seen() == ([], True), seen)
 
 
-def test_the_api_server_restarts_in_the_middle_of_a_reconcile(ns):
-    def server():
-        with contextlib.suppress(SetupError):
-            metrics = run("kubectl", "get", "--raw=/readyz") and run(
-                "kubectl", "get", "--raw=/metrics"
-            )
-            return metrics.rpartition("\nprocess_start_time_seconds ")[2].split()[0]
+def api_server_start_time():
+    """None while the API server is down or not ready."""
+    with contextlib.suppress(SetupError):
+        run("kubectl", "get", "--raw=/readyz")
+        metrics = run("kubectl", "get", "--raw=/metrics")
+        return metrics.rpartition("\nprocess_start_time_seconds ")[2].split()[0]
 
-    before = server()
+
+def restart_api_server():
+    os.kill(1, RESTART_SIGNAL)  # Process 1 is the harness, which started it.
+
+
+def test_the_api_server_restarts_in_the_middle_of_a_reconcile(ns, proxy):
+    paused, resume = threading.Event(), threading.Event()
+
+    def pause_after_the_service():
+        if "/services/new?" in proxy.writes[-1]:
+            paused.set()
+            resume.wait(PATIENCE_SECONDS)
+
+    proxy.after_write, before = pause_after_the_service, api_server_start_time()
+    with operator(ns, proxy) as process:
+        ns.apply(manifest("new", IDLE))
+        eventually(paused.is_set)
+        # One reconcile writes both, and it is held between the two until the server is gone.
+        assert ns.get("service", "new")
+        assert not ns.get("deployment", "new")
+        restart_api_server()
+        eventually(lambda: api_server_start_time() != before)
+        resume.set()
+        eventually(lambda: api_server_start_time() not in (None, before))
+
+        ns.wait_for("new", "Ready", "ScaledToZero")
+        assert ns.get("deployment", "new")["metadata"]["generation"] == 1
+        ns.edit("new", {"limits": {"maxNewTokens": 5}})
+        ns.wait_for("new", "Ready", "ScaledToZero")
+        assert process.popen.poll() is None
+
+
+def test_the_charts_operator_goes_on_after_the_api_server_restarts(ns):
+    before = api_server_start_time()
     ns.apply(manifest("llm", IDLE))
-    os.kill(1, RESTART_SIGNAL)  # The harness, which started it.
-    eventually(lambda: server() not in (None, before))
+    restart_api_server()
+    eventually(lambda: api_server_start_time() not in (None, before))
     ns.wait_for("llm", "Ready", "ScaledToZero")
     ns.edit("llm", {"limits": {"maxNewTokens": 5}})
     ns.wait_for("llm", "Ready", "ScaledToZero")

@@ -30,7 +30,7 @@ def llama(size="8b", **spec):
 
 
 def plan(hub, tmp_path, *manifests, flags=()):
-    """From a file as an editor on Windows saves it."""
+    """Runs the kubectl plugin on a file that is encoded as a Windows editor would."""
     path = tmp_path / "models.yaml"
     path.write_text(yaml.safe_dump_all(manifests), encoding="utf-8-sig", newline="\r\n")
     # The host's own Hub settings must not lead anywhere but to the stub.

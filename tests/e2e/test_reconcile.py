@@ -1,4 +1,4 @@
-"""The operator's conduct towards objects. No model is loaded."""
+"""How the operator creates, repairs and deletes objects. No model is loaded."""
 
 import json
 import socket

@@ -44,7 +44,7 @@ def complete_over_grpc(address, pb):
 
 
 def first_token_by_grpcurl(address):
-    """It knows the messages only through reflection."""
+    """A gRPC client that knows the messages only through reflection."""
     request = {"inputs": PROMPT, "stopping_parameters": {"max_new_tokens": 1}}
     body = json.dumps({"batch": {"id": 2, "requests": [request]}})
     method = "generate.v3.TextGenerationService/Prefill"

@@ -1,4 +1,4 @@
-"""The API server's verdict on the specs that tests/operator gives to the operator."""
+"""The API server accepts and refuses the same specs as the operator does in tests/operator."""
 
 import json
 
