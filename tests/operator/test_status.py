@@ -66,7 +66,7 @@ def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reaso
 
 
 @pytest.mark.parametrize(
-    ("troubled", "phase", "reason", "words"),
+    ("failing_pod", "phase", "reason", "words"),
     [
         (pod(conditions=[UNSCHEDULABLE]), Phase.DEGRADED, "Unschedulable", "Insufficient cpu"),
         (pod(reason="Evicted", message="low on disk"), Phase.DEGRADED, "Evicted", "low on disk"),
@@ -84,8 +84,8 @@ def test_ready_means_that_all_replicas_serve_the_current_spec(live, phase, reaso
         (exited(restarts=1, message="Once."), Phase.DEGRADED, "RuntimeFailed", "Once."),
     ],
 )
-def test_the_cause_comes_from_the_pods(troubled, phase, reason, words):
-    health = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), troubled])
+def test_the_cause_comes_from_the_pods(failing_pod, phase, reason, words):
+    health = diagnose(deployment(wanted=2), [waiting("ContainerCreating"), failing_pod])
     assert (health.phase, health.reason) == (phase, reason)
     assert words in health.message
 
