@@ -1,4 +1,4 @@
-"""`arriero bench`, against our own server and one that says as little as it may."""
+"""`arriero bench`, against our own server and a minimal OpenAI-compatible one."""
 
 import contextlib
 import json
@@ -49,7 +49,7 @@ def test_the_shared_prefix_is_shared_within_a_run_and_not_between_runs(serve):
         assert 7 * 512 < run.report()["cached_tokens"] < 7 * 530
 
 
-def test_percentiles_are_times_that_were_seen():
+def test_percentiles_are_measured_times():
     answers = [Answer(0, [n / 1000, n / 1000 + 0.5]) for n in range(1, 201)]
     report = Run([*answers, Answer(0, [9.0], error="no")], 4).report()
     expected = {"p50": 100, "p90": 180, "p99": 198, "max": 200}

@@ -45,23 +45,23 @@ def clients():
         yield lambda *args, **options: stack.enter_context(connect(*args, **options))
 
 
-def test_silent_and_dribbling_clients_have_deadlines(serve, clients):
+def test_silent_and_slow_clients_have_deadlines(serve, clients):
     deadlines = Deadlines(head_seconds=0.3, body_seconds=0.3, idle_seconds=0.3)
     server = serve(gate := Gate(), settings={"deadlines": deadlines})
     waiting, idle = clients(server.port, post()), clients(server.port, HEALTH)
     silent, upload = clients(server.port), clients(server.port, post()[:-1])
-    dribbling = clients(server.port, head()[:-2] + b"X: ")
-    wait_until(lambda: not is_open(dribbling) or dribbling.sendall(b"a"), PATIENCE_SECONDS)
-    assert (reply_on(dribbling).status, reply_on(upload).status) == (408, 408)
+    slow = clients(server.port, head()[:-2] + b"X: ")
+    wait_until(lambda: not is_open(slow) or slow.sendall(b"a"), PATIENCE_SECONDS)
+    assert (reply_on(slow).status, reply_on(upload).status) == (408, 408)
     assert (read_to_end(silent), read_to_end(idle)[:12]) == (b"", b"HTTP/1.1 200")
     gate.open.set()
-    assert reply_on(waiting).status == 200  # It has waited for us, which has no deadline.
+    assert reply_on(waiting).status == 200  # Waiting for the server has no deadline.
 
 
 @pytest.mark.parametrize(
     "data", [b"", b"POST /", post()[:-1], HEALTH], ids=["silent", "head", "body", "kept alive"]
 )
-def test_at_the_cap_idle_connections_give_way_and_busy_ones_stay(serve, clients, data):
+def test_at_the_cap_idle_connections_are_evicted_and_busy_ones_stay(serve, clients, data):
     server = serve(gate := Gate(), settings={"max_connections": 8})
     busy = clients(server.port, post())
     assert gate.reached.wait(60)

@@ -55,7 +55,7 @@ def test_a_chat_is_answered_within_five_steps_and_the_large_request_finishes(ser
 
 
 @pytest.mark.parametrize("slots", [8, 1])
-def test_a_chat_is_answered_beside_a_paused_shard_sequence_whose_promise_holds(serve, slots):
+def test_a_chat_is_answered_beside_a_paused_shard_sequence_whose_reservation_holds(serve, slots):
     server = serve(slots=slots, context=300, pool=300)
     with Shard(server.socket) as shard:
         budget = shard.Warmup(max_prefill_tokens=64).max_supported_total_tokens

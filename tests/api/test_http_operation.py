@@ -1,4 +1,4 @@
-"""Keys, limits, hang-ups, health, draining and metrics."""
+"""Keys, limits, disconnects, health, draining and metrics."""
 
 import json
 import socket

@@ -1,4 +1,4 @@
-"""What one request may cost the others."""
+"""Limits on the time and memory that one request can take."""
 
 import copy
 import re

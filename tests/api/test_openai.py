@@ -248,7 +248,7 @@ def test_bad_options_are_named_in_openais_shape(server, options, named):
     assert len(error["message"]) < 400
 
 
-def test_options_that_ask_for_nothing_are_accepted(server):
+def test_other_servers_options_are_accepted_at_their_defaults(server):
     ignored = {"user": "u", "store": False, "best_of": 1, "mirostat": None, "max_tokens": 1}
     assert server.http.post("/v1/completions", json={"prompt": "a"} | ignored).status_code == 200
 

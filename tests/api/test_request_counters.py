@@ -15,7 +15,7 @@ ASK = [{"role": "user", "content": "Hello"}]
 
 
 def counters(server):
-    """Those above zero, with each failure under its label."""
+    """Returns the request counters that are above zero, with failures by their label."""
     pattern = r'^tgi_request_(count|success|failure)(?:{err="(\w+)"})? (\S+)$'
     found = re.findall(pattern, server.http.get("/metrics").text, re.M)
     return {label or name: float(value) for name, label, value in found if float(value)}

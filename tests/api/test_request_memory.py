@@ -60,7 +60,7 @@ def test_many_large_bodies_get_429_and_leave_room_for_small_ones(serve, monkeypa
 
 
 @pytest.mark.parametrize("size", [100_000, 350_000], ids=["small", "large"])
-def test_slow_uploads_give_way_oldest_first(serve, size):
+def test_slow_uploads_are_revoked_oldest_first(serve, size):
     server = serve(settings={"request_memory": 1 << 20})
     upload = post(b" " * (size + 1))[:-1]
     with contextlib.ExitStack() as stack:
@@ -125,7 +125,7 @@ def test_the_estimate_covers_parsing_and_rendering(server, body):
     "body", [chat("word " * 100_000), chat(x="y" * 500_000), b"[" + b" " * 500_000]
 )
 def test_a_finished_request_keeps_nothing_on_its_connection(server, body):
-    """Without the collector, which in a server may not come for minutes."""
+    """The garbage collector is off, as in a server it may not run for minutes."""
     request = post(body, path=CHAT)
     ask(server.port, request)
     gc.disable()
@@ -188,7 +188,7 @@ def test_a_grammar_counts_while_its_request_runs(serve):
         assert ask(server.port, request).status == 429
 
 
-def test_the_refusal_of_a_client_that_has_left_is_not_logged(caplog):
+def test_the_error_of_a_cancelled_job_is_not_logged(caplog):
     async def leave_early():
         executor, gate = SerialExecutor("test"), Gate(lambda _: 1 / 0)
         waiter = asyncio.create_task(executor.run(lambda: gate([])))

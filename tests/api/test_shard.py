@@ -185,7 +185,7 @@ def test_a_bad_prefill_fails_alone(server, shard, options, message):
 
 
 @pytest.mark.parametrize(("options", "message"), BAD_REQUESTS)
-def test_a_bad_request_spares_its_batch_mates(server, shard, options, message, caplog):
+def test_a_bad_request_does_not_fail_its_batch(server, shard, options, message, caplog):
     bad = shard.request(**{"request_id": 2, "text": "b"} | options)
     reply = shard.prefill(0, bad, shard.request(1, "Hello", 2))
     good, ended = sorted(reply.generations, key=lambda generation: generation.request_id)

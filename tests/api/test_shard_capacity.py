@@ -1,4 +1,4 @@
-"""Warmup's promise, admission, caps, and several clients at once."""
+"""Warmup's reservation, admission, caps, and several clients at once."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,7 +86,7 @@ def test_a_prefill_without_room_is_refused_and_the_health_prefill_is_not(serve):
     server.wait_until_idle()
 
 
-def test_http_borrows_promised_room_and_gives_it_back(serve):
+def test_http_borrows_reserved_capacity_and_gives_it_back(serve):
     gate = Gate()
     server = serve(gate, slots=1, context=512, pool=512)
     with Shard(server.socket) as shard, ThreadPoolExecutor() as pool:
@@ -113,7 +113,7 @@ def test_ids_and_clear_cache_are_scoped_to_a_client(serve):
         assert reconnected.Decode(batches=[{"id": 0}]).batch.size == 1
 
 
-def test_a_promise_is_kept_until_its_client_goes_quiet(serve):
+def test_a_reservation_is_kept_until_its_client_is_idle(serve):
     server = serve()
     with Shard(server.socket) as router, Shard(server.grpc) as other:
         router.Warmup()

@@ -109,11 +109,11 @@ class Traffic(RuleBasedStateMachine):
 
 
 def test_every_request_gets_its_own_tokens_and_no_kv_stays_held(serve):
-    def unhurried(tokens):
+    def slow_script(tokens):
         time.sleep(0.0005)  # So that on any machine, HTTP requests last into the next calls.
         return counting(tokens)
 
-    server = serve(unhurried, slots=SLOTS, context=POOL, pool=POOL, step_tokens=16)
+    server = serve(slow_script, slots=SLOTS, context=POOL, pool=POOL, step_tokens=16)
     with Shard(server.socket) as shard, ThreadPoolExecutor(32) as pool:
         run_state_machine_as_test(
             lambda: Traffic(server, shard, pool),

@@ -1,4 +1,4 @@
-"""Threads for the slow parts of preparing a request, with large inputs apart from small ones."""
+"""A single-threaded executor for the slow parts of preparing a request."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,11 +9,11 @@ T = TypeVar("T")
 
 
 class SerialExecutor:
-    """One job at a time: each has its own peak of memory, and competes with the event loop."""
+    """Runs one job at a time, as each adds to peak memory and competes for the GIL."""
 
     def __init__(self, name: str) -> None:
         self._thread = ThreadPoolExecutor(1, name)
-        # Jobs wait here, as the executor's queue would keep the inputs of clients that have left.
+        # Jobs wait on this lock, as the pool's queue would keep the inputs of cancelled requests.
         self._lock = asyncio.Lock()
 
     async def run(self, work: Callable[[], T]) -> T:
@@ -21,7 +21,7 @@ class SerialExecutor:
         job = asyncio.get_running_loop().run_in_executor(self._thread, work)
         job.add_done_callback(self._finished)
         try:
-            await asyncio.wait([job])  # A client that leaves does not free the lane early.
+            await asyncio.wait([job])  # Cancelling this leaves the lock held until the job ends.
             return job.result()
         finally:
             del job  # An error's traceback would make a cycle, and keep the input.
@@ -29,4 +29,4 @@ class SerialExecutor:
     def _finished(self, job: asyncio.Future[T]) -> None:
         self._lock.release()
         if not job.cancelled():
-            job.exception()  # Or asyncio logs the refusal of a client that has left.
+            job.exception()  # Otherwise asyncio logs a cancelled request's error as unretrieved.

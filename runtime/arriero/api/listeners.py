@@ -1,4 +1,4 @@
-"""Claims ports and sockets before the model loads, so that a clash shows at once."""
+"""Binds ports and checks sockets before the model loads, so that a conflict fails early."""
 
 import contextlib
 import os
@@ -8,11 +8,11 @@ from pathlib import Path
 
 from arriero.errors import OptionError, Setting
 
-_MAX_SOCKET_PATH = 103  # Bytes; the least among the systems that we run on.
+_MAX_SOCKET_PATH = 103  # Bytes; the lowest limit among supported systems.
 
 
 def bind(host: str, port: int, setting: Setting) -> socket.socket:
-    """Bound but not listening: until the model is ready, connections are refused."""
+    """Binds without listening, so that connections are refused until the model is ready."""
     try:
         family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         with contextlib.ExitStack() as on_error:
@@ -33,7 +33,7 @@ def cannot_listen(host: str, port: int, setting: Setting, error: Exception) -> O
 
 
 def shard_socket(uds_path: str) -> Path:
-    """TGI appends the shard's rank to the path, and ours is 0."""
+    """Returns the path for the shard's socket. TGI appends the shard's rank, and ours is 0."""
     path = Path(f"{uds_path}-0").absolute()
     setting = Setting("uds_path")
     if len(bytes(path)) > _MAX_SOCKET_PATH:
@@ -41,7 +41,7 @@ def shard_socket(uds_path: str) -> Path:
     if not os.access(path.parent, os.W_OK):
         raise OptionError(f"Cannot make a socket in {path.parent}; change ", setting, ".")
     if path.exists():
-        # gRPC would replace the file, whoever is using it.
+        # gRPC would replace the file even if another process is using it.
         with socket.socket(socket.AF_UNIX) as probe:
             if not stat.S_ISSOCK(path.stat().st_mode) or probe.connect_ex(str(path)) == 0:
                 raise OptionError(f"{path} is in use; change ", setting, ".")

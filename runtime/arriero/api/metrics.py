@@ -19,7 +19,7 @@ _SECONDS = [float(f"{0.0001 * 1.5**k:.4g}") for k in range(1, 36)]  # TGI's buck
 FailureKind = Literal["validation", "overloaded", "template", "generation", "dropped"]
 
 
-def _doubling(limit: int) -> list[float]:
+def _powers_of_two(limit: int) -> list[float]:
     return [1 << power for power in range((limit - 1).bit_length() + 1)]
 
 
@@ -29,25 +29,25 @@ class Metrics:
         self._registry = registry = prometheus.CollectorRegistry()
         registry.register(_EngineCollector(model_name, engine))
         prometheus.ProcessCollector(registry=registry)
-        engine.on_step = self._step
+        engine.on_step = self._observe_step
         self.budget = Budget(0)
-        """The server puts its own here."""
-        for name, about, value in (
-            ("arriero_request_memory_bytes", "Held by HTTP requests", lambda: self.budget.used),
+        """The memory budget for requests, which `Server` sets."""
+        for name, help_text, value in (
+            ("arriero_request_memory_bytes", "Bytes held by requests", lambda: self.budget.used),
             ("arriero_request_memory_limit_bytes", "Budget for requests", lambda: self.budget.size),
         ):
-            prometheus.Gauge(name, about, registry=registry).set_function(value)
+            prometheus.Gauge(name, help_text, registry=registry).set_function(value)
         self._tgi_counters: list[bytes] = []
 
-        def counter(name: str, about: str, *labels: str) -> prometheus.Counter:
+        def counter(name: str, help_text: str, *labels: str) -> prometheus.Counter:
             if name.startswith("tgi_"):
                 self._tgi_counters.append(name.encode())
-            return prometheus.Counter(name, about, labels, registry=registry)
+            return prometheus.Counter(name, help_text, labels, registry=registry)
 
         def histogram(
-            name: str, about: str, *labels: str, buckets: list[float] = _SECONDS
+            name: str, help_text: str, *labels: str, buckets: list[float] = _SECONDS
         ) -> prometheus.Histogram:
-            return prometheus.Histogram(name, about, labels, registry=registry, buckets=buckets)
+            return prometheus.Histogram(name, help_text, labels, registry=registry, buckets=buckets)
 
         # A request counts once here and once as a success or failure, whatever its sequences.
         self.requests = counter("tgi_request_count", "Generation requests received")
@@ -56,30 +56,30 @@ class Metrics:
         for kind in get_args(FailureKind):
             self._failures.labels(kind)
         self._cached = counter("arriero_prompt_tokens_cached", "Prompt tokens that were reused")
-        self._drafts = counter("arriero_draft_tokens", "Drafts that a step verified")
-        self._accepted = counter("arriero_draft_tokens_accepted", "Drafts that were right")
+        self._drafts = counter("arriero_draft_tokens", "Draft tokens proposed")
+        self._accepted = counter("arriero_draft_tokens_accepted", "Draft tokens accepted")
 
-        self.validation = histogram("tgi_request_validation_duration", "Seconds to prepare")
+        self.validation = histogram("tgi_request_validation_duration", "Seconds to validate")
         self._duration = histogram("tgi_request_duration", "Seconds in the engine")
         self._queue = histogram("tgi_request_queue_duration", "Seconds until the first step")
-        self._inference = histogram("tgi_request_inference_duration", "Seconds from then on")
-        self._per_token = histogram("tgi_request_mean_time_per_token_duration", "Seconds a token")
+        self._inference = histogram("tgi_request_inference_duration", "Seconds after queueing")
+        self._per_token = histogram("tgi_request_mean_time_per_token_duration", "Seconds per token")
         self._first = histogram("arriero_time_to_first_token_seconds", "Seconds to first token")
-        lengths = _doubling(max_total_tokens)
+        lengths = _powers_of_two(max_total_tokens)
         self._input = histogram("tgi_request_input_length", "Prompt tokens", buckets=lengths)
         self._output = histogram("tgi_request_generated_tokens", "Output tokens", buckets=lengths)
         self._limit = histogram("tgi_request_max_new_tokens", "Output limit", buckets=lengths)
 
         by_method = (
             counter("tgi_batch_inference_count", "Steps", "method"),
-            counter("tgi_batch_inference_success", "Steps that worked", "method"),
-            histogram("tgi_batch_inference_duration", "Seconds a step", "method"),
+            counter("tgi_batch_inference_success", "Steps that succeeded", "method"),
+            histogram("tgi_batch_inference_duration", "Seconds per step", "method"),
             histogram("tgi_batch_forward_duration", "Seconds in the backend", "method"),
         )
         # Looked up once, as this runs between two steps.
         self._prefill: list[Any] = [metric.labels("prefill") for metric in by_method]
         self._decode: list[Any] = [metric.labels("decode") for metric in by_method]
-        sizes = _doubling(engine.capacity.slots)
+        sizes = _powers_of_two(engine.capacity.slots)
         self._step_size = histogram("tgi_batch_next_size", "Sequences in a step", buckets=sizes)
 
     def count_success(self) -> None:
@@ -99,16 +99,16 @@ class Metrics:
         self._output.observe(finish.generated_tokens)
         self._limit.observe(request.max_new_tokens)
 
-    def _step(self, report: StepStats) -> None:
-        steps, good_steps, whole, forward = self._prefill if report.prefill else self._decode
+    def _observe_step(self, stats: StepStats) -> None:
+        steps, successes, whole, forward = self._prefill if stats.prefill else self._decode
         steps.inc()
-        good_steps.inc()
-        whole.observe(report.total_seconds)
-        forward.observe(report.forward_seconds)
-        self._step_size.observe(report.sequences)
-        if report.drafts:
-            self._drafts.inc(report.drafts)
-            self._accepted.inc(report.accepted_drafts)
+        successes.inc()
+        whole.observe(stats.total_seconds)
+        forward.observe(stats.forward_seconds)
+        self._step_size.observe(stats.sequences)
+        if stats.drafts:
+            self._drafts.inc(stats.drafts)
+            self._accepted.inc(stats.accepted_drafts)
 
     def render(self) -> bytes:
         text = prometheus.generate_latest(self._registry)
@@ -126,27 +126,31 @@ class _EngineCollector(Collector):
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:
-        load, capacity = self._engine.stats, self._engine.capacity
+        stats, capacity = self._engine.stats, self._engine.capacity
         # Requests that arrived during this step are not in the snapshot yet.
-        waiting = max(0, self._engine.in_flight - load.running)
-        for name, about, value in (
-            ("tgi_queue_size", "Sequences that wait for room", waiting),
-            ("tgi_batch_current_size", "Sequences that hold KV", load.running),
-            ("tgi_batch_current_max_tokens", "KV tokens that they hold", load.held_tokens),
-            ("tgi_batch_max_total_tokens", "KV tokens in all", capacity.total_tokens),
-            ("arriero_prefix_cache_tokens", "KV tokens kept for reuse", load.cached_tokens),
-            ("arriero_host_cache_tokens", "Evicted KV tokens in host memory", load.host_tokens),
+        waiting = max(0, self._engine.in_flight - stats.running)
+        for name, help_text, value in (
+            ("tgi_queue_size", "Waiting sequences", waiting),
+            ("tgi_batch_current_size", "Running sequences", stats.running),
+            ("tgi_batch_current_max_tokens", "KV tokens in use", stats.held_tokens),
+            ("tgi_batch_max_total_tokens", "KV cache size in tokens", capacity.total_tokens),
+            ("arriero_prefix_cache_tokens", "KV tokens kept for reuse", stats.cached_tokens),
+            ("arriero_host_cache_tokens", "Evicted KV tokens in host memory", stats.host_tokens),
         ):
-            yield GaugeMetricFamily(name, about, value)
-        yield CounterMetricFamily("arriero_preemptions", "Sequences set back", load.preemptions)
+            yield GaugeMetricFamily(name, help_text, value)
+        yield CounterMetricFamily("arriero_preemptions", "Preempted sequences", stats.preemptions)
 
-        for name, about, share in (
-            ("vllm:num_requests_waiting", "Sequences that wait for room", waiting),
-            ("vllm:num_requests_running", "Sequences that hold KV", load.running),
-            ("vllm:kv_cache_usage_perc", "From 0 to 1", load.held_tokens / capacity.total_tokens),
+        for name, help_text, gauge_value in (
+            ("vllm:num_requests_waiting", "Waiting sequences", waiting),
+            ("vllm:num_requests_running", "Running sequences", stats.running),
+            (
+                "vllm:kv_cache_usage_perc",
+                "KV cache usage, from 0 to 1",
+                stats.held_tokens / capacity.total_tokens,
+            ),
         ):
-            gauge = GaugeMetricFamily(name, about, labels=["model_name"])
-            gauge.add_metric([self._model_name], share)
+            gauge = GaugeMetricFamily(name, help_text, labels=["model_name"])
+            gauge.add_metric([self._model_name], gauge_value)
             yield gauge
         shape = GaugeMetricFamily(
             "vllm:cache_config_info",

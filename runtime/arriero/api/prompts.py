@@ -11,7 +11,7 @@ from arriero.api.request_memory import current_request_memory
 from arriero.errors import PromptTooLongError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
-MAX_WORD_CHARACTERS = 256 * 1024  # Such a run is tokenized whole.
+MAX_WORD_CHARACTERS = 256 * 1024  # A run with no word break must be tokenized whole.
 
 _INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
 _SLICE_CHARACTERS = 32 * 1024
@@ -52,55 +52,55 @@ class PromptEncoder:
         return tokens
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
-        """Does `work`, which tokenizes `text`, on the thread that suits its length."""
+        """Runs `work`, which tokenizes `text`, on the thread that suits its length."""
         if len(text) <= _INLINE_CHARACTERS:
             return work()
         executor = self._long_texts if len(text) > _SLICE_CHARACTERS else self._medium_texts
         return await executor.run(work)
 
     def encode(self, text: str, limit: int, add_bos: bool = True, keep_last: int = 0) -> list[int]:
-        """The ids that `Tokenizer.encode` gives, unless there are more than `limit`."""
+        """Returns the same ids as `Tokenizer.encode`, or raises if there are more than `limit`."""
         if 0 < keep_last <= limit:
-            tokens = self._ends(text, keep_last)
+            tokens = self._encode_tail(text, keep_last)
         else:
             self._reject_early(text, limit)
-            tokens = self._whole(text)
+            tokens = self._encode_all(text)
         tokens = self._tokenizer.as_prompt(tokens, add_bos=add_bos, keep_last=keep_last)
         if len(tokens) > limit:
             raise PromptTooLongError(len(tokens), limit)
         return tokens
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        """As the vocabulary's."""
+        """Returns each token's span in UTF-8 bytes, as `Vocabulary.offsets` does."""
         spans: list[tuple[int, int]] = []
         position = shift = 0
-        for start, end, known in self._parts(text):
+        for start, end, overlap in self._parts(text):
             position, shift = start, shift + len(text[position:start].encode())
-            found = self._tokenizer.vocabulary.offsets(text[start:end])[known:]
+            found = self._tokenizer.vocabulary.offsets(text[start:end])[overlap:]
             spans += [(first + shift, last + shift) for first, last in found]
         return spans
 
-    def _whole(self, text: str) -> list[int]:
+    def _encode_all(self, text: str) -> list[int]:
         tokens: list[int] = []
-        for start, end, known in self._parts(text):
-            tokens += self._tokenizer.vocabulary.encode(text[start:end])[known:]
+        for start, end, overlap in self._parts(text):
+            tokens += self._tokenizer.vocabulary.encode(text[start:end])[overlap:]
         return tokens
 
     def _parts(self, text: str) -> Iterator[tuple[int, int, int]]:
-        """Each one's start and end, and how many of its tokens overlap the part before it.
+        """Yields each part's start and end, and how many of its tokens overlap the previous part.
 
         Tokenizing takes up to 500 times a text's size in memory, so a long one goes in parts.
         """
-        start = known = 0
+        start = overlap = 0
         while cut := self._cut_after(text, start + _SLICE_CHARACTERS):
-            yield start, cut[0], known
-            start, known = cut[0] - _CONTEXT_CHARACTERS, cut[1]
-        yield start, len(text), known
+            yield start, cut[0], overlap
+            start, overlap = cut[0] - _CONTEXT_CHARACTERS, cut[1]
+        yield start, len(text), overlap
 
     def _cut_after(self, text: str, position: int) -> tuple[int, int] | None:
-        """A word's end that no token spans, and the number of tokens in the context before it."""
+        """Finds a word end that no token spans. Returns it and its left context's token count."""
         encode, furthest = self._tokenizer.vocabulary.encode, position + MAX_WORD_CHARACTERS
-        for stride in itertools.count():  # It grows, so that a text with no such end is quick.
+        for stride in itertools.count():  # A growing stride bounds the search when there is none.
             if not (found := _BREAK.search(text, position + stride, furthest + 1)):
                 break
             position = found.end()
@@ -109,7 +109,7 @@ class PromptEncoder:
             if encode(text[start : position + _CONTEXT_CHARACTERS])[: len(before)] == before:
                 return position, len(before)
         if len(text) > furthest:
-            raise _unbroken("prompt")
+            raise _no_word_break("prompt")
         return None
 
     def _reject_early(self, text: str, limit: int) -> None:
@@ -119,31 +119,31 @@ class PromptEncoder:
             if count > limit + _COUNTED_EXCESS:
                 raise PromptOverflowError(count, limit)
 
-    def _ends(self, text: str, count: int) -> list[int]:
-        """The text's tokens, less any number between the first and the last `count`."""
+    def _encode_tail(self, text: str, count: int) -> list[int]:
+        """Returns at least the first token and the last `count`, skipping the middle if it can."""
         encode = self._tokenizer.vocabulary.encode
         size = max(_SLICE_CHARACTERS, 6 * count)
         previous: list[int] = []
         # A cut changes the tokens after it, so a tail is trusted once a longer one ends alike.
         while len(text) > 2 * size and (start := _break_before(text, len(text) - size)):
-            tail = self._whole(text[start:])[-count:]
+            tail = self._encode_all(text[start:])[-count:]
             if len(tail) == count and tail == previous:
                 return encode(text[:_INLINE_CHARACTERS])[:1] + tail  # The first may be a BOS.
             previous, size = tail, (len(text) - start) * 3 // 2
-        return self._whole(text)
+        return self._encode_all(text)
 
 
 def _break_before(text: str, position: int) -> int:
-    """Where a word ends, or 0. In a run such as 000000, every token depends on where it began."""
+    """Finds the last word end, or 0. A cut inside a run such as 000000 would shift its tokens."""
     earliest = max(0, position - MAX_WORD_CHARACTERS)
     if found := _TO_LAST_BREAK.match(text, earliest, position):
         return found.end()
     if earliest:
-        raise _unbroken("truncate")
+        raise _no_word_break("truncate")
     return 0
 
 
-def _unbroken(param: str) -> RequestError:
+def _no_word_break(param: str) -> RequestError:
     return RequestError(
         f"Over {MAX_WORD_CHARACTERS} characters in a row have no word break; shorten the prompt.",
         param,

@@ -31,11 +31,12 @@ class RequestMemory:
         self._resize(self.lease.size + size)
 
     def release_body(self) -> None:
-        """The body's bytes and the prompt's text are gone."""
+        """Releases the memory of the body's bytes and the prompt's text, once they are freed."""
         self.lease.force(self.lease.size - self._estimate.peak + self._estimate.retained)
         self._estimate = MemoryEstimate(self._estimate.retained, self._estimate.retained)
 
     def charge_reply(self, size: int) -> None:
+        """Never fails, because the reply is already in memory."""
         self.lease.force(self.lease.size + size)
 
     def _resize(self, size: int) -> None:
@@ -45,5 +46,7 @@ class RequestMemory:
             raise OverloadedError("Model is overloaded: the memory for requests is taken; retry.")
 
 
-current_request_memory: ContextVar[RequestMemory | None] = ContextVar("allowance", default=None)
-"""Of the request that this task serves, so that whatever tokenizes for it is counted."""
+current_request_memory: ContextVar[RequestMemory | None] = ContextVar(
+    "request_memory", default=None
+)
+"""The current HTTP request's memory, to which tokens and grammars are charged. None for gRPC."""

@@ -27,14 +27,14 @@ from arriero.planning.memory import request_bytes
 log = logging.getLogger(__name__)
 
 _ABANDONED_SECONDS = 5.0
-_RESERVED_FILES = 128  # Weights, devices, pipes and other hosts.
+_RESERVED_FILES = 128  # For weights, devices, pipes and other hosts.
 
 
 @dataclass(frozen=True)
 class ServerSettings:
     http: socket.socket | None = None
     grpc: socket.socket | None = None
-    """Only holds the address, as gRPC opens a socket of its own."""
+    """This only reserves the address, as gRPC opens its own socket."""
     shard_socket: Path | None = None
     payload_limit: int = DEFAULT_PAYLOAD_LIMIT
     cors_origins: Sequence[str] = ("*",)
@@ -73,7 +73,7 @@ class Server:
         await asyncio.to_thread(self._model.tracing.close)
 
     def abort_drain(self) -> None:
-        """Cuts the drain short."""
+        """Fails the requests in flight instead of waiting for them."""
         self._model.engine.stop()
 
     async def _drain(self, shard: ShardServer) -> None:

@@ -1,4 +1,4 @@
-"""What TGI's HTTP API and its shard API mean alike."""
+"""The rules for sampling and finish reasons that TGI's HTTP and shard APIs share."""
 
 from typing import Literal
 

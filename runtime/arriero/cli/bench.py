@@ -1,4 +1,4 @@
-"""`arriero bench`: a load test of any OpenAI-style server, as a table or as JSON."""
+"""`arriero bench`: load-tests any OpenAI-compatible server, and prints a table or JSON."""
 
 import dataclasses
 import json
@@ -20,25 +20,38 @@ def _count(about: str, most: int) -> Any:
 
 def bench(
     url: o.Url = o.DEFAULT_URL,
-    workload: Annotated[_Name, typer.Option(case_sensitive=False)] = "distinct",
-    clients: Annotated[int | None, _count("At once. Default: the workload's.", 1024)] = None,
-    rounds: Annotated[int, _count("Conversations for each client.", 100_000)] = 1,
-    max_tokens: Annotated[int | None, _count("Default: the workload's.", 1 << 20)] = None,
+    workload: Annotated[
+        _Name, typer.Option(help="The pattern of requests.", case_sensitive=False)
+    ] = "distinct",
+    clients: Annotated[
+        int | None, _count("Concurrent clients. Default: set by the workload.", 1024)
+    ] = None,
+    rounds: Annotated[int, _count("Conversations that each client holds in turn.", 100_000)] = 1,
+    max_tokens: Annotated[
+        int | None, _count("Output tokens per request. Default: set by the workload.", 1 << 20)
+    ] = None,
     seed: Annotated[
-        int | None, typer.Option(help="Default: a new one, whose prompts no cache holds.")
+        int | None,
+        typer.Option(help="Seed for the prompts. Default: random, so that none is cached."),
     ] = None,
     ignore_eos: Annotated[
-        bool, typer.Option(help="Asks for answers of full length. OpenAI's own API refuses that.")
+        bool,
+        typer.Option(
+            help="Sends ignore_eos, so that answers run to full length. OpenAI rejects it."
+        ),
     ] = True,
     extra: Annotated[str, typer.Option(help="A JSON object to add to each request.")] = "{}",
     timeout: Annotated[
-        float, typer.Option(help="Seconds of silence that fail a request.", min=0.1, max=86400)
+        float,
+        typer.Option(
+            help="Fails a request after this many seconds without data.", min=0.1, max=86400
+        ),
     ] = 600,
     api_key: o.ServerKey = None,
     model: o.ServerModel = None,
     as_json: Annotated[bool, typer.Option("--json", help="Prints one JSON object.")] = False,
 ) -> None:
-    """Loads a server with streamed chats, and reports throughput and latency."""
+    """Load-tests a server with streamed chats, and reports throughput and latency."""
     from arriero.client.connection import connect
     from arriero.client.load import run_workload
     from arriero.client.workloads import WORKLOADS

@@ -1,4 +1,4 @@
-"""A last message for SIGBUS, which comes when a mapped file is cut short under its reader."""
+"""Exits with a clear message on SIGBUS, which is raised when a mapped file is truncated."""
 
 import ctypes
 import signal
@@ -8,7 +8,7 @@ from arriero.cli import entry
 from arriero.errors import ModelError
 from arriero.model.sources.weight_files import check_open_files
 
-_first = threading.Lock()  # Every computing thread faults. The others wait here for the end.
+_first = threading.Lock()  # Every computing thread faults. All but the first wait here until exit.
 
 
 def _on_bus_error(_: int) -> None:

@@ -1,4 +1,4 @@
-"""`arriero chat`: a terminal client for any OpenAI-style server."""
+"""`arriero chat`: a terminal client for any OpenAI-compatible server."""
 
 import contextlib
 import sys
@@ -17,7 +17,9 @@ def run_chat(
         _converse(server, body, [{"role": "system", "content": system}] if system else [])
 
 
-def _converse(server: Connection, body: dict[str, Any], opening: list[dict[str, str]]) -> None:
+def _converse(
+    server: Connection, body: dict[str, Any], system_messages: list[dict[str, str]]
+) -> None:
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
@@ -26,10 +28,10 @@ def _converse(server: Connection, body: dict[str, Any], opening: list[dict[str, 
         print(
             f"Talking to {printable(server.model)}. /clear starts afresh; /exit or Ctrl-D leaves."
         )
-    messages = list(opening)
+    messages = list(system_messages)
     for line in _lines("\n> " if interactive else ""):
         if line == "/clear":
-            messages = list(opening)
+            messages = list(system_messages)
             continue
         asked = [*messages, {"role": "user", "content": line}]
         answer = ""

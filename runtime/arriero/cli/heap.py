@@ -11,10 +11,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 _TRIM_SECONDS = 0.5
 
 
-def settle_memory(small_buffers: bool) -> None:
-    """Hands back what loading used, and spares later collections the objects that stay.
+def trim_heap(keep_trimming: bool) -> None:
+    """Returns the memory freed after loading to the kernel, and freezes live objects for the GC.
 
-    With `small_buffers`, freed memory goes on returning to the kernel. That slows large
+    With `keep_trimming`, memory that is freed later is returned too. That slows large
     allocations, so it suits only a backend whose steps make none.
     """
     gc.collect()
@@ -23,14 +23,14 @@ def settle_memory(small_buffers: bool) -> None:
     if not hasattr(libc, "malloc_trim"):  # Not glibc.
         return
     libc.malloc_trim(0)
-    if small_buffers:
-        # Left alone, these rise with the largest block freed, and each thread keeps its own peak.
-        libc.mallopt(_M_MMAP_THRESHOLD, MIB + MIB // 4)  # Above a row of logits in 64 bits.
+    if keep_trimming:
+        # By default these rise with the largest block freed, and each thread keeps its own peak.
+        libc.mallopt(_M_MMAP_THRESHOLD, MIB + MIB // 4)  # Larger than a row of float64 logits.
         libc.mallopt(_M_TRIM_THRESHOLD, 4 * MIB)
-        threading.Thread(target=_keep_trimming, args=(libc,), name="heap", daemon=True).start()
+        threading.Thread(target=_trim_periodically, args=(libc,), name="heap", daemon=True).start()
 
 
-def _keep_trimming(libc: ctypes.CDLL) -> None:
+def _trim_periodically(libc: ctypes.CDLL) -> None:
     """Small blocks leave holes in their thread's heap, which no other thread can use."""
     while True:
         time.sleep(_TRIM_SECONDS)

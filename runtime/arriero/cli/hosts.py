@@ -1,4 +1,4 @@
-"""A process that is one of several hosts: its options, and the life of a follower."""
+"""Serving on several hosts: the options, signals and exit, and the main loop of a follower."""
 
 import asyncio
 import concurrent.futures
@@ -21,7 +21,7 @@ from arriero.errors import ArrieroError, OptionError, Setting
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
-_NEWS_SECONDS = 1
+_FAILURE_REPORT_SECONDS = 1
 
 
 def group_of(options: ServeOptions) -> Group | None:
@@ -50,8 +50,8 @@ def wait_for_load(group: Group, loading: "concurrent.futures.Future[Any]") -> No
     if loading.done() and (error := loading.exception()):
         if isinstance(error, ArrieroError):
             group.end(str(error))
-        # A collective fails when a host goes, and the link then says which.
-        elif not group.ended.wait(_NEWS_SECONDS):
+        # A collective fails when a host is lost. The group soon reports which host.
+        elif not group.ended.wait(_FAILURE_REPORT_SECONDS):
             log.error("This host has failed", exc_info=error)
             group.end(f"{type(error).__name__}: {error}")
     if group.ended.is_set():
@@ -68,8 +68,11 @@ def leave(group: Group) -> None:
     os._exit(0)
 
 
-def take_signals(group: Group) -> None:
-    """Until a leader serves. It acts on threads, as a handler may interrupt a lock's holder."""
+def handle_signals(group: Group) -> None:
+    """Handles SIGTERM and SIGINT on a follower, and on the leader until it starts serving.
+
+    The work runs on new threads, as a handler may interrupt code that holds a lock.
+    """
     asked = False
 
     def on_signal(number: int, frame: FrameType | None) -> None:
@@ -86,7 +89,7 @@ def take_signals(group: Group) -> None:
 
 
 def follow(group: Group, loading: "concurrent.futures.Future[Any]", options: ServeOptions) -> None:
-    """`loading` goes on to run the leader's steps, and ends only in an error."""
+    """Runs a follower. `loading` goes on to run the leader's steps, and ends only on an error."""
     threading.Thread(target=_serve_health, args=(group, options), daemon=True).start()
     wait_for_load(group, loading)
 
@@ -106,7 +109,7 @@ class _Health(http.server.BaseHTTPRequestHandler):
 
 
 def _serve_health(group: Group, options: ServeOptions) -> None:
-    """Only once the leader listens, as on one machine all hosts may have the same --port."""
+    """Serves /health once the leader listens, as hosts on one machine may share a --port."""
     group.ready.wait()
     log.info("Ready to follow")
     try:
@@ -122,15 +125,15 @@ def _serve_health(group: Group, options: ServeOptions) -> None:
     server.serve_forever()
 
 
-async def end_with(group: Group, engine: Engine, stop: asyncio.Event) -> None:
-    """A group cannot be mended, so all its hosts end, and whatever started them does so again."""
+async def watch_group(group: Group, engine: Engine, stop: asyncio.Event) -> None:
+    """Stops this host when the group ends. A group cannot recover, so all its hosts restart."""
     while not (engine.failure or group.ended.is_set()):
         if group.leaving:
             stop.set()
         await asyncio.sleep(_POLL_SECONDS)
     if engine.failure != SHUTTING_DOWN:
-        # A collective fails when a host goes, and the link then says which.
-        await asyncio.to_thread(group.ended.wait, _NEWS_SECONDS)
+        # A collective fails when a host is lost. The group soon reports which host.
+        await asyncio.to_thread(group.ended.wait, _FAILURE_REPORT_SECONDS)
         await asyncio.to_thread(group.end, engine.failure)
         engine.stop(group.failure or SHUTTING_DOWN)
         stop.set()

@@ -1,4 +1,4 @@
-"""Logging, for people or as JSON lines."""
+"""Sets up logging, as plain text or as JSON lines."""
 
 import json
 import logging
@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from arriero.errors import OptionError
 
-_LEVELS = {  # With the names that TGI's launcher passes.
+_LEVELS = {  # Includes the names that TGI's launcher passes.
     "TRACE": logging.DEBUG,
     "DEBUG": logging.DEBUG,
     "INFO": logging.INFO,

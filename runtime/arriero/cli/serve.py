@@ -1,4 +1,4 @@
-"""The life of a serving process: claim ports, load, serve, drain, exit."""
+"""Runs a serving process: binds ports, loads the model, serves, drains and exits."""
 
 import asyncio
 import concurrent.futures
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 import uvloop
 
 from arriero.api import listeners
-from arriero.cli.heap import settle_memory
+from arriero.cli.heap import trim_heap
 from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError, Setting
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_QUICK_REFUSAL_SECONDS = 0.1
+_FAIL_FAST_SECONDS = 0.1
 
 
 def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
@@ -40,7 +40,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
 
         group = hosts.group_of(options)
     if group:
-        hosts.take_signals(group)
+        hosts.handle_signals(group)
     if group and not group.leads:
         gc.enable()
         hosts.follow(group, _start_loading(options, group), options)
@@ -53,7 +53,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
     loading = _start_loading(options, group)
     if not group:
         with contextlib.suppress(TimeoutError):
-            loading.result(_QUICK_REFUSAL_SECONDS)
+            loading.result(_FAIL_FAST_SECONDS)
 
     from arriero.api.server import Server, ServerSettings  # While the weights load.
 
@@ -72,7 +72,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.request_memory,
         options.max_connections,
     )
-    settle_memory(small_buffers=model.engine.description.backend == "llamacpp")
+    trim_heap(keep_trimming=model.engine.description.backend == "llamacpp")
     uvloop.run(_run(Server(model, settings), model, started, group))
     if group:
         hosts.leave(group)
@@ -82,7 +82,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
 def _start_loading(
     options: ServeOptions, group: "Group | None"
 ) -> "concurrent.futures.Future[ServedModel]":
-    """On a thread, because signals wait while the main one is inside llama.cpp."""
+    """Loads on a thread, as signal handlers cannot run while the main thread is in llama.cpp."""
     from arriero.cli.assembly import build_service
 
     def load() -> None:
@@ -103,7 +103,7 @@ async def _run(
 
     def on_signal() -> None:
         nonlocal signalled
-        if signalled:  # Not `stop`, which another host's signal may have set a moment ago.
+        if signalled:  # A second signal. `stop` alone may have been set by another host.
             server.abort_drain()
         signalled = True
         stop.set()
@@ -112,9 +112,9 @@ async def _run(
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     async with server.running():
         if group:
-            from arriero.cli.hosts import end_with
+            from arriero.cli.hosts import watch_group
 
-            watcher = asyncio.create_task(end_with(group, model.engine, stop))
+            watcher = asyncio.create_task(watch_group(group, model.engine, stop))
             group.announce_ready()
         log.info("Ready after %.1f s", time.monotonic() - started)
         await stop.wait()
@@ -123,6 +123,6 @@ async def _run(
 
 
 def _exit() -> NoReturn:
-    """Skips the interpreter's clean-up, which would wait for a thread inside llama.cpp."""
+    """Exits without the interpreter's clean-up, which would wait for a thread inside llama.cpp."""
     log.info("Stopped")
     os._exit(0)

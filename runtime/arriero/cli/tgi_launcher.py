@@ -14,7 +14,9 @@ from arriero.errors import OptionError
 
 log = logging.getLogger(__name__)
 
-app = entry.new_app("Arriero as a shard, under the name and options that TGI's launcher uses.")
+app = entry.new_app(
+    "Runs Arriero as a shard, with the command name and options that TGI's launcher uses."
+)
 
 # The launcher sets these whether or not anyone asked for them.
 _UNUSED_VARIABLES = ("ATTENTION", "PREFIX_CACHING", "CUDA_GRAPHS", "CUDA_MEMORY_FRACTION")
@@ -96,7 +98,7 @@ def download_weights(
     merge_lora: Annotated[bool, typer.Option("--merge-lora")] = False,
     trust_remote_code: _TrustRemoteCode = False,
 ) -> None:
-    """Fetches what `serve` will need, in whichever of the two formats the model has."""
+    """Downloads the files that `serve` will need, whether safetensors or GGUF."""
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
 
@@ -109,12 +111,12 @@ def download_weights(
 
 
 def _set_up_logging(level: str, as_json: bool) -> None:
-    """The launcher always passes a level, so our own variable wins over it."""
+    """The launcher always passes a level, so ARRIERO_LOG_LEVEL overrides it."""
     logs.set_up_logging(os.environ.get("ARRIERO_LOG_LEVEL") or level, as_json, for_launcher=True)
 
 
 def _cache_dir() -> Path | None:
-    """TGI's images keep their volume where HUGGINGFACE_HUB_CACHE points."""
+    """TGI's images mount their volume where HUGGINGFACE_HUB_CACHE points."""
     if own := os.environ.get("ARRIERO_CACHE_DIR"):
         return Path(own)
     if os.environ.get("WEIGHTS_CACHE_OVERRIDE"):

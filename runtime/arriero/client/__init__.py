@@ -1,1 +1,1 @@
-"""Clients of any OpenAI-style server: what `arriero chat` and `arriero bench` are made of."""
+"""The client behind `arriero chat` and `arriero bench`, for any OpenAI-compatible server."""

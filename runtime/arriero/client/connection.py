@@ -1,4 +1,4 @@
-"""Streams chat completions from any OpenAI-style server."""
+"""Streams chat completions from any OpenAI-compatible server."""
 
 import contextlib
 import json
@@ -17,12 +17,12 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """A server must not steer the terminal."""
+    """Removes control characters, so that a server cannot send escape codes to the terminal."""
     return _CONTROL.sub("", text)
 
 
 class Connection:
-    """Threads may share it."""
+    """A thread-safe client for one model on one server."""
 
     def __init__(self, http: httpx2.Client, model: str | None) -> None:
         self._http = http
@@ -49,7 +49,7 @@ class Connection:
 def connect(
     url: str, api_key: str | None, model: str | None, timeout: float | None = None
 ) -> Iterator[Connection]:
-    """`timeout` is the longest silence, in seconds."""
+    """`timeout` is the longest wait for data, in seconds."""
     base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
     key = clean_key(api_key or "")
     try:
@@ -57,7 +57,7 @@ def connect(
             base_url=base,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(timeout, connect=10),
-            # Servers drop an idle connection, and a request that meets that would fail.
+            # No keep-alive: a request would fail if the server had just closed the connection.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
         ) as http:
             yield Connection(http, model)

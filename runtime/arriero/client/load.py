@@ -1,4 +1,4 @@
-"""Puts a workload on a server, and sums up what its clients saw."""
+"""Runs a workload against a server, and reports the throughput and latency that clients saw."""
 
 import itertools
 import math
@@ -15,7 +15,7 @@ from arriero.client.workloads import Workload
 from arriero.errors import RequestError
 
 PERCENTILES = (50, 90, 99)
-_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")  # Some servers set thinking apart.
+_TEXT_FIELDS = ("content", "reasoning_content", "reasoning")  # Reasoning may come separately.
 
 
 class Usage(NamedTuple):
@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 class Answer:
     sent: float
     arrivals: list[float] = field(default_factory=list)
-    """Of each piece of text. A piece may hold several tokens."""
+    """When each chunk of text arrived. A chunk may hold several tokens."""
     text: str = ""
     usage: Usage | None = None
     error: str | None = None
@@ -47,12 +47,12 @@ class Run:
     seconds: float
 
     def report(self) -> Json:
-        good = [answer for answer in self.answers if not answer.error]
+        succeeded = [answer for answer in self.answers if not answer.error]
         errors = [answer.error for answer in self.answers if answer.error]
-        spoken = [answer for answer in good if answer.arrivals]
-        usages = [answer.usage for answer in good if answer.usage]
-        tokens = sum(answer.tokens for answer in good)
-        counted = len(usages) == len(good)
+        with_text = [answer for answer in succeeded if answer.arrivals]
+        usages = [answer.usage for answer in succeeded if answer.usage]
+        tokens = sum(answer.tokens for answer in succeeded)
+        counted = len(usages) == len(succeeded)
         return {
             "requests": len(self.answers),
             "failed": len(errors),
@@ -62,13 +62,13 @@ class Run:
             "cached_tokens": sum(usage.cached for usage in usages) if counted else None,
             "output_tokens": tokens,
             "output_tokens_per_second": tokens / self.seconds,
-            "time_to_first_token_ms": _percentiles([a.arrivals[0] - a.sent for a in spoken]),
-            "time_between_tokens_ms": _percentiles([gap for a in spoken for gap in a.gaps()]),
+            "time_to_first_token_ms": _percentiles([a.arrivals[0] - a.sent for a in with_text]),
+            "time_between_tokens_ms": _percentiles([gap for a in with_text for gap in a.gaps()]),
         }
 
 
 def _percentiles(seconds: list[float]) -> dict[str, float] | None:
-    """By nearest rank, so each is a time that was seen."""
+    """Nearest-rank percentiles, in milliseconds, so each is a measured time."""
     ordered = sorted(seconds)
     ranks = {f"p{p}": math.ceil(len(ordered) * p / 100) for p in PERCENTILES}
     ranks["max"] = len(ordered)
@@ -87,12 +87,12 @@ def run_workload(
     answers: list[Answer] = []
     crashes: list[Exception] = []
 
-    def converse(chance: random.Random) -> None:
-        messages = workload.opening(seed)
+    def run_conversation(rng: random.Random) -> None:
+        messages = workload.system_messages(seed)
         for _ in range(workload.turns):
-            messages.append({"role": "user", "content": workload.ask(chance)})
-            body = workload.options(chance, ignore_eos) | (extra or {}) | {"messages": messages}
-            answers.append(answer := _ask(server, body))
+            messages.append({"role": "user", "content": workload.user_message(rng)})
+            body = workload.options(rng, ignore_eos) | (extra or {}) | {"messages": messages}
+            answers.append(answer := _send(server, body))
             if answer.error:
                 return
             messages.append({"role": "assistant", "content": answer.text})
@@ -100,7 +100,7 @@ def run_workload(
     def client(number: int) -> None:
         try:
             for round_ in range(rounds):
-                converse(random.Random(f"{seed}/{number}/{round_}"))
+                run_conversation(random.Random(f"{seed}/{number}/{round_}"))
         except Exception as error:
             crashes.append(error)
 
@@ -118,7 +118,7 @@ def run_workload(
     return Run(answers, time.perf_counter() - started)
 
 
-def _ask(server: Connection, body: Json) -> Answer:
+def _send(server: Connection, body: Json) -> Answer:
     answer, finished = Answer(time.perf_counter()), False
     try:
         for event in server.chat(body | {"stream_options": {"include_usage": True}}):

@@ -30,41 +30,41 @@ _SAMPLED = {"temperature": 0.8, "top_p": 0.95}
 class Workload:
     clients: int
     max_tokens: int
-    ask: Callable[[random.Random], str]
+    user_message: Callable[[random.Random], str]
     turns: int = 1
     system_words: int = 0
-    """Of a system prompt that all clients share."""
+    """The length of a system prompt that all clients share."""
     sampled: bool = True
-    """If so, each answer runs to `max_tokens`. A greedy one ends where the model ends it."""
+    """A sampled answer runs to `max_tokens`. A greedy one stops at the end token."""
 
-    def opening(self, seed: str) -> list[dict[str, str]]:
+    def system_messages(self, seed: str) -> list[dict[str, str]]:
         if not self.system_words:
             return []
         return [{"role": "system", "content": words(random.Random(seed), self.system_words)}]
 
-    def options(self, chance: random.Random, ignore_eos: bool) -> dict[str, Any]:
+    def options(self, rng: random.Random, ignore_eos: bool) -> dict[str, Any]:
         options: dict[str, Any] = {"max_tokens": self.max_tokens, "temperature": 0}
         if self.sampled:
-            options |= _SAMPLED | {"seed": chance.getrandbits(31)}
+            options |= _SAMPLED | {"seed": rng.getrandbits(31)}
             options |= {"ignore_eos": True} if ignore_eos else {}
         return options
 
 
-def words(chance: random.Random, count: int) -> str:
-    return " ".join(chance.choices(_WORDS.split(), k=count))
+def words(rng: random.Random, count: int) -> str:
+    return " ".join(rng.choices(_WORDS.split(), k=count))
 
 
-def story(chance: random.Random, count: int = 32) -> str:
-    return f"{words(chance, count)}. Write a story with these words."
+def story(rng: random.Random, count: int = 32) -> str:
+    return f"{words(rng, count)}. Write a story with these words."
 
 
-def _question(chance: random.Random) -> str:
-    return f"{words(chance, 4)}: what do these have in common?"
+def _question(rng: random.Random) -> str:
+    return f"{words(rng, 4)}: what do these have in common?"
 
 
-def _rewrite(chance: random.Random) -> str:
+def _rewrite(rng: random.Random) -> str:
     task = "Rewrite this text with any spelling mistakes corrected, and change nothing else."
-    return f"Note {chance.randrange(10**6)}. {task}\n\n{chance.choice(_TEXTS)}"
+    return f"Note {rng.randrange(10**6)}. {task}\n\n{rng.choice(_TEXTS)}"
 
 
 WORKLOADS = {

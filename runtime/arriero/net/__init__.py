@@ -1,4 +1,4 @@
-"""What keeps one HTTP client from costing the others, for the runtime and the gateway alike.
+"""The HTTP listener of the runtime and the gateway: limits on connections, time and memory.
 
-It imports only the standard library, as the gateway's image has none of the runtime's.
+It needs only the standard library, as the gateway's image lacks the runtime's dependencies.
 """

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-_SMALL_BYTES = 128 * 1024  # A chat of some 2,000 tokens.
+_SMALL_BYTES = 128 * 1024  # About what a chat of 2,000 tokens takes.
 
 
 class Budget:
@@ -12,9 +12,9 @@ class Budget:
         self.size = size
         self.used = 0
         self.large_share = size - size // 4
-        """A lease that is not small grows only while all of them together stay within this."""
-        self._uploads: dict[Lease, tuple[float, Callable[[], None]]] = {}  # The oldest first.
-        self._uploaded = 0  # Bytes of those leases.
+        """A large lease grows only while `used` stays within this. The rest is for small ones."""
+        self._uploads: dict[Lease, tuple[float, Callable[[], None]]] = {}  # Oldest first.
+        self._uploaded = 0  # The bytes leased to those uploads.
 
     @contextlib.contextmanager
     def lease(self) -> Iterator["Lease"]:
@@ -26,7 +26,7 @@ class Budget:
 
     @contextlib.contextmanager
     def uploading(self, lease: "Lease", on_revoked: Callable[[], None]) -> Iterator[None]:
-        """Within the block, a request that finds no room may take the lease's."""
+        """Within the block, the lease may be revoked for a request that finds no free memory."""
         self._uploads[lease] = time.monotonic(), on_revoked
         self._uploaded += lease.size
         try:
@@ -36,7 +36,7 @@ class Budget:
                 self._uploaded -= lease.size
 
     def revoke_upload(self, older_than_seconds: float) -> bool:
-        """Ends the oldest upload, if there is one of that age."""
+        """Revokes the oldest upload if it is at least that old, and returns whether it did."""
         for lease, (began, _) in self._uploads.items():
             if time.monotonic() - began < older_than_seconds:
                 break
@@ -45,6 +45,7 @@ class Budget:
         return False
 
     def make_room(self, lease: "Lease", size: int) -> bool:
+        """Returns whether `lease` can grow to `size`, revoking the oldest uploads if needed."""
         ceiling = self.size if size <= _SMALL_BYTES else self.large_share
         shortfall = self.used + size - lease.size - ceiling
         if size <= lease.size or shortfall <= 0:
@@ -68,6 +69,8 @@ class Budget:
 
 
 class Lease:
+    """One request's share of a `Budget`, in bytes."""
+
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.size = 0
@@ -79,6 +82,6 @@ class Lease:
         return room
 
     def force(self, size: int) -> None:
-        """For memory that is taken already. Others then get that much less."""
+        """Sets the size even beyond the budget, for memory that is already allocated."""
         self.budget.account(self, size - self.size)
         self.size = size

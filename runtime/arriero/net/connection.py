@@ -1,6 +1,6 @@
-"""Stands between a client's socket and an HTTP server's protocol, and bounds what passes.
+"""Sits between a client's socket and an HTTP server's protocol, and enforces limits on both.
 
-The server gets one request at a time, in its turn. It must call `replied` after each.
+The server gets one request at a time, through a throttled queue, and calls `replied` after each.
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from arriero.net.throttle import ThrottledQueue
 
 WRITE_BUFFER_BYTES = 16 * 1024  # In the process, and as much again unsent in the kernel.
 
-_LINGER_SECONDS = 2  # Closing on unread input is a reset, which may destroy the refusal.
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # Or the kernel goes on offering the unsent bytes.
+_LINGER_SECONDS = 2  # Closing with unread input sends a reset, which may discard our error reply.
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # Otherwise the kernel keeps trying to send.
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Deadlines:
     head_seconds: float = 20
     body_seconds: float = 60
     write_seconds: float = 30
-    """For a client to take any of the output that waits for it."""
+    """How long a client may read nothing while output waits for it."""
     idle_seconds: float = 75  # Above the 60 s of common load balancers, so that they close first.
 
 
@@ -51,29 +51,29 @@ class Connection(asyncio.BufferedProtocol):
         self.since = time.monotonic()
         """When it opened, or its latest request began or was answered."""
         self.is_new = True
-        """No request's head has come yet."""
+        """True until the first request's head has arrived."""
         self.is_rejected = False
         self.on_stall: Callable[[bool], None] | None = None
-        """Told when the client falls behind in reading, and when it has caught up."""
+        """Called with True when the client falls behind in reading, then False on catching up."""
         self._owner = owner
         self._framing = Framing()
         self._transport: asyncio.Transport | None = None
         self._server: asyncio.Protocol | None = None
         self._responding = self._queued = self._stalled = False
         self._reading = self._server_reads = True
-        self._head_begun = True  # A new connection has only the head's time.
-        self._unsent = 0  # Bytes that waited at the last check.
+        self._head_begun = True  # A new connection gets the head deadline, not the idle one.
+        self._unsent = 0  # Bytes in the write buffer at the last check.
         self._stuck = False
         self._progress_at = self.since
 
     @staticmethod
     def behind(transport: asyncio.BaseTransport) -> "Connection":
-        """From the transport that a server's protocol was given."""
+        """Returns the connection behind the transport that a server's protocol was given."""
         return cast(_Transport, transport).connection
 
     @property
     def is_evictable(self) -> bool:
-        """Whether it waits for its client, and not for us."""
+        """Whether it may be closed to admit another: it waits for its client, not for us."""
         if self._transport is None:
             return False
         if self.is_rejected or self._framing.in_body or (self._unsent and self._stuck):
@@ -93,7 +93,7 @@ class Connection(asyncio.BufferedProtocol):
         self.on_stall = None
         self.since = time.monotonic()
         if self._owner.starved and self._transport and not self._framing.in_body:
-            self._transport.close()  # Busy clients must not keep a probe out for ever.
+            self._transport.close()  # Busy keep-alive clients must not lock out a health probe.
         self._enqueue()
 
     def check(self, now: float) -> None:
@@ -112,7 +112,7 @@ class Connection(asyncio.BufferedProtocol):
         elif self.is_rejected:
             if waited > _LINGER_SECONDS:
                 self.drop()
-        elif self._framing.in_body:  # Its reader has a deadline, until it refuses the rest.
+        elif self._framing.in_body:  # Before the reply, `read_body` enforces the deadline.
             if not self._responding and waited > deadlines.head_seconds:
                 self.drop()
         elif self._responding or self._queued:
@@ -211,16 +211,16 @@ class Connection(asyncio.BufferedProtocol):
                 return
             self._responding, self.is_new, self.since = True, False, time.monotonic()
         data = head + framing.body()
-        if self._server is None:  # Only now, so that a connection is cheap until its turn.
+        if self._server is None:  # Created late, so that a queued connection is cheap.
             self._server = self._owner.protocol_for(self)
             self._server.connection_made(cast(asyncio.Transport, _Transport(self, self._transport)))
         if data:
             self._server.data_received(data)
-        if not (framing.in_body or self._responding):  # The end of a body that was refused.
+        if not (framing.in_body or self._responding):  # A rejected request's body has ended.
             self._enqueue()
 
     def _apply_backpressure(self) -> None:
-        """Reads while there is room, as that is how a hang-up shows."""
+        """Keeps reading while the buffer has room, because only a read detects a disconnect."""
         room = len(self._framing.unread) < MAX_HEAD_BYTES
         if room != self._reading and self._transport and not self._transport.is_closing():
             self._reading = room
@@ -252,7 +252,7 @@ class Connection(asyncio.BufferedProtocol):
 
 
 class _Transport:
-    """The real one, but that the connection decides when to read, and ends a refusal itself."""
+    """Wraps the real transport, so that the connection controls reading and the close on errors."""
 
     def __init__(self, connection: Connection, real: Any) -> None:
         self.connection = connection

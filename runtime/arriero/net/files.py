@@ -1,4 +1,4 @@
-"""How many connections and requests the limit on open files leaves room for."""
+"""Derives the limits on connections and requests from the limit on open files."""
 
 import contextlib
 import resource
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 
 from arriero.errors import OptionError, Setting
 
-SPARE_CONNECTIONS = 1024  # Beside those with a request in flight.
+SPARE_CONNECTIONS = 1024  # In addition to those with a request in flight.
 
 _MAX_FILES = 1 << 20  # A container's hard limit may be a billion.
-_CLOSING_FILES = 256  # Connections that were closed for others keep their files for a round.
+_CLOSING_FILES = 256  # An evicted connection keeps its file until the next loop iteration.
 
 
 @dataclass(frozen=True)
 class ConnectionLimits:
     connections: int
     requests: int
-    """Below `connections`, so that there is always one to close for a probe."""
+    """Fewer than `connections`, so that one can always be evicted for a health probe."""
 
     def shortfall_warning(self, files: int) -> OptionError:
-        """For when `requests` is fewer than was asked for."""
+        """The warning to log when `requests` is lower than the configured limit."""
         return OptionError(
             f"Only {self.requests} requests may be in flight, as connections are capped at "
             f"{self.connections}; raise ",
@@ -29,7 +29,7 @@ class ConnectionLimits:
 
 
 def raise_file_limit() -> int:
-    """Returns the soft limit that is then in force."""
+    """Raises the soft limit on open files as far as allowed, and returns it."""
     soft, hard = (
         _MAX_FILES if limit == resource.RLIM_INFINITY else limit
         for limit in resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -47,7 +47,7 @@ def raise_file_limit() -> int:
 def connection_limits(
     files: int, reserved: int, requests: int, connections: int | None = None
 ) -> ConnectionLimits:
-    """`reserved` files are for other uses, but connections get at least a quarter."""
+    """Sets `reserved` files aside for other uses, but leaves connections at least a quarter."""
     room = max(files - reserved - _CLOSING_FILES, files // 4)
     max_connections = min(connections or requests + SPARE_CONNECTIONS, room)
     return ConnectionLimits(

@@ -18,7 +18,7 @@ _LENGTH = re.compile(rb"\ncontent-length:[ \t]*0*(\d+)", re.IGNORECASE)
 _CHUNKED = re.compile(rb"\ntransfer-encoding:[^\n]*chunked", re.IGNORECASE)
 _UPGRADE = re.compile(rb"\nupgrade:[^\n]*", re.IGNORECASE)
 _CHUNK_SIZE = re.compile(rb"([0-9A-Fa-f]+)(?:;[^\r\n]*)?\r\n")
-_LENGTH_DIGITS = 20  # The parsers refuse more.
+_LENGTH_DIGITS = 20  # The parsers reject more.
 
 
 def _not_http() -> HttpError:
@@ -30,13 +30,13 @@ class Framing:
         self.unread = bytearray()
         self.in_body = False
         self.request_line = b""
-        """Its start, of the latest request that has been seen."""
+        """The first 32 bytes of the latest request."""
         self._searched = 0  # So that a head that comes a byte at a time is scanned once.
-        self._remaining = 0  # Bytes to pass on as they are.
+        self._remaining = 0  # Bytes left of the body, or of the current chunk.
         self._chunked = self._in_trailers = False
 
     def head(self) -> bytes:
-        """The next request's head, or nothing while it is incomplete."""
+        """Takes the next request's head. Returns no bytes while it is incomplete."""
         if breaks := _LEADING_BREAKS.match(self.unread):
             del self.unread[: breaks.end()]
         if not self.unread:
@@ -46,7 +46,7 @@ class Framing:
             raise _not_http()
         if not (head := self._take_through(_BLANK_LINE, "The URL and the headers are")):
             return b""
-        # A parser might wait for more of anything else, and so never answer.
+        # On anything else, the parser might wait for more input and never answer.
         if not (_REQUEST_LINE.match(head) and head.endswith(b"\r\n\r\n")):
             raise _not_http()
         if head.count(b"\n") - 2 > MAX_HEADERS:
@@ -55,11 +55,11 @@ class Framing:
         self._chunked = bool(_CHUNKED.search(head))
         self._remaining = int(length[1][:_LENGTH_DIGITS]) if length and not self._chunked else 0
         self.in_body = self._chunked or self._remaining > 0
-        # A server may ignore the offer, but the parsers would take the body for the new protocol.
+        # We ignore Upgrade. If it stayed, the parsers would treat the body as the new protocol.
         return _UPGRADE.sub(b"", head)
 
     def body(self) -> bytes:
-        """As much of the body as has come."""
+        """Takes as much of the body as has arrived."""
         pieces = []
         while self.in_body and self.unread:
             if not (piece := self._data() if self._remaining else self._chunk_line()):
@@ -90,7 +90,7 @@ class Framing:
         return b"0\r\n\r\n"  # No route reads trailers.
 
     def _take_through(self, ending: re.Pattern[bytes], what: str) -> bytes:
-        """Nothing, if `ending` is yet to come."""
+        """Takes the bytes up to and including `ending`, or none if it has not arrived."""
         if found := ending.search(self.unread, max(0, self._searched - 2), MAX_HEAD_BYTES):
             return self._take(found.end())
         if len(self.unread) >= MAX_HEAD_BYTES:

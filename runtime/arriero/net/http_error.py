@@ -1,8 +1,8 @@
-"""A request that is turned away before a route sees it."""
+"""The error for a request that is rejected before it reaches a route."""
 
 
 class HttpError(Exception):
-    """Each server gives it the shape of its own errors."""
+    """A status and a message, which each server formats as it does its other errors."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Accepts connections up to a cap, and lets probes pass whatever else has arrived."""
+"""Accepts connections up to a limit, and serves health probes ahead of other requests."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ _BACKLOG = 4096
 
 _HEALTH = (b"GET /health", b"HEAD /health", b"GET /ping", b"GET / ")
 _METRICS = b"GET /metrics"
-_REQUESTS_PER_ROUND = 4  # Each takes the loop a millisecond or two, and a probe takes five rounds.
-_ACCEPTS_PER_ROUND = 256
-_GRACE_SECONDS = 0.2  # For a client to send its request before it counts as idle.
+_REQUESTS_PER_ITERATION = 4  # Each takes 1 to 2 ms, and a probe needs five loop iterations.
+_ACCEPTS_PER_ITERATION = 256
+_GRACE_SECONDS = 0.2  # How long a client has to send its request before it counts as idle.
 _RETRY_SECONDS = 0.02
 
 
@@ -35,19 +35,19 @@ class Listener:
         self.protocol_for = protocol_for
         self.error_body = error_body
         self.read_buffer = memoryview(bytearray(MAX_HEAD_BYTES))
-        """Every read lands here first."""
+        """All connections read into this one buffer."""
         self.starved = False
-        """A client waits to be accepted, and no connection could be closed for it."""
+        """True while a client waits to be accepted and no connection can be evicted for it."""
         self._sockets = sockets
         self._max_connections = max_connections
         self._connections: set[Connection] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._health, self._metrics = ThrottledQueue(4 * _REQUESTS_PER_ROUND), ThrottledQueue(1)
-        self._others = ThrottledQueue(_REQUESTS_PER_ROUND)
+        self._health, self._metrics = ThrottledQueue(4 * _REQUESTS_PER_ITERATION), ThrottledQueue(1)
+        self._others = ThrottledQueue(_REQUESTS_PER_ITERATION)
 
     @contextlib.contextmanager
     def accepting(self) -> Iterator[None]:
-        """Leaving the block closes the port. Connections are their server's to close."""
+        """Leaving the block closes the port. The HTTP server closes its own connections."""
         self._loop = asyncio.get_running_loop()
         for listening in self._sockets:
             listening.setblocking(False)
@@ -62,10 +62,10 @@ class Listener:
             for task in self._tasks:
                 task.cancel()
             for connection in [each for each in self._connections if each.is_new]:
-                connection.drop()  # No server knows of it.
+                connection.drop()  # The HTTP server has not seen it yet.
 
     def queue_for(self, unread: bytearray | None) -> ThrottledQueue:
-        """`unread` is the start of a request, if that is what waits."""
+        """Picks a queue by the start of the request. `unread` is None for other input."""
         if unread and unread.startswith(_HEALTH):
             return self._health
         return self._metrics if unread and unread.startswith(_METRICS) else self._others
@@ -74,15 +74,15 @@ class Listener:
         self._connections.discard(connection)
 
     def _accept(self, listening: socket.socket) -> None:
-        """Many in a round. libuv takes one, so a probe would wait for all the work before it."""
+        """Accepts many at once. libuv takes one per iteration, which delays a probe under load."""
         evictable: list[Connection] | None = None
-        for count in range(_ACCEPTS_PER_ROUND):
+        for count in range(_ACCEPTS_PER_ITERATION):
             if full := len(self._connections) >= self._max_connections:
                 evictable = self._evictable() if evictable is None else evictable
                 while evictable and evictable[-1].has_request_in_transit():
                     evictable.pop()
                 if not evictable:
-                    if not count:  # Otherwise there may be no client left that waits.
+                    if not count:  # After an accept, the backlog may be empty.
                         self.starved = not self._many_are_new()
                         self._back_off(listening)
                     return
@@ -100,7 +100,7 @@ class Listener:
                 evictable.pop().drop()
 
     def _evictable(self) -> list[Connection]:
-        """The last goes first: the longest idle, of those that never sent a request if any."""
+        """Sorted to evict from the end: connections with no request yet, then the longest idle."""
         before = time.monotonic() - _GRACE_SECONDS
         new_only = self._many_are_new()
         known = (each for each in self._connections if each.is_new or not new_only)
@@ -108,7 +108,7 @@ class Listener:
         return sorted(idle, key=lambda each: (each.is_new, -each.since))
 
     def _many_are_new(self) -> bool:
-        """They soon prove busy or idle, so a flood of them need not cost the others theirs."""
+        """If so, only new connections are evicted, so that a flood spares established ones."""
         return 4 * sum(each.is_new for each in self._connections) >= self._max_connections
 
     def _back_off(self, listening: socket.socket) -> None:
@@ -123,7 +123,7 @@ class Listener:
     async def _attach(self, client: socket.socket, connection: Connection) -> None:
         try:
             await self._loop.connect_accepted_socket(lambda: connection, client)
-        except OSError:  # It has gone already.
+        except OSError:  # The client has already disconnected.
             client.close()
             self.forget(connection)
 
@@ -142,9 +142,9 @@ class Listener:
 
 
 def listen(bound: socket.socket) -> None:
-    """Accepted sockets inherit the options."""
+    """Sets the options that accepted sockets inherit, and starts listening."""
     bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # The kernel would take megabytes of a stream that is not read, and hide the stall.
+    # The kernel would buffer megabytes of a stream that is not read, and hide the stall.
     if option := getattr(socket, "TCP_NOTSENT_LOWAT", None):
         with contextlib.suppress(OSError):
             bound.setsockopt(socket.IPPROTO_TCP, option, WRITE_BUFFER_BYTES)

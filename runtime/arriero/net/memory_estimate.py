@@ -1,6 +1,6 @@
 """An upper estimate of the memory that a JSON body takes as objects, made without parsing it.
 
-Marks inside strings count too: tool calls' arguments and schemas may be JSON in a string.
+Delimiters inside strings count too: tool calls' arguments and schemas may be JSON in a string.
 """
 
 from dataclasses import dataclass
@@ -10,28 +10,28 @@ from arriero.net.http_error import HttpError
 DEFAULT_PAYLOAD_LIMIT = 2_000_000
 
 _MAX_BYTES_PER_PAYLOAD_BYTE = 24
-# Bytes for each mark: parsed, validated, and copied for a chat template. A test holds them.
+# Covers parsing, validation and the copy for a chat template. A test measures these.
 _BYTES_PER_DELIMITER = {b"{": 704, b"[": 256, b":": 256, b",": 64}
-_BASE_BYTES = 8 * 1024  # What any request has.
-_WIDEST_CHARACTER = 4  # One emoji makes Python store a whole text so.
+_BASE_BYTES = 8 * 1024  # The overhead of any request.
+_WIDEST_CHARACTER = 4  # Bytes. One emoji makes Python store a whole string this wide.
 _TEXT_COPIES = 3  # The message, a template's pieces, and the prompt that they are joined into.
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
     peak: int
-    """Until the prompt is tokenized."""
+    """Bytes, until the prompt is tokenized."""
     retained: int
-    """While the request runs."""
+    """Bytes, while the request runs."""
 
 
 def max_request_memory(payload_limit: int) -> int:
-    """Parsing holds the interpreter, so this bounds that time too."""
+    """The most memory that one request may take. It also bounds how long parsing holds the GIL."""
     return _MAX_BYTES_PER_PAYLOAD_BYTE * max(payload_limit, DEFAULT_PAYLOAD_LIMIT)
 
 
 def min_budget(payload_limit: int) -> int:
-    """Its share for large requests holds the largest."""
+    """The smallest budget whose share for large requests fits the largest request."""
     return max_request_memory(payload_limit) * 4 // 3
 
 

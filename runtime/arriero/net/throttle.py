@@ -1,4 +1,4 @@
-"""Spreads a burst of work over many rounds of the event loop, so that other work fits between."""
+"""Spreads a burst of work over iterations of the event loop, so that other work can run between."""
 
 import asyncio
 from collections import deque
@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 
 class ThrottledQueue:
-    def __init__(self, per_round: int) -> None:
-        self._per_round = per_round
+    def __init__(self, per_iteration: int) -> None:
+        self._per_iteration = per_iteration
         self._waiting: deque[Callable[[], None]] = deque()
         self._scheduled = False
 
@@ -18,11 +18,11 @@ class ThrottledQueue:
     def _schedule(self) -> None:
         if self._waiting and not self._scheduled:
             self._scheduled = True
-            asyncio.get_running_loop().call_soon(self._round)
+            asyncio.get_running_loop().call_soon(self._run_batch)
 
-    def _round(self) -> None:
+    def _run_batch(self) -> None:
         try:
-            for _ in range(min(self._per_round, len(self._waiting))):
+            for _ in range(min(self._per_iteration, len(self._waiting))):
                 self._waiting.popleft()()
         finally:
             self._scheduled = False

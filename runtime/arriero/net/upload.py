@@ -24,12 +24,12 @@ async def read_body(
     seconds: float,
     lease: Lease,
 ) -> bytes:
-    """`limit` holds before and after decompression. The lease ends at the body's size."""
+    """`limit` applies before and after decompression. The lease is left at the body's size."""
     inflater = _inflater_for(headers.get("content-encoding", ""))
     too_large = f"The body is over {limit} bytes; send less."
     if int(headers.get("content-length", "").lstrip("0") or 0) > limit:
         raise HttpError(413, too_large)
-    # It takes memory only as it fills. Many growing bytearrays take twice their size, in holes.
+    # A mapping takes memory only as it fills. Growing bytearrays fragment to twice their size.
     body = mmap.mmap(-1, max(1, min(limit, lease.budget.size)))
     received = size = 0
 
@@ -86,7 +86,7 @@ class _Inflater:
         return self._stream is None or self._stream.eof
 
     def push(self, data: bytes, limit: int) -> bytearray:
-        """What `data` adds, cut off at `most` bytes."""
+        """Decompresses `data`, and returns at most `limit` bytes."""
         plain = bytearray()
         while data and len(plain) < limit:
             if self._stream is None or self._stream.eof:  # gzip may have several members.

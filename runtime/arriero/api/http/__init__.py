@@ -1,1 +1,1 @@
-"""What the two HTTP APIs share: the app, guards, bodies, errors and streams."""
+"""What the two HTTP APIs share: the app, middleware, bodies, errors and streams."""

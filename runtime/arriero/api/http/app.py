@@ -63,7 +63,7 @@ def create_app(
     app.add_middleware(
         CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
     )
-    document = functools.cache(lambda: _document(app, model))  # Anyone may ask, and it is slow.
+    document = functools.cache(lambda: _document(app, model))  # It is slow, and needs no key.
     app.openapi = document  # type: ignore[method-assign]
     return app
 

@@ -24,7 +24,7 @@ def max_items(limit: int) -> Any:
 
 
 def check_entries(value: object, limit: int) -> object:
-    """Comes first, as pydantic would build an error for every bad entry before it counts them."""
+    """Limits a dict's size before validation, as pydantic builds an error for every bad entry."""
     if isinstance(value, dict) and len(value) > limit:
         raise ValueError(f"An object has {len(value)} keys; keep them within {limit}")
     return value
@@ -39,12 +39,12 @@ StopStrings = Annotated[
 
 
 class Body(pydantic.BaseModel):
-    """Null means "not given". An option that would have no effect is refused by name."""
+    """Null means "not given". An unsupported option is rejected by name."""
 
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
     ignored_defaults: ClassVar[dict[str, Any]] = {}
-    """Options of other servers, each with the value at which it asks for nothing; ... is any."""
+    """Other servers' options, each with the value at which it is ignored. `...` is any value."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -64,7 +64,7 @@ B = TypeVar("B", bound=Body)
 
 def parse(body: bytes, body_type: type[B]) -> B:
     try:
-        # This parser bounds nesting, and refuses NaN and half a surrogate pair.
+        # This parser bounds nesting, and rejects NaN and half a surrogate pair.
         data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:
         raise HTTPException(400, f"The body is not valid JSON: {error}.") from None
@@ -86,7 +86,7 @@ def parse(body: bytes, body_type: type[B]) -> B:
 
 
 def openapi_body(body_type: type[Body], schemas: dict[str, Any]) -> dict[str, Any]:
-    """An OpenAPI request body. The definitions that it refers to are added to `schemas`."""
+    """Returns an OpenAPI request body, and adds the definitions that it uses to `schemas`."""
     schema = body_type.model_json_schema(ref_template="#/components/schemas/{model}")
     schemas.update(schema.pop("$defs", {}))
     return {"required": True, "content": {"application/json": {"schema": schema}}}

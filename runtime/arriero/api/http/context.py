@@ -1,4 +1,4 @@
-"""One HTTP request's share of the engine. However the request ends, `close` gives it back."""
+"""The state of one HTTP request. `close` releases what it holds, however the request ends."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class InFlight:
     requests: int = 0
     """All admitted HTTP requests, whether preparing, waiting or running."""
     sequences: int = 0
-    """Of those that have started."""
+    """The sequences of the requests that have started."""
 
 
 class RequestContext:
@@ -58,12 +58,13 @@ class RequestContext:
         return context
 
     def admit(self) -> None:
-        """For a generation request. Comes before parsing, so that a full server refuses cheaply."""
+        """Admits a generation request. Call it before parsing, so that rejection is cheap."""
         self._counted = True
         self.model.metrics.requests.inc()
         self.acquire()
 
     def acquire(self) -> None:
+        """Takes a place among the requests in flight, or raises if the server is full."""
         self._acquired = True
         self._in_flight.requests += 1
         self.model.check_available()
@@ -72,17 +73,18 @@ class RequestContext:
             raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
 
     async def parsed(self, body_type: type[B]) -> B:
-        """Uses up the body."""
+        """Parses the body, and frees its bytes."""
         self.memory.reserve_body(self.body)
         work, self.body = partial(parse, self.body, body_type), b""
         return await self.model.large_executor.run(work) if self.memory.is_large else work()
 
     def start(self, requests: Sequence[Request]) -> None:
+        """Submits the request's sequences to the engine."""
         self._check_capacity(requests)
         self._start(requests, self.model.engine.prepare(requests, self._updates.put_nowait))
 
     async def resume(self, requests: Sequence[Request]) -> None:
-        """As `start`, for requests that have `said` something."""
+        """Like `start`, for requests with `resumed_tokens`, which are slow to prepare."""
         prepare = self.model.engine.prepare
         generations = await asyncio.to_thread(prepare, requests, self._updates.put_nowait)
         self._check_capacity(requests)
@@ -115,13 +117,13 @@ class RequestContext:
             yield update
 
     async def results(self) -> list[Update]:
-        """For requests at the pace "whole": each one's only update, in the requests' order."""
+        """Waits for the one update of each "final_only" request, and returns them in order."""
         return sorted([update async for update in self.updates()], key=lambda u: u.index)
 
     def set_paused(self, stalled: bool) -> None:
-        """Makes no tokens for a client that has not taken the last ones."""
+        """Pauses generation while the client is behind in reading."""
         engine = self.model.engine
-        with contextlib.suppress(UnavailableError):  # Its updates say so too.
+        with contextlib.suppress(UnavailableError):  # `updates` raises the same error.
             (engine.pause if stalled else engine.resume)(self._generations)
 
     def fail(self, error: Exception) -> Failure:

@@ -1,4 +1,4 @@
-"""One table from our errors to status codes, in OpenAI's shape under /v1 and TGI's elsewhere."""
+"""Maps errors to HTTP responses, in OpenAI's format under /v1 and in TGI's elsewhere."""
 
 import logging
 from dataclasses import dataclass, field
@@ -52,6 +52,8 @@ _HEADERS = {408: {"Connection": "close"}, 415: {"Accept-Encoding": ENCODINGS}}
 
 @dataclass(frozen=True)
 class Failure:
+    """An error as the client and the metrics see it."""
+
     status: int
     body: dict[str, Any]
     headers: dict[str, str]

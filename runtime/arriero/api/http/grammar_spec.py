@@ -1,4 +1,4 @@
-"""A request's wish for constrained output, in OpenAI's, TGI's and llama-server's spellings."""
+"""The request field for structured output, in OpenAI's, TGI's and llama-server's formats."""
 
 from typing import Any, Literal
 

@@ -1,4 +1,4 @@
-"""Around every request: the API key, the body's limits, hang-ups, the span and the log line."""
+"""Wraps every request: checks the key, reads the body, detects disconnects, traces and logs."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from arriero.net.upload import read_body
 
 log = logging.getLogger(__name__)
 
-_PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # To GET and HEAD.
+_PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # No key for a GET.
 _CLIENT_CLOSED = 499  # nginx's code, for the log.
 
 
@@ -77,7 +77,7 @@ class RequestMiddleware:
             status = message.get("status", status)
             size = len(message.get("body", b""))
             if size > WRITE_BUFFER_BYTES and not message.get("more_body"):
-                # The request keeps its place, and its reply counts, until the client has read it.
+                # The request stays in flight, with its reply charged, until the client reads it.
                 context.memory.charge_reply(size)
                 await send({**message, "more_body": True})
                 message = {"type": "http.response.body"}
@@ -108,7 +108,7 @@ class RequestMiddleware:
         return await read_body(_body_chunks(receive), headers, limits.size, limits.seconds, lease)
 
     async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """After the body, the only message that can come is the end of the connection."""
+        """Runs the route, and cancels it if `receive` returns: only a disconnect follows a body."""
         complete = False
 
         async def tracked_send(message: Message) -> None:

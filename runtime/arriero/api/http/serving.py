@@ -49,7 +49,7 @@ async def serving(
         access_log=False,
         server_header=False,
         proxy_headers=False,
-        timeout_keep_alive=2 * int(deadlines.idle_seconds + 1),  # The listener's comes first.
+        timeout_keep_alive=2 * int(deadlines.idle_seconds + 1),  # Ours must expire first.
         timeout_graceful_shutdown=5,
     )
     config.load()

@@ -1,4 +1,4 @@
-"""What the completion and chat routes do alike: start sequences, and wrap their choices."""
+"""What the completion and chat routes share: starting sequences, and building the response."""
 
 import asyncio
 import dataclasses
@@ -27,7 +27,7 @@ _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON la
 _SEED_STRIDE = (
     0x9E3779B97F4A7C15  # Large and odd, so that seed 1's second choice is not seed 2's first.
 )
-_INLINE_TOKENS = 1000  # A reply about more than this is built off the event loop.
+_INLINE_TOKENS = 1000  # A reply that covers more tokens is built off the event loop.
 
 
 async def ticket_for(
@@ -37,7 +37,7 @@ async def ticket_for(
     count: int,
     encode: Callable[[], Awaitable[list[list[int]]]],
 ) -> Ticket:
-    """`encode` gives the request's `count` prompts."""
+    """Returns a resumed request's ticket, or a new one with the `count` prompts from `encode`."""
     if count * options.n > MAX_SEQUENCES:
         raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}.", "n")
     if options.arriero_resume:
@@ -60,7 +60,7 @@ async def start_sequences(
     ticket: Ticket,
     grammar: Grammar | None,
     top_logprobs: int | None,
-    score_prompt: bool = False,
+    prompt_logprobs: bool = False,
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
     model, n, prompts = context.model, options.n, ticket.prompts
@@ -78,7 +78,7 @@ async def start_sequences(
         logprobs="none" if top_logprobs is None else "raw",
         top_logprobs=top_logprobs,
     )
-    said = options.arriero_resume.said if options.arriero_resume else {}
+    resumed = options.arriero_resume.said if options.arriero_resume else {}
     requests = [
         Request(
             prompts[index // n],
@@ -89,15 +89,15 @@ async def start_sequences(
             options.stop,
             options.ignore_eos,
             constraint,
-            score_prompt,
+            prompt_logprobs,
             output_kind="stream" if options.stream else "final_only",
-            resumed_tokens=said.get(index),
+            resumed_tokens=resumed.get(index),
             priority=options.priority,
             cache_salt=options.cache_salt or "",
         )
         for index, constraint in enumerate(constraints)
     ]
-    if said:
+    if resumed:
         await context.resume(requests)
     else:
         context.start(requests)
@@ -141,7 +141,7 @@ async def respond(
                 choices = choices_of(update)
                 if update.replayed or len(update.prompt_logprobs or ()) > _INLINE_TOKENS:
                     choices = await asyncio.to_thread(list, choices)
-                if update.replayed:  # Its writer has caught up, which is all that was needed.
+                if update.replayed:  # The client has this output. Only the writer needed it.
                     continue
                 data = b"".join([event(head | {"choices": [choice]}) for choice in choices])
                 if resumable:
@@ -179,7 +179,7 @@ def finish_reason(update: Update) -> str | None:
 
 
 def token_label(piece: bytes) -> str:
-    """Part of a character is written as OpenAI writes it, so that tokens stay distinct."""
+    """Returns a token's text. Partial characters use OpenAI's escape, so tokens stay distinct."""
     try:
         return piece.decode()
     except UnicodeDecodeError:

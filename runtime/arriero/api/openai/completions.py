@@ -13,7 +13,7 @@ from arriero.engine.request import Update
 from arriero.errors import RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
-MAX_PROMPT_SCORES = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as lm-eval asks.
+MAX_PROMPT_LOGPROBS = 256 * 4096 * 2  # The largest batch of 4,096 tokens each, as lm-eval asks.
 
 
 async def complete(context: RequestContext, body: CompletionBody) -> Response:
@@ -27,15 +27,15 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
     ticket = await common.ticket_for(model, body, "cmpl", len(body.prompt), encode)
     prompts = ticket.prompts
     grammar = body.response_format.grammar("response_format")
-    score_prompt = body.echo and body.logprobs is not None
+    prompt_logprobs = body.echo and body.logprobs is not None
     scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
-    if body.echo and scores > MAX_PROMPT_SCORES:
+    if body.echo and scores > MAX_PROMPT_LOGPROBS:
         raise RequestError(
             f"With echo, prompt tokens times n times (logprobs + 1) is {scores}; "
-            f"keep it within {MAX_PROMPT_SCORES}.",
-            "logprobs" if score_prompt else "echo",
+            f"keep it within {MAX_PROMPT_LOGPROBS}.",
+            "logprobs" if prompt_logprobs else "echo",
         )
-    await common.start_sequences(context, body, ticket, grammar, body.logprobs, score_prompt)
+    await common.start_sequences(context, body, ticket, grammar, body.logprobs, prompt_logprobs)
     writers = [
         _ChoiceWriter(model.tokenizer, body, given, tokens)
         for given, tokens in zip(body.prompt, prompts, strict=True)
@@ -67,7 +67,7 @@ class _Logprobs:
 
 
 class _ChoiceWriter:
-    """Offsets count characters of the text that is returned."""
+    """Turns one sequence's updates into choices. Offsets count characters of the returned text."""
 
     def __init__(
         self, tokenizer: Tokenizer, body: CompletionBody, given: str | list[int], prompt: list[int]
@@ -82,7 +82,7 @@ class _ChoiceWriter:
         logprobs = _Logprobs(self._tokenizer) if self._with_logprobs else None
         text = self._echo(update, logprobs) + update.text
         if logprobs:
-            # An end token keeps its entry: lm-eval drops the last one unseen.
+            # An end token keeps its entry: lm-eval always drops the last one.
             for token in update.tokens:
                 logprobs.add(token.id, token.logprob, token.top, self._offset)
                 self._offset += 0 if token.special else len(token.text)

@@ -1,6 +1,6 @@
 """Lets the gateway move a stream to another replica. docs/gateway.md describes the protocol.
 
-A stream that is asked to be resumable notes its progress in comments, which clients ignore.
+A resumable stream reports its progress in SSE comments, which clients ignore.
 """
 
 from typing import Annotated, Literal
@@ -17,13 +17,13 @@ from arriero.errors import RequestError
 HEADER = "Arriero-Resume"
 VERSION = "1"
 HANDOVER = b":handover\n\n"
-"""The error that follows is this server's own, so another may go on."""
+"""Marks the next error as this replica's fault, so that another may resume the stream."""
 
 _FIELD = "arriero_resume"
 
 
 class Ticket(Body):
-    """All that was decided when a request arrived, and might be decided otherwise later."""
+    """The values fixed when a request arrived, which another replica must reuse to resume it."""
 
     model: str
     id: str = Field(max_length=64)
@@ -31,7 +31,7 @@ class Ticket(Body):
     seed: int = Field(ge=0, lt=1 << 64)
     prompts: Annotated[list[TokenIds], max_items(MAX_SEQUENCES)]
     limits: Annotated[list[int], max_items(MAX_SEQUENCES)]
-    """Of each prompt's output."""
+    """The output limit for each prompt, in tokens."""
 
     def comment(self) -> bytes:
         return b":ticket %b\n\n" % self.model_dump_json().encode()
@@ -43,7 +43,7 @@ class Resume(Body):
     said: Annotated[
         dict[int, TokenIds], pydantic.BeforeValidator(lambda v: check_entries(v, MAX_SEQUENCES))
     ]
-    """By choice. One that has had no update is absent."""
+    """The tokens already sent, by choice index. A choice with no update yet is absent."""
 
     def check(self, model: ServedModel, prompts: int, n: int) -> None:
         ticket = self.ticket
@@ -57,5 +57,5 @@ class Resume(Body):
 
 
 def progress(update: Update) -> bytes:
-    """Comes after the update's events, and in the same write."""
+    """The comment with an update's tokens. It must follow their events in the same write."""
     return b":said %d %b\n\n" % (update.index, b",".join([b"%d" % t.id for t in update.tokens]))

@@ -27,7 +27,7 @@ class StreamOptions(Body):
 
 
 class Options(Body):
-    """What both routes take. Sampling values that are not given come from the model."""
+    """The options of both routes. Sampling values that are not given are the model's defaults."""
 
     ignored_defaults: ClassVar = {
         # Bookkeeping and hints, which cannot change an answer.
@@ -46,11 +46,11 @@ class Options(Body):
         "modalities": ["text"],
     }
 
-    model: str | None = Field(None, description="Any name is taken for the one model served")
+    model: str | None = Field(None, description="Any name selects the one served model")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = Field(None, ge=-1, description="-1 or absent: until the context ends")
-    max_completion_tokens: int | None = Field(None, ge=0, description="Wins over max_tokens")
+    max_completion_tokens: int | None = Field(None, ge=0, description="Overrides max_tokens")
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
     stop: StopStrings = []
     seed: int | None = None
@@ -70,7 +70,7 @@ class Options(Body):
         {}, max_length=MAX_LOGIT_BIASES
     )
     ignore_eos: bool = False
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63, description="The lower goes first")
+    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63, description="Lower values are served first")
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_CACHE_SALT)
     response_format: GrammarSpec = GrammarSpec(type="text")
     arriero_resume: SkipJsonSchema[Resume | None] = None

@@ -1,6 +1,6 @@
-"""Each client's batches, and the capacity that is reserved or promised to it.
+"""Tracks each gRPC client's batches, and the capacity that Warmup reserved for it.
 
-HTTP requests are not in this ledger. They may borrow any room, and the scheduler takes it back.
+HTTP requests are not tracked here. They may use reserved capacity until they are preempted.
 """
 
 import logging
@@ -32,7 +32,7 @@ class Batch:
 
 @dataclass
 class Client:
-    """The Unix socket, or one peer address."""
+    """One router, identified by the Unix socket or by its peer address."""
 
     batches: dict[int, Batch] = field(default_factory=dict)
     continuations: Continuations = field(default_factory=Continuations)
@@ -42,7 +42,7 @@ class Client:
     """A router before 2.3 has no add_special_tokens, and wants them."""
     calls: int = 0
     prefills: int = 0
-    """In flight. The router's other batches stand still meanwhile, and are not abandoned."""
+    """Prefill calls in flight. The router decodes nothing meanwhile, so no batch expires."""
     last_seen: float = field(default_factory=time.monotonic)
 
     @property
@@ -69,7 +69,7 @@ class BatchRegistry:
         return self._clients.setdefault(name, Client())
 
     def available_to(self, client: Client) -> tuple[int, int]:
-        """The tokens and slots that other clients neither hold nor were promised."""
+        """Returns the tokens and slots that other clients neither use nor have reserved."""
         tokens, slots = self._engine.capacity.total_tokens, self._engine.capacity.slots
         for other in self._clients.values():
             if other is not client:
@@ -79,7 +79,7 @@ class BatchRegistry:
         return max(0, tokens), max(0, slots)
 
     def reserve(self, client: Client, tokens: int, slots: int) -> None:
-        """What was promised to quiet clients is given away for good."""
+        """Sets the client's reservation, and cancels those of idle clients."""
         for other in self._clients.values():
             if self._is_idle(other):
                 other.reserved_tokens = other.reserved_slots = 0
@@ -112,6 +112,7 @@ class BatchRegistry:
             del client.batches[batch.id]
 
     def expire(self) -> None:
+        """Drops abandoned batches, and forgets idle clients."""
         deadline = time.monotonic() - self.idle_seconds
         for name, client in list(self._clients.items()):
             for batch in [] if client.prefills else list(client.batches.values()):

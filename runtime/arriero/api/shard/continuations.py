@@ -1,7 +1,7 @@
-"""Follows an answer across the rounds that TGI 3's routers cut it into.
+"""Counts an answer's tokens across the continuation requests of TGI 3's routers.
 
 They ask for 1,024 tokens at a time, and resubmit the prompt with the output so far and the same
-seed. A cap above that would never be reached if each round counted from zero.
+seed. A cap above that would never be reached if each continuation counted from zero.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ class Continuations:
         self._generated: dict[bytes, int] = {}
 
     def record(self, seed: int, text: str, generated: int) -> None:
-        """`text` is what the router would resubmit, and `generated` counts all rounds so far."""
+        """`text` is what the router would resubmit, and `generated` counts all its parts so far."""
         self._generated[_key(seed, text)] = generated
         if len(self._generated) > _MAX_ENTRIES:
             del self._generated[next(iter(self._generated))]

@@ -1,4 +1,4 @@
-"""One request of a batch: from the engine's updates to the router's Generations."""
+"""One request of a batch. It converts the engine's updates to the router's Generation messages."""
 
 import asyncio
 import math
@@ -36,7 +36,10 @@ class Entry:
         capped: bool,
         on_length: Callable[[str, int], None],
     ) -> None:
-        """`capped`: the limit is ours, not the router's. `on_length` gets the text and count."""
+        """`capped` says that our output limit applies, not the router's.
+
+        `on_length` gets the output and its token count if the request finishes by length.
+        """
         self.id = request_id
         self.request = request
         self.max_tokens = len(request.prompt) + request.max_new_tokens
@@ -70,7 +73,7 @@ class Entry:
         return generation
 
     def write_failure(self) -> pb.Generation:
-        """Ends it with no more text."""
+        """Ends the request after an error, with no more text."""
         self._texts.append("")
         generation = empty_generation(self.id, self._tokenizer)
         self._end(generation, "stop_sequence")

@@ -1,4 +1,4 @@
-"""From a router's Request to the engine's."""
+"""Converts a router's Request to the engine's."""
 
 import logging
 import math

@@ -35,7 +35,7 @@ _OPTIONS = {
     "grpc.max_concurrent_streams": MAX_CALLS,
     "grpc.server_handshake_timeout_ms": 20_000,
     "grpc.max_connection_idle_ms": 600_000,  # A client connects again with its next call.
-    # With it, the window grows to take in whole messages before their key has been checked.
+    # Probing would grow the window, and buffer whole messages before their key is checked.
     "grpc.http2.bdp_probe": 0,
 }
 _UNIX = "unix"
@@ -76,7 +76,7 @@ class ShardServer:
         )
 
     def listen_on_socket(self, path: Path) -> None:
-        """TGI's launcher takes the file's existence for readiness."""
+        """TGI's launcher treats the shard as ready once this file exists."""
         self._server.add_insecure_port(f"unix:{path}")
         self._socket = path
         self._urls[:] = [f"unix://{path}"]
@@ -139,7 +139,7 @@ class ShardServer:
                     client.calls -= 1
                     client.last_seen = time.monotonic()
 
-        # The same on the wire as a unary call, whose message gRPC would read before the key.
+        # On the wire this is a unary call, but it lets us check the key before reading the message.
         return grpc.stream_unary_rpc_method_handler(
             handle,
             request_deserializer=getattr(generate_v3_pb2, f"{rpc}Request").FromString,
@@ -148,7 +148,7 @@ class ShardServer:
 
 
 def _client_name(peer: str) -> str:
-    """Without the port, so that a client's batches outlive its connection."""
+    """Returns the address without the port, so that a client's batches outlive its connection."""
     return _UNIX if peer.startswith("unix") else peer.rpartition(":")[0]
 
 

@@ -41,7 +41,7 @@ class Servicer:
 
     async def info(self, _: pb.InfoRequest, client: Client) -> pb.InfoResponse:
         description = self._engine.description
-        # "Padding" keeps the router's block allocator off, as we manage the KV cache ourselves.
+        # requires_padding turns off the router's block allocator, as we manage the KV cache.
         reply = pb.InfoResponse(
             requires_padding=True, dtype=description.dtype, device_type=description.device
         )
@@ -51,7 +51,7 @@ class Servicer:
         return reply
 
     async def warmup(self, request: pb.WarmupRequest, client: Client) -> pb.WarmupResponse:
-        """Pure arithmetic: the cache is allocated already, so the batch need not run."""
+        """Reserves capacity for the router. The KV cache is allocated already, so nothing runs."""
         self._model.check_available()
         limits, prefill = self._model.limits, request.max_prefill_tokens
         total = request.max_total_tokens or limits.max_total_tokens
@@ -157,7 +157,7 @@ class Servicer:
     async def _start_batch(
         self, request: pb.PrefillRequest, client: Client
     ) -> tuple[Batch, dict[int, RequestError]]:
-        """Also gives the requests that are left out for a fault of their own, by id."""
+        """Submits the valid requests. Returns their batch, and the errors of the others by id."""
         wanted = request.batch
         if request.HasField("cached_batch"):
             raise RequestError(

@@ -1,4 +1,4 @@
-"""Generation, as one reply and as a stream."""
+"""Runs TGI's generate requests, streamed or not."""
 
 import dataclasses
 import secrets
@@ -26,7 +26,7 @@ def _sampling(model: ServedModel, p: Parameters, with_logprobs: bool) -> Samplin
     do_sample = tgi_rules.is_sampling(
         p.do_sample, temperature, p.top_k or 0, p.top_p or 1, p.typical_p or 1
     )
-    # Greedy requests stay as TGI runs them. The model's defaults fill in for sampled ones.
+    # The model's defaults apply only to sampled requests, so that greedy ones match TGI.
     return model.sampling(
         temperature=p.temperature if do_sample else 0,
         top_k=p.top_k,
@@ -111,7 +111,7 @@ class _Writer:
         self._prefix = prefix
 
     def text(self, tokens: list[Token]) -> str:
-        """A stop string stays in it."""
+        """Returns the generated text. As in TGI, it includes any stop string."""
         return self._prefix + "".join(token.text for token in tokens if not token.special)
 
     def details(self, update: Update) -> Json:

@@ -43,7 +43,7 @@ async def generate_stream(request: Request) -> Response:
 
 @router.post("/")
 async def generate_compatibly(request: Request) -> Response:
-    """Either of the above, by `stream`. A whole reply comes as a list of one."""
+    """Like /generate_stream if `stream` is true. Otherwise like /generate, in a list of one."""
     context, body = await _admitted(request)
     return await generate(context, body, body.stream, compatible=True)
 
@@ -60,7 +60,7 @@ async def tokenize(request: Request) -> Response:
 def _tokenized(model: ServedModel, text: str) -> Response:
     tokens = model.encoder.encode(text, max(MAX_TOKENIZED, model.limits.max_input_tokens))
     spans, data = model.encoder.offsets(text), text.encode()
-    spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS stands for no text.
+    spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS has an empty span.
     return json_response(
         [
             {"id": token, "text": data[a:b].decode(errors="replace"), "start": a, "stop": b}
@@ -90,7 +90,7 @@ async def info(request: Request) -> Response:
             "version": __version__,
             "sha": None,
             "docker_label": None,
-            # The rest is not in TGI's.
+            # TGI does not have the rest.
             "max_new_tokens": limits.max_new_tokens,
             "max_batch_size": engine.capacity.slots,
             "max_batch_total_tokens": engine.capacity.total_tokens,

@@ -56,4 +56,4 @@ class TokenizeBody(Body):
 class GenerateBody(TokenizeBody):
     inputs: str = Field(min_length=1)
     parameters: Parameters = Parameters(do_sample=True)  # As in TGI.
-    stream: bool = Field(False, description="Read by POST / alone")
+    stream: bool = Field(False, description="Used only by POST /")
