@@ -1,4 +1,4 @@
-"""Chooses a replica by rendezvous hashing with bounded load. Pure, so all gateways agree."""
+"""Chooses a replica by rendezvous hashing with bounded load. It is pure, so gateways agree."""
 
 import hashlib
 import json
@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 _MESSAGE_CHARACTERS = 1024
-_PROMPT_CHARACTERS = 256  # Fewer, as a prompt grows by turns and only its start stays the same.
+_PROMPT_CHARACTERS = 256  # Fewer, as a prompt grows with each turn and only its start is stable.
 _PROMPT_TOKENS = 64
 _OPENING_MESSAGES = 16
 _LOAD_FACTOR = 1.25
 _SLACK = 3  # Replicas batch, so a few more requests cost less than a cold prefix does.
-_WARM_SLACK = 6  # A later turn that moves has its whole history computed again.
+_FOLLOW_UP_SLACK = 6  # Moving a later turn to another replica recomputes its whole history.
 
 
 def prefix_key(request: Mapping[str, Any]) -> bytes:
-    """The same for every turn of a conversation. Takes any JSON: the replica is the judge."""
+    """A hash that is equal for every turn of a conversation. Validation is left to the replica."""
     prefix: object = request.get("prompt_cache_key")
     messages, prompt = request.get("messages"), request.get("prompt")
     if not prefix and isinstance(messages, list):
@@ -30,7 +30,7 @@ def prefix_key(request: Mapping[str, Any]) -> bytes:
 
 
 def _opening(messages: list[Any]) -> list[str]:
-    """Up to the user's first words: a system prompt alone would send everyone to one replica."""
+    """The messages up to the first user message, as a system prompt alone is common to many."""
     texts = []
     for message in messages[:_OPENING_MESSAGES]:
         if not isinstance(message, dict):
@@ -42,8 +42,8 @@ def _opening(messages: list[Any]) -> list[str]:
     return texts
 
 
-def is_warm(request: Mapping[str, Any]) -> bool:
-    """Whether it goes on from an answer, which its first choice is then likely to have cached."""
+def is_follow_up(request: Mapping[str, Any]) -> bool:
+    """Whether a chat has an assistant message, so that one replica probably has it cached."""
     messages = request.get("messages")
     return isinstance(messages, list) and any(
         isinstance(message, dict) and message.get("role") == "assistant"
@@ -51,9 +51,9 @@ def is_warm(request: Mapping[str, Any]) -> bool:
     )
 
 
-def choose(key: bytes, loads: Mapping[str, int], *, warm: bool = False) -> str:
-    """From each replica's requests in flight to the key's first choice that has room."""
+def choose(key: bytes, loads: Mapping[str, int], *, follow_up: bool = False) -> str:
+    """The key's highest-ranked replica under the load bound. `loads` counts requests in flight."""
     share = math.ceil(_LOAD_FACTOR * (sum(loads.values()) + 1) / len(loads))
-    bound = share + (_WARM_SLACK if warm else _SLACK)
-    with_room = (url for url, load in loads.items() if load < bound)
-    return max(with_room, key=lambda url: hashlib.blake2b(key + url.encode()).digest())
+    bound = share + (_FOLLOW_UP_SLACK if follow_up else _SLACK)
+    under_bound = (url for url, load in loads.items() if load < bound)
+    return max(under_bound, key=lambda url: hashlib.blake2b(key + url.encode()).digest())

@@ -1,4 +1,4 @@
-"""The gateway's routes, and what happens around every request: limits, the log line, draining."""
+"""The gateway's routes, with admission, access logging and draining."""
 
 import asyncio
 import contextlib
@@ -11,17 +11,17 @@ from aiohttp.typedefs import Handler
 
 from arriero.net.budget import Budget
 from arriero_gateway import metrics
-from arriero_gateway.call import Call, forwarded_headers, read_call
-from arriero_gateway.catalog import Catalog, FixedCatalog, Model
+from arriero_gateway.catalog import Catalog, Model, StaticCatalog
 from arriero_gateway.errors import GatewayError
-from arriero_gateway.relay import Relay
-from arriero_gateway.reply import HungUpError, Reply
+from arriero_gateway.hold_budget import HoldBudget
+from arriero_gateway.proxy import Proxy
+from arriero_gateway.request import ProxyRequest, forwarded_headers, read_request
+from arriero_gateway.response_writer import ClientDisconnectedError, ResponseWriter
 from arriero_gateway.settings import Settings
-from arriero_gateway.waiting_room import WaitingRoom
 
 logger = logging.getLogger(__name__)
 
-_HUNG_UP = 499  # nginx's code, for the log and the metrics.
+_CLIENT_CLOSED_REQUEST = 499  # nginx's code, for the log and the metrics.
 _SLOW_UPLOAD_SECONDS = 1
 
 
@@ -29,17 +29,17 @@ class Gateway:
     def __init__(self, catalog: Catalog, settings: Settings) -> None:
         self._catalog, self._settings = catalog, settings
         self._buffers = Budget(settings.buffer_bytes)
-        self._room = WaitingRoom(settings)
+        self._hold_budget = HoldBudget(settings)
         self._metrics = metrics.Metrics(catalog)
         self._deadlines: set[asyncio.Timeout] = set()  # One for each request in flight.
         self._draining = False
-        self.app = web.Application(middlewares=[_in_openais_shape])
-        # Fixed replicas know their own name, and whether it takes a key to read it.
-        models = self._relay if isinstance(catalog, FixedCatalog) else self._models
+        self.app = web.Application(middlewares=[_openai_errors])
+        # With static upstreams, only a replica knows the model's name and whether it needs a key.
+        models = self._proxy if isinstance(catalog, StaticCatalog) else self._models
         self.app.add_routes(
             [
-                web.post("/v1/chat/completions", self._relay),
-                web.post("/v1/completions", self._relay),
+                web.post("/v1/chat/completions", self._proxy),
+                web.post("/v1/completions", self._proxy),
                 web.get("/v1/models", models),
                 web.get("/v1/models/{id:.+}", models),
                 web.get("/health", self._health),
@@ -48,7 +48,7 @@ class Gateway:
         )
 
     async def drain(self) -> None:
-        """Returns when no request is left. Those that take too long get an error."""
+        """Waits for the requests in flight. Those that outlast `drain_seconds` get an error."""
         self._draining = True
         logger.info("Draining %d requests.", len(self._deadlines))
         end = asyncio.get_running_loop().time() + self._settings.drain_seconds
@@ -70,36 +70,39 @@ class Gateway:
 
     async def _models(self, request: web.Request) -> web.Response:
         if name := request.match_info.get("id"):
-            return web.json_response(_entry(self._catalog.find(name)))
-        entries = [_entry(model) for model in self._catalog.models()]
+            return web.json_response(_model_object(self._catalog.find(name)))
+        entries = [_model_object(model) for model in self._catalog.models()]
         return web.json_response({"object": "list", "data": entries})
 
-    async def _relay(self, request: web.Request) -> web.StreamResponse:
-        started, reply, model, status = time.monotonic(), Reply(request), None, _HUNG_UP
-        # The route's own path: the client's text stays out of logs and of the replica's URL.
+    async def _proxy(self, request: web.Request) -> web.StreamResponse:
+        started, writer = time.monotonic(), ResponseWriter(request)
+        model, status = None, _CLIENT_CLOSED_REQUEST
+        # Use the route's fixed path, to keep client input out of logs and the replica's URL.
         path = request.path if request.method == "POST" else "/v1/models"
         try:
-            with contextlib.suppress(HungUpError), self._buffers.lease() as lease:
+            with contextlib.suppress(ClientDisconnectedError), self._buffers.lease() as lease:
                 try:
                     async with self._admitted():
                         if request.method == "POST":
-                            call = await read_call(request, self._settings, lease)
+                            proxied = await read_request(request, self._settings, lease)
                         else:
-                            one = "/any" if request.match_info else ""
-                            call = Call(path + one, forwarded_headers(request))
-                        model = self._catalog.find(call.model)
-                        relay = Relay(model, call, reply, lease, self._room, self._settings)
-                        response = await relay.run()
+                            suffix = "/any" if request.match_info else ""
+                            proxied = ProxyRequest(path + suffix, forwarded_headers(request))
+                        model = self._catalog.find(proxied.model)
+                        proxy = Proxy(
+                            model, proxied, writer, lease, self._hold_budget, self._settings
+                        )
+                        response = await proxy.run()
                         if self._draining:
                             response.force_close()
-                        await reply.finish(response, lease)
+                        await writer.finish(response, lease)
                     status = response.status
                 except GatewayError as error:
-                    status, response = error.status, await reply.fail(error)
+                    status, response = error.status, await writer.fail(error)
                 if self._draining:
                     response.force_close()
                 return response
-            return reply.response
+            return writer.response
         finally:
             if model:
                 model.statuses[status] += 1
@@ -124,7 +127,7 @@ class Gateway:
             raise _shutting_down() from None
 
 
-def _entry(model: Model) -> dict[str, object]:
+def _model_object(model: Model) -> dict[str, object]:
     return {"id": model.id, "object": "model", "created": model.created, "owned_by": "arriero"}
 
 
@@ -133,12 +136,13 @@ def _shutting_down() -> GatewayError:
 
 
 @web.middleware
-async def _in_openais_shape(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except GatewayError as error:
         return error.response()
     except web.HTTPClientError as error:
         routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
-        refusal = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
-        return refusal.response({"Allow": error.headers["Allow"]} if error.status == 405 else None)
+        rejection = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
+        headers = {"Allow": error.headers["Allow"]} if error.status == 405 else None
+        return rejection.response(headers)

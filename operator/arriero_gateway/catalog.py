@@ -1,4 +1,4 @@
-"""What the gateway knows of models, wherever it learns it. `cluster/` has the other catalog."""
+"""The models that the gateway routes to. `cluster/` has the catalog that watches Kubernetes."""
 
 import contextlib
 from collections import Counter
@@ -22,10 +22,10 @@ class Model:
     statuses: Counter[int] = field(default_factory=Counter)
 
     async def check_key(self, authorization: str) -> None:
-        """Raises unless the caller may have a request held. Otherwise a replica is the judge."""
+        """Checks the API key before a request is held. Replicas check all other requests."""
 
-    def check_expected(self) -> None:
-        """Raises if no replica is on its way."""
+    def check_replica_expected(self) -> None:
+        """Raises GatewayError if waiting is pointless, because no replica will start."""
 
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
@@ -38,16 +38,16 @@ class Model:
 
 class Catalog(Protocol):
     def find(self, name: object) -> Model:
-        """By a request's `model` field. Raises GatewayError."""
+        """Looks up a request's `model` field, or raises GatewayError."""
 
     def models(self) -> list[Model]: ...
 
     def failing_watches(self) -> int:
-        """While there are any, what it knows may be out of date."""
+        """The number of failing watches. Above 0, the catalog may be stale."""
 
 
-class FixedCatalog:
-    """Replicas of one model, which answers to any name, as a replica itself does."""
+class StaticCatalog:
+    """A fixed list of one model's replicas. Like a replica, it accepts any model name."""
 
     def __init__(self, session: aiohttp.ClientSession, urls: Sequence[str]) -> None:
         self.model = Model("upstream", Replicas(session))

@@ -1,4 +1,4 @@
-"""The gateway's own errors, in OpenAI's shape."""
+"""The gateway's own errors, in OpenAI's error format."""
 
 import json
 from collections.abc import Mapping
@@ -29,9 +29,9 @@ class GatewayError(Exception):
         self.body = json.dumps({"error": error}).encode()
 
     @classmethod
-    def of(cls, refusal: HttpError) -> Self:
-        code = "request_too_large" if refusal.status == 413 else None
-        return cls(refusal.status, str(refusal), code)
+    def of(cls, rejection: HttpError) -> Self:
+        code = "request_too_large" if rejection.status == 413 else None
+        return cls(rejection.status, str(rejection), code)
 
     def response(self, headers: Mapping[str, str] | None = None) -> web.Response:
         headers = headers or _HEADERS.get(self.status)
@@ -39,6 +39,6 @@ class GatewayError(Exception):
             body=self.body, status=self.status, headers=headers, content_type="application/json"
         )
 
-    def last_events(self) -> bytes:
-        """For a stream that has begun."""
+    def as_final_events(self) -> bytes:
+        """The error as server-sent events, for a stream whose headers have been sent."""
         return b"data: %b\n\ndata: [DONE]\n\n" % self.body

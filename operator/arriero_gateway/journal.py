@@ -1,7 +1,8 @@
-"""Follows a replica's event stream, and keeps what another replica needs to go on with it.
+"""Records, from a replica's event stream, what another replica needs to resume it.
 
-An update's events are passed on only with the comment that names their tokens. So what the client
-has and what the journal says are the same, wherever a connection is cut. No event is parsed.
+The replica follows each update's events with a `:said` comment that lists their token ids. Events
+are forwarded only once that comment has arrived, so the journal matches what the client has,
+wherever the connection breaks. The events' JSON is never parsed.
 """
 
 HEADER = "Arriero-Resume"
@@ -17,13 +18,14 @@ class Journal:
     def __init__(self) -> None:
         self.done = False
         self.handed_over = False
-        """The replica has said that it cannot finish."""
+        """Whether the replica has reported that it cannot finish, and that another may."""
         self.delivered = False
+        """Whether the client has received any of the answer."""
         self._resumable = False
         self._ticket: bytes | None = None
-        self._said: dict[bytes, bytearray] = {}  # By choice: its token ids, with commas.
+        self._tokens: dict[bytes, bytearray] = {}  # Comma-separated token ids, by choice index.
         self._kept_bytes = 0
-        self._events = bytearray()  # Whole ones, which wait for their comment.
+        self._events = bytearray()  # Complete events that wait for their `:said` comment.
         self._partial = bytearray()
 
     @property
@@ -31,50 +33,52 @@ class Journal:
         return self._kept_bytes + len(self._events) + len(self._partial)
 
     @property
-    def can_go_on(self) -> bool:
+    def can_retry(self) -> bool:
         return self._ticket is not None or not self.delivered
 
     def begin(self, resumable: bool) -> None:
-        """For each connection. What the last one left unfinished never reached the client."""
+        """Starts a connection, dropping what the previous one had not forwarded to the client."""
         self._resumable, self.handed_over = resumable, False
         if not resumable:
-            self.forget()
+            self.drop_resume_state()
         self._events.clear()
         self._partial.clear()
 
-    def forget(self) -> None:
-        """Frees the memory, after which the stream can no longer move."""
-        self._ticket, self._said, self._kept_bytes = None, {}, 0
+    def drop_resume_state(self) -> None:
+        """Frees the memory, after which the stream cannot be resumed."""
+        self._ticket, self._tokens, self._kept_bytes = None, {}, 0
 
-    def start_afresh(self) -> bool:
-        """Returns whether that changes the request. Only while the client has nothing."""
-        if may := self._ticket is not None and not self.delivered:
-            self.forget()
-        return may
+    def discard_ticket(self) -> bool:
+        """Makes the next attempt a new request, if nothing was delivered. True if it did so."""
+        if changed := self._ticket is not None and not self.delivered:
+            self.drop_resume_state()
+        return changed
 
     def feed(self, data: bytes) -> bytes:
-        """Returns what is now due to the client."""
+        """Takes bytes from the replica, and returns those that can be forwarded to the client."""
         self._partial += data
         if b"\n" not in data:
             return b""
         *events, rest = bytes(self._partial).replace(b"\r\n", b"\n").split(b"\n\n")
         self._partial[:] = rest
-        due = bytearray()
+        ready = bytearray()
         for event in events:
             if self.done or self.handed_over:
                 break
-            due += self._read(event)
-        return bytes(due)
+            ready += self._handle_event(event)
+        return bytes(ready)
 
     def request(self, body: bytes) -> bytes:
-        """What to send to the next replica. `body` is a JSON object that is not empty."""
+        """Adds the resume field, if there is a ticket, to `body`: a non-empty JSON object."""
         if self._ticket is None:
             return body
-        said = b",".join(b'"%b":[%b]' % (index, bytes(ids)) for index, ids in self._said.items())
-        field = b'{"version":%b,"ticket":%b,"said":{%b}}' % (VERSION.encode(), self._ticket, said)
+        tokens = b",".join(
+            b'"%b":[%b]' % (index, bytes(ids)) for index, ids in self._tokens.items()
+        )
+        field = b'{"version":%b,"ticket":%b,"said":{%b}}' % (VERSION.encode(), self._ticket, tokens)
         return b'{"%b":%b,%b' % (FIELD.encode(), field, body.partition(b"{")[2])
 
-    def _read(self, event: bytes) -> bytes:
+    def _handle_event(self, event: bytes) -> bytes:
         name, _, value = event.partition(b" ")
         if name == b":":
             return KEEP_ALIVE
@@ -86,22 +90,22 @@ class Journal:
             self.handed_over = True
             return b""
         if self._resumable and name == b":said":
-            self._note(value)
+            self._record_tokens(value)
         else:
             self._events += event + b"\n\n"
             self.done = event == _DONE
             if self._resumable and not self.done:
                 return b""
-        due = bytes(self._events)
-        self.delivered |= bool(due)
+        ready = bytes(self._events)
+        self.delivered |= bool(ready)
         self._events.clear()
-        return due
+        return ready
 
-    def _note(self, progress: bytes) -> None:
-        if len(self._said) > _MAX_CHOICES:
-            self.forget()
+    def _record_tokens(self, progress: bytes) -> None:
+        if len(self._tokens) > _MAX_CHOICES:
+            self.drop_resume_state()
         if self._ticket is not None:
             index, _, ids = progress.partition(b" ")
-            said = self._said.setdefault(index, bytearray())
-            said += b"," + ids if said and ids else ids
+            tokens = self._tokens.setdefault(index, bytearray())
+            tokens += b"," + ids if tokens and ids else ids
             self._kept_bytes += len(progress)

@@ -1,4 +1,4 @@
-"""The gateway's /metrics. They are read from the models, so a deleted one leaves no series."""
+"""The gateway's /metrics. Series are built from the catalog, so a deleted model leaves none."""
 
 from collections.abc import Iterator
 
@@ -25,10 +25,18 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         labels = ["model"]
-        ended = CounterMetricFamily(f"{_PREFIX}_requests", "Ended", labels=[*labels, "status"])
-        retries = CounterMetricFamily(f"{_PREFIX}_retries", "After a lost replica", labels=labels)
-        held = GaugeMetricFamily(f"{_PREFIX}_held_requests", "Without a replica", labels=labels)
-        up = GaugeMetricFamily(f"{_PREFIX}_replicas", "That take requests", labels=labels)
+        ended = CounterMetricFamily(
+            f"{_PREFIX}_requests", "Finished requests", labels=[*labels, "status"]
+        )
+        retries = CounterMetricFamily(
+            f"{_PREFIX}_retries", "Retries after a replica failed", labels=labels
+        )
+        held = GaugeMetricFamily(
+            f"{_PREFIX}_held_requests", "Requests waiting for a ready replica", labels=labels
+        )
+        up = GaugeMetricFamily(
+            f"{_PREFIX}_replicas", "Replicas that are ready and healthy", labels=labels
+        )
         for model in self._catalog.models():
             for status, count in model.statuses.items():
                 ended.add_metric([model.id, str(status)], count)
@@ -37,4 +45,6 @@ class Metrics(Collector):
             up.add_metric([model.id], len(model.replicas.up))
         yield from (ended, retries, held, up)
         failing = self._catalog.failing_watches()
-        yield GaugeMetricFamily(f"{_PREFIX}_failing_watches", "Of the API server", value=failing)
+        yield GaugeMetricFamily(
+            f"{_PREFIX}_failing_watches", "Kubernetes watches that are failing", value=failing
+        )

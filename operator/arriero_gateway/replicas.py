@@ -1,4 +1,4 @@
-"""One model's replicas: which of them answer, and how many requests we have at each."""
+"""One model's replicas: which are healthy, and how many requests this gateway has at each."""
 
 import asyncio
 import contextlib
@@ -44,46 +44,46 @@ class Replicas:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self.session = session
         self.urls: Collection[str] = ()
-        self._loads: Counter[str] = Counter()
-        self._probes: dict[str, asyncio.Task[None]] = {}  # Of those that are down.
-        self._news = asyncio.Event()
+        self._in_flight: Counter[str] = Counter()
+        self._probes: dict[str, asyncio.Task[None]] = {}  # One for each unhealthy replica.
+        self._changed = asyncio.Event()
 
     @property
     def up(self) -> list[str]:
         return [url for url in self.urls if url not in self._probes]
 
     def update(self, urls: Collection[str]) -> None:
-        """Requests in flight stay where they are: a pod that is leaving finishes them."""
+        """Sets the ready replicas. Requests in flight are left, as a terminating pod drains."""
         self.urls = urls
         for url in self._probes.keys() - urls:
             self._probes.pop(url).cancel()
-        self._announce()
+        self._notify()
 
     async def changed(self) -> None:
-        await self._news.wait()
+        await self._changed.wait()
 
-    def choose(self, key: bytes, passed_over: Collection[str], *, warm: bool) -> str | None:
-        loads = {url: self._loads[url] for url in self.up if url not in passed_over}
-        return affinity.choose(key, loads, warm=warm) if loads else None
+    def choose(self, key: bytes, excluded: Collection[str], *, follow_up: bool) -> str | None:
+        loads = {url: self._in_flight[url] for url in self.up if url not in excluded}
+        return affinity.choose(key, loads, follow_up=follow_up) if loads else None
 
     @contextlib.contextmanager
-    def using(self, url: str) -> Iterator[None]:
-        self._loads[url] += 1
+    def track_request(self, url: str) -> Iterator[None]:
+        self._in_flight[url] += 1
         try:
             yield
         finally:
-            self._loads[url] -= 1
-            if not self._loads[url]:
-                del self._loads[url]
+            self._in_flight[url] -= 1
+            if not self._in_flight[url]:
+                del self._in_flight[url]
 
-    def suspect(self, url: str, reason: str) -> None:
-        """It gets no requests until its /health answers. Kubernetes takes longer to notice."""
+    def mark_unhealthy(self, url: str, reason: str) -> None:
+        """Excludes a replica until its /health passes. A readiness probe would notice later."""
         if url in self.urls and url not in self._probes:
             logger.warning("%s is passed over until it is healthy: %s", url, reason)
             self._probes[url] = asyncio.create_task(self._probe(url))
 
     async def health(self, url: str) -> int | None:
-        """The status of its /health, if it answers."""
+        """The HTTP status of the replica's /health, or None if it does not respond."""
         with contextlib.suppress(aiohttp.ClientError, OSError):
             probe = self.session.get(f"{url}/health", timeout=_PROBE_TIMEOUT, allow_redirects=False)
             async with probe as response:
@@ -96,8 +96,8 @@ class Replicas:
             await asyncio.sleep(_PROBE_PAUSE_SECONDS)
             status = await self.health(url)
         del self._probes[url]
-        self._announce()
+        self._notify()
 
-    def _announce(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()

@@ -1,7 +1,7 @@
-"""Decides how many replicas a model should have: more at once, and fewer only after a while.
+"""Decides a model's replica count: it scales up at once, and down after a stabilization window.
 
-Every gateway measures the same pods and decides alone. A gateway's memory can only delay its own
-step down, never undo another's, so they do not fight.
+Every gateway pod scrapes the same replicas and decides independently. Its history can only delay
+its own scale-down, and never undoes another's, so the count does not flap.
 """
 
 import math
@@ -10,35 +10,36 @@ from dataclasses import dataclass
 
 from arriero_operator.api.spec import Autoscaling
 
-_SAMPLES = 5  # Load is their mean, so that one burst does not start a pod.
+_SAMPLES = 5  # Load is averaged over this many readings, so one burst does not start a pod.
 
 
 @dataclass(frozen=True)
-class Reading:
+class LoadReading:
     load: float
-    """Requests that run, wait at a replica, or are held."""
+    """Requests that are running or waiting at a replica, or held in the gateway."""
     active: bool
     """Whether any work was done since the last reading."""
     complete: bool
     """Whether there are ready replicas, and all of them answered."""
 
 
-class Policy:
+class ScalingPolicy:
     def __init__(self) -> None:
         self._loads: deque[float] = deque(maxlen=_SAMPLES)
-        self._needs: deque[tuple[float, int]] = deque()  # Later is less, so the first is the most.
-        self._last_seen = 0
+        # (Time, count) with decreasing counts, so the first is the maximum over the window.
+        self._recommendations: deque[tuple[float, int]] = deque()
+        self._previous_count = 0
 
-    def decide(self, now: float, limits: Autoscaling, current: int, reading: Reading) -> int:
+    def decide(self, now: float, limits: Autoscaling, current: int, reading: LoadReading) -> int:
         self._loads.append(reading.load)
         mean = sum(self._loads) / _SAMPLES
-        need = max(math.ceil(mean / limits.target_concurrency), int(reading.active))
-        # A pod that is still loading is not idle, and nor is one that was only just asked for.
-        unproven = not reading.complete or current > self._last_seen
-        self._last_seen, kept = current, max(need, current * unproven)
-        while self._needs and self._needs[-1][1] <= kept:
-            self._needs.pop()
-        self._needs.append((now, kept))
-        while self._needs[0][0] < now - limits.idle_seconds:
-            self._needs.popleft()
-        return limits.clamp(max(need, min(current, self._needs[0][1])))
+        desired = max(math.ceil(mean / limits.target_concurrency), int(reading.active))
+        # A pod that is still loading, or was only just added, does not count as idle.
+        hold_current = not reading.complete or current > self._previous_count
+        self._previous_count, recommended = current, max(desired, current * hold_current)
+        while self._recommendations and self._recommendations[-1][1] <= recommended:
+            self._recommendations.pop()
+        self._recommendations.append((now, recommended))
+        while self._recommendations[0][0] < now - limits.idle_seconds:
+            self._recommendations.popleft()
+        return limits.clamp(max(desired, min(current, self._recommendations[0][1])))

@@ -11,9 +11,9 @@ NAME = "arriero-gateway"
 @dataclass(frozen=True)
 class Settings:
     hold_seconds: int = 300
-    max_held: int = 128  # As many as the first replica to wake takes by default.
+    max_held: int = 128  # What one replica accepts by default, so the first to start takes all.
     max_retries: int = 3
-    stall_seconds: int = 45  # A replica that has nothing to say sends a comment within 30.
+    stall_seconds: int = 45  # A healthy replica sends a keep-alive at least every 30 seconds.
     max_concurrent_requests: int = 4096
     payload_limit: int = DEFAULT_PAYLOAD_LIMIT
     buffer_bytes: int = 512_000_000

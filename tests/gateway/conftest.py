@@ -4,24 +4,24 @@ import re
 import httpx2
 import pytest
 
-from tests.gateway.wire import Wire
+from tests.gateway.fault_proxy import FaultProxy
 from tests.support.process import BIN, Process, wait_until
 from tests.support.scripted import ScriptedServer, noisy
 
 
 class Fleet:
-    """`arriero-gateway` over scripted replicas, each behind a wire that can break."""
+    """`arriero-gateway` over scripted replicas, each behind a proxy that injects faults."""
 
     def __init__(self, stack, folder, count, *flags, **options):
         self.faults = []
         self.servers = [
             stack.enter_context(ScriptedServer(folder, **options)) for _ in range(count)
         ]
-        self.wires = [Wire(server.port, self.faults) for server in self.servers]
-        for wire in self.wires:
-            stack.callback(wire.close)
+        self.proxies = [FaultProxy(server.port, self.faults) for server in self.servers]
+        for proxy in self.proxies:
+            stack.callback(proxy.close)
         self.script(noisy(self.servers[0].tokenizer.size))
-        upstreams = (f"--upstream={wire.url}" for wire in self.wires)
+        upstreams = (f"--upstream={proxy.url}" for proxy in self.proxies)
         self.process = Process(BIN / "arriero-gateway", "--port=0", *upstreams, *flags)
         stack.enter_context(self.process)
         self.url = self.process.wait_for(r"is on (http://[\d.:]+)")[1]

@@ -1,4 +1,4 @@
-"""What the gateway makes of a Secret while the API server misbehaves."""
+"""How the gateway caches an API key's Secret when the API server fails or refuses."""
 
 import asyncio
 import base64
@@ -13,7 +13,7 @@ SECRET = {"data": {"token": base64.b64encode(b"\xef\xbb\xbfsesame\r\n")}}
 
 
 def key_after(*answers):
-    """Its value, and whether it keeps up a model that is awake and one that is asleep."""
+    """The key after these answers, and whether it keeps a replica: with one, and at zero."""
 
     async def read():
         for answer in answers:
@@ -25,7 +25,7 @@ def key_after(*answers):
 
             kube.get = get
             value = await key.value()
-        return value, await key.keeps_awake(True), await key.keeps_awake(False)
+        return value, await key.blocks_scale_to_zero(True), await key.blocks_scale_to_zero(False)
 
     kube = SimpleNamespace()
     key = api_key.ApiKey(kube, "team", {"name": "key"})
@@ -42,8 +42,8 @@ def key_after(*answers):
         ([RuntimeError("no credentials")], (None, True, False)),
     ],
 )
-def test_an_outage_changes_nothing_and_a_lost_key_keeps_its_model_up(
+def test_an_outage_changes_nothing_and_a_lost_key_blocks_scale_to_zero(
     answers, expected, monkeypatch
 ):
-    monkeypatch.setattr(api_key, "_FRESH_SECONDS", -1)
+    monkeypatch.setattr(api_key, "_CACHE_SECONDS", -1)
     assert key_after(*answers) == expected

@@ -1,4 +1,4 @@
-"""From Kubernetes objects to models. tests/e2e has the watches and the scaling."""
+"""How Kubernetes objects become models. tests/e2e covers the watches and the scaling."""
 
 import pytest
 
@@ -53,10 +53,10 @@ def test_a_bare_name_means_the_default_namespace_and_no_other(catalog):
     assert [status_of(catalog.find, name) for name in (None, ["a"], "", "/")] == [400] * 3 + [404]
 
 
-def test_the_pods_of_a_deleted_namesake_get_no_requests(catalog):
+def test_the_pods_of_a_deleted_service_with_the_same_name_get_no_requests(catalog):
     deploy(catalog, "home", "llm", "10.0.0.1", uid="earlier")
     assert not catalog.find("llm").replicas.up
-    assert status_of(catalog.find("llm").check_expected) == 503
+    assert status_of(catalog.find("llm").check_replica_expected) == 503
 
 
 def test_nothing_is_held_for_a_stopped_or_deleted_model(catalog):
@@ -64,11 +64,11 @@ def test_nothing_is_held_for_a_stopped_or_deleted_model(catalog):
     model = catalog.find("llm")
     catalog.slice_changed(("home", "llm-x"), None)
     assert not model.replicas.up
-    model.check_expected()
+    model.check_replica_expected()
     catalog.resource_changed(("home", "llm"), None)
-    assert (status_of(model.check_expected), status_of(catalog.find, "llm")) == (503, 404)
+    assert (status_of(model.check_replica_expected), status_of(catalog.find, "llm")) == (503, 404)
     deploy(catalog, "home", "llm", "10.0.0.1", replicas=0)
-    assert status_of(catalog.find("llm").check_expected) == 503
+    assert status_of(catalog.find("llm").check_replica_expected) == 503
 
 
 def test_a_model_that_spans_hosts_needs_no_deployment(catalog):

@@ -1,4 +1,4 @@
-"""The gateway bounds its clients as a replica does."""
+"""The gateway limits client connections as a replica does."""
 
 import contextlib
 
@@ -23,17 +23,17 @@ class TestTheGateway(FrontDoor):
         return fleet.port
 
 
-def test_slow_clients_give_way_and_have_deadlines(start):
+def test_slow_clients_are_evicted_and_time_out(start):
     flags = "--max-connections=8", "--max-concurrent-requests=2"
     fleet = start(1, *flags, "--head-seconds=1", "--write-seconds=1")
-    fleet.servers[0].model.name = "x" * 2000  # In each event.
+    fleet.servers[0].model.name = "x" * 2000  # Makes every event large.
     fleet.script(lambda _: 1000)
     with contextlib.ExitStack() as stack:
 
         def client(data=b"", **options):
             return stack.enter_context(connect(fleet.port, data, **options))
 
-        # Together they hold every place for a request.
+        # These two unfinished uploads reach the limit of concurrent requests.
         uploads = [client(post()[:-1]) for _ in range(2)]
         silent = [client() for _ in range(8)]
         assert ask(fleet.port, HEALTH).status == 200

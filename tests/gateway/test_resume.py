@@ -13,7 +13,7 @@ from tests.support.streams import answers_of
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 CHAT = {"messages": ASK, "max_tokens": 8}
 PATTERN = {"type": "regex", "value": "[a-z]{3,9} [A-Z][a-z]{2,9}!"}
-# Each has a body, and what the model says, unless it samples.
+# Each case is a request body and the model's scripted reply, or None to sample one.
 CASES = {
     "no seed": (CHAT, None),
     "penalties": (CHAT | {"seed": -5, "frequency_penalty": 2, "repetition_penalty": 3}, None),
@@ -102,7 +102,7 @@ TICKET = {"model": "first", "id": "i", "created": 1, "seed": 2, "prompts": [[900
         ({}, {"stream": False}, "needs stream"),
     ],
 )
-def test_progress_that_does_not_suit_is_refused(server, change, fields, words):
+def test_invalid_resume_state_is_refused(server, change, fields, words):
     resume = {"version": 1, "ticket": TICKET, "said": {"0": [900]}}
     body = {"prompt": "x", "stream": True, "arriero_resume": resume}
     assert post(server, json.dumps(body).encode()).status_code == 200
@@ -114,17 +114,17 @@ def test_progress_that_does_not_suit_is_refused(server, change, fields, words):
     server.wait_until_idle()
 
 
-def test_another_servers_stream_passes_in_whole_events_and_cannot_move():
+def test_a_stream_without_the_protocol_is_forwarded_by_event_and_cannot_be_resumed():
     journal = Journal()
     journal.begin(resumable=False)
     assert journal.feed(b'data: {"a"') == b""
-    assert journal.can_go_on
+    assert journal.can_retry
     assert journal.feed(b": 1}\r\n\r\ndata: {") == b'data: {"a": 1}\n\n'
-    assert not journal.can_go_on
+    assert not journal.can_retry
 
 
-def test_a_stream_of_which_the_client_has_nothing_can_start_afresh():
+def test_a_stream_can_restart_while_nothing_has_been_delivered():
     journal = Journal()
     assert follow(journal, b":ticket {}\n\n:said 0 5\n\n") == b""
-    assert journal.start_afresh()
+    assert journal.discard_ticket()
     assert journal.request(b'{"a":1}') == b'{"a":1}'

@@ -13,7 +13,7 @@ from arriero_operator.objects.names import Json
 
 logger = logging.getLogger(__name__)
 
-_FRESH_SECONDS = 10  # So callers with a wrong key cannot load the API server.
+_CACHE_SECONDS = 10  # So that callers with a wrong key cannot flood the API server.
 
 
 class ApiKey:
@@ -28,18 +28,18 @@ class ApiKey:
 
     async def value(self) -> bytes | None:
         now = time.monotonic()
-        if not self._reading or (self._reading.done() and now - self._read_at > _FRESH_SECONDS):
+        if not self._reading or (self._reading.done() and now - self._read_at > _CACHE_SECONDS):
             self._reading, self._read_at = asyncio.create_task(asyncio.to_thread(self._read)), now
         if self._value is None or not self._outage:  # In an outage a read may take long.
-            await asyncio.shield(self._reading)  # Others wait for it too.
+            await asyncio.shield(self._reading)  # Other callers share this read.
         return self._value
 
-    async def keeps_awake(self, awake: bool) -> bool:
-        """Without the key no request can be held. An outage is no reason to wake, though."""
-        return await self.value() is None and (awake or not self._outage)
+    async def blocks_scale_to_zero(self, has_replicas: bool) -> bool:
+        """Scaling from zero needs the key. An API server outage alone starts no replica."""
+        return await self.value() is None and (has_replicas or not self._outage)
 
     async def check(self, authorization: str) -> None:
-        scheme, _, given = authorization.partition(" ")
+        scheme, _, received = authorization.partition(" ")
         if scheme.lower() == "bearer":
             if (key := await self.value()) is None:
                 raise GatewayError(
@@ -47,7 +47,7 @@ class ApiKey:
                     "No replica is ready, and the gateway cannot read the model's API key to hold "
                     "the request; grant its Secret in the chart's gateway.apiKeySecrets.",
                 )
-            if hmac.compare_digest(given.strip().encode(), key):
+            if hmac.compare_digest(received.strip().encode(), key):
                 return
         advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
         raise GatewayError(401, advice, "invalid_api_key")
@@ -60,10 +60,10 @@ class ApiKey:
             self._value = stored.removeprefix(codecs.BOM_UTF8).strip() or None
             problem = "" if self._value else f"It is missing, or has no {entry}."
             self._outage = False
-        except Exception as error:  # Such as a credential plugin's.
+        except Exception as error:  # A credential plugin may raise anything.
             problem = str(error)
             self._outage = not (isinstance(error, ApiError) and error.is_refusal)
-            if not self._outage:  # Otherwise the last key stands.
+            if not self._outage:  # In an outage, keep the last known key.
                 self._value = None
         if problem and problem != self._problem:
             where = self._namespace, name

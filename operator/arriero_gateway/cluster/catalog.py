@@ -6,7 +6,7 @@ import aiohttp
 
 from arriero_gateway.catalog import Model
 from arriero_gateway.cluster.model import ClusterModel, Workload
-from arriero_gateway.cluster.watch import Watch
+from arriero_gateway.cluster.reflector import Reflector
 from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import Kube
 from arriero_operator.kube.login import connect
@@ -18,9 +18,9 @@ class ClusterCatalog:
     def __init__(self, kube: Kube, session: aiohttp.ClientSession, default_namespace: str) -> None:
         self._kube, self._session, self._default_namespace = kube, session, default_namespace
         self._models: dict[Key, ClusterModel] = {}
-        self._watches: list[Watch] = []
-        # These four are by the name that a model's Deployment and Service have.
-        self._owners: dict[Key, ClusterModel] = {}
+        self._reflectors: list[Reflector] = []
+        # These four are keyed by the name that a model's Deployment and Service share.
+        self._model_of_child: dict[Key, ClusterModel] = {}
         self._workloads: dict[Key, Workload] = {}
         self._groups: dict[Key, Workload] = {}
         self._urls: dict[Key, dict[Key, list[str]]] = {}
@@ -30,7 +30,7 @@ class ClusterCatalog:
     async def watching(
         cls, session: aiohttp.ClientSession, namespaces: Sequence[str] | None, default: str
     ) -> "ClusterCatalog":
-        """Returns once all is listed: before that, a model would seem not to exist."""
+        """Returns once every kind has synced, as until then a model could seem not to exist."""
         catalog = cls(connect(namespaces), session, default)
         handlers = {
             names.KIND: catalog.resource_changed,
@@ -38,9 +38,11 @@ class ClusterCatalog:
             "EndpointSlice": catalog.slice_changed,
         }
         scopes: Sequence[str | None] = namespaces or [None]
-        catalog._watches = [Watch(kind, at, on) for kind, on in handlers.items() for at in scopes]
-        for watch in catalog._watches:
-            await watch.listed.wait()
+        catalog._reflectors = [
+            Reflector(kind, at, on) for kind, on in handlers.items() for at in scopes
+        ]
+        for reflector in catalog._reflectors:
+            await reflector.synced.wait()
         return catalog
 
     def find(self, name: object) -> Model:
@@ -57,7 +59,7 @@ class ClusterCatalog:
         return [self._models[key] for key in sorted(self._models)]
 
     def failing_watches(self) -> int:
-        return sum(watch.is_failing for watch in self._watches)
+        return sum(reflector.is_failing for reflector in self._reflectors)
 
     def resource_changed(self, key: Key, body: Json | None) -> None:
         child, model = (key[0], names.child_name(key[1])), self._models.get(key)
@@ -68,7 +70,7 @@ class ClusterCatalog:
         self._groups.pop(child, None)
         if body:
             self._models[key].set_key(body["spec"].get("apiKeySecretRef"))
-            if groups := Workload.of_groups(body):
+            if groups := Workload.from_multi_host(body):
                 self._groups[child] = groups
         self._refresh(child)
 
@@ -95,11 +97,11 @@ class ClusterCatalog:
         name = workload and workload.metadata["annotations"][names.OWNER_KEY]
         owner = self._models.get((child[0], name)) if name else None
         if owner and names.child_name(owner.owner["name"]) != child[1]:
-            owner = None  # A copy of its Deployment.
-        if (before := self._owners.pop(child, None)) and before is not owner:
-            before.update(None, ())
+            owner = None  # This Deployment is only a copy of the model's.
+        if (previous := self._model_of_child.pop(child, None)) and previous is not owner:
+            previous.update(None, ())
         if owner:
-            self._owners[child] = owner
+            self._model_of_child[child] = owner
             slices = self._urls.get(child, {}).values()
             owner.update(workload, sorted({url for urls in slices for url in urls}))
 

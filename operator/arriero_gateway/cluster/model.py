@@ -14,9 +14,9 @@ import pydantic
 from arriero_gateway.catalog import Model
 from arriero_gateway.cluster.api_key import ApiKey
 from arriero_gateway.errors import GatewayError
-from arriero_gateway.meter import Meter
+from arriero_gateway.load_scraper import LoadScraper
 from arriero_gateway.replicas import Replicas
-from arriero_gateway.scaling import Policy
+from arriero_gateway.scaling import ScalingPolicy
 from arriero_gateway.settings import NAME
 from arriero_operator.api.spec import Autoscaling
 from arriero_operator.kube import drift
@@ -31,7 +31,11 @@ _TICK_SECONDS = 1
 
 @dataclass(frozen=True)
 class Workload:
-    """What holds a model's count. Its settings are on it, so no write acts on outdated ones."""
+    """The object that has a model's replica count: its Deployment, or the InferenceService.
+
+    The autoscaling settings come from the same object, so its resourceVersion makes a write that
+    was based on outdated settings fail.
+    """
 
     kind: str
     metadata: Json
@@ -41,17 +45,17 @@ class Workload:
     @classmethod
     def read(cls, body: Json) -> "Workload":
         metadata, autoscaling = body["metadata"], None
-        marks = metadata.get("annotations", {})
+        annotations = metadata.get("annotations", {})
         with contextlib.suppress(KeyError, pydantic.ValidationError):
-            autoscaling = Autoscaling.model_validate_json(marks[names.AUTOSCALING_KEY])
+            autoscaling = Autoscaling.model_validate_json(annotations[names.AUTOSCALING_KEY])
         kept = {key: metadata[key] for key in ("name", "namespace", "resourceVersion")}
         kept["ownerReferences"] = metadata.get("ownerReferences", [])
-        kept["annotations"] = {names.OWNER_KEY: marks.get(names.OWNER_KEY)}
+        kept["annotations"] = {names.OWNER_KEY: annotations.get(names.OWNER_KEY)}
         return cls("Deployment", kept, body["spec"]["replicas"], autoscaling)
 
     @classmethod
-    def of_groups(cls, resource: Json) -> "Workload | None":
-        """Replicas that span hosts have no Deployment. The operator makes as many as we ask for."""
+    def from_multi_host(cls, resource: Json) -> "Workload | None":
+        """A multi-host model has no Deployment. Its count is in the InferenceService's status."""
         metadata, spec, status = resource["metadata"], resource["spec"], resource.get("status", {})
         if status.get("placement", {}).get("pool", {}).get("hosts", 1) == 1:
             return None
@@ -87,7 +91,7 @@ class ClusterModel(Model):
         self.replicas.update(urls if workload else ())
         if workload and workload.autoscaling:
             self._autoscaler = self._autoscaler or asyncio.create_task(self._autoscale())
-            self._wake_if_asleep()
+            self._wake_if_at_zero()
         elif self._autoscaler:
             self._autoscaler.cancel()
             self._autoscaler = None
@@ -96,7 +100,7 @@ class ClusterModel(Model):
         if self._key:
             await self._key.check(authorization)
 
-    def check_expected(self) -> None:
+    def check_replica_expected(self) -> None:
         if self._workload is None:
             raise GatewayError(503, f"{self.id} is not deployed; see its status for the reason.")
         if not (self._workload.replicas or self._workload.autoscaling):
@@ -105,35 +109,35 @@ class ClusterModel(Model):
     @contextlib.contextmanager
     def holding(self) -> Iterator[None]:
         with super().holding():
-            self._wake_if_asleep()
+            self._wake_if_at_zero()
             yield
 
-    def _wake_if_asleep(self) -> None:
+    def _wake_if_at_zero(self) -> None:
         if self.held and self._workload and not self._workload.replicas:
             self._wake.set()
 
     async def _autoscale(self) -> None:
-        policy, meter = Policy(), Meter(self)
+        policy, scraper = ScalingPolicy(), LoadScraper(self)
         while True:
             self._wake.clear()
             try:
-                await self._scale(policy, meter)
-            except Exception as error:  # Whatever it was, the model must still be woken.
-                # 409 says that it has changed, and the watch is about to say how.
+                await self._scale(policy, scraper)
+            except Exception as error:  # The loop must survive, or the model could stay at zero.
+                # After a conflict, the watch is about to deliver the newer object.
                 if not (isinstance(error, ApiError) and error.code == 409):
                     logger.warning("Could not scale %s: %s", self.id, error)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
                     await self._wake.wait()
 
-    async def _scale(self, policy: Policy, meter: Meter) -> None:
-        reading, workload = await meter.read(), self._workload
+    async def _scale(self, policy: ScalingPolicy, scraper: LoadScraper) -> None:
+        reading, workload = await scraper.read(), self._workload
         if not (workload and workload.autoscaling):
             return
         current = workload.replicas
         wanted = policy.decide(time.monotonic(), workload.autoscaling, current, reading)
-        if not wanted and self._key and await self._key.keeps_awake(bool(current)):
-            wanted = 1  # Nobody could wake it.
+        if not wanted and self._key and await self._key.blocks_scale_to_zero(bool(current)):
+            wanted = 1  # No request could scale it up from zero.
         if wanted != current:
             await asyncio.to_thread(
                 self._kube.scale, workload.kind, workload.metadata, wanted, NAME

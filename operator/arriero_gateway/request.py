@@ -1,4 +1,4 @@
-"""Reads a client's request, as far as routing needs. The body goes on as it came."""
+"""Parses a client's request as far as routing needs. The body is forwarded unchanged."""
 
 import codecs
 from dataclasses import dataclass, field
@@ -18,22 +18,23 @@ _FORWARDED = ("Authorization", "Traceparent", "Tracestate", "User-Agent")
 
 
 @dataclass(frozen=True)
-class Call:
+class ProxyRequest:
     path: str
     headers: dict[str, str]
     body: bytes | None = field(default=None, repr=False)
     model: object = None
-    streams: bool = False
+    stream: bool = False
     key: bytes = b""
-    warm: bool = False
+    """The hash that picks a replica: see `affinity.prefix_key`."""
+    follow_up: bool = False
 
 
 def forwarded_headers(request: web.Request) -> dict[str, str]:
-    given = ((name, request.headers.get(name, "")) for name in _FORWARDED)
-    return {name: value for name, value in given if value and value.isascii()}
+    received = ((name, request.headers.get(name, "")) for name in _FORWARDED)
+    return {name: value for name, value in received if value and value.isascii()}
 
 
-async def read_call(request: web.Request, settings: Settings, lease: Lease) -> Call:
+async def read_request(request: web.Request, settings: Settings, lease: Lease) -> ProxyRequest:
     body = await _read_body(request, settings, lease)
     try:
         # This parser bounds nesting, and is the one that the replica uses.
@@ -47,9 +48,9 @@ async def read_call(request: web.Request, settings: Settings, lease: Lease) -> C
         raise GatewayError(400, message, param=journal.FIELD)
     headers = forwarded_headers(request)
     headers |= {"Content-Type": "application/json", journal.HEADER: journal.VERSION}
-    model, streams = fields.get("model"), fields.get("stream") is True
-    key, warm = affinity.prefix_key(fields), affinity.is_warm(fields)
-    return Call(request.path, headers, body, model, streams, key, warm)
+    model, stream = fields.get("model"), fields.get("stream") is True
+    key, follow_up = affinity.prefix_key(fields), affinity.is_follow_up(fields)
+    return ProxyRequest(request.path, headers, body, model, stream, key, follow_up)
 
 
 async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> bytes:
@@ -59,8 +60,8 @@ async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> 
             pieces, request.headers, limit, settings.deadlines.body_seconds, lease
         )
         # Bodies are parsed one at a time and only their bytes are kept, so this takes no lease.
-        if estimate_memory(body).peak > (most := max_request_memory(limit)):
-            raise too_large_when_parsed(most)
+        if estimate_memory(body).peak > (maximum := max_request_memory(limit)):
+            raise too_large_when_parsed(maximum)
     except HttpError as error:
         raise GatewayError.of(error) from None
     except web.RequestPayloadError:

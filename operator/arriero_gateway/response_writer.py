@@ -1,4 +1,4 @@
-"""The client's side of a request: a reply that is sent piece by piece."""
+"""Writes a response to the client, which may be fed by several replicas in turn."""
 
 import asyncio
 import time
@@ -17,34 +17,34 @@ _FORWARDED = (
 KEEP_ALIVE_SECONDS = 15
 
 
-class HungUpError(Exception):
-    """Apart from aiohttp's own errors, which would read as a replica's failure."""
+class ClientDisconnectedError(Exception):
+    """The client is gone. This is not an OSError, which would be taken for a replica's failure."""
 
 
 def forwarded_headers(upstream: aiohttp.ClientResponse) -> dict[str, str]:
-    given = ((name, upstream.headers.get(name, "")) for name in _FORWARDED)
-    return {name: value for name, value in given if value and value.isascii()}
+    received = ((name, upstream.headers.get(name, "")) for name in _FORWARDED)
+    return {name: value for name, value in received if value and value.isascii()}
 
 
-class Reply:
+class ResponseWriter:
     def __init__(self, request: web.Request) -> None:
         self._request = request
         self.response = web.StreamResponse()
         self._written_at = 0.0
 
     @property
-    def begun(self) -> bool:
+    def started(self) -> bool:
         return self.response.prepared
 
     async def begin(self, upstream: aiohttp.ClientResponse) -> None:
-        if not self.begun:
+        if not self.started:
             self.response.set_status(upstream.status)
             self.response.headers.update(forwarded_headers(upstream))
             await self.write(b"")
 
     async def keep_alive(self) -> None:
-        """Proxies drop a silent stream."""
-        if self.begun and time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
+        """Sends an SSE comment if the stream has been idle, as proxies close silent streams."""
+        if self.started and time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
             await self.write(KEEP_ALIVE)
 
     async def write(self, data: bytes) -> None:
@@ -55,28 +55,28 @@ class Reply:
             await self.response.write(data)
         except OSError:
             self.abort()
-            raise HungUpError from None
+            raise ClientDisconnectedError from None
 
     async def finish(self, response: web.StreamResponse, lease: Lease) -> None:
-        """A whole reply counts, and its request keeps its place, until the client has read it."""
+        """Sends a buffered response, which counts against `lease` until the client has read it."""
         if isinstance(response, web.Response) and isinstance(response.body, bytes):
             lease.force(lease.size + len(response.body))
             try:
                 await response.prepare(self._request)
                 await response.write_eof()
             except OSError:
-                raise HungUpError from None
+                raise ClientDisconnectedError from None
             except asyncio.CancelledError:
-                self.abort()  # No error can follow half of a reply.
+                self.abort()  # An error cannot be sent after part of a response.
                 raise
 
     async def fail(self, error: GatewayError) -> web.StreamResponse:
-        if not self.begun:
+        if not self.started:
             return error.response()
         if self.response.content_type == "text/event-stream":
-            await self.write(error.last_events())
+            await self.write(error.as_final_events())
         else:
-            self.abort()  # Or half of a JSON document would seem to be all of it.
+            self.abort()  # Otherwise a truncated JSON body would look complete.
         return self.response
 
     def abort(self) -> None:

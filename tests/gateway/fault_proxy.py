@@ -5,9 +5,9 @@ import socket
 import threading
 
 
-class Wire:
+class FaultProxy:
     def __init__(self, port, faults):
-        """Each POST takes the first of `faults`, if any: a kind, and the reply's bytes until it."""
+        """Each POST pops one of `faults`, if any: (kind, response bytes before the fault)."""
         self.posts = self.probes = 0
         self.frozen = False
         self._port, self._faults = port, faults
@@ -21,39 +21,39 @@ class Wire:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                near, _ = self._listener.accept()
+                client, _ = self._listener.accept()
                 try:
-                    far = socket.create_connection(("127.0.0.1", self._port))
+                    server = socket.create_connection(("127.0.0.1", self._port))
                 except OSError:
-                    _end(near)
+                    _end(client)
                     continue
                 fault = {}
                 for pump in (self._requests, self._replies):
-                    threading.Thread(target=pump, args=(near, far, fault), daemon=True).start()
+                    threading.Thread(target=pump, args=(client, server, fault), daemon=True).start()
 
-    def _requests(self, near, far, fault):
+    def _requests(self, client, server, fault):
         with contextlib.suppress(OSError):
-            while data := near.recv(1 << 16):
+            while data := client.recv(1 << 16):
                 self.probes += data.startswith(b"GET /health")
                 if data.startswith(b"POST"):
                     self.posts += 1
                     fault["kind"], fault["left"] = self._faults.pop(0) if self._faults else NONE
-                far.sendall(data)
-        _end(near, far)
+                server.sendall(data)
+        _end(client, server)
 
-    def _replies(self, near, far, fault):
+    def _replies(self, client, server, fault):
         with contextlib.suppress(OSError):
-            while data := far.recv(1 << 16):
+            while data := server.recv(1 << 16):
                 if self.frozen:
                     return
                 left = fault.get("left", NONE[1])
                 fault["left"] = left - len(data)
-                near.sendall(data[:left])
+                client.sendall(data[:left])
                 if len(data) > left:
                     if fault["kind"] == "silence":
                         return
                     break
-        _end(near, far)
+        _end(client, server)
 
 
 NONE = ("none", 1 << 60)

@@ -25,7 +25,7 @@ def slowly(tokens):
     return counting(tokens)
 
 
-def begun_request(fleet, body, length=None):
+def send_raw(fleet, body, length=None):
     client = socket.create_connection(("127.0.0.1", fleet.http.base_url.port))
     head = f"POST {PATH} HTTP/1.1\r\nHost: x\r\nContent-Length: {length or len(body)}\r\n\r\n"
     client.sendall((head + body).encode())
@@ -67,7 +67,7 @@ def test_when_the_retries_are_spent_the_client_gets_an_error(fleet):
     assert fleet.http.post(PATH, json=ASK).status_code == 502
 
 
-def test_a_long_reply_passes_whole_or_visibly_broken(fleet, monkeypatch):
+def test_a_long_response_arrives_complete_or_resets_the_connection(fleet, monkeypatch):
     for server in fleet.servers:
         monkeypatch.setattr(server.model, "name", "x" * 2_000_000)
     assert fleet.http.post(PATH, json=ASK).json()["model"] == "x" * 2_000_000
@@ -77,39 +77,41 @@ def test_a_long_reply_passes_whole_or_visibly_broken(fleet, monkeypatch):
 
 
 def test_a_conversation_stays_on_one_replica_and_conversations_spread(fleet):
-    homes = set()
+    chosen = set()
     for number in range(12):
         messages, before = (
             [{"role": "system", "content": "Be brief."}],
-            [w.posts for w in fleet.wires],
+            [p.posts for p in fleet.proxies],
         )
         for turn in range(3):
             messages.append({"role": "user", "content": f"Question {number}.{turn}"})
             reply = fleet.http.post(PATH, json={"messages": messages, "max_tokens": 1}).json()
             messages.append(reply["choices"][0]["message"])
-        posts = [wire.posts - earlier for wire, earlier in zip(fleet.wires, before, strict=True)]
-        homes.add(posts.index(3))
-    assert len(homes) > 1
+        posts = [
+            proxy.posts - earlier for proxy, earlier in zip(fleet.proxies, before, strict=True)
+        ]
+        chosen.add(posts.index(3))
+    assert len(chosen) > 1
 
 
 @pytest.mark.parametrize(("turns", "replicas"), [(1, 2), (2, 1)])
 def test_a_later_turn_stays_on_a_busy_replica_that_a_first_turn_leaves(fleet, turns, replicas):
     history = [*ASK["messages"], {"role": "assistant", "content": "Hello"}] * (turns - 1)
     body = ASK | {"messages": history + ASK["messages"]}
-    before = [wire.posts for wire in fleet.wires]
+    before = [proxy.posts for proxy in fleet.proxies]
     fleet.script(gate := Gate())
     with ThreadPoolExecutor(8) as pool:
         replies = [pool.submit(fleet.http.post, PATH, json=body) for _ in range(8)]
-        wait_until(lambda: sum(wire.posts for wire in fleet.wires) == sum(before) + 8)
+        wait_until(lambda: sum(proxy.posts for proxy in fleet.proxies) == sum(before) + 8)
         gate.open.set()
     assert [reply.result().status_code for reply in replies] == [200] * 8
-    assert sum(w.posts > posts for w, posts in zip(fleet.wires, before, strict=True)) == replicas
+    assert sum(p.posts > posts for p, posts in zip(fleet.proxies, before, strict=True)) == replicas
 
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_client_that_hangs_up_frees_its_slot(fleet, stream):
     fleet.script(gate := Gate())
-    with begun_request(fleet, json.dumps(ASK | {"stream": stream})):
+    with send_raw(fleet, json.dumps(ASK | {"stream": stream})):
         server = fleet.busy_server()
     wait_until(lambda: not server.engine.in_flight)
     gate.open.set()
@@ -163,7 +165,7 @@ def test_a_silent_or_stopping_replica_is_left_and_the_last_one_ends_in_an_error(
     assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
 
 
-def test_the_key_is_the_replicas_and_another_model_does_not_go_on(start):
+def test_replicas_check_the_key_and_another_model_refuses_to_resume(start):
     fleet = start(2, api_key="sesame")
     for headers in ({}, {"Authorization": "Bearer s\xe9same".encode("latin-1")}):
         assert fleet.http.post(PATH, json=ASK, headers=headers).status_code == 401
@@ -181,7 +183,7 @@ def test_a_full_replica_passes_a_request_on_and_a_full_gateway_refuses(start):
     assert (large.status_code, "buffers" in large.text) == (429, True)
 
     def beside_an_unfinished_request():
-        with begun_request(fleet, "{", length=9):
+        with send_raw(fleet, "{", length=9):
             return fleet.http.post(PATH, json=ASK).text
 
     fleet.script(gate := Gate())
@@ -216,21 +218,21 @@ def test_held_requests_leave_half_of_the_gateway_to_others(start):
         assert held.result().status_code == 200
 
 
-def test_a_whole_reply_waits_for_a_slow_replica_and_not_for_a_frozen_one(start):
+def test_a_non_streamed_request_waits_for_a_slow_replica_and_not_for_a_frozen_one(start):
     fleet = start(2, "--stall-seconds=1")
     fleet.script(gate := Gate())
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(fleet.http.post, PATH, json=ASK)
-        wire = fleet.wires[fleet.servers.index(fleet.busy_server())]
-        wait_until(lambda: wire.probes >= 2)
+        proxy = fleet.proxies[fleet.servers.index(fleet.busy_server())]
+        wait_until(lambda: proxy.probes >= 2)
         assert not fleet.metric("retries_total")
-        wire.frozen = True
+        proxy.frozen = True
         wait_until(lambda: fleet.metric("retries_total"))
         gate.open.set()
         assert reply.result().status_code == 200
 
 
-def test_when_the_buffers_are_full_a_stream_goes_on_but_cannot_move(start):
+def test_when_the_buffers_are_full_a_stream_continues_but_cannot_be_resumed(start):
     fleet = start(2, "--buffer-bytes=1000")
     fleet.script(counting)
     body = STREAM | {"max_tokens": 300}
@@ -241,7 +243,7 @@ def test_when_the_buffers_are_full_a_stream_goes_on_but_cannot_move(start):
     assert "cannot be resumed" in last_error(fleet.http.post(PATH, json=body))["message"]
 
 
-def test_a_stopping_gateway_finishes_what_it_can_and_tells_the_rest(start):
+def test_a_stopping_gateway_drains_requests_and_fails_those_that_take_too_long(start):
     fleet = start(1, "--drain-seconds=3")
     fleet.script(slowly)
     with ThreadPoolExecutor() as pool:
@@ -265,7 +267,7 @@ def test_a_stopping_gateway_finishes_what_it_can_and_tells_the_rest(start):
         ([], "No cluster was found"),
     ],
 )
-def test_a_wrong_start_is_explained(flags, words, tmp_path):
+def test_bad_flags_are_explained(flags, words, tmp_path):
     env = {"KUBECONFIG": tmp_path / "missing", "KUBERNETES_SERVICE_HOST": ""}
     result = arriero(*flags, program=BIN / "arriero-gateway", env=env)
     assert result.returncode

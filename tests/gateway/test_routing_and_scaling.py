@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from arriero_gateway.affinity import choose, is_warm, prefix_key
-from arriero_gateway.scaling import Policy, Reading
+from arriero_gateway.affinity import choose, is_follow_up, prefix_key
+from arriero_gateway.scaling import LoadReading, ScalingPolicy
 from arriero_operator.api.spec import Autoscaling
 
 URLS = [f"http://10.0.0.{n}:8080" for n in range(5)]
@@ -16,23 +16,23 @@ LIMITS = Autoscaling(min_replicas=0, max_replicas=4, target_concurrency=4, idle_
 
 
 def test_gateways_agree_and_a_lost_replica_moves_only_its_own_keys():
-    homes = [choose(key, dict.fromkeys(URLS, 0)) for key in KEYS]
-    assert min(Counter(homes)[url] for url in URLS) > 70
-    for key, home in zip(KEYS, homes, strict=True):
-        assert choose(key, dict.fromkeys(reversed(URLS), 0)) == home
-        assert choose(key, dict.fromkeys(URLS[1:], 0)) == home or home == URLS[0]
+    chosen = [choose(key, dict.fromkeys(URLS, 0)) for key in KEYS]
+    assert min(Counter(chosen)[url] for url in URLS) > 70
+    for key, replica in zip(KEYS, chosen, strict=True):
+        assert choose(key, dict.fromkeys(reversed(URLS), 0)) == replica
+        assert choose(key, dict.fromkeys(URLS[1:], 0)) == replica or replica == URLS[0]
 
 
-@pytest.mark.parametrize(("warm", "most"), [(False, 28), (True, 31)])
-def test_one_hot_prefix_spills_over(warm, most):
+@pytest.mark.parametrize(("follow_up", "most"), [(False, 28), (True, 31)])
+def test_one_hot_prefix_spills_over(follow_up, most):
     loads = dict.fromkeys(URLS, 0)
     for _ in range(100):
-        loads[choose(KEYS[0], loads, warm=warm)] += 1
+        loads[choose(KEYS[0], loads, follow_up=follow_up)] += 1
     assert max(loads.values()) == most
 
 
 @pytest.mark.parametrize(
-    ("messages", "warm"),
+    ("messages", "follow_up"),
     [
         ([{"role": "system"}, {"role": "user"}], False),
         ([{"role": "user"}, {"role": "assistant"}, {"role": "user"}], True),
@@ -41,8 +41,8 @@ def test_one_hot_prefix_spills_over(warm, most):
         (None, False),
     ],
 )
-def test_a_chat_is_warm_once_it_holds_an_answer(messages, warm):
-    assert is_warm({"messages": messages}) == warm
+def test_a_chat_is_a_follow_up_once_it_has_an_assistant_message(messages, follow_up):
+    assert is_follow_up({"messages": messages}) == follow_up
 
 
 @pytest.mark.parametrize(
@@ -59,19 +59,21 @@ def test_the_key_is_the_prompts_start(first, second, same):
 
 
 def simulate(loads, current=1, limits=LIMITS, starts=(0,), ready_after=0):
-    """A count for each second. A gateway joins at each of `starts`."""
-    policies, counts, awake_since = [], [], 0
+    """Returns the replica count at each second. A gateway pod joins at each of `starts`."""
+    policies, counts, started_at = [], [], 0
     for now, load in enumerate(loads):
-        policies += [Policy()] * (now in starts)
+        policies += [ScalingPolicy()] * (now in starts)
         for policy in policies:
-            awake_since = awake_since if current else now
-            ready = bool(current) and now - awake_since >= ready_after
-            current = policy.decide(now, limits, current, Reading(load, ready and load > 0, ready))
+            started_at = started_at if current else now
+            ready = bool(current) and now - started_at >= ready_after
+            current = policy.decide(
+                now, limits, current, LoadReading(load, ready and load > 0, ready)
+            )
         counts.append(current)
     return counts
 
 
-def test_it_wakes_at_once_rises_within_seconds_and_falls_only_after_the_delay():
+def test_it_scales_from_zero_at_once_up_within_seconds_and_down_after_the_window():
     counts = simulate([0, *[12] * 10, *[3] * 50, *[0] * 50], current=0)
     assert counts[:6] == [0, 1, 2, 2, 3, 3]
     assert set(counts[5:41]) == {3}
@@ -86,17 +88,17 @@ def test_one_burst_starts_no_pod_and_the_limits_hold():
     assert set(simulate([0] * 90, current=0, limits=floor)) == {2}
 
 
-def test_a_model_that_loads_slowly_is_not_put_back_to_sleep():
+def test_a_model_that_loads_slowly_is_not_scaled_back_to_zero():
     counts = simulate([1, *[0] * 150], current=0, ready_after=100)
     assert counts.index(0) == 130
 
 
-def test_a_new_gateway_takes_nothing_away_at_once():
+def test_a_new_gateway_waits_a_full_window_to_scale_down():
     assert simulate([0] * 40, current=3).index(0) == 31
 
 
 @given(st.lists(st.integers(0, 30), max_size=20), st.sets(st.integers(0, 60), max_size=4))
-def test_gateways_that_start_at_different_times_do_not_fight(busy, starts):
+def test_gateways_that_start_at_different_times_do_not_flap(busy, starts):
     counts = simulate([*busy, *[0] * 60], starts={0, *starts})[len(busy) + 5 :]
     assert counts == sorted(counts, reverse=True)
     assert counts[-1] == 0

@@ -1,4 +1,4 @@
-"""Runs the gateway's application on aiohttp, behind the listener that the runtime has too."""
+"""Runs the gateway's application on aiohttp, behind the same listener as the runtime's."""
 
 import contextlib
 import socket
@@ -14,7 +14,7 @@ from arriero_gateway.errors import GatewayError
 
 
 class _AfterReply(AbstractAccessLogger):
-    """aiohttp's only hook that follows every reply."""
+    """Tells the connection that a response has ended. The access log is aiohttp's only hook."""
 
     def log(self, request: web.BaseRequest, response: web.StreamResponse, time: float) -> None:
         if request.transport:
@@ -30,7 +30,7 @@ async def serving(
         access_log_class=_AfterReply,
         handler_cancellation=True,  # So that a client that hangs up frees its slot.
         shutdown_timeout=1,
-        # Sizes, idle connections and decompression are the listener's and the body reader's.
+        # The listener and the body reader handle sizes, idle connections and decompression.
         max_line_size=MAX_HEAD_BYTES,
         max_field_size=MAX_HEAD_BYTES,
         auto_decompress=False,

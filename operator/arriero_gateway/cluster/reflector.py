@@ -1,4 +1,4 @@
-"""Follows one kind of object, on a thread. While the API server is away, what is known stands."""
+"""Lists and watches one kind of object on a thread. In an outage, the last known state is kept."""
 
 import asyncio
 import contextlib
@@ -20,17 +20,17 @@ _RETRY_SECONDS = 2
 _EXPIRED = 410
 
 
-class Watch:
+class Reflector:
     def __init__(
-        self, kind: str, namespace: str | None, changed: Callable[[Key, Json | None], None]
+        self, kind: str, namespace: str | None, on_change: Callable[[Key, Json | None], None]
     ) -> None:
-        """`changed` is called on the event loop, and with None for a deletion."""
-        self.listed = asyncio.Event()
+        """`on_change` is called on the event loop, and with None for a deletion."""
+        self.synced = asyncio.Event()
         self.is_failing = False
-        self._where = kind, namespace, "" if kind == names.KIND else names.OWNER_KEY
-        self._changed = changed
+        self._query = kind, namespace, "" if kind == names.KIND else names.OWNER_KEY
+        self._on_change = on_change
         self._keys: set[Key] = set()
-        self._kube = Kube(ApiClient())  # Its own, as a watch keeps its connection.
+        self._kube = Kube(ApiClient())  # A separate client, as a watch occupies its connection.
         self._loop = asyncio.get_running_loop()
         threading.Thread(target=self._run, name=f"watch-{kind}", daemon=True).start()
 
@@ -40,39 +40,41 @@ class Watch:
                 version = self._list()
                 self.is_failing = False
                 while True:
-                    opened, before = time.monotonic(), version
-                    for event in self._kube.watch(*self._where, version):
+                    opened, previous = time.monotonic(), version
+                    for event in self._kube.watch(*self._query, version):
                         body = event["object"]
                         version = body["metadata"]["resourceVersion"]
                         if event["type"] != "BOOKMARK":
-                            self._tell(key_of(body), None if event["type"] == "DELETED" else body)
-                    # A proxy may close a watch at once, and the next one too.
+                            self._dispatch(
+                                key_of(body), None if event["type"] == "DELETED" else body
+                            )
+                    # Back off if a proxy keeps closing the watch immediately.
                     early = opened + _RETRY_SECONDS - time.monotonic()
-                    if early > 0 and version == before:
+                    if early > 0 and version == previous:
                         raise ConnectionError("the watch ended at once, with no event")
                     time.sleep(max(0, early))
-            except Exception as error:  # Whatever it was, a watch must not end.
+            except Exception as error:  # The thread must survive any error.
                 if not (isinstance(error, ApiError) and error.code == _EXPIRED):
                     self.is_failing = True
-                    logger.warning("Could not watch %s objects: %s", self._where[0], error)
+                    logger.warning("Could not watch %s objects: %s", self._query[0], error)
                 time.sleep(_RETRY_SECONDS)
 
     def _list(self) -> str:
         missing, version = set(self._keys), ""
-        for page in self._kube.pages(*self._where):
+        for page in self._kube.pages(*self._query):
             version = page["metadata"]["resourceVersion"]
             for body in page["items"]:
                 missing.discard(key_of(body))
-                self._tell(key_of(body), body)
+                self._dispatch(key_of(body), body)
         for key in missing:
-            self._tell(key, None)
-        self._soon(self.listed.set)
+            self._dispatch(key, None)
+        self._call_on_loop(self.synced.set)
         return version
 
-    def _tell(self, key: Key, body: Json | None) -> None:
+    def _dispatch(self, key: Key, body: Json | None) -> None:
         (self._keys.add if body else self._keys.discard)(key)
-        self._soon(lambda: self._changed(key, body))
+        self._call_on_loop(lambda: self._on_change(key, body))
 
-    def _soon(self, callback: Callable[[], None]) -> None:
+    def _call_on_loop(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback)

@@ -1,0 +1,222 @@
+"""Forwards one request to a replica, and retries or resumes it on others if that replica fails."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+
+import aiohttp
+from aiohttp import web
+
+from arriero.net.budget import Lease
+from arriero_gateway import journal
+from arriero_gateway.catalog import Model
+from arriero_gateway.errors import GatewayError
+from arriero_gateway.hold_budget import HoldBudget
+from arriero_gateway.request import ProxyRequest
+from arriero_gateway.response_writer import KEEP_ALIVE_SECONDS, ResponseWriter, forwarded_headers
+from arriero_gateway.settings import Settings
+
+_MAX_UNAVAILABLE_ATTEMPTS = 32  # A replica may pass /health and still refuse every request.
+_BUSY_PAUSE_SECONDS = 1
+_MAX_BUFFERED_BYTES = 1 << 20  # A longer response is forwarded as it arrives, and not retried.
+
+
+class _ReplicaUnavailableError(Exception):
+    """The replica is down or draining, and has not accepted the request."""
+
+
+class _ReplicaLostError(Exception):
+    """The replica may have accepted the request, and will not finish it."""
+
+
+class Proxy:
+    def __init__(
+        self,
+        model: Model,
+        request: ProxyRequest,
+        writer: ResponseWriter,
+        lease: Lease,
+        hold_budget: HoldBudget,
+        settings: Settings,
+    ) -> None:
+        self._model, self._request, self._writer = model, request, writer
+        self._lease, self._hold_budget, self._settings = lease, hold_budget, settings
+        self._journal = journal.Journal()
+        self._hold_seconds_left = float(settings.hold_seconds)
+        self._rejections: dict[str, web.Response] = {}
+
+    async def run(self) -> web.StreamResponse:
+        replicas, losses, unavailable = self._model.replicas, 0, 0
+        while unavailable < _MAX_UNAVAILABLE_ATTEMPTS:
+            if not replicas.up:
+                await self._hold()
+            url = replicas.choose(
+                self._request.key, self._rejections, follow_up=self._request.follow_up
+            )
+            if url is None:
+                if rejection := await self._on_all_rejected():
+                    return rejection
+                continue
+            try:
+                with replicas.track_request(url):
+                    if response := await self._attempt(url):
+                        return response
+            except _ReplicaUnavailableError as error:
+                unavailable += 1
+                replicas.mark_unhealthy(url, str(error))
+            except _ReplicaLostError as error:
+                replicas.mark_unhealthy(url, str(error))
+                # Retries are limited, as the request itself may be crashing the replicas.
+                if (losses := losses + 1) > self._settings.max_retries:
+                    raise _replica_lost("and no retries are left") from None
+                if not self._journal.can_retry:
+                    raise _replica_lost("which cannot be resumed") from None
+                self._model.retries += 1
+        raise GatewayError(
+            503, f"No replica took the request in {_MAX_UNAVAILABLE_ATTEMPTS} tries; retry."
+        )
+
+    async def _hold(self) -> None:
+        """Waits until the model has a replica that is up."""
+        model, settings = self._model, self._settings
+        reservation: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if not self._writer.started:  # A started stream has been admitted already.
+            await model.check_key(self._request.headers.get("Authorization", ""))
+            if model.held >= settings.max_held:
+                raise GatewayError(
+                    429, f"{model.held} requests already wait for {model.id}; retry."
+                )
+            reservation = self._hold_budget.reserve(self._lease.size)
+        deadline = time.monotonic() + self._hold_seconds_left
+        model.check_replica_expected()
+        with reservation, model.holding():
+            while not model.replicas.up:
+                if (left := deadline - time.monotonic()) <= 0:
+                    waited = f"after {settings.hold_seconds} s"
+                    raise GatewayError(503, f"No replica of {model.id} is ready {waited}; retry.")
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(min(left, KEEP_ALIVE_SECONDS)):
+                        await model.replicas.changed()
+                model.check_replica_expected()
+                await self._writer.keep_alive()
+        self._hold_seconds_left = deadline - time.monotonic()
+
+    async def _on_all_rejected(self) -> web.Response | None:
+        """Returns the last rejection. A started stream cannot get that, so it waits to retry."""
+        rejections, self._rejections = list(self._rejections.values()), {}
+        if not self._writer.started:
+            return rejections[-1]
+        if self._journal.discard_ticket():  # The ticket may not suit their model or limits.
+            return None
+        if not any(rejection.status == 429 for rejection in rejections):
+            raise _replica_lost(f"and the others refuse to go on (status {rejections[-1].status})")
+        if self._hold_seconds_left <= 0:
+            raise _replica_lost(f"and the others have no room in {self._settings.hold_seconds} s")
+        self._hold_seconds_left -= _BUSY_PAUSE_SECONDS
+        await self._writer.keep_alive()
+        await asyncio.sleep(_BUSY_PAUSE_SECONDS)
+        return None
+
+    async def _attempt(self, url: str) -> web.StreamResponse | None:
+        """Returns None if this replica rejects the request and another might accept it."""
+        request = self._request
+        try:
+            async with self._timeout_if_stalled(url):
+                upstream = await self._model.replicas.session.request(
+                    "GET" if request.body is None else "POST",
+                    url + request.path,
+                    data=request.body and self._journal.request(request.body),
+                    headers=request.headers,
+                    allow_redirects=False,
+                )
+            async with upstream:  # Closing it early frees the replica's slot.
+                return await self._forward_response(url, upstream)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError):
+            raise _ReplicaUnavailableError("it takes no connection") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise _ReplicaLostError(type(error).__name__) from None
+
+    @contextlib.asynccontextmanager
+    async def _timeout_if_stalled(self, url: str) -> AsyncIterator[None]:
+        """Limits the wait for headers. A non-streamed request may wait while /health responds."""
+        stall = self._settings.stall_seconds
+
+        async def watch(deadline: asyncio.Timeout) -> None:
+            alive = True
+            while alive:
+                await asyncio.sleep(stall)
+                alive = not self._request.stream and bool(await self._model.replicas.health(url))
+            deadline.reschedule(0)
+
+        async with asyncio.timeout(None) as deadline:
+            watcher = asyncio.create_task(watch(deadline))
+            try:
+                yield
+            finally:
+                watcher.cancel()
+
+    async def _forward_response(
+        self, url: str, upstream: aiohttp.ClientResponse
+    ) -> web.StreamResponse | None:
+        if upstream.status == 503:
+            raise _ReplicaUnavailableError("it is unavailable")
+        resumable = upstream.headers.get(journal.HEADER) == journal.VERSION
+        if upstream.status == 200 and upstream.content_type == "text/event-stream":
+            if resumable or not self._journal.delivered:
+                return await self._stream(upstream, resumable)
+            body = b""  # The replica ignored the resume field, and would repeat the answer.
+        else:
+            try:
+                async with asyncio.timeout(self._settings.stall_seconds):
+                    body = await upstream.content.readexactly(_MAX_BUFFERED_BYTES)
+            except asyncio.IncompleteReadError as end:
+                body = end.partial
+        response = web.Response(
+            body=body, status=upstream.status, headers=forwarded_headers(upstream)
+        )
+        if upstream.status == 429 or self._writer.started:
+            self._rejections[url] = response
+            return None
+        if len(body) < _MAX_BUFFERED_BYTES:
+            return response
+        self._journal.delivered = True
+        await self._writer.begin(upstream)
+        while body:
+            await self._writer.write(body)
+            async with asyncio.timeout(self._settings.stall_seconds):
+                body = await upstream.content.readany()
+        return self._writer.response
+
+    async def _stream(
+        self, upstream: aiohttp.ClientResponse, resumable: bool
+    ) -> web.StreamResponse:
+        log, writer = self._journal, self._writer
+        log.begin(resumable)
+        await writer.begin(upstream)
+        while not log.done:
+            async with asyncio.timeout(self._settings.stall_seconds):
+                data = await upstream.content.readany()
+            if ready := log.feed(data):
+                await writer.write(ready)
+            else:  # The replica sends only comments while it buffers a tool call.
+                await writer.keep_alive()
+            if not data or log.handed_over:
+                raise _ReplicaLostError("it ended a stream early")
+            self._resize_lease()
+        # Read to the end of the body, or aiohttp will not reuse the connection.
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            async with asyncio.timeout(_BUSY_PAUSE_SECONDS):
+                await upstream.content.readany()
+        return writer.response
+
+    def _resize_lease(self) -> None:
+        body, log = len(self._request.body or b""), self._journal
+        if not self._lease.resize(body + log.size):
+            log.drop_resume_state()
+            if not self._lease.resize(body + log.size):
+                raise GatewayError(503, "The gateway's buffers are full; retry.")
+
+
+def _replica_lost(why: str) -> GatewayError:
+    return GatewayError(502, f"A replica failed during the answer, {why}; retry.", "replica_lost")
