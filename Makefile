@@ -10,6 +10,8 @@ TOOLS := $(DEV_CACHE)/uv-$(UV_VERSION)
 UV := $(TOOLS)/bin/uv
 BIN := .venv/bin
 PARALLEL := --numprocesses=2 --dist=loadgroup
+# The folders whose tests run no real model.
+QUICK_TESTS := $(wildcard $(addprefix tests/,api chat engine gateway operator planning))
 # PORTABLE=1 takes the build that the private cluster's images need, and so saves a second one.
 LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/wheels $(if $(PORTABLE),--portable --quick)
 # llama-cpp-python is compiled by our own script: its default build takes three times as long.
@@ -17,10 +19,10 @@ SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-p
 
 export ARRIERO_DEV_CACHE := $(DEV_CACHE)
 export UV_SYSTEM_CERTS ?= 1
-# As pip does. Where Python may not write its own bytecode, every start would take seconds more.
+# Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -32,6 +34,10 @@ setup: .venv/.everything ## Install all commands, backends and development tools
 
 test: setup ## Run the tests that need no cluster
 	$(BIN)/pytest $(PARALLEL) -m 'not libtpu' $(ARGS)
+
+# Four processes on two cores, as many of these tests wait for timers.
+test-quick: setup ## Run the fast tests, with no model to download, in under a minute
+	$(BIN)/pytest --numprocesses=4 --dist=loadgroup --offline -m 'not slow' $(QUICK_TESTS) $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
 	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)

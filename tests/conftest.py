@@ -33,6 +33,12 @@ if worker := os.environ.get("PYTEST_XDIST_WORKER"):
     os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % workers :: workers] or cores)
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--offline", action="store_true", help="Use a generated tokenizer in place of SmolLM2."
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a server or a backend go to one worker."""
@@ -42,8 +48,12 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    """The folder of a real, trained checkpoint."""
+def smollm(request, tmp_path_factory):
+    """The folder of a real, trained checkpoint, or with --offline of a stand-in with no weights."""
+    if request.config.getoption("--offline"):
+        from tests.support.offline_model import make_offline_model
+
+        return make_offline_model(tmp_path_factory.mktemp("offline-model"))
     from huggingface_hub import snapshot_download
 
     wanted = ["*.json", "merges.txt", "model.safetensors"]
