@@ -42,6 +42,7 @@ def test_extra_must_be_an_object(extra):
     assert "not a JSON object" in refusal("bench", "--url=127.0.0.1:1", f"--extra={extra}")
 
 
+@pytest.mark.slow
 def test_the_shared_prefix_is_shared_within_a_run_and_not_between_runs(serve):
     with connect(serve(pool=8192).url, None, None) as server:
         runs = [run_workload(server, WORKLOADS["shared-prefix"], seed) for seed in "ab"]

@@ -32,6 +32,7 @@ def on_shard(server, schema):
         return shard.generate("a", 60, parameters=parameters)[-1].generated_text.text
 
 
+@pytest.mark.slow
 def test_every_property_may_be_optional(serve):
     server = serve(context=8192, pool=8192, step_tokens=8192)  # The prompt describes the tool.
     server.say(ANSWER)

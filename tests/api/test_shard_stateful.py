@@ -108,6 +108,7 @@ class Traffic(RuleBasedStateMachine):
         assert self.server.engine.failure is None
 
 
+@pytest.mark.slow
 def test_every_request_gets_its_own_tokens_and_no_kv_stays_held(serve):
     def slow_script(tokens):
         time.sleep(0.0005)  # So that on any machine, HTTP requests last into the next calls.

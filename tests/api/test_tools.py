@@ -66,6 +66,7 @@ def test_a_call_is_forced_on_a_model_that_would_not_make_one(serve, style):
     assert required == (None, [("time", {})], "tool_calls")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("style", "call"), [("llama", BARE), ("tagged", IN_TAGS)])
 def test_a_strict_tool_allows_text_but_no_invalid_call(serve, style, call):
     server = serve(template=TEMPLATES[style])

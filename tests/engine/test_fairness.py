@@ -255,6 +255,7 @@ _job = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     events=st.lists(st.tuples(_job, st.integers(0, 12), st.integers(0, 20)), min_size=4),

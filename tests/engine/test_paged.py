@@ -1,5 +1,6 @@
 """The page allocator, the step layout and running ahead, under the real scheduler."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +14,7 @@ from tests.engine.test_scheduling import _requests, computed, ids, prompt, repet
 from tests.support.scripted import continuation, counting
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     waves=st.lists(st.lists(_requests, min_size=1, max_size=6), min_size=1, max_size=3),

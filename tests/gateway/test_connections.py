@@ -23,6 +23,7 @@ class TestTheGateway(FrontDoor):
         return fleet.port
 
 
+@pytest.mark.slow
 def test_slow_clients_are_evicted_and_time_out(start):
     flags = "--max-connections=8", "--max-concurrent-requests=2"
     fleet = start(1, *flags, "--head-seconds=1", "--write-seconds=1")

@@ -145,6 +145,7 @@ def test_other_routes_and_broken_requests_are_refused_and_not_logged(fleet):
     assert "sesame" not in fleet.process.log
 
 
+@pytest.mark.slow
 def test_a_silent_or_stopping_replica_is_left_and_the_last_one_ends_in_an_error(start):
     fleet = start(2, "--stall-seconds=2", "--hold-seconds=1", settings={"drain_seconds": 0})
     fleet.script(slowly)
@@ -218,6 +219,7 @@ def test_held_requests_leave_half_of_the_gateway_to_others(start):
         assert held.result().status_code == 200
 
 
+@pytest.mark.slow
 def test_a_non_streamed_request_waits_for_a_slow_replica_and_not_for_a_frozen_one(start):
     fleet = start(2, "--stall-seconds=1")
     fleet.script(gate := Gate())
@@ -243,6 +245,7 @@ def test_when_the_buffers_are_full_a_stream_continues_but_cannot_be_resumed(star
     assert "cannot be resumed" in last_error(fleet.http.post(PATH, json=body))["message"]
 
 
+@pytest.mark.slow
 def test_a_stopping_gateway_drains_requests_and_fails_those_that_take_too_long(start):
     fleet = start(1, "--drain-seconds=3")
     fleet.script(slowly)

@@ -159,6 +159,7 @@ class Rollouts(RuleBasedStateMachine):
         assert [pod["metadata"]["uid"] for pod in sim.servers if pods.is_ready(pod)] == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("a", "b"), [("cpu", "gpu"), ("gpu", "groups"), ("groups", "gpu"), ("groups", "groups")]
 )
@@ -173,6 +174,7 @@ def test_no_ready_pod_is_given_up_while_there_is_a_way_to_keep_it(a, b):
     run_state_machine_as_test(machine, settings=quick)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cpu", "gpu", "groups"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_after_a_bad_edit_neither_another_nor_an_undo_nor_a_good_one_costs_the_pod(kind, fault):
@@ -188,6 +190,7 @@ def test_after_a_bad_edit_neither_another_nor_an_undo_nor_a_good_one_costs_the_p
     assert machine.sim.health[0] == "Ready"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [None, *FAULTS])
 def test_an_old_pod_that_stays_on_other_hardware_outlives_later_edits(fault):
     machine = type("Rollouts", (Rollouts,), {"kinds": {"a": "cpu", "b": "gpu"}})()
