@@ -35,9 +35,9 @@ setup: .venv/.everything ## Install all commands, backends and development tools
 test: setup ## Run the tests that need no cluster
 	$(BIN)/pytest $(PARALLEL) -m 'not libtpu' $(ARGS)
 
-# Four processes on two cores, as many of these tests wait for timers.
+# Three processes on two cores, as many of these tests wait for timers.
 test-quick: setup ## Run the fast tests, with no model to download, in under a minute
-	$(BIN)/pytest --numprocesses=4 --dist=loadgroup --offline -m 'not slow' $(QUICK_TESTS) $(ARGS)
+	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --offline -m 'not slow' $(QUICK_TESTS) $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
 	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)

@@ -13,6 +13,7 @@ from arriero.client.workloads import WORKLOADS
 from tests.support.process import arriero, refusal
 
 
+@pytest.mark.slow
 def test_its_counts_are_the_servers(serve):
     server = serve(api_key="key")
     flags = [f"--url={server.url}/v1", "--api-key=key\n", "--clients=3", "--max-tokens=5"]

@@ -1,5 +1,6 @@
 """Detokenizing and stop strings, however the text is cut into tokens."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,6 +8,7 @@ from arriero.engine.detokenizer import Detokenizer, StopMatcher
 from tests.support.work import work_of
 
 
+@pytest.mark.slow
 @given(st.text(st.characters(codec="utf-8", exclude_categories=["Cc", "Cn", "Co"])))
 def test_pieces_join_to_the_text(tokenizer, text):
     tokens = tokenizer.encode(text)

@@ -261,6 +261,7 @@ def test_a_stopping_gateway_drains_requests_and_fails_those_that_take_too_long(s
     assert fleet.process.wait() == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

@@ -47,6 +47,7 @@ def follow(journal, data):
     return b"".join(journal.feed(data[at : at + 97]) for at in range(0, len(data), 97))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fields", "reply"), CASES.values(), ids=CASES)
 def test_a_resumed_stream_equals_the_undisturbed_one_wherever_it_is_cut(server, fields, reply):
     script = noisy(server.tokenizer.size)

@@ -3,7 +3,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_without_a_cluster_the_operator_says_so_in_one_line(tmp_path):
     env = {name: value for name, value in os.environ.items() if "KUBERNETES" not in name}
     done = subprocess.run(
