@@ -13,13 +13,15 @@ from collections.abc import Callable
 from typing import Any
 
 from arriero.backends import hardware, host
-from arriero.backends.loading import RequestedLimits
 from arriero.backends.torch.devices.start import start_torch
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request, Update
 from arriero.errors import ArrieroError
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions, RequestedLimits
+from arriero.planning.plan import make_plan
 
 LLAMA31_8B = {"layers": 32, "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 LLAMA31_8B |= {"heads": 32, "kv_heads": 8, "head_dim": 128}
@@ -93,7 +95,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true")
     toy = parser.parse_args().toy
-    on_gpu = hardware.find_gpus() is not None
+    gpu = hardware.find_gpus()
+    on_gpu = gpu is not None
     if not (on_gpu or toy):
         sys.exit("No NVIDIA GPU can be opened here.")
     logging.basicConfig(format="%(message)s")
@@ -106,8 +109,9 @@ def main() -> None:
 
     many, length = (4, 8) if toy else (128, 256)
     peak = bandwidth(device.target, 1 << (20 if toy else 30))
+    weight_type = "F32" if gpu is None else "BF16" if gpu.bfloat16 else "F16"
     available = device.free_memory()
-    model, facts = random_llama(TOY if toy else LLAMA31_8B, device.weight_type, device.target)
+    model, facts = random_llama(TOY if toy else LLAMA31_8B, weight_type, device.target)
 
     def prompts(streams: int) -> Any:  # New each time, so that no prefix is in the cache.
         return torch.randint(facts.vocab_size, (streams, length))
@@ -119,8 +123,9 @@ def main() -> None:
 
     theirs = [n * length / seconds(lambda n=n: generate(n)) for n in (1, many)]  # type: ignore[misc]
     device.free_memory()  # Releases the memory that torch's allocator cached.
+    options = PlanOptions("torch", weight_type, limits=RequestedLimits(context_tokens=2 * length))
     backend = loader.serve(
-        model, facts, device, RequestedLimits(context_tokens=2 * length), available
+        model, make_plan(facts, Hardware(device.kind), options), device, available
     )
     text = Tokenizer(
         Letters(), size=facts.vocab_size, bos_id=None, adds_bos=False, eos_id=None, end_ids=()
@@ -143,7 +148,7 @@ def main() -> None:
     ours = asyncio.run(rates())
     # A step reads every weight but the embedding's.
     read = facts.weight_bytes * (1 - facts.vocab_size * facts.hidden_size / facts.parameters)
-    print(f"{device.name}, {device.weight_type}, {peak / 1e9:,.0f} GB/s in a copy.")
+    print(f"{device.name}, {weight_type}, {peak / 1e9:,.0f} GB/s in a copy.")
     print(f"The paged model agrees with the plain one. Streams have {length} tokens in and out.\n")
     print(f"| | Tokens/s, 1 stream | Share of the bandwidth | {many} streams |\n|---|---|---|---|")
     for name, (one, together) in (("Arriero", ours), ("transformers", theirs)):

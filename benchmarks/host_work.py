@@ -11,11 +11,13 @@ import time
 from typing import Any
 
 from arriero.backends.jax.devices import start_jax
-from arriero.backends.loading import RequestedLimits
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request, Update
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import load_tokenizer, open_checkpoint
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions, RequestedLimits
+from arriero.planning.plan import make_plan
 from benchmarks.peer import CACHE
 from benchmarks.servers import DEFAULT_MODEL
 
@@ -48,7 +50,8 @@ async def main() -> None:
     checkpoint = open_checkpoint(DEFAULT_MODEL, cache)
     tuning = loader.Tuning(64, least_bucket=BATCH, bucket_growth=64, stacked=False, run_ahead=False)
     sizes = RequestedLimits(slots=BATCH, step_tokens=BATCH)
-    backend: Any = loader.load(checkpoint, cache, "cpu", devices, sizes, "F32", tuning)
+    plan = make_plan(checkpoint.facts, Hardware("cpu"), PlanOptions("jax", limits=sizes))
+    backend: Any = loader.load(checkpoint, cache, plan, devices, tuning)
     backend._runner = runner = TimedRunner(backend._runner)
     tokenizer, _ = load_tokenizer(checkpoint, lambda: NotImplemented)
     engine = Engine(backend, tokenizer)

@@ -13,7 +13,7 @@ import sys
 import httpx2
 import huggingface_hub
 
-from arriero.planning.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
+from arriero.planning.options import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
 from arriero_operator.objects.quantities import MIB, amount
 from devcluster.common import NODE_ADDRESS, VALUES_VARIABLE
 from tests.e2e import cluster

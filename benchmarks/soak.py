@@ -21,9 +21,13 @@ from arriero.client.workloads import story
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.net.files import raise_file_limit
-from arriero.planning import memory
+from arriero.planning.hardware import Hardware
+from arriero.planning.memory import whole_granules
+from arriero.planning.options import PlanOptions
+from arriero.planning.plan import make_plan
 from arriero.units import MIB
-from arriero_operator.placement.sizing import CONTEXTS, USUAL_CONTEXT
+from arriero_operator.placement.planning import USUAL_CONTEXT
+from arriero_operator.placement.sizing import CONTEXTS
 from benchmarks import figures, servers
 from benchmarks.soak_clients import ANSWER_SECONDS, KINDS, Kind, Target
 from benchmarks.soak_limit import memory_limit
@@ -172,8 +176,8 @@ def main() -> None:
     gguf, grpc_port = servers.gguf_of(args.model, "Q8_0"), servers.free_port()
     facts = open_checkpoint(gguf, Cache()).facts
     context = min(USUAL_CONTEXT, facts.context_length)
-    kv_tokens = memory.whole_granules(CONTEXTS * context)
-    need = memory.needs_on(facts, "llamacpp", "cpu", 1, memory.DEFAULT_SLOTS).total(kv_tokens)
+    kv_tokens = whole_granules(CONTEXTS * context)
+    need = make_plan(facts, Hardware("cpu"), PlanOptions()).needs.total(kv_tokens)
     limit = math.ceil(need / MIB) * MIB  # A cgroup would round it down to whole pages.
     command = [
         *_USUAL_FILE_LIMIT,

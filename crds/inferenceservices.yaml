@@ -197,7 +197,7 @@ spec:
                 type: array
               backend:
                 default: auto
-                description: What runs the model. With auto, the runtime chooses.
+                description: What runs the model. With auto, it is chosen by the hardware and the model.
                 enum:
                 - auto
                 - llamacpp
@@ -224,10 +224,11 @@ spec:
                     type: integer
                     description: The longest answer.
                   maxBatchSize:
-                    maximum: 256
+                    maximum: 1024
                     minimum: 1
                     type: integer
-                    description: How many sequences a replica generates at once.
+                    description: How many sequences a replica generates at once. llama.cpp allows up to
+                      256.
                   maxConcurrentRequests:
                     maximum: 2147483647
                     minimum: 1
@@ -547,8 +548,8 @@ spec:
                     minimum: 1
                   servedContextLength:
                     type: integer
-                    description: The longest sequence that the runtime serves, which a sliding window
-                      may shorten.
+                    description: The longest sequence on llama.cpp and JAX, where a sliding window shortens
+                      it.
                     minimum: 1
                   ropeScaling:
                     description: The type of RoPE scaling.
@@ -556,6 +557,13 @@ spec:
                   kvBytesPerToken:
                     type: integer
                     description: The bytes of KV cache that one token takes, at 16 bits.
+                  experts:
+                    type: integer
+                    description: The number of experts in each layer of a mixture of experts.
+                    minimum: 1
+                  llamacppOnly:
+                    type: boolean
+                    description: Whether the GGUF has a feature that only llama.cpp implements.
                 required:
                 - format
                 - architecture
@@ -584,12 +592,38 @@ spec:
                   weightType:
                     type: string
                     description: The type that the weights are served in.
+                  departure:
+                    properties:
+                      backend:
+                        description: The backend that the pods reported they can run.
+                        type: string
+                      weightType:
+                        description: The weight type that the pods reported they can serve.
+                        type: string
+                      reason:
+                        description: What the operator had planned, and why the pods could not follow
+                          that.
+                        type: string
+                      key:
+                        description: A digest of the pool, the plan and the pod's arguments. Changing
+                          them ends the departure.
+                        type: string
+                    required:
+                    - backend
+                    - weightType
+                    - reason
+                    - key
+                    type: object
+                    x-kubernetes-map-type: atomic
+                    description: Set if the backend or the weight type is not what the operator first
+                      planned.
                   contextTokens:
                     type: integer
                     description: The longest prompt and answer together.
                   kvCacheTokens:
                     type: integer
-                    description: The size of a replica's KV cache, in tokens.
+                    description: The size of a replica's KV cache, in tokens. An estimate where it fills
+                      an accelerator.
                   neededBytes:
                     type: integer
                     description: The least memory that the model needs on each accelerator, or in each

@@ -2,14 +2,10 @@
 
 from dataclasses import dataclass
 
+from arriero.planning.backends import ImageVariant
+
 # Time for scheduling and the image pull, which come before the start-up probe begins.
 _SCHEDULE_AND_PULL_SECONDS = 1200
-
-
-def image_variant(kind: str, backend: str) -> str:
-    """The image variant that has the backend. On a CPU that may be an accelerator's variant."""
-    by_backend = {"jax": "tpu", "torch": "cuda", "torch-xla": "xla"}
-    return "cuda" if kind == "gpu" else by_backend.get(backend, "cpu")
 
 
 @dataclass(frozen=True)
@@ -47,8 +43,7 @@ class Config:
         pulling = [self.image_pull_policy, self.image_pull_secrets]
         return [*images, *pulling, self.hub_endpoint, self.gpu_runtime_class, self.startup_seconds]
 
-    def image_for(self, kind: str, backend: str) -> str:
-        variant = image_variant(kind, backend)
+    def image_for(self, variant: ImageVariant) -> str:
         if variant == "cpu":
             return self.runtime_image
         given = {"cuda": self.cuda_image, "tpu": self.tpu_image, "xla": self.xla_image}[variant]

@@ -9,7 +9,7 @@ from enum import StrEnum
 
 
 class Reason(StrEnum):
-    """Why a model cannot be served. The values appear in an InferenceService's status."""
+    """Why a model cannot be served. A failed inspection's reason appears in the status."""
 
     MODEL_UNUSABLE = "ModelUnusable"
     MODEL_NOT_FOUND = "ModelNotFound"
@@ -18,6 +18,14 @@ class Reason(StrEnum):
     TOKEN_REJECTED = "TokenRejected"
     ACCESS_DENIED = "AccessDenied"
     SOURCE_UNREACHABLE = "SourceUnreachable"
+    UNSUPPORTED_DEVICE = "UnsupportedDevice"
+    UNSUPPORTED_ARCHITECTURE = "UnsupportedArchitecture"
+    UNSUPPORTED_WEIGHT_TYPE = "UnsupportedWeightType"
+    BACKEND_UNAVAILABLE = "BackendUnavailable"
+    CANNOT_SPLIT = "CannotSplit"
+    LIMIT_EXCEEDED = "LimitExceeded"
+    INSUFFICIENT_MEMORY = "InsufficientMemory"
+    PLAN_CHANGED = "PlanChanged"
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import backend as module
-from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.batching import split_step
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import TOKENS, make_tiny
+from tests.support.plans import load_llamacpp
 
 
 @given(st.lists(st.sampled_from([1, 1, 2, 20, 21, 70]), min_size=1, max_size=80))
@@ -31,7 +31,7 @@ def test_decodes_get_a_call_of_their_own_only_if_they_are_long(cells, calls):
 def test_results_come_in_the_order_of_the_chunks(tmp_path, monkeypatch):
     cache, sizes = Cache(tmp_path / "cache"), RequestedLimits(256, pool_tokens=512, slots=4)
     checkpoint = open_checkpoint(str(make_tiny(tmp_path / "model")), cache)
-    backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F32").backend
+    backend = load_llamacpp(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F32").backend
     chunks = [
         Chunk(slot, TOKENS[slot:][:n], 0, n, n, Sampling(logprobs="raw"), True, scored=range(2))
         for slot, n in enumerate([5, 70, 5, 30])

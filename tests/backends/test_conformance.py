@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Capacity, Chunk, Sampling, supports_host_cache
-from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import RequestedLimits
 from arriero.backends.scripted import ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
 from tests.support.jax_backend import load_jax
+from tests.support.plans import load_llamacpp
 from tests.support.scripted import noisy, text_tools
 from tests.support.torch_backend import ON_XLA, TORCH, load_torch
 
@@ -31,7 +31,7 @@ def loaded(request, smollm, cache_dir):
     if request.param == "llamacpp":
         cache = Cache(cache_dir)
         checkpoint = open_checkpoint(str(smollm), cache)
-        backend = loader.load(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
+        backend = load_llamacpp(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
     elif request.param == "jax":
         backend = load_jax(smollm, sizes=sizes, run_ahead=True, tries_largest=True)
     elif request.param == TORCH:

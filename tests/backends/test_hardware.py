@@ -8,14 +8,12 @@ from arriero.backends import hardware, host
 from arriero.backends.hardware import Accelerator
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import RequestedLimits
-from arriero.backends.selection import select_backend
-from arriero.errors import OptionError
-from arriero.planning.memory import default_backend
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions
+from arriero.planning.plan import make_plan
 from tests.support.llamas import FACTS_Q4
 
 GIB = 1 << 30
-GPU, TPU = Accelerator("gpu", "NVIDIA L4", 2), Accelerator("tpu", "TPU v5e", 4)
 V1 = "4:memory:/kubepods/pod\n2:cpu,cpuacct:/kubepods/pod\n"
 
 
@@ -89,67 +87,12 @@ def test_only_tpus_whose_device_file_is_ours_count(tmp_path):
     assert hardware.find_tpus(tmp_path) == Accelerator("tpu", "TPU v5e", 2)
 
 
-def choose(backend, device, found, lacking=(), model="llama", quantize=None):
-    """`lacking` are the backends that cannot use a GPU as they are installed."""
-
-    def choices(kind):
-        best = default_backend(kind, model == "gguf", model == "gemma", quantize)
-        return [best, "llamacpp"] if (best, model) == ("torch", "llama") else [best]
-
-    return select_backend(backend, device, found, choices, lambda b: f"no {b}" * (b in lacking))
-
-
-@pytest.mark.parametrize(
-    ("found", "gguf", "llama", "gemma"),
-    [
-        (None, "llamacpp", "llamacpp", "torch"),
-        (GPU, "llamacpp", "torch", "torch"),
-        (TPU, "jax", "jax", "torch-xla"),
-    ],
-)
-def test_the_backend_follows_the_device_and_the_model(found, gguf, llama, gemma):
-    chosen = [choose("auto", "auto", found, model=model) for model in ("gguf", "llama", "gemma")]
-    assert [selection.backend for selection in chosen] == [gguf, llama, gemma]
-    assert {selection.device for selection in chosen} == {found.kind if found else "cpu"}
-
-
-@pytest.mark.parametrize(
-    ("device", "found", "more", "chosen", "reason", "warns"),
-    [
-        ("auto", None, {}, "cpu", "no TPU or NVIDIA GPU", False),
-        ("cpu", GPU, {}, "cpu", "--device", False),
-        ("gpu", GPU, {"quantize": "Q4_0"}, "gpu", "2 x NVIDIA L4", False),
-        ("auto", GPU, {"lacking": ["torch"]}, "gpu", "NVIDIA L4, but no torch", False),
-        ("auto", GPU, {"lacking": ["torch", "llamacpp"]}, "cpu", "no torch and no llamacpp", True),
-    ],
-)
-def test_llamacpp_is_chosen_with_a_reason(device, found, more, chosen, reason, warns):
-    selection = choose("auto", device, found, **more)
-    assert (selection.backend, selection.device, selection.wasteful) == ("llamacpp", chosen, warns)
-    assert reason in selection.reason
-
-
-@pytest.mark.parametrize(
-    ("backend", "device", "found", "message"),
-    [
-        ("llamacpp", "gpu", None, "no GPU"),
-        ("llamacpp", "tpu", GPU, "no TPU"),
-        ("llamacpp", "gpu", GPU, "no llamacpp"),
-        ("llamacpp", "tpu", TPU, "no TPU support"),
-        ("torch", "tpu", TPU, "no TPU support"),
-        ("torch-xla", "gpu", GPU, "no GPU support"),
-    ],
-)
-def test_a_demanded_accelerator_is_never_swapped_for_the_cpu(backend, device, found, message):
-    with pytest.raises(OptionError, match=message):
-        choose(backend, device, found, lacking=["llamacpp"])
-
-
 @pytest.mark.parametrize(("free", "layers"), [(24 * GIB, None), (4 * GIB, 22), (GIB, 5)])
 def test_a_gguf_gets_as_many_layers_on_the_gpu_as_fit(free, layers, monkeypatch):
     monkeypatch.setattr(loader.library, "free_gpu_memory", lambda: [free])
     monkeypatch.setattr(host, "available_memory", lambda: 16 * GIB)
+    plan = make_plan(FACTS_Q4, Hardware("gpu"), PlanOptions())
     settings = LlamaCppSettings(1, 1, use_gpu=True)
-    assert loader.offloading_what_fits(FACTS_Q4, settings, RequestedLimits()).n_gpu_layers == layers
+    assert loader.offloading_what_fits(plan, settings).n_gpu_layers == layers
     told = LlamaCppSettings(1, 1, use_gpu=True, n_gpu_layers=32)
-    assert loader.offloading_what_fits(FACTS_Q4, told, RequestedLimits()) == told
+    assert loader.offloading_what_fits(plan, told) == told

@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk, Sampling
-from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import RequestedLimits
 from arriero.engine.kv_cache_manager import KVCacheManager
 from arriero.engine.prefix_index import PrefixKey
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import TOKENS, make_tiny, to_gguf
+from tests.support.plans import load_llamacpp
 
 
 def as_gemma3(qwen3, path):
@@ -47,7 +47,7 @@ def test_half_of_an_evicted_prefix_is_reused(settings, window, tmp_path):
     path = as_gemma3(path, tmp_path / "g.gguf") if window else path
     cache, settings = Cache(tmp_path / "cache"), LlamaCppSettings(1, 1, **settings)
     checkpoint = open_checkpoint(str(path), cache)
-    backend = loader.load(checkpoint, cache, settings, RequestedLimits(256, slots=1)).backend
+    backend = load_llamacpp(checkpoint, cache, settings, RequestedLimits(256, slots=1)).backend
     kv_cache = KVCacheManager(backend)
 
     def answer(tokens):

@@ -61,8 +61,8 @@ def test_values_reach_the_operator_as_settings_that_it_knows(monkeypatch):
     config = config_from(parse_arguments(container["args"]))
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
     image = f"r/arriero-runtime:{version}"
-    uses = [("cpu", "llamacpp"), ("gpu", "torch"), ("tpu", "jax"), ("tpu", "torch-xla")]
-    assert [config.image_for(*use) for use in uses] == [image, f"{image}-cuda", "t", "x"]
+    images = [config.image_for(variant) for variant in ("cpu", "cuda", "tpu", "xla")]
+    assert images == [image, f"{image}-cuda", "t", "x"]
     assert (config.image_pull_secrets, config.gpu_runtime_class) == (("a", "b"), "n")
     assert (config.startup_seconds, config.provision_seconds) == (60, 9)
     assert (config.guarded_namespaces, config.has_gateway) == (("g", "m"), False)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk
-from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
+from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from arriero.planning import memory
+from arriero.planning.hardware import USABLE_DEVICE_SHARE
 from tests.jax_backend.tpu_cases import CASES, ODD_HEADS
 from tests.support.jax_backend import devices
 
@@ -91,7 +91,7 @@ def test_the_step_has_the_kernel_donates_its_cache_and_fits_as_the_operator_expe
     head = sample.arguments[0]  # Not tied, so only sampling takes it.
     held = sum(each.size for each in forward.arguments) + head.size
     assert held - kv.size == pytest.approx(needs.weights, rel=0.01)
-    assert held < placement.pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE
+    assert held < placement.pool.device_memory_bytes * USABLE_DEVICE_SHARE
 
 
 @pytest.mark.parametrize(("name", "sums"), [("70B on v6e-8", 0), ("70B on v5e-16", 1)])

@@ -6,11 +6,10 @@ test_tpu_lowering.py lowers these steps, and test_tpu_compiler.py compiles the s
 from dataclasses import dataclass
 from functools import cached_property
 
-from arriero.backends.loading import RequestedLimits
 from arriero.model.architectures.llama_config import parse_config
 from arriero.model.architectures.rope import RopeOverride
-from arriero.planning import memory
-from tests.operator.world import World
+from arriero.planning.hardware import USABLE_DEVICE_SHARE
+from tests.operator.world import World, request_of
 from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, LLAMA31_405B, facts_of
 from tests.support.nodes import tpu, tpu_slice
 
@@ -26,9 +25,9 @@ class Case:
     def topology(self):
         return {8: "2x4", 16: "4x4", 32: "4x8"}.get(self.chips, "2x2")
 
-    @cached_property
-    def facts(self):
-        return memory.stored_as(facts_of(self.config), self.weight_type)
+    @property
+    def _model(self):
+        return {"source": "hf://a/b", "quantization": self.weight_type}
 
     @cached_property
     def placement(self):
@@ -36,28 +35,28 @@ class Case:
             nodes = tpu_slice(self.generation, self.topology, "slice")
         else:
             nodes = [tpu(self.generation, self.chips)]
-        model = {"source": "hf://a/b", "quantization": self.weight_type}
-        return World(*nodes).place(facts=facts_of(self.config), model=model).placement
+        return World(*nodes).place(facts=facts_of(self.config), model=self._model).placement
+
+    @cached_property
+    def plan(self):
+        """The operator's plan, sized for each chip's memory as the runtime sizes it."""
+        pool = self.placement.pool
+        plan = request_of(facts=facts_of(self.config), model=self._model).plan(pool)
+        return plan.fit(int(pool.device_memory_bytes * USABLE_DEVICE_SHARE))
+
+    @property
+    def facts(self):
+        return self.plan.served
 
     @property
     def needs(self):
-        """The operator's estimate, for each chip."""
-        return memory.needs_on(self.facts, "jax", "tpu", self.chips, memory.DEFAULT_SLOTS)
+        return self.plan.needs
 
     def spec(self, mesh):
         from arriero.backends.jax import loader
 
-        pool = self.placement.pool
-        return loader.make_spec(
-            parse_config(self.config, RopeOverride()),
-            self.facts,
-            "tpu",
-            mesh,
-            int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE),
-            RequestedLimits(context_tokens=self.placement.context_tokens),
-            loader.TUNING["tpu"],
-            spans_hosts=pool.hosts > 1,
-        )
+        config = parse_config(self.config, RopeOverride())
+        return loader.make_spec(config, self.plan, mesh, loader.TUNING["tpu"])
 
 
 CASES = {

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 import torch
 
-from arriero.backends.llamacpp.settings import WEIGHT_TYPES
 from arriero.errors import ModelError, OptionError
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.conversion import tensors
+from arriero.planning.weight_types import GGUF_TYPES
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,
@@ -124,7 +124,7 @@ def test_the_context_ends_at_a_sliding_window(config, tmp_path, models):
 
 @pytest.mark.parametrize(
     ("weight_type", "width", "stored_as"),
-    [*((name, 256, name[:4]) for name in WEIGHT_TYPES), ("Q4_K_M", 64, "Q5_0")],
+    [*((name, 256, name[:4]) for name in GGUF_TYPES), ("Q4_K_M", 64, "Q5_0")],
 )
 def test_every_weight_type_converts_and_runs(weight_type, width, stored_as, tmp_path, models):
     """The K types need rows of 256 weights, and shorter rows fall back to a finer type."""

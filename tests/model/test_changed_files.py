@@ -10,11 +10,12 @@ import pytest
 
 from arriero.backends import mapped
 from arriero.backends.llamacpp import conversion
-from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.sources.weight_files import WeightFile
+from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import rewrite_gguf, token_logprobs
+from tests.support.plans import cpu_plan
 from tests.support.process import Serving
 
 
@@ -142,7 +143,6 @@ def test_jax_refuses_weights_that_were_replaced_during_the_load(
     monkeypatch.setattr(loader, "load_parameters", load)
     monkeypatch.setattr(loader, "_keep_programs_in", lambda _: None)
     checkpoint, devices = open_checkpoint(str(folder), models), start_jax("cpu")[:1]
+    plan = cpu_plan(checkpoint, "jax", "F32", RequestedLimits(slots=1, pool_tokens=256))
     with pytest.raises(ModelError, match="replaced while it was being loaded"):
-        loader.load(
-            checkpoint, models, "cpu", devices, RequestedLimits(slots=1, pool_tokens=256), "F32"
-        )
+        loader.load(checkpoint, models, plan, devices)

@@ -88,7 +88,7 @@ BAD = {
         "spec",
         "less than limits.maxConcurrentRequests",
     ),
-    "batch": ({**model(), "limits": {"maxBatchSize": 257}}, "spec.limits.maxBatchSize", "256"),
+    "batch": ({**model(), "limits": {"maxBatchSize": 1025}}, "spec.limits.maxBatchSize", "1024"),
     "no room to answer": (
         {**model(), "limits": {"maxInputTokens": 8, "maxTotalTokens": 8}},
         "spec.limits",

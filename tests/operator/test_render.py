@@ -176,7 +176,8 @@ def test_behind_tgis_router_the_runtime_is_a_sidecar_and_both_need_the_key():
     assert "--uds-path=/run/shard/shard" in runtime["args"]
     wanted = {"--master-shard-uds-path=/run/shard/shard-0", "--tokenizer-name=org/repo"}
     assert wanted <= set(router["args"])
-    assert (runtime["env"][-1]["name"], router["env"][-1]["name"]) == ("ARRIERO_API_KEY", "API_KEY")
+    secrets = [[e["name"] for e in each["env"] if "valueFrom" in e] for each in (runtime, router)]
+    assert secrets == [["ARRIERO_API_KEY"], ["API_KEY"]]
     [service] = (
         child for child, exists in render_services_and_pdb(OWNER, request_of(**spec).spec) if exists
     )

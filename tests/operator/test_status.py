@@ -2,8 +2,10 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
+from arriero.errors import OptionError, Setting
+from arriero.planning.backends import BACKENDS
+from arriero.planning.reports import encode_error
 from arriero_operator.api.health import Health, Phase
-from arriero_operator.config import image_variant
 from arriero_operator.controller.diagnosis import can_answer, diagnose
 from arriero_operator.controller.status import ReconcileResult, build_events, build_status
 from arriero_operator.objects import names
@@ -102,7 +104,9 @@ def test_the_cause_comes_from_the_pods(failing_pod, phase, reason, words):
 )
 def test_a_missing_image_is_named_with_the_command_that_builds_it(kind, backend, variant):
     failing = waiting("ImagePullBackOff")
-    message = diagnose(deployment(), [failing], variant=image_variant(kind, backend)).message
+    message = diagnose(
+        deployment(), [failing], variant=BACKENDS[backend].devices[kind].image
+    ).message
     assert f"the {variant} variant" in message
     assert f"make images VARIANTS={variant} " in message
 
@@ -123,10 +127,19 @@ def test_a_pod_that_fails_counts_before_the_deployment_has_noticed():
     assert diagnose(deployment(**SERVING), [exited()]).reason == "RuntimeFailed"
 
 
-def test_a_usage_error_is_taken_out_of_its_box():
-    log = "Usage: arriero\n╭─ Error ──╮\n│ No such   │\n│ option: --x │\n╰──────────╯\n"
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [([], "Lower limits.maxBatchSize."), (["--max-batch-size=999"], "Lower --max-batch-size.")],
+)
+def test_the_runtimes_error_names_the_field_or_the_flag_that_the_user_set(args, message):
+    report = encode_error(OptionError("Lower ", Setting("max_batch_size"), "."))
+    assert diagnose(deployment(), [exited(message=report)], args=args).message == message
+
+
+def test_an_older_runtimes_usage_error_shows_as_the_last_line_with_text():
+    log = "Usage: arriero\n╭─ Error ──╮\n│ No such option: --x │\n╰──────────╯\n"
     assert (
-        diagnose(deployment(), [exited(exitCode=2, message=log)]).message == "No such option: --x"
+        "No such option: --x" in diagnose(deployment(), [exited(exitCode=2, message=log)]).message
     )
 
 

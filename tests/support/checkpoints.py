@@ -12,11 +12,12 @@ import numpy as np
 import tokenizers
 
 from arriero.backends.contract import Chunk, Sampling
-from arriero.backends.llamacpp import conversion, loader
+from arriero.backends.llamacpp import conversion
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
+from tests.support.plans import load_llamacpp
 
 ONE_THREAD = LlamaCppSettings(n_threads=1, n_threads_batch=1)
 BOS, END_OF_TEXT, EOM, EOT = range(4)
@@ -149,7 +150,7 @@ def rewrite_gguf(source, path, changes=None, parts=1):
 @contextlib.contextmanager
 def running(model, cache, weight_type=None, rope=None, settings=ONE_THREAD, **sizes):
     checkpoint = open_checkpoint(str(model), cache, rope=rope)
-    loaded = loader.load(
+    loaded = load_llamacpp(
         checkpoint, cache, settings, RequestedLimits(slots=2, **sizes), weight_type
     )
     try:

@@ -6,9 +6,10 @@ from functools import cache
 from pathlib import Path
 
 from arriero.backends.jax.devices import start_jax
-from arriero.backends.loading import RequestedLimits
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
+from tests.support.plans import cpu_plan
 
 # Compiled programs are kept between runs. Their keys cover the code and the processor.
 PROGRAMS = Path(os.environ.get("ARRIERO_DEV_CACHE") or Path.home() / ".cache/arriero-dev", "tests")
@@ -32,4 +33,5 @@ def load_jax(model, count=1, weight_type="F32", sizes=SMALL, rope=None, **tuning
     quick = {"page_tokens": 8, "least_bucket": 8, "bucket_growth": 8, "stacked": True}
     settings = dataclasses.replace(loader.TUNING["cpu"], **quick | tuning)
     checkpoint = open_checkpoint(str(model), Cache(PROGRAMS), rope=rope)
-    return loader.load(checkpoint, Cache(PROGRAMS), "cpu", chosen, sizes, weight_type, settings)
+    plan = cpu_plan(checkpoint, "jax", weight_type, sizes)
+    return loader.load(checkpoint, Cache(PROGRAMS), plan, chosen, settings)

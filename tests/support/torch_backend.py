@@ -8,6 +8,7 @@ from arriero.backends.torch.devices.start import start_torch
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from tests.support.jax_backend import PROGRAMS, SMALL
+from tests.support.plans import cpu_plan
 
 TORCH = os.environ.get("TEST_TORCH", "torch")
 ON_XLA = TORCH == "torch-xla"
@@ -23,7 +24,9 @@ def device():
     return started
 
 
-def load_torch(model, weight_type="F32", sizes=SMALL, rope=None, settings=None, **traits):
+def load_torch(
+    model, weight_type="F32", sizes=SMALL, rope=None, settings=None, ranks=None, **traits
+):
     """`traits` replace the device's own."""
     changed = copy.copy(device())
     from arriero.backends.torch import loader
@@ -31,5 +34,6 @@ def load_torch(model, weight_type="F32", sizes=SMALL, rope=None, settings=None, 
     # One bucket or two, so that XLA compiles little.
     vars(changed).update({"page_tokens": 8, "least_bucket": 64 if ON_XLA else 1} | traits)
     checkpoint = open_checkpoint(str(model), Cache(PROGRAMS), rope=rope)
-    settings = loader.TorchSettings(weight_type, **settings or {})
-    return loader.load(checkpoint, Cache(PROGRAMS), changed, sizes, settings)
+    plan = cpu_plan(checkpoint, TORCH, weight_type, sizes, num_shard=ranks)
+    settings = loader.TorchSettings(**settings or {})
+    return loader.load(checkpoint, Cache(PROGRAMS), plan, changed, settings)

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk, Sampling
-from arriero.backends.loading import RequestedLimits
 from arriero.errors import ModelError, OptionError
 from arriero.model.architectures.rope import RopeOverride
+from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,

@@ -10,8 +10,6 @@ from tests.support.oracle import Oracle
 from tests.support.process import Serving, wait_until
 from tests.support.torch_backend import load_torch
 
-TWO = {"ranks": 2}
-
 
 @pytest.mark.parametrize(
     ("config", "as_gguf"),
@@ -23,7 +21,7 @@ TWO = {"ranks": 2}
 )
 def test_two_ranks_give_transformers_numbers(config, as_gguf, tmp_path):
     folder = make_tiny(tmp_path / "model", **config)
-    backend = load_torch(to_gguf(folder, tmp_path / "m.gguf") if as_gguf else folder, settings=TWO)
+    backend = load_torch(to_gguf(folder, tmp_path / "m.gguf") if as_gguf else folder, ranks=2)
     try:
         assert max((by_case := errors(backend, Oracle(folder), TOKENS)).values()) < 1e-3, by_case
     finally:
@@ -32,12 +30,7 @@ def test_two_ranks_give_transformers_numbers(config, as_gguf, tmp_path):
 
 def test_a_split_that_cannot_work_is_refused(tmp_path):
     with pytest.raises(OptionError, match="4 query and 2 KV heads cannot be split"):
-        load_torch(make_tiny(tmp_path), settings={"ranks": 3})
-
-
-def test_by_default_a_model_takes_the_devices_that_it_divides_over(tmp_path, caplog):
-    load_torch(make_tiny(tmp_path, num_attention_heads=1, num_key_value_heads=1), count=4)
-    assert "uses only 1 of 4 devices" in caplog.text
+        load_torch(make_tiny(tmp_path), ranks=3)
 
 
 def test_a_server_on_two_ranks_answers_as_one_and_ends_if_it_loses_the_other(tmp_path):

@@ -44,6 +44,7 @@ class Gpu:
     aws_families: tuple[str, ...] = ()
     most_per_host: int = USUAL_HOST_GPUS
     """How many the clouds' largest machine has."""
+    bfloat16: bool = True
 
 
 _FLAT = {1: "1x1", 4: "2x2", 8: "2x4"}, {16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
@@ -58,7 +59,7 @@ TPUS = {
 
 # A name's first part is what Karpenter and NVIDIA call the card, whatever its memory.
 GPUS = {
-    "t4": Gpu(15_360, ("nvidia-tesla-t4",), ("Tesla-T4",), ("g4dn",)),
+    "t4": Gpu(15_360, ("nvidia-tesla-t4",), ("Tesla-T4",), ("g4dn",), bfloat16=False),
     "l4": Gpu(22_888, ("nvidia-l4",), ("NVIDIA-L4",), ("g6", "gr6")),
     "a10g": Gpu(22_888, (), ("NVIDIA-A10G",), ("g5",)),
     "l40s": Gpu(45_776, (), ("NVIDIA-L40S",), ("g6e",)),

@@ -1,6 +1,5 @@
 """The inspected model and its placement, as stored in the status and in a child's annotations."""
 
-import dataclasses
 from datetime import datetime
 from typing import Literal
 
@@ -51,17 +50,19 @@ class InspectedModel(Record):
     context_length: pydantic.PositiveInt
     """The longest sequence that the model can use."""
     served_context_length: pydantic.PositiveInt | None = None
-    """The longest sequence that the runtime serves, which a sliding window may shorten."""
+    """The longest sequence on llama.cpp and JAX, where a sliding window shortens it."""
     rope_scaling: str = "none"
     """The type of RoPE scaling."""
     kv_bytes_per_token: int | None = None
     """The bytes of KV cache that one token takes, at 16 bits."""
+    experts: pydantic.PositiveInt | None = None
+    """The number of experts in each layer of a mixture of experts."""
+    llamacpp_only: bool | None = None
+    """Whether the GGUF has a feature that only llama.cpp implements."""
 
     @property
     def facts(self) -> ModelFacts:
-        fields = self.model_dump(include={field.name for field in dataclasses.fields(ModelFacts)})
-        fields["context_length"] = self.served_context_length or self.context_length
-        return ModelFacts(**fields)
+        return ModelFacts.from_report(self.model_dump(exclude_none=True))
 
 
 class Pool(Record):
@@ -138,6 +139,17 @@ class GivenUp(Record):
     """When the pool was given up. It is also retried an hour after this."""
 
 
+class Departure(Record):
+    backend: str
+    """The backend that the pods reported they can run."""
+    weight_type: str
+    """The weight type that the pods reported they can serve."""
+    reason: str
+    """What the operator had planned, and why the pods could not follow that."""
+    key: str
+    """A digest of the pool, the plan and the pod's arguments. Changing them ends the departure."""
+
+
 class Placement(Record):
     hardware: str | None = None
     """What each replica runs on, in short."""
@@ -145,10 +157,12 @@ class Placement(Record):
     """The backend that runs the model."""
     weight_type: str | None = None
     """The type that the weights are served in."""
+    departure: Departure | None = None
+    """Set if the backend or the weight type is not what the operator first planned."""
     context_tokens: int | None = None
     """The longest prompt and answer together."""
     kv_cache_tokens: int | None = None
-    """The size of a replica's KV cache, in tokens."""
+    """The size of a replica's KV cache, in tokens. An estimate where it fills an accelerator."""
     needed_bytes: int | None = None
     """The least memory that the model needs on each accelerator, or in each pod on a CPU."""
     requests: dict[str, str] = {}

@@ -1,20 +1,21 @@
 """The InferenceService's spec: the one source of the CRD's schema and of its validation."""
 
 import re
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import pydantic
 from pydantic import Field
 
+from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS, WEIGHT_TYPES
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.pod_template import PodTemplate
 from arriero_operator.api.schema import Model, Rule, cel_matches, matching, not_matching
 from arriero_operator.objects import names
 
-QUANTIZATIONS = (
-    *("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0"),
-    *("Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K", "INT8"),
-)
+if TYPE_CHECKING:
+    BackendChoice = str
+else:
+    BackendChoice = Literal[BACKEND_CHOICES]
 
 _OBJECT_NAME = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _REPO_PART = r"[A-Za-z0-9_][-A-Za-z0-9_.]*"
@@ -50,7 +51,7 @@ Source = Annotated[
 Quantization = Annotated[
     str,
     Field(max_length=64),
-    matching(f"(?i:{'|'.join(QUANTIZATIONS)})", f"use one of {', '.join(QUANTIZATIONS)}"),
+    matching(f"(?i:{'|'.join(WEIGHT_TYPES)})", f"use one of {', '.join(WEIGHT_TYPES)}"),
 ]
 Quantity = Annotated[
     int | str,
@@ -132,8 +133,8 @@ class Limits(Model):
     """The longest prompt and answer together. At most the model's own context length."""
     max_new_tokens: Count | None = None
     """The longest answer."""
-    max_batch_size: Annotated[int, Field(ge=1, le=256)] | None = None
-    """How many sequences a replica generates at once."""
+    max_batch_size: Annotated[int, Field(ge=1, le=MAX_SLOTS)] | None = None
+    """How many sequences a replica generates at once. llama.cpp allows up to 256."""
     max_concurrent_requests: Count | None = None
     """How many requests a replica holds, running or waiting, before it refuses more."""
 
@@ -210,8 +211,8 @@ class Spec(Model):
     """What to serve."""
     hardware: list[HardwareOption] = Field([], max_length=16)
     """Options in order of preference. Default: tpu, gpu, and cpu if no accelerator could fit."""
-    backend: Literal["auto", "llamacpp", "jax", "torch", "torch-xla"] = "auto"
-    """What runs the model. With auto, the runtime chooses."""
+    backend: BackendChoice = "auto"
+    """What runs the model. With auto, it is chosen by the hardware and the model."""
     limits: Limits = Limits()
     """Bounds on requests. The runtime chooses those that are not given."""
     replicas: Annotated[int, Field(ge=0, le=_MAX_INT32)] = 1

@@ -43,11 +43,12 @@ def _report(key: Key, request: PlacementRequest, decision: Decision) -> str:
         requests = ", ".join(f"{name} {quantity}" for name, quantity in placement.requests.items())
         notes[:0] = [
             f"Replica:   {_shape(pool)}",
-            f"Backend:   {size.backend}, with {size.weight_type} weights",
+            f"Backend:   {placement.backend}, with {placement.weight_type} weights",
             f"Context:   {size.context_tokens} tokens, in a KV cache of {size.kv_tokens}",
             f"Requests:  {requests}",
             f"Disk:      {size.disk_bytes / GIB:.1f} GiB, at its fullest",
         ]
+        notes += [placement.departure.reason] if placement.departure else []
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     table = [f"{hardware:{first}}   {verdict:{second}}   {why}" for hardware, verdict, why in rows]
     return "\n".join([title, "", *table, "", *notes])

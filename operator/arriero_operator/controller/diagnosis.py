@@ -1,10 +1,12 @@
 """Derives a service's Health from its Deployment and pods. Pure."""
 
-import re
+from collections.abc import Sequence
 from datetime import datetime
 
+from arriero.planning.reports import decode_error
 from arriero_operator.api.health import PAST_DEADLINE, Health, Phase
 from arriero_operator.api.spec import Spec
+from arriero_operator.api.wording import in_spec_terms
 from arriero_operator.objects import names
 from arriero_operator.objects import pods as pod_state
 from arriero_operator.objects.names import Json
@@ -37,11 +39,12 @@ def diagnose(
     was_ready: bool = False,
     hosts: int = 1,
     variant: str = "cpu",
+    args: Sequence[str] = (),
 ) -> Health:
     """The service's health.
 
     `was_ready` is whether this generation was last reported Ready, and `can_answer` still holds.
-    `variant` is the variant of the runtime's image.
+    `variant` is the variant of the runtime's image, and `args` are the spec's.
     """
     wanted = deployment["spec"]["replicas"]
     status = deployment.get("status", {})
@@ -60,7 +63,7 @@ def diagnose(
     # Pods of an earlier spec say nothing about this one.
     digest = pod_state.digest(deployment["spec"]["template"])
     current = [p for p in pods if pod_state.digest(p) == digest and not pod_state.is_terminating(p)]
-    causes = [cause for pod in current if (cause := pod_failure(pod, variant))]
+    causes = [cause for pod in current if (cause := pod_failure(pod, variant, args))]
     failure = pod_state.condition(deployment, "ReplicaFailure")
     if observed and failure.get("status") == "True":
         causes.append(Health(Phase.STALLED, "PodsRefused", failure.get("message", "")))
@@ -96,7 +99,7 @@ def with_blocker(health: Health, blocker: Health | None) -> Health:
     return health
 
 
-def pod_failure(pod: Json, variant: str = "cpu") -> Health | None:
+def pod_failure(pod: Json, variant: str = "cpu", args: Sequence[str] = ()) -> Health | None:
     status = pod.get("status", {})
     if status.get("reason") == "Evicted":
         return Health(Phase.DEGRADED, "Evicted", status.get("message", "A pod was evicted."))
@@ -107,7 +110,7 @@ def pod_failure(pod: Json, variant: str = "cpu") -> Health | None:
         # An autoscaler or a volume provisioner may be on its way.
         return Health(Phase.DEGRADED, "Unschedulable", scheduled.get("message", ""))
     unready = (container for container in pod_state.containers(pod) if not container.get("ready"))
-    causes = (_cannot_start(each, variant) or _last_exit(each) for each in unready)
+    causes = (_cannot_start(each, variant) or _last_exit(each, args) for each in unready)
     return next(filter(None, causes), None)
 
 
@@ -127,15 +130,14 @@ def _cannot_start(container: Json, variant: str) -> Health | None:
     if reason == "CreateContainerConfigError" and "secret" in detail.lower():
         return Health(Phase.STALLED, "SecretNotFound", f"A Secret is missing: {detail}")
     if reason in ("CreateContainerConfigError", "CreateContainerError"):
-        message = f"The container cannot start until this is mended: {detail}"
+        message = f"The container cannot start until this is fixed: {detail}"
         return Health(Phase.STALLED, "ContainerConfigError", message)
     return None
 
 
-def _last_exit(container: Json) -> Health | None:
+def _last_exit(container: Json, args: Sequence[str]) -> Health | None:
     # The last state counts while the next try is loading, or the cause would come and go.
-    ended = container.get("state", {}).get("terminated")
-    ended = ended or container.get("lastState", {}).get("terminated")
+    ended = pod_state.last_termination(container)
     if not ended or (ended["exitCode"] == 0 and container["name"] != names.CONTAINER):
         return None
     repeated = container.get("restartCount", 0) >= RESTARTS_BEFORE_STALLED
@@ -146,7 +148,9 @@ def _last_exit(container: Json) -> Health | None:
         advice = "raise resources.limits.memory, lower limits.maxTotalTokens, or quantize further"
         advice = advice if ours else "raise its limit in podTemplate"
         return Health(phase, "OutOfMemory", f"{who} ran out of memory: {advice}.")
-    code, last_line = ended["exitCode"], _last_message(ended.get("message", ""))
+    if ours and (report := decode_error(ended.get("message", ""))):
+        return Health(phase, "RuntimeFailed", in_spec_terms(report.parts, args))
+    code, last_line = ended["exitCode"], _last_line(ended.get("message", ""))
     if ours and code in (FATAL_ERROR, USAGE_ERROR) and last_line:
         return Health(phase, "RuntimeFailed", last_line)
     advice = "see the pod's events for a failed probe, and `kubectl logs --previous`"
@@ -156,9 +160,7 @@ def _last_exit(container: Json) -> Health | None:
     return Health(phase, "RuntimeFailed" if ours else "ContainerFailed", message)
 
 
-def _last_message(message: str) -> str:
-    """`message` is the runtime's own sentence, or else the end of its log."""
-    # A usage error is drawn in a box, and wrapped to fit.
-    if boxed := re.findall(r"^│(.*)│$", message.rpartition("╭")[2], re.MULTILINE):
-        return " ".join(" ".join(boxed).split())
-    return message.strip().rpartition("\n")[2]
+def _last_line(message: str) -> str:
+    """The last line with any text, from an older runtime's sentence or from the end of a log."""
+    lines = [line.strip() for line in message.splitlines() if any(map(str.isalnum, line))]
+    return lines[-1] if lines else ""

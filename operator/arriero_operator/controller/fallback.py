@@ -40,7 +40,10 @@ def request_of(
         spec = parse_spec(served.spec, allow_custom_pods=config.allow_custom_pods)
         spec = spec.model_copy(update=counts)
         one_node = is_tied_to_one_node(read_claims(kube, namespace, spec))
-        return PlacementRequest(spec, served.model.facts, served.placement.replace, one_node)
+        placed = served.placement
+        return PlacementRequest(
+            spec, served.model.facts, placed.replace, one_node, placed.departure
+        )
     except (InvalidSpecError, BlockedError):
         return None
 

@@ -6,9 +6,11 @@ from typing import TypeVar
 
 import pydantic
 
+from arriero.planning.reports import Reason, decode_error
 from arriero_operator.api.health import Health, Phase
 from arriero_operator.api.records import InspectedModel, Placement, Record
 from arriero_operator.api.spec import Spec
+from arriero_operator.api.wording import in_spec_terms
 from arriero_operator.controller import jobs
 from arriero_operator.controller.diagnosis import RESTARTS_BEFORE_STALLED, pod_failure
 from arriero_operator.kube.children import Children
@@ -83,29 +85,20 @@ def inspect(
 
 
 def _result(container: Json, key: str) -> InspectedModel | Health | None:
-    ended = container.get("state", {}).get("terminated")
-    ended = ended or container.get("lastState", {}).get("terminated")
-    if not ended:
+    if not (ended := pods.last_termination(container)):
         return None
-    try:
-        report = json.loads(ended.get("message", ""))
-        if ended["exitCode"] == 0:
-            return InspectedModel.model_validate(report | {"inspected_for": key})
-        reason, message = str(report["reason"]), str(report["error"])
-    except (ValueError, KeyError, TypeError):
-        if ended["exitCode"]:
-            return None
-        message = "The inspect Job gave no report: use a runtime image of the operator's version."
-        return Health(Phase.STALLED, "InspectionFailed", message)
-    passing = reason == "SourceUnreachable" and container["restartCount"] < RESTARTS_BEFORE_STALLED
-    return Health(Phase.DEGRADED if passing else Phase.STALLED, reason, _in_spec_terms(message))
-
-
-def _in_spec_terms(message: str) -> str:
-    for theirs, ours in (
-        ("HF_TOKEN", "the token in model.tokenSecretRef"),
-        ("HF_ENDPOINT", "the chart's runtime.hubEndpoint"),
-        ("--revision", "model.revision"),
-    ):
-        message = message.replace(f"an {theirs}", ours).replace(theirs, ours)
-    return message
+    message = ended.get("message", "")
+    if ended["exitCode"] == 0:
+        try:
+            return InspectedModel.model_validate(json.loads(message) | {"inspected_for": key})
+        except (ValueError, TypeError):
+            advice = "use a runtime image of the operator's version"
+            return Health(
+                Phase.STALLED, "InspectionFailed", f"The inspect Job gave no report: {advice}."
+            )
+    if not (report := decode_error(message)):
+        return None
+    may_pass = report.reason == Reason.SOURCE_UNREACHABLE
+    may_pass = may_pass and container["restartCount"] < RESTARTS_BEFORE_STALLED
+    phase = Phase.DEGRADED if may_pass else Phase.STALLED
+    return Health(phase, report.reason, in_spec_terms(report.parts))

@@ -43,13 +43,14 @@ class Placer:
                 scheduler.settled_since.pop(self.key, None)
             else:
                 scheduler.settled_since.setdefault(self.key, self.now)
+            is_plannable = pool and not self.request.plan_error(pool)
             observed = PlacementState(
                 reservations.nodes.values(),
                 lambda: reservations.node_capacities(self.key, without_its_pods=True),
                 self.now,
                 serving=any(map(pod_state.is_ready, self.servers)),
                 unscheduled_since=scheduler.unscheduled_since.get(self.key),
-                stuck_since=self._stuck_since(pool) if pool else None,
+                stuck_since=self._stuck_since(pool) if pool and is_plannable else None,
             )
             decision = decide(self.request, current, observed, self.config)
             if decision.is_new and not scaled_to_zero:

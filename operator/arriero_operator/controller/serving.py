@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from arriero_operator.api.health import Health, Phase
-from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.records import InspectedModel, Pool
 from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
 from arriero_operator.controller import checking, fallback, inspection
+from arriero_operator.controller.departures import with_departure
 from arriero_operator.controller.diagnosis import can_answer
 from arriero_operator.controller.fallback import Fallback
 from arriero_operator.controller.placer import Placer
@@ -107,7 +108,9 @@ class Serving:
                 self.result.placement = self.result.placement.model_copy(update=why)
 
     def _deploy(self, request: PlacementRequest, model: InspectedModel, attempt: str) -> Health:
-        result, placer, before = self.result, self._placer(request), self.result.placement
+        result, before = self.result, self.result.placement
+        request = with_departure(request, before, self.state.cache.pods_of(self.key))
+        placer = self._placer(request)
         decision = placer.place(before)
         placement, pool = decision.placement, decision.placement.pool
         if decision.problem:
@@ -119,7 +122,7 @@ class Serving:
             self.restore_last_served(request.spec)
             return result.unplaced
 
-        template, served = render_pod(self.key[1], request, pool, self.config), self._served_digest
+        template, served = self._template(request, pool), self._served_digest
         workload = Workload(self.children, self._owner, placer, model, placement, template, served)
         self.recheck_in(decision.recheck_seconds)
         try:
@@ -146,6 +149,15 @@ class Serving:
                 )
             )
         return health
+
+    def _template(self, request: PlacementRequest, pool: Pool) -> Json:
+        """Pods from before the plan's variable existed are not restarted only to add it."""
+        template = render_pod(self.key[1], request, pool, self.config)
+        running = live_digests(self.children) | {self._served_digest}
+        if pods.digest(template) in running or request.departure:
+            return template
+        earlier = render_pod(self.key[1], request, pool, self.config, with_plan=False)
+        return earlier if pods.digest(earlier) in running else template
 
     def _may_stop(self, workload: Workload) -> bool:
         """Whether a serving pod may be stopped for this spec, which it may once the check passes.
@@ -179,7 +191,10 @@ class Serving:
 
     def _check(self, workload: Workload, job: Json) -> Health | None:
         own = self.state.cache.pods_of(self.key)
-        health = checking.check(self.children, job, own, workload.variant, self.config, self.now)
+        args = workload.placer.request.spec.args
+        health = checking.check(
+            self.children, job, own, workload.variant, self.config, self.now, args
+        )
         self._uses_job = True
         if health is None or health.phase is not Phase.STALLED:
             self.recheck_in(_CHECK_SECONDS)

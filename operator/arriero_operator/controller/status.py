@@ -85,7 +85,9 @@ def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool
 
 
 def _where(placement: Placement) -> str:
-    return f"On {placement.hardware}, with {placement.backend} and {placement.weight_type} weights."
+    what = f"{placement.backend} and {placement.weight_type} weights"
+    why = f" {placement.departure.reason}" if placement.departure else ""
+    return f"On {placement.hardware}, with {what}.{why}"
 
 
 def build_events(
@@ -97,6 +99,10 @@ def build_events(
     if result.placed and result.placement and result.placement.hardware != before:
         moved = f" It was on {before}." if before else ""
         changes.append(Health(Phase.PROGRESSING, "Placed", _where(result.placement) + moved))
+    departure = result.placement and result.placement.departure
+    recorded = resource.get("status", {}).get("placement", {}).get("departure")
+    if result.placed and result.placement and departure and departure.to_json() != recorded:
+        changes.append(Health(Phase.DEGRADED, "PlanChanged", _where(result.placement)))
     if result.rolled_back:
         changes.append(Health(Phase.STALLED, "RolledBack", result.rolled_back.message))
     # A Placed event makes a Progressing one redundant.

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from arriero_operator.api.health import BlockedError, Health
 from arriero_operator.api.records import InspectedModel, Placement, Pool
-from arriero_operator.config import image_variant
 from arriero_operator.controller.diagnosis import diagnose, is_autoscaled, with_blocker
 from arriero_operator.controller.group_workload import converge_groups
 from arriero_operator.controller.placer import Placer
@@ -59,8 +58,7 @@ class Workload:
     @property
     def variant(self) -> str:
         """The variant of the runtime's image."""
-        pool = self.pool
-        return image_variant(pool.kind, self.placer.request.backend(pool.kind, pool.hosts))
+        return self.placer.request.size(self.pool).image
 
     @property
     def has_begun(self) -> bool:
@@ -100,7 +98,9 @@ class Workload:
         for child, exists in supporting:
             if not exists:
                 children.remove(child["kind"], child["metadata"]["name"])
-        health = diagnose(live, new_kind, was_ready, pool.hosts, self.variant)
+        health = diagnose(
+            live, new_kind, was_ready, pool.hosts, self.variant, self.placer.request.spec.args
+        )
         return with_blocker(health, blocker)
 
     def _dry_run(self, supporting: list[Json]) -> None:

@@ -62,3 +62,9 @@ def containers(pod: Json) -> list[Json]:
     """The containers' statuses, in the order in which they start."""
     status = pod.get("status", {})
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+
+
+def last_termination(container: Json) -> Json | None:
+    """How a container last ended, even if it is running again by now."""
+    states = (container.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next(filter(None, states), None)

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from arriero.planning import memory
+from arriero.planning.reports import Reason
 from arriero_operator.api import accelerators
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.records import Pool
+from arriero_operator.api.wording import in_spec_terms
 from arriero_operator.objects.quantities import GIB, MIB
 from arriero_operator.placement.nodes import Devices, Node
 from arriero_operator.placement.rejection import Rejection
@@ -32,8 +33,10 @@ def candidates(
     request: PlacementRequest, option: HardwareOption, nodes: Sequence[Node]
 ) -> Candidates:
     found = Candidates()
-    if unsupported := request.unsupported_reason(option.kind, option.hosts or 1):
-        return Candidates([], [Rejection(str(option), unsupported)])
+    error = request.plan_error(smallest_pool(option))
+    # Another number of accelerators may still split evenly.
+    if error and (option.kind == "cpu" or error.reason is not Reason.CANNOT_SPLIT):
+        return Candidates([], [Rejection(str(option), in_spec_terms(error.cause))])
     if option.kind == "cpu":
         pool = Pool(
             kind="cpu",
@@ -85,6 +88,13 @@ def candidates(
     return found
 
 
+def smallest_pool(option: HardwareOption) -> Pool:
+    """The option with one device on each host, to plan for when no nodes are known yet."""
+    hosts = option.hosts or 1
+    count = 0 if option.kind == "cpu" else hosts
+    return Pool(kind=option.kind, type=option.short_name, count=count, hosts=hosts)
+
+
 def _has_whole_devices(node: Node, pool: Pool) -> bool:
     return any(
         not devices.fraction and (devices.kind != "tpu" or devices.count == pool.per_host)
@@ -105,14 +115,16 @@ def allows(option: HardwareOption, pool: Pool) -> bool:
 
 def rejection_reason(request: PlacementRequest, pool: Pool) -> str | None:
     """Why the model does not fit the pool's devices, or None. Nodes are not considered."""
-    if problem := request.unsupported_reason(pool.kind, pool.hosts):
+    if error := request.plan_error(pool):
+        return in_spec_terms(error.cause)
+    if problem := request.plan(pool).split_problem:
         return problem
+    if pool.hosts > 1 and request.spec.tgi_router:
+        return "a replica with tgiRouter cannot span hosts"
+    if pool.hosts > 1 and request.one_node:
+        return "its claims must be ReadWriteMany or ReadOnlyMany to span hosts"
     if pool.kind != "cpu" and not pool.device_memory_bytes:
         return "no label tells its memory; install GPU feature discovery, or give its type"
-    # JAX pads heads, llama.cpp splits by layer, and torch-xla uses one chip.
-    splits_heads = request.backend(pool.kind, pool.hosts) == "torch"
-    if splits_heads and not memory.can_shard(request.facts, pool.ways):
-        return f"the model's {request.facts.heads} heads cannot be split {pool.ways} ways"
     if not pool.device_memory_bytes:
         return _over_limit(request, pool)
     needed = request.size(pool).needed_bytes
@@ -127,9 +139,7 @@ def rejection_reason(request: PlacementRequest, pool: Pool) -> str | None:
 def _cpu(request: PlacementRequest, option: HardwareOption) -> int:
     """Millicores for a pod: a core per GiB of weights. The search lowers it to what is free."""
     hosts = option.hosts or 1
-    weights = (
-        memory.stored_as(request.facts, request.weight_type("cpu", hosts)).weight_bytes / hosts
-    )
+    weights = request.plan(smallest_pool(option)).served.weight_bytes / hosts
     usual = min(_MAX_CORES, max(2, math.ceil(weights / GIB)))
     return 1000 * (option.count // hosts if option.count else usual)
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from arriero.planning import memory
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.records import PassedOver, Pool
 from arriero_operator.objects.quantities import GIB
-from arriero_operator.placement.candidates import allows, candidates
+from arriero_operator.placement.candidates import allows, candidates, smallest_pool
 from arriero_operator.placement.capacity import NodeCapacity, PoolCapacity, pool_capacity
+from arriero_operator.placement.planning import context_tokens
 from arriero_operator.placement.rejection import Cause, Rejection
 from arriero_operator.placement.sizing import CONTEXTS, PlacementRequest
 
@@ -85,14 +85,14 @@ def search(
 def explain(request: PlacementRequest, result: SearchResult) -> str:
     """The message for an unplaced model: its needs, each rejection, and the remedies."""
     facts, spec = request.facts, request.spec
-    kinds = dict.fromkeys(
-        option.kind for option in options_of(request) if not request.unsupported_reason(option.kind)
+    pools = map(smallest_pool, options_of(request))
+    plans = [request.plan(pool) for pool in pools if not request.plan_error(pool)]
+    sizes = {each.weight_type: each.weight_bytes for each in [p.served for p in plans] or [facts]}
+    weights = " or ".join(f"{size / GIB:.1f} GiB as {name}" for name, size in sizes.items())
+    context = (
+        plans[0].context_tokens if plans else context_tokens(spec.limits, facts.context_length)
     )
-    types = dict.fromkeys(request.weight_type(kind) for kind in kinds) or [facts.weight_type]
-    weights = " or ".join(
-        f"{memory.stored_as(facts, name).weight_bytes / GIB:.1f} GiB as {name}" for name in types
-    )
-    kv = CONTEXTS * request.context_tokens * facts.kv_bytes_per_token
+    kv = CONTEXTS * context * facts.kv_bytes_per_token
     explained = result.rejections[:_MAX_EXPLAINED]
     reasons = " ".join(f"{each.option}: {each.reason}." for each in explained)
     causes = {cause for each in explained for cause in each.causes}
@@ -108,6 +108,6 @@ def explain(request: PlacementRequest, result: SearchResult) -> str:
     if spec.hardware or Cause.CPU_NOT_LISTED in causes:
         remedies.append("list more in spec.hardware")
     return (
-        f"The weights take {weights}, and {CONTEXTS} contexts of {request.context_tokens} tokens "
+        f"The weights take {weights}, and {CONTEXTS} contexts of {context} tokens "
         f"{kv / GIB:.1f} GiB. {reasons} To go on, {', '.join(remedies[:-1])}, or {remedies[-1]}."
     )

@@ -1,12 +1,18 @@
-"""Computes what one pod of a model needs on a given pool, with the runtime's own arithmetic."""
+"""Computes what one pod of a model needs on a given pool, from its plan."""
 
+import contextlib
 import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from arriero.planning import memory
+from arriero.planning.backends import BACKENDS, ImageVariant
+from arriero.planning.errors import OptionError, PlanError
 from arriero.planning.facts import ModelFacts
-from arriero_operator.api.records import Pool
+from arriero.planning.hardware import USABLE_DEVICE_SHARE
+from arriero.planning.memory import whole_granules
+from arriero.planning.options import ExpectedPlan
+from arriero.planning.plan import Plan
+from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import InvalidSpecError, Spec
 from arriero_operator.objects import names
 from arriero_operator.objects.patch import merge
@@ -20,29 +26,42 @@ from arriero_operator.objects.quantities import (
     to_quantity,
 )
 from arriero_operator.placement.constraints import Constraints, constraints_of
+from arriero_operator.placement.planning import (
+    context_tokens,
+    extends_context,
+    hardware_of,
+    plan_for,
+)
 
 CONTEXTS = 4  # A model fits when the KV cache holds this many full-length sequences.
-USUAL_CONTEXT = 8192
 ROUTER_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 
-_MIN_OUTPUT_TOKENS = 1024  # Added to a long maxInputTokens, for the default context.
 _SHARED_MEMORY_PER_DEVICE = GIB  # For collectives between devices.
 _CPU_MARGIN = 1.05  # For bursts of large prompts and grammars.
 _REQUEST_GRANULE = 16 * MIB
+_PAGE_BYTES = 4096  # The kernel rounds a memory limit down to whole pages.
 
 
 @dataclass(frozen=True)
 class Size:
-    backend: str
-    weight_type: str
-    context_tokens: int
+    plan: Plan
+    expected: ExpectedPlan
+    """What the pod is told to run, and what the status shows."""
+    departure: Departure | None
+    image: ImageVariant
     kv_tokens: int
+    fixes_kv_cache: bool
+    """Whether the pod is given `kv_tokens`. If not, it fills the memory that it measures."""
     needed_bytes: int
     """The least memory on each accelerator, or for the process if it has none."""
     disk_bytes: int
     shared_memory_bytes: int
     requests: Amounts
     limits: Amounts
+
+    @property
+    def context_tokens(self) -> int:
+        return self.plan.context_tokens
 
     @property
     def resources(self) -> names.Json:
@@ -65,6 +84,8 @@ class PlacementRequest:
     """A digest of the arriero.dev/replace annotation."""
     one_node: bool = False
     """Whether one of its claims can be mounted on only one node at a time."""
+    departure: Departure | None = None
+    """What pods reported on some pool. It applies only where its key matches."""
 
     def __post_init__(self) -> None:
         if self.facts.format == "gguf" and self.spec.model.quantization:
@@ -74,8 +95,7 @@ class PlacementRequest:
                 "spec.tgiRouter: TGI's router cannot read a GGUF's tokenizer; use safetensors."
             )
         limits, own = self.spec.limits, self.facts.context_length
-        extended = any(argument.startswith("--rope-") for argument in self.spec.args)
-        if not extended and self.context_tokens > own:
+        if not extends_context(self.spec) and context_tokens(limits, own) > own:
             field = "maxTotalTokens" if limits.max_total_tokens else "maxInputTokens"
             raise InvalidSpecError(
                 f"spec.limits.{field}: lower it, as the model's context is {own} tokens."
@@ -86,58 +106,55 @@ class PlacementRequest:
         """A digest of the inputs that the choice of a pool depends on."""
         spec = self.spec
         fields = {"hardware", "backend", "resources", "cache", "tgi_router"}
+        context = context_tokens(spec.limits, self.facts.windowed_context_length)
         pod_fields = ("nodeSelector", "affinity", "tolerations")
         return names.digest(
             [
                 spec.model_dump(mode="json", include=fields, exclude_defaults=True),
-                [spec.model.quantization, self.context_tokens, spec.limits.max_batch_size],
+                [spec.model.quantization, context, spec.limits.max_batch_size],
                 [spec.template_spec.get(key) for key in pod_fields],
                 [self.facts.format, self.facts.weight_bytes, self.facts.kv_bytes_per_token],
             ]
         )
 
+    def plan(self, pool: Pool) -> Plan:
+        """The spec's plan on the pool, before any departure. Raises `PlanError`."""
+        key = pool.kind, pool.type, pool.count, pool.hosts
+        if key not in self._plans:
+            self._plans[key] = plan_for(self.spec, self.facts, hardware_of(pool))
+        return self._plans[key]
+
     @cached_property
-    def context_tokens(self) -> int:
-        limits = self.spec.limits
-        longest_prompt = limits.max_input_tokens or 0
-        usual = min(
-            max(USUAL_CONTEXT, longest_prompt + _MIN_OUTPUT_TOKENS), self.facts.context_length
-        )
-        return limits.max_total_tokens or max(usual, longest_prompt + 1)
+    def _plans(self) -> dict[object, Plan]:
+        return {}
 
-    def backend(self, kind: memory.DeviceKind, hosts: int = 1) -> str:
-        if self.spec.backend != "auto":
-            return self.spec.backend
-        facts, asked = self.facts, (self.spec.model.quantization or "").upper() or None
-        return memory.default_backend(
-            kind, facts.format == "gguf", facts.needs_transformers, asked, hosts
-        )
-
-    def weight_type(self, kind: memory.DeviceKind, hosts: int = 1) -> str:
-        asked = self.spec.model.quantization
-        return (
-            asked.upper()
-            if asked
-            else memory.default_weight_type(self.facts, kind, self.backend(kind, hosts))
-        )
-
-    def unsupported_reason(self, kind: memory.DeviceKind, hosts: int = 1) -> str | None:
-        """Why no hardware of this kind can serve the spec."""
-        backend, asked = self.backend(kind, hosts), (self.spec.model.quantization or "").upper()
-        if unfit := memory.UNFIT.get((backend, kind)):
-            return unfit
-        if self.facts.needs_transformers and not backend.startswith("torch"):
-            return f"the {backend} backend lacks the architecture {self.facts.architecture}"
-        if hosts > 1 and backend not in memory.GROUP_BACKENDS:
-            return f"the {backend} backend cannot span hosts"
-        if hosts > 1 and self.spec.tgi_router:
-            return "a replica with tgiRouter cannot span hosts"
-        if hosts > 1 and self.one_node:
-            return "its claims must be ReadWriteMany or ReadOnlyMany to span hosts"
-        types = memory.JAX_WEIGHT_TYPES if backend == "jax" else memory.TORCH_WEIGHT_TYPES
-        if asked and (asked == "INT8" if backend == "llamacpp" else asked not in types[kind]):
-            return f"the {backend} backend cannot serve the quantization {asked} there"
+    def plan_error(self, pool: Pool) -> PlanError | None:
+        """Why the pool's devices cannot serve the spec, however much memory they have."""
+        try:
+            self.plan(pool)
+        except PlanError as error:
+            return error
         return None
+
+    def plan_key(self, pool: Pool) -> str:
+        """A digest of what decides whether pods can follow the plan.
+
+        It is in the pod template, so it covers only what changes that template anyway.
+        """
+        plan, spec = self.plan(pool), self.spec
+        planned = plan.backend.name, plan.weight_type
+        return names.digest([pool.id, *planned, spec.model.source, spec.args, spec.pod_template])
+
+    def _plan_in_force(self, pool: Pool) -> tuple[Plan, ExpectedPlan, Departure | None]:
+        plan, key, departure = self.plan(pool), self.plan_key(pool), self.departure
+        if not departure or departure.key != key:
+            return plan, ExpectedPlan(plan.backend.name, plan.weight_type, key), None
+        chosen = departure.backend, departure.weight_type
+        # A newer runtime, or a podTemplate's own model, may report what we cannot size.
+        if departure.backend in BACKENDS:
+            with contextlib.suppress(OptionError):
+                plan = plan_for(self.spec, self.facts, hardware_of(pool), departure)
+        return plan, ExpectedPlan(*chosen, names.digest([key, *chosen])), departure
 
     def constraints(self, pool: Pool) -> Constraints:
         return constraints_of(pool, self.spec.template_spec)
@@ -151,40 +168,34 @@ class PlacementRequest:
 
     def size(self, pool: Pool) -> Size:
         """Sizes one pod for the pool. The caller checks that `needed_bytes` and requests fit."""
-        facts, spec = self.facts, self.spec
-        backend, weight_type = (
-            self.backend(pool.kind, pool.hosts),
-            self.weight_type(pool.kind, pool.hosts),
-        )
-        slots = spec.limits.max_batch_size or memory.DEFAULT_SLOTS
-        converts = backend == "llamacpp" and facts.format == "safetensors"
-        served = memory.stored_as(facts, weight_type)
+        spec = self.spec
+        plan, expected, departure = self._plan_in_force(pool)
+        needs, context = plan.needs, plan.context_tokens
         limits = amounts(spec.resources.limits.to_json())
-        given = limits | amounts(spec.resources.requests.to_json())
-        kv_tokens = memory.whole_granules(CONTEXTS * self.context_tokens)
-        shared_memory = 0
-        needs = memory.needs_on(served, backend, pool.kind, pool.ways, slots)
+        kv_tokens, shared_memory = whole_granules(CONTEXTS * context), 0
         if pool.device_memory_bytes:
-            needed = math.ceil(needs.total(kv_tokens) / memory.USABLE_DEVICE_SHARE)
-            budget = int(pool.device_memory_bytes * memory.USABLE_DEVICE_SHARE)
+            needed = math.ceil(needs.total(kv_tokens) / USABLE_DEVICE_SHARE)
+            budget = int(pool.device_memory_bytes * USABLE_DEVICE_SHARE)
             shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.per_host * (pool.count > 1)
-            host = memory.host_bytes(facts, pool.kind, pool.per_host) + shared_memory
-            host += needs.weights * (backend == "torch-xla")  # It loads on the host first.
-            cpu = 1000 * (1 + pool.per_host)
+            host, cpu = plan.host_bytes() + shared_memory, 1000 * (1 + pool.per_host)
         else:
-            budget = given.get("memory", 0)
+            budget = amounts(spec.resources.requests.to_json()).get("memory", 0)
             if "memory" in limits:  # Shrink the KV cache to the limit, down to one sequence.
-                least = memory.whole_granules(self.context_tokens)
-                kv_tokens = max(least, min(kv_tokens, needs.tokens_within(limits["memory"])))
+                limit = limits["memory"] - limits["memory"] % _PAGE_BYTES
+                budget = min(budget or limit, limit)
+                kv_tokens = max(whole_granules(context), min(kv_tokens, needs.tokens_within(limit)))
             needed = needs.total(kv_tokens)
             host, cpu = int(needed * _CPU_MARGIN), pool.millicores or 0
-        useful = memory.whole_granules(slots * self.context_tokens)
+        useful = whole_granules(plan.options.limits.slots * context)
         kv_tokens = max(kv_tokens, min(needs.tokens_within(budget), useful))
+        # Measured free memory is safer than our estimate, except on a GPU that pods share.
+        fixes_kv_cache = not plan.support.fills_memory or pool.fraction == "share"
+        if not fixes_kv_cache:
+            with contextlib.suppress(PlanError):  # The caller rejects a pool that is too small.
+                kv_tokens = plan.fit(budget).kv_cache_tokens
 
-        disk = memory.disk_bytes(
-            facts, served if converts else None, downloads=not spec.model.claim_and_path
-        )
-        computed = {"cpu": cpu, "memory": max(host, memory.conversion_bytes(facts) * converts)}
+        disk = plan.disk_bytes(downloads=not spec.model.claim_and_path)
+        computed = {"cpu": cpu, "memory": max(host, plan.conversion_bytes())}
         if pool.counts_disk and not spec.cache:
             computed[DISK] = disk
         for resource in computed.keys() - {"cpu"}:
@@ -193,10 +204,12 @@ class PlacementRequest:
         requests |= amounts(spec.resources.requests.to_json())
         devices = {pool.resource: pool.per_host} if pool.resource else {}
         return Size(
-            backend,
-            weight_type,
-            self.context_tokens,
+            plan,
+            expected,
+            departure,
+            self.plan(pool).support.image,  # The one that reported any departure.
             kv_tokens,
+            fixes_kv_cache,
             needed,
             disk,
             shared_memory,

@@ -1,6 +1,6 @@
 """Decides whether a service stays on its pool, or is placed again.
 
-It moves for four reasons only: the user asks; the spec outgrows the pool; its pods cannot get a
+It moves for four reasons only: the user asks; the pool cannot serve the spec; its pods cannot get a
 node in time; or the pool's nodes are gone. One pod that has a node is enough to rule out the last
 two.
 """
@@ -56,6 +56,8 @@ def decide(
     if current is None or current.pool is None or current.replace != request.replace:
         return _reschedule(request, current, state)
     pool = current.pool
+    if request.plan_error(pool):  # Also after an upgrade, if an older release chose it.
+        return _reschedule(request, current, state)
     if current.basis != request.basis:
         if not (kept := _current_pool_if_it_fits(request, current, pool, state.node_capacities())):
             return _reschedule(request, current, state)
@@ -151,8 +153,9 @@ def _with_sizes(request: PlacementRequest, placement: Placement) -> Placement:
     size = request.size(placement.pool)
     summary = {
         "hardware": str(placement.pool),
-        "backend": size.backend,
-        "weight_type": size.weight_type,
+        "backend": size.expected.backend,
+        "weight_type": size.expected.weight_type,
+        "departure": size.departure,
         "context_tokens": size.context_tokens,
         "kv_cache_tokens": size.kv_tokens,
         "needed_bytes": size.needed_bytes,

@@ -1,6 +1,5 @@
 """Renders the Job that runs `arriero check` on a pod's own arguments, in that pod's own image."""
 
-import dataclasses
 import json
 
 from arriero_operator.api.records import InspectedModel, Pool
@@ -64,11 +63,10 @@ def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:
     devices = {each for each in runtime["args"] if str(each).startswith("--device")}
     if devices != {f"--device={pool.kind}"}:
         return []
-    contexts = model.model_dump(include={"context_length", "served_context_length"})
     limit = runtime.get("resources", {}).get("limits", {}).get("memory")
     memory = pool.device_memory_bytes or (limit and amount("memory", limit)) or None
     return common.flags(
-        facts=json.dumps(dataclasses.asdict(model.facts) | contexts),
+        facts=json.dumps(model.model_dump(exclude={"inspected_for"})),
         memory=None if pool.fraction == "share" else memory,  # The runtime sees the whole GPU.
         devices=pool.ways,
     )

@@ -2,6 +2,7 @@
 
 from pathlib import PurePosixPath
 
+from arriero.planning.backends import ImageVariant
 from arriero_operator.api.spec import SecretKey, Spec
 from arriero_operator.config import Config
 from arriero_operator.objects import names
@@ -46,7 +47,9 @@ def hub_variables(spec: Spec, config: Config) -> list[Json]:
 NO_GPU = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 
-def base_pod(spec: Spec, config: Config, kind: str, backend: str, cache_claim: str | None) -> Json:
+def base_pod(
+    spec: Spec, config: Config, kind: str, image: ImageVariant, cache_claim: str | None
+) -> Json:
     """A pod's spec with one container, which has the runtime's image and the model's volumes."""
     cache: Json = (
         {"persistentVolumeClaim": {"claimName": cache_claim}} if cache_claim else {"emptyDir": {}}
@@ -68,7 +71,7 @@ def base_pod(spec: Spec, config: Config, kind: str, backend: str, cache_claim: s
     env = [{"name": "ARRIERO_CACHE_DIR", "value": CACHE_PATH}, *hub_variables(spec, config)]
     container = {
         "name": names.CONTAINER,
-        "image": config.image_for(kind, backend),
+        "image": config.image_for(image),
         "imagePullPolicy": config.image_pull_policy,
         "env": env if kind == "gpu" else [*env, NO_GPU],
         "volumeMounts": mounts,

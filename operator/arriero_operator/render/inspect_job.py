@@ -19,7 +19,7 @@ def render_inspect_job(
     owner: Json, spec: Spec, config: Config, cache_claim: str | None, on_accelerators: bool
 ) -> Json:
     tolerations = [*TOLERATIONS["tpu"], *TOLERATIONS["gpu"]] if on_accelerators else []
-    pod = common.base_pod(spec, config, "cpu", "llamacpp", cache_claim)
+    pod = common.base_pod(spec, config, "cpu", "cpu", cache_claim)
     options = common.flags(revision=spec.model.revision, output="/dev/termination-log")
     pod["containers"][0] |= {
         "args": ["inspect", *options, "--", common.model_argument(spec)],

@@ -2,7 +2,8 @@
 
 import math
 
-from arriero.planning.memory import DEFAULT_SLOTS
+from arriero.planning.options import DEFAULT_SLOTS
+from arriero.planning.reports import PLAN_VARIABLE, encode_plan
 from arriero_operator.api.records import Pool
 from arriero_operator.config import Config
 from arriero_operator.objects import names
@@ -23,11 +24,16 @@ _PORT_BEHIND_ROUTER = 8081  # For the kubelet's probes and for metrics. It is no
 _PRE_STOP = {"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}}
 
 
-def render_pod(name: str, request: PlacementRequest, pool: Pool, config: Config) -> Json:
-    """Renders our pod template, applies the user's patch, then adds the placement constraints."""
+def render_pod(
+    name: str, request: PlacementRequest, pool: Pool, config: Config, with_plan: bool = True
+) -> Json:
+    """Renders our pod template, applies the user's patch, then adds the placement constraints.
+
+    Without the plan, the template is the one that release 0.1 rendered.
+    """
     spec, size = request.spec, request.size(pool)
     cache_claim = spec.cache.claim_name if spec.cache else None
-    pod = common.base_pod(spec, config, pool.kind, size.backend, cache_claim)
+    pod = common.base_pod(spec, config, pool.kind, size.image, cache_claim)
     runtime = pod["containers"][0]
     port_name = "runtime" if spec.tgi_router else "http"
     port = _PORT_BEHIND_ROUTER if spec.tgi_router else names.HTTP_PORT
@@ -39,6 +45,9 @@ def render_pod(name: str, request: PlacementRequest, pool: Pool, config: Config)
         **_probes(port_name, config),
     }
     runtime["env"] += common.from_secret("ARRIERO_API_KEY", spec.api_key_secret_ref)
+    if with_plan:  # A variable and not a flag, as an older runtime image would refuse a flag.
+        plan = common.literal(encode_plan(size.expected))
+        runtime["env"].append({"name": PLAN_VARIABLE, "value": plan})
     pod["terminationGracePeriodSeconds"] = UNROUTE_SECONDS + DRAIN_SECONDS + 10
     pod["topologySpreadConstraints"] = [
         {
@@ -76,8 +85,6 @@ def _arguments(
     name: str, request: PlacementRequest, pool: Pool, size: Size, config: Config
 ) -> list[str]:
     spec, limits = request.spec, request.spec.limits
-    # Elsewhere the runtime sizes the KV cache from free memory, which is safer than our estimate.
-    sets_cache = size.backend == "llamacpp" or pool.kind == "cpu" or pool.fraction == "share"
     # Without a limit the runtime would start a thread for each of the node's cores.
     threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))
     given = common.flags(
@@ -89,9 +96,9 @@ def _arguments(
         n_threads=threads,
         max_input_tokens=limits.max_input_tokens,
         max_total_tokens=size.context_tokens,
-        max_batch_total_tokens=size.kv_tokens if sets_cache else None,
+        max_batch_total_tokens=size.kv_tokens if size.fixes_kv_cache else None,
         # The memory request does not cover a host KV cache.
-        host_cache_tokens=0 if size.backend == "llamacpp" else None,
+        host_cache_tokens=0 if "host_cache_tokens" in size.plan.backend.options else None,
         max_new_tokens=limits.max_new_tokens,
         max_batch_size=limits.max_batch_size,
         max_concurrent_requests=limits.max_concurrent_requests,

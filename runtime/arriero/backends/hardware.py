@@ -5,8 +5,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from arriero.planning.memory import DeviceKind
+from arriero.planning.hardware import DeviceKind
 
+_COMPUTE_CAPABILITY_MAJOR = 75  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR.
+_AMPERE = 8  # The first compute capability with bfloat16.
 _GOOGLE = "0x1ae0"
 _TPUS = {"0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e", "0x0076": "7x"}
 
@@ -16,6 +18,7 @@ class Accelerator:
     kind: DeviceKind
     name: str
     count: int
+    bfloat16: bool = True
 
     def __str__(self) -> str:
         return f"{self.count} x {self.name}"
@@ -51,4 +54,7 @@ def find_gpus() -> Accelerator | None:
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
         return None
     cuda.cuDeviceGetName(name, len(name), 0)
-    return Accelerator("gpu", name.value.decode(errors="replace") or "NVIDIA GPU", count.value)
+    major = ctypes.c_int(_AMPERE)
+    cuda.cuDeviceGetAttribute(ctypes.byref(major), _COMPUTE_CAPABILITY_MAJOR, 0)
+    model = name.value.decode(errors="replace") or "NVIDIA GPU"
+    return Accelerator("gpu", model, count.value, bfloat16=major.value >= _AMPERE)

@@ -1,33 +1,42 @@
-"""What the loaders of all backends take and do alike."""
+"""How the command line starts a backend, and the steps that all backends' loaders share."""
 
+import abc
 import logging
+import pkgutil
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
+from arriero.backends.group.group import Group
 from arriero.errors import ModelError
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import Checkpoint
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
-from arriero.planning import memory
+from arriero.planning.backends import BackendSpec
+from arriero.planning.hardware import DeviceKind
+from arriero.planning.plan import Plan
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MIN_STEP_OUTPUTS = 64  # Scoring a prompt takes one for each token, however few slots there are.
-
 
 @dataclass(frozen=True)
-class RequestedLimits:
-    """What was asked for. None leaves the choice to the memory that there is."""
+class LoadRequest:
+    """What a backend needs besides its plan."""
 
-    context_tokens: int | None = None
-    min_context_tokens: int = 0
-    pool_tokens: int | None = None
-    slots: int = memory.DEFAULT_SLOTS
-    step_tokens: int = memory.DEFAULT_STEP_TOKENS
-
-    @property
-    def outputs(self) -> int:
-        return max(self.slots, min(_MIN_STEP_OUTPUTS, self.step_tokens))
+    checkpoint: Checkpoint
+    cache: Cache
+    threads: int
+    options: Mapping[str, Any]
+    """The values of the options that the backend's `BackendSpec` lists."""
+    trust_remote_code: bool
+    group: Group | None
+    """The other hosts, if the model spans several."""
+    on_lost: Callable[[str], None]
+    """Ends the process with a reason, from any thread."""
+    load_tokenizer: Callable[[], tuple[Tokenizer, ChatTemplate]]
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,31 @@ class Loaded:
     backend: Backend
     tokenizer: Tokenizer
     chat_template: ChatTemplate
+
+
+class Entrypoint(abc.ABC):
+    """Starts one backend. The module of a subclass must import without the backend's framework."""
+
+    def unavailable_reason(self, kind: DeviceKind) -> str | None:
+        """Why the backend, as it is installed, cannot use this host's accelerator."""
+        return None
+
+    def check_options(self, plan: Plan, options: Mapping[str, Any]) -> None:
+        """Raises `OptionError` for wrong values of its own options, without opening a device."""
+        return
+
+    def check_memory(self, plan: Plan, memory_bytes: int) -> None:
+        """Raises `PlanError` only if the model is certain not to fit each device's memory."""
+        plan.fit(memory_bytes)
+
+    @abc.abstractmethod
+    def load(self, plan: Plan, request: LoadRequest) -> Loaded:
+        """Measures the free memory, calls `plan.fit` with it, and loads the model."""
+
+
+def entrypoint_of(backend: BackendSpec) -> Entrypoint:
+    entrypoint: Entrypoint = pkgutil.resolve_name(backend.entrypoint)()
+    return entrypoint
 
 
 def warm_up(backend: Backend, token: int = 0) -> None:
@@ -46,7 +80,7 @@ def warm_up(backend: Backend, token: int = 0) -> None:
 
 
 def log_share(held: int, whole: int) -> None:
-    """In bytes, as counted in the arrays that were loaded."""
+    """Logs this host's part of the weights. Both are bytes, counted in the loaded arrays."""
     log.info(
         "This host holds %s of the layers' weights (%.0f%%)", format_bytes(held), 100 * held / whole
     )

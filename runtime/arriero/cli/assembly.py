@@ -1,4 +1,4 @@
-"""Builds the served model from the options: checks them, picks the backend and loads it."""
+"""Builds the served model from the options: checks them, makes a plan and loads the backend."""
 
 import logging
 from pathlib import Path
@@ -7,53 +7,56 @@ from arriero.api.limits import Limits
 from arriero.api.served_model import ServedModel
 from arriero.api.tracing import Tracing
 from arriero.api_key import clean_key
+from arriero.backends import hardware, host
 from arriero.backends.contract import Watermark
 from arriero.backends.group.group import Group
-from arriero.backends.loading import RequestedLimits
-from arriero.cli.backends import choose_backend
-from arriero.cli.options import ServeOptions
+from arriero.backends.llamacpp.entrypoint import gguf_tokenizer
+from arriero.backends.loading import LoadRequest, entrypoint_of
+from arriero.cli import entry
+from arriero.cli.bus_error import explain_bus_errors
+from arriero.cli.check import check_options
+from arriero.cli.options import SAME_ON_ALL_HOSTS, ServeOptions
+from arriero.cli.planning import backend_options, check_device, choose_plan
 from arriero.engine.engine import Engine
-from arriero.errors import OptionError
+from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint, open_checkpoint
+from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
+from arriero.model.facts import read_facts
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import read_json
 from arriero.model.sources.folder import FolderFiles
+from arriero.planning.plan import Plan
 
 log = logging.getLogger(__name__)
 
 
 def build_service(options: ServeOptions, group: Group | None = None) -> ServedModel:
-    """Blocks for as long as downloading, converting and loading take; on a follower, for ever."""
-    inputs, total = options.max_input_tokens, options.max_total_tokens
-    if inputs and total and inputs >= total:
-        raise OptionError(
-            f"--max-input-tokens ({inputs}) must be below --max-total-tokens ({total}), "
-            "to leave room for an answer."
-        )
-    api_key = _api_key(options.api_key)
-    rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
-    backend_for = choose_backend(options, group)
-    cache = Cache(options.cache_dir)
+    """Blocks while the model is downloaded, converted and loaded. A follower never returns."""
+    check_options(options)
+    accelerator = None if options.device == "cpu" else hardware.find_accelerator()
+    check_device(options.device, accelerator)  # Before any use of the network.
+    cache, rope = (
+        Cache(options.cache_dir),
+        RopeOverride.of(options.rope_scaling, options.rope_factor),
+    )
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
-    selection, load = backend_for(checkpoint)
+    plan = choose_plan(read_facts(checkpoint), options, accelerator)
     defaults = _generation_config(options.generation_config, checkpoint)
-    log.log(
-        logging.WARNING if selection.wasteful else logging.INFO,
-        "Using the %s backend on the %s: %s",
-        selection.backend,
-        selection.device.upper(),
-        selection.reason,
+    explain_bus_errors()
+    if group:
+        group.join(_group_settings(plan, options))
+    request = LoadRequest(
+        checkpoint,
+        cache,
+        threads=options.n_threads or host.compute_threads(),
+        options=backend_options(plan.backend, options),
+        trust_remote_code=options.trust_remote_code,
+        group=group,
+        on_lost=entry.abort,
+        load_tokenizer=lambda: load_tokenizer(checkpoint, lambda: gguf_tokenizer(checkpoint)),
     )
-    sizes = RequestedLimits(
-        context_tokens=total,
-        min_context_tokens=inputs + 1 if inputs else 0,
-        pool_tokens=options.max_batch_total_tokens,
-        slots=options.max_batch_size,
-        step_tokens=options.max_batch_prefill_tokens,
-    )
-    loaded = load(checkpoint, cache, sizes)
+    loaded = entrypoint_of(plan.backend).load(plan, request)
 
     context = loaded.backend.capacity.sequence_tokens
     cap = options.max_new_tokens or defaults.max_new_tokens
@@ -67,22 +70,26 @@ def build_service(options: ServeOptions, group: Group | None = None) -> ServedMo
         engine=Engine(loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout),
         tokenizer=loaded.tokenizer,
         chat_template=loaded.chat_template,
-        limits=Limits(inputs or context - 1, context, cap, options.max_concurrent_requests),
+        limits=Limits(
+            options.max_input_tokens or context - 1, context, cap, options.max_concurrent_requests
+        ),
         defaults=defaults,
         revision=checkpoint.files.revision,
         identity=checkpoint.facts.identity,
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
-        api_key=api_key,
+        api_key=options.api_key and clean_key(options.api_key),
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
     )
 
 
-def _api_key(given: str | None) -> str | None:
-    """An empty one must not open the door."""
-    key = given and clean_key(given)
-    if key == "":
-        raise OptionError("The API key is empty; set another, or none.")
-    return key
+def _group_settings(plan: Plan, options: ServeOptions) -> dict[str, object]:
+    """What all hosts of a group must agree on, by the names that a mismatch is reported under."""
+    return {
+        "the backend": plan.backend.name,
+        "the device": plan.hardware.kind,
+        "the model": f"{plan.source.identity} in {plan.source.weight_type}",
+        **{Setting(name).as_flag(): getattr(options, name) for name in SAME_ON_ALL_HOSTS},
+    }
 
 
 def _generation_config(choice: str, checkpoint: Checkpoint) -> GenerationConfig:

@@ -1,23 +1,40 @@
-"""What both commands do around their work: quiet libraries, and one sentence for a fatal error."""
+"""Runs a command: quiets the libraries, and reports a fatal error in one sentence."""
 
 import contextlib
 import logging
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from arriero.cli import logs
-from arriero.errors import ArrieroError
+from arriero.errors import ArrieroError, OptionError
+from arriero.planning.reports import encode_error, sentence_of
 
 _TERMINATION_LOG = Path("/dev/termination-log")  # Kubernetes puts its content in the pod's status.
+
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Typer prints a usage error itself, but the operator needs it as a report too."""
+        try:
+            return super().invoke(ctx)
+        except typer.TyperException as error:
+            write_termination_message(OptionError(error.format_message()))
+            raise
 
 
 def new_app(about: str) -> typer.Typer:
     # Rich tracebacks can show local variables, and those include keys.
     return typer.Typer(
-        help=about, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+        cls=_Commands,
+        help=about,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
     )
 
 
@@ -29,23 +46,27 @@ def run(app: typer.Typer) -> None:
     try:
         app()
     except ArrieroError as error:
-        _report(str(error))
+        _report(error)
         sys.exit(1)
 
 
 def abort(reason: str) -> None:
     """Ends the process from any thread, as a fatal error does."""
-    _report(reason)
+    _report(ArrieroError(reason))
     os._exit(1)
 
 
-def _report(reason: str) -> None:
-    message = " ".join(reason.split())
+def _report(error: ArrieroError) -> None:
+    message = " ".join(str(error).split())
     if logs.is_json():
         logging.getLogger("arriero").critical("%s", message)
     else:
         print(f"error: {message}", file=sys.stderr)
+    write_termination_message(error)
+
+
+def write_termination_message(error: ArrieroError) -> None:
+    """Writes the report, then its sentence for people and for older operators. The first stays."""
     with contextlib.suppress(OSError):
-        # `inspect --output` may have put more there.
         if _TERMINATION_LOG.is_file() and not _TERMINATION_LOG.stat().st_size:
-            _TERMINATION_LOG.write_text(message)
+            _TERMINATION_LOG.write_text(f"{encode_error(error)}\n{sentence_of(error)}", "utf-8")

@@ -49,6 +49,7 @@ def wait_for_load(group: Group, loading: "concurrent.futures.Future[Any]") -> No
         pass
     if loading.done() and (error := loading.exception()):
         if isinstance(error, ArrieroError):
+            entry.write_termination_message(error)  # The group passes on only its text.
             group.end(str(error))
         # A collective fails when a host is lost. The group soon reports which host.
         elif not group.ended.wait(_FAILURE_REPORT_SECONDS):

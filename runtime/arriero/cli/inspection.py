@@ -6,13 +6,14 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from arriero.backends.llamacpp import settings
 from arriero.errors import ArrieroError
 from arriero.model import cache
 from arriero.model.checkpoint import Checkpoint
-from arriero.model.conversion.writer import converted_context_length
-from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
-from arriero.planning import memory
+from arriero.model.facts import read_facts
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions
+from arriero.planning.plan import Plan, make_plan
+from arriero.planning.reports import encode_error
 from arriero.units import format_bytes
 
 _USUAL_CONTEXT = 8192
@@ -23,46 +24,47 @@ def reporting_errors_to(output: Path | None) -> Iterator[None]:
     try:
         yield
     except ArrieroError as error:
-        # A pod's termination message is cut at 4 KiB, which would break the JSON.
-        _write(output, {"reason": error.reason, "error": str(error)[:1000]})
+        _write(output, encode_error(error))
         raise
 
 
-def _write(output: Path | None, report: dict[str, object]) -> None:
+def _write(output: Path | None, report: str) -> None:
     if output:
         with cache.writing_to(output):
-            output.write_text(json.dumps(report, ensure_ascii=False) + "\n", "utf-8", "replace")
+            output.write_text(report + "\n", "utf-8", "replace")
+
+
+def report_of(name: str, plan: Plan) -> dict[str, object]:
+    """The JSON report. Its memory figures are those of `plan`."""
+    facts = plan.source
+    return {
+        "model": name,
+        **dataclasses.asdict(facts),
+        "kv_bytes_per_token": facts.kv_bytes_per_token,
+        "served_context_length": facts.windowed_context_length,
+        "memory": [
+            {
+                "weight_type": plan.weight_type,
+                "kv_tokens": tokens,
+                "bytes": plan.needs.total(tokens),
+            }
+            for tokens in _contexts(plan)
+        ],
+    }
+
+
+def _contexts(plan: Plan) -> list[int]:
+    longest = plan.served.context_length
+    return sorted({min(_USUAL_CONTEXT, longest), longest})
 
 
 def print_report(
     checkpoint: Checkpoint, quantize: str | None, as_json: bool, output: Path | None = None
 ) -> None:
-    facts = served = checkpoint.facts
-    backend = "torch" if checkpoint.needs_transformers else "llamacpp"
-    if isinstance(checkpoint, GgufCheckpoint):
-        settings.refuse_weight_type(quantize)
-    elif backend == "torch":
-        wanted = quantize or memory.default_weight_type(facts, "cpu", backend)
-        choices = memory.TORCH_WEIGHT_TYPES["cpu"]
-        served = memory.stored_as(facts, settings.ggml_type_name("--quantize", wanted, choices))
-    else:
-        wanted = quantize or memory.DEFAULT_WEIGHT_TYPE
-        weight_type = settings.ggml_type_name("--quantize", wanted, settings.WEIGHT_TYPES)
-        served = memory.stored_as(facts, weight_type)
-        served = dataclasses.replace(
-            served, context_length=converted_context_length(checkpoint.config)
-        )
-    needs = memory.needs_on(served, backend, "cpu", 1, memory.DEFAULT_SLOTS)
-    contexts = sorted({min(_USUAL_CONTEXT, served.context_length), served.context_length})
-
-    report = {"model": checkpoint.name, **dataclasses.asdict(facts)}
-    report["kv_bytes_per_token"] = facts.kv_bytes_per_token
-    report["served_context_length"] = served.context_length
-    report["memory"] = [
-        {"weight_type": served.weight_type, "kv_tokens": tokens, "bytes": needs.total(tokens)}
-        for tokens in contexts
-    ]
-    _write(output, report)
+    facts = read_facts(checkpoint)
+    plan = make_plan(facts, Hardware("cpu"), PlanOptions(quantize=quantize))
+    report = report_of(checkpoint.name, plan)
+    _write(output, json.dumps(report, ensure_ascii=False))
     if as_json:
         print(json.dumps(report))
         return
@@ -79,10 +81,10 @@ def print_report(
         "Weights": format_bytes(facts.weight_bytes),
         "KV cache": f"{format_bytes(facts.kv_bytes_per_token)} a token",
     }
-    for tokens in contexts:
-        total = format_bytes(needs.total(tokens))
+    for tokens in _contexts(plan):
+        total = format_bytes(plan.needs.total(tokens))
         rows[f"Memory at {tokens:,} tokens"] = (
-            f"about {total}, as {served.weight_type} on {backend}"
+            f"about {total}, as {plan.weight_type} on {plan.backend.name}"
         )
     width = max(map(len, rows))
     for name, value in rows.items():

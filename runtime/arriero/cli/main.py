@@ -13,7 +13,8 @@ from arriero.cli import entry, logs
 from arriero.cli import options as o
 from arriero.cli.bench import bench
 from arriero.errors import ModelError, OptionError
-from arriero.planning.memory import DEFAULT_WEIGHT_TYPE
+
+_DEFAULT_CONVERSION = "Q8_0"
 
 app = entry.new_app("Serves a language model on the hardware that it finds.")
 
@@ -46,7 +47,7 @@ def serve(**values: Any) -> None:
 
 
 def _with_key(options: o.ServeOptions) -> o.ServeOptions:
-    """The parser takes an empty variable for none, which would leave the server open."""
+    """Keeps an empty ARRIERO_API_KEY, which the parser drops, so that it is refused."""
     if options.api_key is not None:
         return options
     return dataclasses.replace(options, api_key=os.environ.get("ARRIERO_API_KEY"))
@@ -59,16 +60,16 @@ app.command(context_settings=o.ENVIRONMENT)(serve)
 
 
 def serve_options(model: str, **given: Any) -> o.ServeOptions:
-    """As `arriero serve` would take them: what is given, then the environment, then defaults."""
+    """Builds options as `arriero serve` does: from `given`, then the environment, then defaults."""
     flags = [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
         for name, value in given.items()
         if value is not None
     ]
-    return _parse([*flags, "--", model])
+    return parse_serve_arguments([*flags, "--", model])
 
 
-def _parse(arguments: list[str]) -> o.ServeOptions:
+def parse_serve_arguments(arguments: list[str]) -> o.ServeOptions:
     parser = typer.Typer(add_completion=False)
     parser.command(context_settings=o.ENVIRONMENT, add_help_option=False)(o.ServeOptions)
     options: o.ServeOptions = parser(arguments, standalone_mode=False)
@@ -77,16 +78,21 @@ def _parse(arguments: list[str]) -> o.ServeOptions:
 
 @app.command()
 def check(
-    arguments: Annotated[list[str], typer.Argument(help="After --, those of `arriero serve`.")],
+    arguments: Annotated[
+        list[str], typer.Argument(help="The arguments of `arriero serve`, after --.")
+    ],
     facts: Annotated[
         str | None, typer.Option(help="The output of `arriero inspect --json`, to check sizes too.")
     ] = None,
     memory: Annotated[
-        int | None, typer.Option(help="Bytes on each device, or on a host without one.", min=0)
+        int | None,
+        typer.Option(help="Bytes of memory on each accelerator, or on a CPU host.", min=0),
     ] = None,
-    devices: Annotated[int, typer.Option(help="That the model is split over.", min=1)] = 1,
+    devices: Annotated[
+        int, typer.Option(help="How many devices the model is split over.", min=1)
+    ] = 1,
     output: Annotated[
-        Path | None, typer.Option(help="Also writes a refusal, as JSON, to this file.")
+        Path | None, typer.Option(help="Also writes any error to this file, as JSON.")
     ] = None,
 ) -> None:
     """Fails if `arriero serve` would refuse these arguments. It opens no model and no device."""
@@ -94,12 +100,13 @@ def check(
 
     with inspection.reporting_errors_to(output):
         try:
-            options = _with_key(_parse(arguments))
+            options = _with_key(parse_serve_arguments(arguments))
         except typer.TyperException as error:
             raise OptionError(error.format_message()) from None
+        logs.set_up_logging(options.log_level, options.json_output)
         check.check_options(options)
         if facts:
-            check.check_model(options, *check.read_facts(facts), memory, devices)
+            check.check_model(options, check.parse_facts(facts), memory, devices)
     print("Nothing to refuse.")
 
 
@@ -132,7 +139,7 @@ def inspect_model(
 def convert(
     model: o.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The GGUF file to write.")],
-    quantize: o.Quantize = DEFAULT_WEIGHT_TYPE,
+    quantize: o.Quantize = _DEFAULT_CONVERSION,
     revision: o.Revision = None,
     rope_scaling: o.RopeScaling = None,
     rope_factor: o.RopeFactor = None,
@@ -142,14 +149,14 @@ def convert(
     """Converts a safetensors checkpoint to a GGUF file that any llama.cpp can run."""
     from arriero.backends import host
     from arriero.backends.llamacpp import conversion
-    from arriero.backends.llamacpp.settings import WEIGHT_TYPES, ggml_type_name
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint
     from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+    from arriero.planning.weight_types import GGUF_TYPES, parse_type
     from arriero.units import format_bytes
 
-    weight_type = ggml_type_name("--quantize", quantize or DEFAULT_WEIGHT_TYPE, WEIGHT_TYPES)
+    weight_type = parse_type("quantize", quantize or _DEFAULT_CONVERSION, GGUF_TYPES)
     if output.exists() and not (output.is_file() and output.suffix.lower() == ".gguf"):
         raise OptionError(f"{output} exists and is no .gguf file; give -o a file's name.")
     rope = RopeOverride.of(rope_scaling, rope_factor)
@@ -166,10 +173,12 @@ def chat(
     api_key: o.ServerKey = None,
     model: o.ServerModel = None,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
-    temperature: Annotated[float | None, typer.Option(help="Default: the server's.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="For each answer.")] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sampling temperature. Default: the server's.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer, in tokens.")] = None,
 ) -> None:
-    """Chats in the terminal. /clear starts afresh; /exit or Ctrl-D leaves."""
+    """Chats in the terminal. /clear starts a new conversation; /exit or Ctrl-D quits."""
     from arriero.cli.chat import run_chat
 
     run_chat(url, api_key, model, system, {"temperature": temperature, "max_tokens": max_tokens})

@@ -2,26 +2,25 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from arriero.backends.llamacpp.settings import MAX_SLOTS, WEIGHT_TYPES
 from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
-from arriero.planning.memory import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
+from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS
+from arriero.planning.options import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
+from arriero.planning.weight_types import GGUF_TYPES
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
-_LLAMACPP_ONLY = (
-    *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode", "numa"),
-    *("disable_mmap", "use_mlock", "disable_offload_kqv", "disable_flash_attention"),
-    *("type_k", "type_v", "host_cache_tokens"),
-)
-ONLY_FOR = dict.fromkeys(_LLAMACPP_ONLY, "llamacpp") | {"num_shard": "torch"}
-"""The options that only one backend takes."""
 SAME_ON_ALL_HOSTS = (
     *("rope_scaling", "rope_factor", "max_total_tokens", "max_input_tokens", "max_batch_size"),
     *("max_batch_total_tokens", "max_batch_prefill_tokens"),
 )
+
+if TYPE_CHECKING:
+    BackendChoice = str
+else:
+    BackendChoice = Literal[BACKEND_CHOICES]
 
 
 def _options(panel: str) -> Any:
@@ -45,10 +44,10 @@ Model = Annotated[
 ]
 Revision = Annotated[str | None, _model("The Hub branch, tag or commit.")]
 CacheDir = Annotated[
-    Path | None, _model("For downloads and conversions. Default: ~/.cache/arriero.")
+    Path | None, _model("The folder for downloads and conversions. Default: ~/.cache/arriero.")
 ]
 Quantize = Annotated[
-    str | None, _model(f"The weights' type: {', '.join(WEIGHT_TYPES)}. On JAX, int8.")
+    str | None, _model(f"The weights' type: {', '.join(GGUF_TYPES)}. On JAX, int8.")
 ]
 RopeScaling = Annotated[
     str | None,
@@ -59,30 +58,42 @@ RopeScaling = Annotated[
 ]
 RopeFactor = Annotated[
     float | None,
-    _model("Replaces its factor.", envvar=["ARRIERO_ROPE_FACTOR", "ROPE_FACTOR"]),
+    _model(
+        "Replaces the model's RoPE scaling factor.", envvar=["ARRIERO_ROPE_FACTOR", "ROPE_FACTOR"]
+    ),
 ]
 Threads = Annotated[
-    int | None, _model("Default, or 0: the physical cores within the CPU quota.", min=0, max=512)
+    int | None,
+    _model(
+        "Compute threads. Default, or 0: one for each physical core within the CPU quota.",
+        min=0,
+        max=512,
+    ),
 ]
 
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-Url = Annotated[str, typer.Option(help="Any OpenAI-style server.")]
-ServerKey = Annotated[str | None, typer.Option(help="The server's key, if it has one.")]
-ServerModel = Annotated[str | None, typer.Option(help="Default: the first that it lists.")]
+Url = Annotated[str, typer.Option(help="The base URL of any OpenAI-compatible server.")]
+ServerKey = Annotated[str | None, typer.Option(help="The server's API key, if it has one.")]
+ServerModel = Annotated[
+    str | None, typer.Option(help="The model's name. Default: the first that the server lists.")
+]
 
 
 @dataclass(frozen=True)
 class ServeOptions:
     model: Model
     revision: Revision = None
-    served_model_name: Annotated[str | None, _model("Its name in the APIs. Default: MODEL.")] = None
+    served_model_name: Annotated[
+        str | None, _model("The model's name in the APIs. Default: MODEL.")
+    ] = None
     backend: Annotated[
-        Literal["auto", "llamacpp", "jax", "torch", "torch-xla"],
-        _model("Default: by the device and the model, and the log says why."),
+        BackendChoice,
+        _model("What runs the model. auto chooses by device and model, and logs why."),
     ] = "auto"
     device: Annotated[
-        Literal["auto", "cpu", "gpu", "tpu"], _model("Any but auto fails if it is not there.")
+        Literal["auto", "cpu", "gpu", "tpu"],
+        _model("auto takes a TPU, then a GPU, then the CPU. A named device must be present."),
     ] = "auto"
     quantize: Quantize = None
     dtype: Annotated[
@@ -91,7 +102,9 @@ class ServeOptions:
     ] = None
     num_shard: Annotated[
         int | None,
-        _model("On torch, a host's devices to split it over. Default: all.", min=1, max=64),
+        _model(
+            "On torch, the tensor-parallel size on each host. Default: all its GPUs.", min=1, max=64
+        ),
     ] = None
     trust_remote_code: Annotated[
         bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")
@@ -102,18 +115,29 @@ class ServeOptions:
         str, _model("Where sampling defaults come from: auto (the model), none, or a folder.")
     ] = "auto"
     cache_dir: CacheDir = None
+    plan: Annotated[
+        str | None, _model("The plan that the operator sized this pod for.", hidden=True)
+    ] = None
 
     host: Annotated[str, _network("The address for HTTP and gRPC.")] = "127.0.0.1"
-    port: Annotated[int, _network("HTTP. 0 takes a free port.", min=0, max=65535)] = 8080
-    grpc_port: Annotated[int, _network("The shard API. 0 takes a free port.", min=0, max=65535)] = (
-        50051
-    )
+    port: Annotated[int, _network("The HTTP port. 0 takes a free one.", min=0, max=65535)] = 8080
+    grpc_port: Annotated[
+        int, _network("The gRPC port, for TGI's shard API. 0 takes a free one.", min=0, max=65535)
+    ] = 50051
     uds_path: Annotated[str | None, _network("Also serves the shard API on the socket PATH-0.")] = (
         None
     )
-    api_key: Annotated[str | None, _network("Required as a bearer token, on HTTP and TCP.")] = None
-    cors_allow_origin: Annotated[list[str] | None, _network("Repeatable. Default: any.")] = None
-    payload_limit: Annotated[int, _network("Bytes in an HTTP body.", min=1)] = DEFAULT_PAYLOAD_LIMIT
+    api_key: Annotated[
+        str | None,
+        _network("A key that clients must send as a bearer token, over HTTP and TCP gRPC."),
+    ] = None
+    cors_allow_origin: Annotated[
+        list[str] | None,
+        _network("An origin that browsers may call from. Repeatable. Default: any."),
+    ] = None
+    payload_limit: Annotated[int, _network("The largest HTTP request body, in bytes.", min=1)] = (
+        DEFAULT_PAYLOAD_LIMIT
+    )
     request_memory: Annotated[
         int | None,
         _network(
@@ -123,16 +147,22 @@ class ServeOptions:
         ),
     ] = None
     max_connections: Annotated[
-        int | None, _network("HTTP. Default: --max-concurrent-requests plus 1024.", min=2)
+        int | None,
+        _network(
+            "The most open HTTP connections. Default: --max-concurrent-requests plus 1024.", min=2
+        ),
     ] = None
 
-    hosts: Annotated[int, _hosts("How many share the model.", min=1, max=1024)] = 1
+    hosts: Annotated[int, _hosts("How many hosts the model is split over.", min=1, max=1024)] = 1
     host_index: Annotated[
-        int | None, _hosts("Which this one is. Host 0 serves the APIs.", min=0)
+        int | None, _hosts("This host's number, from 0. Host 0 serves the APIs.", min=0)
     ] = None
-    coordinator: Annotated[str | None, _hosts("Where host 0 is, as HOST:PORT.")] = None
+    coordinator: Annotated[
+        str | None, _hosts("The address at which the others join host 0, as HOST:PORT.")
+    ] = None
     join_timeout: Annotated[
-        float, _hosts("Seconds to wait for the others, at each stage of a start.", min=0.1, max=1e6)
+        float,
+        _hosts("Seconds to wait for the other hosts, at each stage of start-up.", min=0.1, max=1e6),
     ] = 600.0
     host_timeout: Annotated[
         float, _hosts("Seconds of silence after which a host counts as gone.", min=2)
@@ -142,65 +172,92 @@ class ServeOptions:
         int | None, _limit("The context: prompt plus output. Default: what fits in memory.", min=2)
     ] = None
     max_input_tokens: Annotated[
-        int | None, _limit("In a prompt. Default: the context less one.", min=1)
+        int | None, _limit("The longest prompt. Default: one token less than the context.", min=1)
     ] = None
     max_new_tokens: Annotated[
-        int | None, _limit("A cap on every output. Default: the generation config's.", min=1)
+        int | None,
+        _limit("The longest output. Default: the limit in the model's generation config.", min=1),
     ] = None
-    max_batch_size: Annotated[int, _limit("Sequences that run at once.", min=1, max=MAX_SLOTS)] = (
-        DEFAULT_SLOTS
-    )
+    max_batch_size: Annotated[
+        int,
+        _limit("The most sequences in a batch. llama.cpp allows up to 256.", min=1, max=MAX_SLOTS),
+    ] = DEFAULT_SLOTS
     max_batch_total_tokens: Annotated[
-        int | None, _limit("The KV cache. Default: one context, and 8192 at least.", min=2)
+        int | None,
+        _limit("The KV cache's size in tokens. Default: chosen from the free memory.", min=2),
     ] = None
     max_batch_prefill_tokens: Annotated[
-        int, _limit("Tokens in one step; a longer prompt takes several.", min=1, max=1 << 20)
+        int,
+        _limit(
+            "The token budget of one step. A longer prompt is prefilled in chunks.",
+            min=1,
+            max=1 << 20,
+        ),
     ] = DEFAULT_STEP_TOKENS
     max_concurrent_requests: Annotated[
-        int, _limit("HTTP requests running or waiting; more get 429.", min=1)
+        int, _limit("The most HTTP requests that run or wait at once. More get a 429.", min=1)
     ] = 128
     speculate: Annotated[
         int | None,
-        _limit("Tokens to draft from a request's own text. Default: as pays.", min=0, max=32),
+        _limit(
+            "Draft tokens for n-gram speculative decoding. Default: chosen from the measured "
+            "acceptance rate.",
+            min=0,
+            max=32,
+        ),
     ] = None
 
     n_threads: Threads = None
     n_threads_batch: Annotated[
-        int | None, _llama("For steps of several tokens. Default: --n-threads.", min=0, max=512)
+        int | None,
+        _llama("Threads for steps of more than one token. Default: --n-threads.", min=0, max=512),
     ] = None
     max_physical_batch_total_tokens: Annotated[
-        int, _llama("The micro-batch that a step is computed in.", min=1, max=1 << 20)
+        int, _llama("The micro-batch size in tokens (n_ubatch).", min=1, max=1 << 20)
     ] = DEFAULT_STEP_TOKENS
-    n_gpu_layers: Annotated[int | None, _llama("Default: all that fit.", min=0, max=9999)] = None
-    split_mode: Annotated[str, _llama("Over GPUs: layer, row, or one GPU's number.")] = "layer"
+    n_gpu_layers: Annotated[
+        int | None, _llama("Layers to offload to the GPU. Default: all that fit.", min=0, max=9999)
+    ] = None
+    split_mode: Annotated[
+        str, _llama("How to split over GPUs: layer, row, or the number of one GPU to use.")
+    ] = "layer"
     numa: Annotated[
         Literal["disabled", "distribute", "isolate", "numactl", "mirror"],
         _llama("How threads are placed on NUMA nodes."),
     ] = "disabled"
-    disable_mmap: Annotated[bool, _llama("Reads the weights into memory.", "--disable-mmap")] = (
-        False
-    )
+    disable_mmap: Annotated[
+        bool, _llama("Reads the weights into memory instead of mapping the file.", "--disable-mmap")
+    ] = False
     use_mlock: Annotated[bool, _llama("Pins the weights in memory.", "--use-mlock")] = False
     disable_offload_kqv: Annotated[
         bool, _llama("Keeps attention and the KV cache off the GPU.", "--disable-offload-kqv")
     ] = False
     disable_flash_attention: Annotated[
-        bool, _llama("Uses plain attention.", "--disable-flash-attention")
+        bool, _llama("Turns off flash attention.", "--disable-flash-attention")
     ] = False
     type_k: Annotated[str, _llama("The type of cached keys, such as f16 or q8_0.")] = "f16"
     type_v: Annotated[str, _llama("The type of cached values.")] = "f16"
     host_cache_tokens: Annotated[
-        int | None, _llama("Evicted prefixes to keep. Default: up to the KV cache's size.", min=0)
+        int | None,
+        _llama(
+            "Tokens of evicted prefixes to keep in host memory. Default: up to the KV "
+            "cache's size.",
+            min=0,
+        ),
     ] = None
 
     json_output: Annotated[bool, _operation("Logs as JSON lines.", "--json-output")] = False
     log_level: Annotated[str, _operation("DEBUG, INFO, WARN, ERROR or OFF.")] = "INFO"
-    otlp_endpoint: Annotated[str | None, _operation("Sends traces there, by OTLP/gRPC.")] = None
+    otlp_endpoint: Annotated[
+        str | None, _operation("The collector that gets traces, over OTLP/gRPC.")
+    ] = None
     otlp_service_name: Annotated[str, _operation("The service's name in traces.")] = "arriero"
     watermark_gamma: Annotated[
-        float, _operation("The vocabulary share that a watermark favours.", min=0, max=1)
+        float, _operation("The share of the vocabulary on a watermark's green list.", min=0, max=1)
     ] = 0.5
-    watermark_delta: Annotated[float, _operation("By how much.", min=0, max=100)] = 2.0
+    watermark_delta: Annotated[
+        float, _operation("The bias that a watermark adds to green tokens' logits.", min=0, max=100)
+    ] = 2.0
     drain_timeout: Annotated[
         float, _operation("Seconds that requests get to finish after SIGTERM.", min=0)
     ] = 90.0
@@ -208,5 +265,8 @@ class ServeOptions:
         float, _operation("Seconds after which a step counts as stuck, and health fails.", min=0.1)
     ] = 600.0
     shard_idle_timeout: Annotated[
-        float, _operation("Seconds until a shard client's batches and promise lapse.", min=0.1)
+        float,
+        _operation(
+            "Seconds until an idle shard client loses its batches and reserved capacity.", min=0.1
+        ),
     ] = 120.0

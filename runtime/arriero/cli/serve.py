@@ -17,6 +17,7 @@ from arriero.api import listeners
 from arriero.cli.heap import trim_heap
 from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError, Setting
+from arriero.planning.backends import BACKENDS
 
 if TYPE_CHECKING:
     from arriero.api.served_model import ServedModel
@@ -72,7 +73,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         options.request_memory,
         options.max_connections,
     )
-    trim_heap(keep_trimming=model.engine.description.backend == "llamacpp")
+    trim_heap(keep_trimming=BACKENDS[model.engine.description.backend].trims_heap)
     uvloop.run(_run(Server(model, settings), model, started, group))
     if group:
         hosts.leave(group)

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from arriero.backends.llamacpp.settings import MAX_SLOTS
 from arriero.cli import entry, logs
 from arriero.cli import options as o
 from arriero.errors import OptionError
+from arriero.planning.backends import MAX_SLOTS
 
 log = logging.getLogger(__name__)
 

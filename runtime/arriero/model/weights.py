@@ -15,10 +15,10 @@ from arriero.model.checkpoint import Checkpoint
 from arriero.model.conversion import tensors
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.planning.architectures import NATIVE_FAMILIES
 
 Blocks = Iterator[NDArray[np.float32]]
 
-_GGUF_ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _ROPE_FREQS = "rope_freqs.weight"
 _BLOCK_ROWS = 1024
 
@@ -60,7 +60,7 @@ class _GgufWeights:
         self._checkpoint = checkpoint
         self._stored = stored = checkpoint.tensors
         facts, family = checkpoint.facts, checkpoint.architecture
-        if family not in _GGUF_ARCHITECTURES:
+        if family not in NATIVE_FAMILIES.values():
             raise self._unsupported(f"the architecture {family!r}")
         rope = checkpoint.rope[0]
         if rope.type == "longrope":  # type: ignore[comparison-overlap]

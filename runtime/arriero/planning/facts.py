@@ -1,10 +1,9 @@
-"""What is known about a model before any weight is read. The operator imports this too."""
+"""What a model's headers say about it. `arriero inspect` reports this, and planning reads it."""
 
+import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
-
-NATIVE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-"""What our converter and our JAX model know. Other safetensors run on transformers' classes."""
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,22 @@ class ModelFacts:
     vocab_size: int
     context_length: int
     rope_scaling: str
+    sliding_window: int | None = None
+    """In tokens, for a native family. A backend that lacks windows serves no longer context."""
+    experts: int | None = None
+    """In each layer of a mixture of experts in safetensors."""
+    llamacpp_only: bool = False
+    """The GGUF has a feature that only llama.cpp implements, such as experts or partial RoPE."""
 
-    @property
-    def needs_transformers(self) -> bool:
-        return self.format == "safetensors" and self.architecture not in NATIVE_FAMILIES
+    @classmethod
+    def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":
+        """Reads the JSON of `arriero inspect`, from this or any other release."""
+        known = (field.name for field in dataclasses.fields(cls))
+        values = {name: report[name] for name in known if name in report}
+        served = report.get("served_context_length")
+        if served and served < report["context_length"]:
+            values["sliding_window"] = served
+        return cls(**values)
 
     @property
     def identity(self) -> str:
@@ -36,5 +47,16 @@ class ModelFacts:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        """Keys and values of all layers, at 16 bits."""
+        """The keys and values of one token in all layers, at 16 bits."""
         return 2 * self.layers * self.kv_heads * self.head_dim * 2
+
+    @property
+    def layer_parameters(self) -> int:
+        """The matrices of one dense, Llama-like layer."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def windowed_context_length(self) -> int:
+        """The longest context that is right without sliding-window attention."""
+        return min(self.context_length, self.sliding_window or self.context_length)

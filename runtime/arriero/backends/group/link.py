@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 _HEADER = struct.Struct("<BI")  # The kind, and the bytes that follow.
-_MAX_BYTES = 1 << 27  # A step with grammar masks in all of 256 rows takes 20 MB.
+_MAX_BYTES = 1 << 27  # A step with grammar masks in all of 1,024 rows takes 80 MB.
 _HEARTBEAT_SECONDS = 0.5
 
 

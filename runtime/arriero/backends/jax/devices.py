@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from arriero.backends.group.group import Group
 from arriero.errors import GroupError, OptionError
 from arriero.extras import how_to_install
-from arriero.planning.memory import DeviceKind
+from arriero.planning.hardware import DeviceKind
 
 if TYPE_CHECKING:
     import jax

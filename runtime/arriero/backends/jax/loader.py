@@ -18,7 +18,7 @@ from arriero.backends.group.group import Group
 from arriero.backends.jax.model_spec import AXIS, ModelSpec
 from arriero.backends.jax.parameters import load_parameters
 from arriero.backends.jax.runner import JaxRunner
-from arriero.backends.loading import RequestedLimits, log_capacity, log_share, warm_up
+from arriero.backends.loading import log_capacity, log_share, warm_up
 from arriero.backends.paged.backend import PagedBackend, Runner
 from arriero.backends.paged.broadcast import BroadcastRunner, follow
 from arriero.backends.paged.layout import Shapes
@@ -28,9 +28,9 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.sources.weight_files import unchanged
 from arriero.model.weights import weights_of
-from arriero.planning import memory
-from arriero.planning.facts import ModelFacts
-from arriero.planning.memory import DeviceKind
+from arriero.planning.hardware import USABLE_DEVICE_SHARE, DeviceKind
+from arriero.planning.memory import compute_type
+from arriero.planning.plan import Plan
 from arriero.progress import byte_progress
 from arriero.units import format_bytes
 
@@ -47,9 +47,12 @@ class Tuning:
     bucket_growth: int
     stacked: bool
     run_ahead: bool
-    """A CPU has no idle time to fill, and a GPU waits for the host in the loops of attention."""
+    """Launches the next decode step before fetching this one's tokens.
+
+    Only a TPU gains: a CPU has no idle time, and a GPU waits for the host inside attention.
+    """
     tries_largest: bool = True
-    """On a CPU that takes seconds, and its memory is not filled."""
+    """Runs the largest step at start. A CPU skips it: it takes seconds, and memory is not full."""
 
 
 TUNING: dict[DeviceKind, Tuning] = {
@@ -69,25 +72,23 @@ TUNING: dict[DeviceKind, Tuning] = {
 def load(
     checkpoint: Checkpoint,
     cache: Cache,
-    kind: DeviceKind,
+    plan: Plan,
     devices: Sequence[jax.Device],
-    sizes: RequestedLimits,
-    weight_type: str,
     tuning: Tuning | None = None,
     group: Group | None = None,
 ) -> Backend:
-    """`weight_type` is F32, F16, BF16 or INT8. On a follower it never returns."""
-    source, tuning = weights_of(checkpoint), tuning or TUNING[kind]
-    config = source.config
-    facts = memory.stored_as(checkpoint.facts, weight_type)
+    """`devices` are those of all hosts. On a follower this never returns."""
+    source, kind, facts = weights_of(checkpoint), plan.hardware.kind, plan.served
+    config, tuning = source.config, tuning or TUNING[kind]
     own = [device for device in devices if device.process_index == jax.process_index()]
     available = min(map(_free_memory, own))
     if group:
-        group.agree({"devices": len(own), "weights in": weight_type, "JAX": jax.__version__})
+        group.agree({"devices": len(own), "weights in": plan.weight_type, "JAX": jax.__version__})
         available = group.least(available)
     mesh = Mesh(np.array(devices), (AXIS,))
-    # From the headers, before any long download.
-    spec = make_spec(config, facts, kind, mesh, available, sizes, tuning, mesh.is_multi_process)
+    # JAX's count is the one to size for, as some TPU chips are two devices.
+    plan = dataclasses.replace(plan, devices=len(devices)).fit(available)  # Before any download.
+    spec = make_spec(config, plan, mesh, tuning)
     paths = checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
@@ -128,37 +129,27 @@ def load(
 
 
 def make_spec(
-    config: ModelConfig,
-    facts: ModelFacts,
-    kind: DeviceKind,
-    mesh: Mesh | AbstractMesh,
-    available: int,
-    sizes: RequestedLimits,
-    tuning: Tuning,
-    spans_hosts: bool,
+    config: ModelConfig, plan: Plan, mesh: Mesh | AbstractMesh, tuning: Tuning
 ) -> ModelSpec:
-    """`facts` are those of the weights as they are served, and `available` is on each device."""
-    # Attention here has no window, which is right only inside it.
-    longest = min(config.context_length, config.sliding_window or config.context_length)
-    needs = memory.jax_needs(facts, kind, mesh.size, sizes.outputs, sizes.step_tokens)
-    capacity = paged_capacity(
-        needs, available, longest, sizes, kind, tuning.page_tokens, _MAX_PAGES_PER_SEQUENCE
+    kind, capacity = (
+        plan.hardware.kind,
+        paged_capacity(plan, tuning.page_tokens, _MAX_PAGES_PER_SEQUENCE),
     )
     return ModelSpec(
         config,
         Shapes(capacity, tuning.least_bucket, tuning.bucket_growth),
         kind,
         mesh,
-        dtype=_DTYPES[memory.compute_type(facts.weight_type, kind)],
+        dtype=_DTYPES[compute_type(plan.weight_type, kind)],
         frequencies=tuple(config.rope.frequencies(config.head_dim)),
-        int8=facts.weight_type == "INT8",
-        spans_hosts=spans_hosts,
+        int8=plan.weight_type == "INT8",
+        spans_hosts=plan.hardware.hosts > 1,
         stacked=tuning.stacked,
     )
 
 
 def _run_the_largest(backend: Backend) -> None:
-    """The cache has taken nearly all the memory, so find out now if a step cannot have its part."""
+    """Fails at start, and not under load, if the KV cache left too little memory for a step."""
     capacity = backend.capacity
     count = min(capacity.step_tokens, capacity.sequence_tokens - 1)
     scored = range(min(count, capacity.step_outputs))
@@ -170,7 +161,7 @@ def _free_memory(device: jax.Device) -> int:
     if device.platform == "cpu":
         return host.available_memory() // jax.local_device_count()
     stats = device.memory_stats()
-    return int((stats["bytes_limit"] - stats["bytes_in_use"]) * memory.USABLE_DEVICE_SHARE)
+    return int((stats["bytes_limit"] - stats["bytes_in_use"]) * USABLE_DEVICE_SHARE)
 
 
 def _keep_programs_in(cache: Cache) -> None:

@@ -11,8 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 from arriero.backends.paged.layout import Shapes
 from arriero.model.architectures.llama_config import ModelConfig
+from arriero.planning.hardware import DeviceKind
 from arriero.planning.heads import HeadLayout
-from arriero.planning.memory import DeviceKind
 
 AXIS = "model"
 Tree = dict[str, Any]

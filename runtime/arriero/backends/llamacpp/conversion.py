@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import dataclasses
 import glob
 import logging
 import os
@@ -13,13 +12,11 @@ from pathlib import Path
 
 import filelock
 
-from arriero.backends.llamacpp.settings import bits_per_weight
 from arriero.errors import ModelError
 from arriero.model import cache
-from arriero.model.conversion.writer import CONVERTER_VERSION, converted_context_length, write_gguf
+from arriero.model.conversion.writer import CONVERTER_VERSION, write_gguf
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.formats.safetensors_header import FLOAT_BYTES
-from arriero.planning.facts import ModelFacts
 from arriero.units import MIB
 
 log = logging.getLogger(__name__)
@@ -67,16 +64,6 @@ def _locked_then_deleted(folder: Path) -> Iterator[None]:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
             lock_path.unlink(missing_ok=True)
-
-
-def expected_facts(checkpoint: SafetensorsCheckpoint, weight_type: str) -> ModelFacts:
-    """Those of the converted file, with the least that its weights can weigh."""
-    return dataclasses.replace(
-        checkpoint.facts,
-        weight_type=weight_type,
-        weight_bytes=int(checkpoint.facts.parameters * bits_per_weight(weight_type) / 8),
-        context_length=converted_context_length(checkpoint.config),
-    )
 
 
 def cached_path(checkpoint: SafetensorsCheckpoint, weight_type: str, root: cache.Cache) -> Path:

@@ -10,13 +10,9 @@ from arriero.backends.contract import Capacity
 from arriero.backends.llamacpp import conversion, library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.model import Model, without_aborting
-from arriero.backends.llamacpp.settings import (
-    LlamaCppSettings,
-    bits_per_weight,
-    refuse_weight_type,
-)
-from arriero.backends.loading import Loaded, RequestedLimits, log_capacity, warm_up
-from arriero.errors import ModelError, OptionError
+from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.loading import Loaded, log_capacity, warm_up
+from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, load_tokenizer
@@ -25,8 +21,10 @@ from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.sources.folder import FolderFiles
 from arriero.model.sources.weight_files import check_loaded, unchanged
-from arriero.planning import memory
+from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
+from arriero.planning.memory import CUDA_CONTEXT_BYTES
+from arriero.planning.plan import Plan
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -38,33 +36,26 @@ _HOST_CACHE_SHARE_OF_SPARE = 0.25
 def load(
     checkpoint: Checkpoint,
     cache: Cache,
+    plan: Plan,
     settings: LlamaCppSettings,
-    sizes: RequestedLimits,
-    weight_type: str | None = None,
     on_lost: Callable[[str], None] | None = None,
 ) -> Loaded:
-    """With `on_lost`, mapped files are watched, and it gets the cause if one changes."""
+    """With `on_lost`, the mapped files are watched, and it is called if one of them changes."""
     if isinstance(checkpoint, SafetensorsCheckpoint):
-        if weight_type is None:
-            # A cached conversion must serve without the safetensors, so read no header on a CPU.
-            on_gpu = settings.use_gpu and memory.default_weight_type(
-                checkpoint.facts, "gpu", "llamacpp"
-            )
-            weight_type = on_gpu or memory.DEFAULT_WEIGHT_TYPE
-        gguf = _converted(checkpoint, cache, settings, sizes, weight_type)
+        gguf = _converted(checkpoint, cache, plan, settings)
     else:
-        refuse_weight_type(weight_type)
         gguf = checkpoint
 
     facts = gguf.facts
-    settings = offloading_what_fits(facts, settings, sizes)
+    plan = replace(plan, served=facts)  # The file's own size, in place of the estimate.
+    settings = offloading_what_fits(plan, settings)
     if (
         settings.use_gpu
         and settings.n_gpu_layers is not None
         and settings.n_gpu_layers < facts.layers
     ):
         log.warning("Only %d of %d layers are on the GPU", settings.n_gpu_layers, facts.layers)
-    capacity = _capacity(facts, settings, sizes)  # From the header, before any long download.
+    capacity = capacity_for(plan, settings)  # From the header, before any long download.
     parts = gguf.fetch()
     with unchanged(parts, cache) as files:
         label = str(parts[0])
@@ -101,17 +92,13 @@ def _start(
 
 
 def _converted(
-    checkpoint: SafetensorsCheckpoint,
-    cache: Cache,
-    settings: LlamaCppSettings,
-    sizes: RequestedLimits,
-    weight_type: str,
+    checkpoint: SafetensorsCheckpoint, cache: Cache, plan: Plan, settings: LlamaCppSettings
 ) -> GgufCheckpoint:
+    weight_type = plan.weight_type
     path = conversion.cached_path(checkpoint, weight_type, cache)
     if not path.exists():
-        # If it cannot fit even at the least that this type can weigh, say so before downloading.
-        facts = conversion.expected_facts(checkpoint, weight_type)
-        _capacity(facts, offloading_what_fits(facts, settings, sizes), sizes)
+        least = plan.with_least_weights()  # If even that cannot fit, say so before downloading.
+        capacity_for(least, offloading_what_fits(least, settings))
         with unchanged(checkpoint.fetch(), cache) as files:
             conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
             try:
@@ -122,50 +109,55 @@ def _converted(
     return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
 
 
-def offloading_what_fits(
-    facts: ModelFacts, settings: LlamaCppSettings, sizes: RequestedLimits
-) -> LlamaCppSettings:
-    """Unless told otherwise: as many layers as leave the GPUs room for a useful context."""
+def offloading_what_fits(plan: Plan, settings: LlamaCppSettings) -> LlamaCppSettings:
+    """Unless `n_gpu_layers` is set, offloads as many layers as leave room for a useful context."""
     if not settings.use_gpu or settings.n_gpu_layers is not None:
         return settings
-    if not (sizes.context_tokens or sizes.pool_tokens):
-        useful = max(sizes.min_context_tokens, min(_USEFUL_CONTEXT, facts.context_length))
-        sizes = replace(sizes, min_context_tokens=useful)
+    limits, facts = plan.options.limits, plan.served
+    if not (limits.context_tokens or limits.pool_tokens):
+        useful = max(limits.min_context_tokens, min(_USEFUL_CONTEXT, facts.context_length))
+        limits = replace(limits, min_context_tokens=useful)
+        plan = replace(plan, options=replace(plan.options, limits=limits))
     for layers in (None, *range(facts.layers - 1, 0, -1)):
-        with contextlib.suppress(OptionError):
-            _capacity(facts, fewer := replace(settings, n_gpu_layers=layers), sizes)
+        with contextlib.suppress(PlanError):
+            _fit(plan, fewer := replace(settings, n_gpu_layers=layers))
             return fewer
     return settings
 
 
-def _capacity(facts: ModelFacts, settings: LlamaCppSettings, sizes: RequestedLimits) -> Capacity:
-    outputs = sizes.outputs
-    needs = memory.memory_needs(
-        facts,
-        slots=outputs,
-        step_tokens=min(sizes.step_tokens, settings.physical_batch_tokens),
-        kv_bits=(bits_per_weight(settings.type_k) + bits_per_weight(settings.type_v)) / 2,
-        flash_attention=settings.flash_attention,
+def _fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
+    # llama.cpp spreads the layers by each GPU's free memory, so the GPUs count as one device.
+    # The plan counts a CUDA context, which the measured free memory already leaves out.
+    available = _available_memory(plan.served, settings) + CUDA_CONTEXT_BYTES * settings.use_gpu
+    return replace(plan, devices=1).fit(available)
+
+
+def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
+    """Sizes the plan to the free memory, and gives some of the rest to the host cache."""
+    plan = _fit(plan, settings)
+    needs, pool, limits = (
+        plan.needs_with(plan.step_outputs),
+        plan.kv_cache_tokens,
+        plan.options.limits,
     )
-    plan = memory.plan_kv(
-        needs,
-        _available_memory(facts, settings),
-        facts.context_length,
-        sizes.context_tokens,
-        sizes.pool_tokens,
-        sizes.min_context_tokens,
-    )
-    on_host = needs.overhead if settings.use_gpu else needs.total(plan.pool_tokens)
+    on_host = needs.overhead if settings.use_gpu else needs.total(pool)
     spare = max(0, host.available_memory() - on_host) // needs.per_token
     saved = settings.host_cache_tokens
     if saved and saved > spare:
         raise OptionError(
-            f"--host-cache-tokens is {saved}, and the memory that is left holds {spare}; lower it."
+            Setting("host_cache_tokens"),
+            f" is {saved}, and the memory that is left holds {spare}; lower it.",
         )
     if saved is None:
-        saved = min(plan.pool_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
-    sequence, pool = plan.context_tokens, plan.pool_tokens
-    return Capacity(sizes.slots, sequence, pool, sizes.step_tokens, outputs, host_tokens=saved)
+        saved = min(pool, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
+    return Capacity(
+        limits.slots,
+        plan.context_tokens,
+        pool,
+        limits.step_tokens,
+        plan.step_outputs,
+        host_tokens=saved,
+    )
 
 
 def _available_memory(facts: ModelFacts, settings: LlamaCppSettings) -> int:

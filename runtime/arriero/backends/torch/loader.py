@@ -1,4 +1,4 @@
-"""From a checkpoint to a running torch backend: size, load, survey, compile, check."""
+"""From a checkpoint to a running torch backend: size, load, probe attention, compile, check."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ import torch
 
 from arriero.backends.contract import Backend, Capacity, Description
 from arriero.backends.group.group import Group
-from arriero.backends.loading import RequestedLimits, log_capacity, log_share
+from arriero.backends.loading import log_capacity, log_share
 from arriero.backends.paged.backend import PagedBackend
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.sizing import paged_capacity
@@ -28,12 +28,12 @@ from arriero.backends.torch.model.rank_model import RankModel, bytes_per_token
 from arriero.backends.torch.model.unmapping import unmap
 from arriero.backends.torch.runner import TorchRunner
 from arriero.backends.torch.self_check import self_check
-from arriero.errors import OptionError
+from arriero.errors import OptionError, Setting
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.sources.weight_files import unchanged
-from arriero.planning import memory
 from arriero.planning.facts import ModelFacts
+from arriero.planning.plan import Plan, make_plan
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,8 @@ _MAX_PAGES_PER_SEQUENCE = {"tpu": 256, "gpu": 1024, "cpu": 1024}  # Each step ca
 
 @dataclass(frozen=True)
 class TorchSettings:
-    weight_type: str
-    """F32, F16 or BF16."""
-    ranks: int | None = None
-    """On each host. None is as many of the devices as the model can be split over."""
     threads: int = 1
-    """Of a host's ranks together."""
+    """For all of a host's ranks together."""
     trust_remote_code: bool = False
     on_lost: Callable[[str], None] = log.error
     """Gets the reason when another rank's process ends."""
@@ -56,20 +52,16 @@ class TorchSettings:
 
 
 def load(
-    checkpoint: Checkpoint,
-    cache: Cache,
-    device: Device,
-    sizes: RequestedLimits,
-    settings: TorchSettings,
+    checkpoint: Checkpoint, cache: Cache, plan: Plan, device: Device, settings: TorchSettings
 ) -> Backend:
-    """On a follower it never returns."""
-    group = settings.group
-    hosts = group.hosts if group else 1
+    """On a follower host this never returns."""
+    group, hosts = settings.group, plan.hardware.hosts
     pretrained = Pretrained(checkpoint, settings.trust_remote_code)
-    facts = memory.stored_as(checkpoint.facts, settings.weight_type)
-    count = ranks.count_for(facts, pretrained.config, settings.ranks, device.count, hosts)
+    if plan.devices > 1 and not pretrained.config.base_model_tp_plan:
+        plan = _on_one_device(plan)
+    facts, count = plan.served, plan.devices
     if group:
-        shares = {"devices": count // hosts, "weights in": settings.weight_type}
+        shares = {"devices": count // hosts, "weights in": plan.weight_type}
         group.agree(shares | {name: version(name) for name in ("torch", "transformers")})
     threads = max(1, settings.threads // (count // hosts))
     if count > 1:
@@ -81,7 +73,7 @@ def load(
         device.keep_programs_in(programs)
     sharers = count // hosts if device.kind == "cpu" else 1
     available = device.free_memory()
-    plan_capacity(facts, device, count, sizes, available // sharers)  # Before any long download.
+    plan.fit(available // sharers)  # Before any long download.
     paths = checkpoint.fetch()
     if group:
         group.agree({"files with the fingerprint": fingerprint(checkpoint)})
@@ -90,32 +82,32 @@ def load(
     with _explaining_memory(), contextlib.ExitStack() as on_failure:
         loading = on_failure.enter_context(contextlib.ExitStack())
         loading.enter_context(unchanged(paths, cache))
-        followers = None
+        workers = None
         placement: dict[str, Any] = {"device_map": device.loads_on}
         if count > 1:
             job = ranks.Job(
                 (checkpoint.rope_override.type, checkpoint.rope_override.factor),
                 settings.trust_remote_code,
                 device.kind,
-                settings.weight_type,
+                plan.weight_type,
                 threads,
                 count,
                 str(programs) if keeps_programs else None,
             )
-            followers = ranks.Followers(
+            workers = ranks.Workers(
                 job.on(group) if group else job, pretrained, settings.on_lost, group
             )
-            on_failure.callback(followers.close)
-            placement = {"distributed_config": ranks.join(followers.job, device, pretrained.config)}
+            on_failure.callback(workers.close)
+            placement = {"distributed_config": ranks.join(workers.job, device, pretrained.config)}
             available = ranks.least(available, device)
-        model = pretrained.load(settings.weight_type, **placement)
-        if group and followers:
+        model = pretrained.load(plan.weight_type, **placement)
+        if group and workers:
             _log_share(model, count // hosts)
             group.loaded()
             if not group.leads:
-                messages = _once_loaded(followers.relayed(group.messages()), loading)
+                messages = _once_loaded(workers.relayed(group.messages()), loading)
                 follow(model, facts, device, messages)
-        backend = serve(model, facts, device, sizes, available // sharers, followers)
+        backend = serve(model, plan, device, available // sharers, workers)
         loading.close()
         on_failure.pop_all()
     log.info(
@@ -131,8 +123,17 @@ def load(
     return backend
 
 
+def _on_one_device(plan: Plan) -> Plan:
+    """For a model with its own code, where only loading its config shows that it cannot split."""
+    why = f"the code of {plan.source.architecture!r} has no tensor-parallel plan"
+    if plan.options.num_shard or plan.hardware.hosts > 1:
+        raise OptionError(f"The model cannot be split, as {why}; give it one device.")
+    log.warning("The model uses only 1 of %d devices, as %s", plan.devices, why)
+    return make_plan(plan.source, dataclasses.replace(plan.hardware, devices=1), plan.options)
+
+
 def _once_loaded(messages: Iterator[bytes], loading: contextlib.ExitStack) -> Iterator[bytes]:
-    """A follower asks for its first message when it has done with the files."""
+    """Yields the leader's messages. The first is asked for once the files are no longer needed."""
     loading.close()
     yield from messages
 
@@ -149,15 +150,18 @@ def _explaining_memory() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise OptionError(
-            "The device ran out of memory while the model started; lower "
-            "--max-batch-total-tokens or --max-batch-size, or end whatever else uses it."
+            "The device ran out of memory while the model started; lower ",
+            Setting("max_batch_total_tokens"),
+            " or ",
+            Setting("max_batch_size"),
+            ", or end whatever else uses it.",
         ) from error
 
 
 def prepare(model: Any, device: Device, context: int) -> AttentionProbe:
-    """What every rank does between loading its weights and hearing the size of the cache."""
+    """What every rank does after loading its weights and before the KV cache is sized."""
     with blaming_the_model(model.config.model_type):
-        found = probe_attention(model, context, device.loads_on, device.checked_tokens)
+        probe = probe_attention(model, context, device.loads_on, device.checked_tokens)
     # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
     eager = device.backend == "torch"
     on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -167,42 +171,42 @@ def prepare(model: Any, device: Device, context: int) -> AttentionProbe:
     if device.target != device.loads_on:
         model.to(device.target)
     unmap(model)  # Last, as fusing and moving have copied most of it.
-    return found
+    return probe
 
 
 def serve(
     model: Any,
-    facts: ModelFacts,
+    plan: Plan,
     device: Device,
-    sizes: RequestedLimits,
     available: int,
-    followers: ranks.Followers | None = None,
+    workers: ranks.Workers | None = None,
 ) -> Backend:
-    """Takes over a transformers model. `available` is a device's memory without its weights."""
-    found = prepare(model, device, facts.context_length)
-    count = followers.job.ranks if followers else 1
-    per_token = bytes_per_token(device, found.layers, model.dtype)
-    capacity = plan_capacity(facts, device, count, sizes, available, per_token)
-    if followers:
-        followers.send_sizes(capacity)
+    """Serves a loaded transformers model. `available` is a device's memory before loading."""
+    facts = plan.served
+    probe = prepare(model, device, facts.context_length)
+    per_token = bytes_per_token(device, probe.layers, model.dtype)
+    plan = plan.fit(available, per_token)
+    capacity = paged_capacity(plan, device.page_tokens, _MAX_PAGES_PER_SEQUENCE[device.kind])
+    if workers:
+        workers.send_sizes(capacity)
     shapes = Shapes(capacity, device.least_bucket)
-    rank_model = RankModel(model, found.layers, shapes, device)
+    rank_model = RankModel(model, probe.layers, shapes, device)
     rank_model.compile(lambda *numbers: log.info("Compiled %d of %d, for %d tokens", *numbers))
-    runner = TorchRunner(rank_model, followers)
+    runner = TorchRunner(rank_model, workers)
     if device.fixed_sampler:
         runner.compile_sampler(lambda *n: log.info("Compiled %d of %d, for %d outputs", *n))
     description = Description(device.backend, device.kind, str(model.dtype).removeprefix("torch."))
     backend = PagedBackend(runner, shapes, description, facts.vocab_size, device.run_ahead)
-    self_check(backend, found, model.dtype, facts.architecture)
+    self_check(backend, probe, model.dtype, facts.architecture)
     return backend
 
 
 @torch.no_grad()
 def follow(model: Any, facts: ModelFacts, device: Device, messages: Iterator[bytes]) -> None:
     """What every other rank does while rank 0 serves."""
-    found = prepare(model, device, facts.context_length)
+    probe = prepare(model, device, facts.context_length)
     shapes = Shapes(Capacity(**json.loads(next(messages))), device.least_bucket)
-    rank_model = RankModel(model, found.layers, shapes, device)
+    rank_model = RankModel(model, probe.layers, shapes, device)
     rank_model.compile()
     for message in messages:
         bucket, rows = ranks.STEP_HEADER.unpack_from(message)
@@ -211,24 +215,3 @@ def follow(model: Any, facts: ModelFacts, device: Device, messages: Iterator[byt
         )
         if rows:
             ranks.share_drawn(rank_model.drawn)
-
-
-def plan_capacity(
-    facts: ModelFacts,
-    device: Device,
-    count: int,
-    sizes: RequestedLimits,
-    available: int,
-    per_token: int = 0,
-) -> Capacity:
-    """Without `per_token`, which only the loaded model can tell, it goes by the headers."""
-    needs = memory.torch_needs(facts, device.kind, count, sizes.outputs, sizes.step_tokens)
-    return paged_capacity(
-        dataclasses.replace(needs, per_token=per_token or needs.per_token),
-        available,
-        facts.context_length,
-        sizes,
-        device.kind,
-        device.page_tokens,
-        _MAX_PAGES_PER_SEQUENCE[device.kind],
-    )

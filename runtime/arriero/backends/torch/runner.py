@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from arriero.backends.paged.layout import step_packing
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sampling_metadata import SamplingMetadata, sampling_packing
-from arriero.backends.torch.distributed.ranks import Followers, share_drawn
+from arriero.backends.torch.distributed.ranks import Workers, share_drawn
 from arriero.backends.torch.model.rank_model import RankModel
 from arriero.backends.torch.sampling import FIXED_STAGES, Sampler, to_int32_buffer
 
@@ -19,7 +19,7 @@ Launched = Callable[[], NDArray[Any]]
 
 
 class TorchRunner:
-    def __init__(self, rank_model: RankModel, workers: Followers | None = None) -> None:
+    def __init__(self, rank_model: RankModel, workers: Workers | None = None) -> None:
         self._rank_model = rank_model
         self._workers = workers
         self._sample = Sampler(

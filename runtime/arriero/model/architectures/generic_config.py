@@ -1,6 +1,6 @@
 """The dimensions of a model that only transformers has code for, without importing transformers."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import pydantic
 from pydantic import AliasChoices, Field, PositiveInt
@@ -17,6 +17,11 @@ def _aliased(*names: str, **options: Any) -> Any:
     return Field(validation_alias=AliasChoices(*names), **options)
 
 
+def _count_or_none(value: object) -> int | None:
+    """A few architectures list a count for each layer, and dense ones may give 0."""
+    return value if isinstance(value, int) and value > 0 else None
+
+
 class GenericConfig(pydantic.BaseModel):
     family: str = _aliased("model_type")
     vocab_size: PositiveInt
@@ -29,6 +34,9 @@ class GenericConfig(pydantic.BaseModel):
     positions: Positions = _aliased("max_position_embeddings", "n_positions")
     original_positions: Positions | None = _aliased(
         "original_max_position_embeddings", default=None
+    )
+    experts: Annotated[int | None, pydantic.BeforeValidator(_count_or_none)] = _aliased(
+        "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts", default=None
     )
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None

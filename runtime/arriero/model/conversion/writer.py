@@ -18,12 +18,12 @@ from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
 from arriero.model.generation_config import generation_config_to_gguf
+from arriero.planning.architectures import NATIVE_FAMILIES
 from arriero.progress import byte_progress
 
 # Increment this when a change to the output makes cached conversions invalid.
 CONVERTER_VERSION = 1
 
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
     "F16": gguf.LlamaFileType.MOSTLY_F16,
@@ -41,7 +41,7 @@ def write_gguf(
 ) -> None:
     """`dtype` is F32, F16 or BF16. Vectors are always F32, as llama.cpp requires."""
     config = checkpoint.config
-    architecture = _ARCHITECTURES[config.family]
+    architecture = NATIVE_FAMILIES[config.family]
     if config.rope.type == "llama3" and architecture != "llama":
         raise ModelError(f"GGUF has no llama3 RoPE scaling for {config.family}; use yarn.")
     writer = gguf.GGUFWriter(path, architecture)

@@ -26,7 +26,8 @@ from arriero.model.formats.safetensors_header import (
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import ModelFiles, read_json
 from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
-from arriero.planning.facts import NATIVE_FAMILIES, ModelFacts
+from arriero.planning.architectures import NATIVE_FAMILIES
+from arriero.planning.facts import ModelFacts
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
@@ -112,9 +113,11 @@ class SafetensorsCheckpoint:
         config = self._dimensions
         if isinstance(config, ModelConfig):
             scaling: str = config.rope.type
+            window, experts = config.sliding_window, None
             used = [self.tensors[name] for name in config.tensor_shapes()]
         else:
             used, scaling = list(self._stored().values()), config.rope_type
+            window, experts = None, config.experts  # Only torch runs it, window and all.
         types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
         if not types:
             raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
@@ -134,6 +137,8 @@ class SafetensorsCheckpoint:
             vocab_size=config.vocab_size,
             context_length=config.context_length,
             rope_scaling=scaling,
+            sliding_window=window,
+            experts=experts,
         )
 
     def tokenizer_files(self) -> TokenizerFiles:

@@ -13,30 +13,26 @@ from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.torch.attention.cpu import CpuPagedAttention
 from arriero.backends.torch.attention.interface import Attend, Layer, Step
-from arriero.planning.memory import DeviceKind
+from arriero.planning.hardware import DeviceKind
 
 Program = Callable[[Int32Buffer], Tensor]
-"""From a step's buffer to its logits."""
+"""A compiled forward pass: takes a step's packed input, and returns its logits."""
 
 
 class Device:
     backend = "torch"
     kind: DeviceKind = "cpu"
     name = "CPU"
-    count = 1
-    """Of the devices that a model is split over by default."""
     target = loads_on = torch.device("cpu")
-    weight_type = "F32"
-    """The default. Most CPUs multiply nothing faster."""
     page_tokens = 16
     least_bucket = 1
     fixed_shapes = False
     """Whether a step is padded to its bucket, and each bucket is warmed up."""
     fixed_sampler = False
-    """Whether the sampler, too, must keep to a few programs."""
+    """Whether the sampler's shapes are padded too, to limit how many programs are compiled."""
     run_ahead = False
     checked_tokens = 24
-    """Of the text that is run at start, both plainly and through the cache."""
+    """The length of the text that the self-check runs, with and without the paged KV cache."""
     experts: str | None = None
     """An implementation of mixtures of experts, in place of transformers' choice."""
 
@@ -44,18 +40,18 @@ class Device:
         return host.available_memory()
 
     def keep_programs_in(self, folder: Path) -> None:
-        """Called before anything is compiled."""
+        """Sets the folder for compiled programs. Called before anything is compiled."""
 
     def send(self, array: NDArray[Any]) -> Tensor:
-        """Does not wait for the device."""
+        """Copies an array to the device, without waiting for it."""
         return torch.from_numpy(array)
 
     def receive(self, tensor: Tensor) -> Callable[[], NDArray[Any]]:
-        """Starts the transfer. The result waits for it."""
+        """Starts a copy to the host. The returned function waits for it."""
         return tensor.numpy
 
     def cache_shape(self, layer: Layer) -> tuple[int, ...]:
-        """Of one token."""
+        """The shape of one token's keys and values in a layer."""
         return layer.kv_heads, 2, layer.head_dim
 
     def attention(self, step: Step, shapes: Shapes) -> Attend:
@@ -68,8 +64,8 @@ class Device:
     ) -> Program:
         """`forward` takes a buffer for a bucket of `tokens`, such as `empty`, on the device."""
 
-        def program(words: Int32Buffer) -> Tensor:
-            logits = forward(self.send(words))
+        def program(packed: Int32Buffer) -> Tensor:
+            logits = forward(self.send(packed))
             self.flush()
             return logits
 

@@ -16,7 +16,7 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.torch.attention.interface import Attend, Step
 from arriero.backends.torch.attention.kernels import paged_attention
 from arriero.backends.torch.devices.base import Device, Program
-from arriero.planning import memory
+from arriero.planning.hardware import USABLE_DEVICE_SHARE
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,11 @@ class Cuda(Device):
         torch.cuda.set_device(number)
         self.target = self.loads_on = torch.device("cuda", number)
         self.name = torch.cuda.get_device_name(number)
-        self.count = torch.cuda.device_count()
-        self.weight_type = "BF16" if torch.cuda.get_device_capability(number)[0] >= 8 else "F16"
         self._pool = torch.cuda.graph_pool_handle()  # Graphs run one at a time, so they share one.
 
     def free_memory(self) -> int:
         torch.cuda.empty_cache()
-        return int(torch.cuda.mem_get_info(self.target)[0] * memory.USABLE_DEVICE_SHARE)
+        return int(torch.cuda.mem_get_info(self.target)[0] * USABLE_DEVICE_SHARE)
 
     def keep_programs_in(self, folder: Path) -> None:
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder))
@@ -72,17 +70,17 @@ class Cuda(Device):
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             logits = forward(fixed)
 
-        def replay(words: Int32Buffer) -> Tensor:
-            fixed.copy_(torch.from_numpy(words).pin_memory(), non_blocking=True)
+        def replay(packed: Int32Buffer) -> Tensor:
+            fixed.copy_(torch.from_numpy(packed).pin_memory(), non_blocking=True)
             graph.replay()
             return logits
 
         return replay
 
     def _waits(self, run: Callable[[], object], tokens: int) -> bool:
-        """A capture that meets a wait leaves CUDA unusable, so look for one beforehand.
+        """Whether `run` synchronizes with the GPU, which during a graph capture breaks CUDA.
 
-        For each bucket, as a mixture of experts takes another path with few tokens.
+        Every bucket is checked, as a mixture of experts takes another path with few tokens.
         """
         torch.cuda.set_sync_debug_mode("error")
         try:

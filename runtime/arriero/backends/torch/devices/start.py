@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from arriero.errors import OptionError
 from arriero.extras import how_to_install
-from arriero.planning.memory import DeviceKind
+from arriero.planning.hardware import DeviceKind
 
 if TYPE_CHECKING:
     from arriero.backends.torch.devices.base import Device
 
 
-def gpu_obstacle() -> str | None:
+def why_no_cuda() -> str | None:
     """Why the installed torch cannot use the GPU that is here."""
     import torch
 

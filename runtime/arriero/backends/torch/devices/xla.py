@@ -18,7 +18,7 @@ from arriero.backends.paged.layout import Shapes
 from arriero.backends.torch.attention.interface import Attend, Layer, Step, dense, visible
 from arriero.backends.torch.devices.base import Device
 from arriero.errors import ModelError
-from arriero.planning import memory
+from arriero.planning.hardware import USABLE_DEVICE_SHARE, DeviceKind
 from arriero.planning.heads import HeadLayout
 
 _KERNEL_KV_TOKENS = 512  # Per block. Two blocks must fit the smallest TPU's vector memory.
@@ -32,10 +32,10 @@ class Xla(Device):
     fixed_shapes = fixed_sampler = True
     experts = "arriero_dense"
 
-    def __init__(self, kind: memory.DeviceKind) -> None:
+    def __init__(self, kind: DeviceKind) -> None:
         self.kind, self.name = kind, kind.upper()
         if kind == "tpu":
-            self.weight_type, self.page_tokens, self.run_ahead = "BF16", 128, True
+            self.page_tokens, self.run_ahead = 128, True
 
     @property
     def target(self) -> torch.device:  # type: ignore[override]
@@ -47,7 +47,7 @@ class Xla(Device):
         if self.kind == "cpu":
             return super().free_memory()
         sizes = xla_model.get_memory_info(self.target)
-        return int((sizes["bytes_limit"] - sizes["bytes_used"]) * memory.USABLE_DEVICE_SHARE)
+        return int((sizes["bytes_limit"] - sizes["bytes_used"]) * USABLE_DEVICE_SHARE)
 
     def keep_programs_in(self, folder: Path) -> None:
         if self.kind == "tpu":  # The CPU's programs cannot be saved.

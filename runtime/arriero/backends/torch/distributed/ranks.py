@@ -31,9 +31,7 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed.pipe import write_message
 from arriero.backends.torch.model.pretrained import Pretrained
-from arriero.errors import OptionError
-from arriero.planning import memory
-from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import DeviceKind
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +42,11 @@ _COLLECTIVE_TIMEOUT = datetime.timedelta(hours=1)  # Loading is inside it. Steps
 
 @dataclass(frozen=True)
 class Job:
-    """What a follower must know to load its share. The model's files are on the disk already."""
+    """What a worker must know to load its share. The model's files are on the disk already."""
 
     rope: tuple[str | None, float | None]
     trust_remote_code: bool
-    kind: memory.DeviceKind
+    kind: DeviceKind
     weight_type: str
     threads: int
     ranks: int
@@ -58,7 +56,7 @@ class Job:
     rank: int = 0
     hosts: int = 1
     leader: tuple[str, int] | None = None
-    """With several hosts, where they meet. Otherwise that is the file `store`."""
+    """The address of the ranks' TCP store, with several hosts. One host uses the file `store`."""
     interface: str | None = "lo"
 
     @property
@@ -75,23 +73,8 @@ class Job:
         )
 
 
-def count_for(
-    facts: ModelFacts, config: Any, asked: int | None, devices: int, hosts: int = 1
-) -> int:
-    """Of all hosts together. `asked` and `devices` are for each."""
-    tried = [hosts * n for n in ([asked] if asked else range(devices, 0, -1))]
-    count = next((n for n in tried if not _obstacle(facts, config, n)), None)
-    why = _obstacle(facts, config, tried[0])
-    if count is None:
-        remedy = "lower --num-shard" if hosts == 1 else "change --hosts or --num-shard"
-        raise OptionError(f"The model cannot run on {tried[0]} devices, as {why}; {remedy}.")
-    if why:
-        log.warning("The model uses only %d of %d devices, as %s", count, tried[0], why)
-    return count
-
-
 def _interface_of(address: str) -> str | None:
-    """Gloo would go by the host's name, which on many systems resolves to loopback."""
+    """The interface with this address. Gloo's default, by host name, is often loopback."""
     with contextlib.suppress(OSError):
         for fields in map(str.split, Path("/proc/net/if_inet6").read_text().splitlines()):
             if socket.inet_ntop(socket.AF_INET6, bytes.fromhex(fields[0])) == address:
@@ -119,19 +102,10 @@ def _store(job: Job) -> Any:
     )
 
 
-def _obstacle(facts: ModelFacts, config: Any, ranks: int) -> str | None:
-    experts = getattr(config, "num_experts", None) or ranks
-    if ranks > 1 and not config.base_model_tp_plan:
-        return f"transformers has no plan to split the architecture {facts.architecture!r}"
-    if not memory.can_shard(facts, ranks):
-        return f"its {facts.heads} query and {facts.kv_heads} KV heads cannot be split evenly"
-    return f"its {experts} experts cannot be split evenly" if experts % ranks else None
-
-
 def join(job: Job, device: Device, config: Any) -> DistributedConfig:
     """Waits for all ranks. Returns how transformers is to split the model."""
     os.environ["LOCAL_RANK"] = str(job.local_rank)
-    for library in ("GLOO", "NCCL"):  # Their ports take no key, so they keep to one interface.
+    for library in ("GLOO", "NCCL"):  # Their ports have no authentication, so bind one interface.
         if job.interface:
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", job.interface)
     distributed.init_process_group(
@@ -150,24 +124,25 @@ def join(job: Job, device: Device, config: Any) -> DistributedConfig:
 
 
 def least(value: int, device: Device) -> int:
-    """Over all ranks."""
+    """The minimum of `value` over all ranks."""
     shared = torch.tensor(value, device=device.target)
     distributed.all_reduce(shared, distributed.ReduceOp.MIN)
     return int(shared)
 
 
 def share_drawn(drawn: Tensor) -> None:
-    """On the devices, as the next step may start before the host has seen the tokens."""
+    """Broadcasts sampled tokens between devices, as the next step may start before the host
+    has read them."""
     distributed.broadcast(drawn, src=0)
 
 
-class Followers:
-    """The ranks that hear of steps from this one."""
+class Workers:
+    """This host's other ranks, each a child process that is sent every step."""
 
     def __init__(
         self, job: Job, model: Pretrained, on_lost: Callable[[str], None], group: Group | None
     ) -> None:
-        """`on_lost` gets the reason when one ends unasked, on another thread."""
+        """`on_lost` is called with the reason, on another thread, if a worker exits early."""
         self._group = group
         self._folder = tempfile.TemporaryDirectory(prefix="arriero-")
         folder = Path(self._folder.name)
@@ -197,7 +172,7 @@ class Followers:
         self._send(STEP_HEADER.pack(bucket, rows) + step.tobytes())
 
     def relayed(self, messages: Iterator[bytes]) -> Iterator[bytes]:
-        """Rank 0's, on another host."""
+        """On a follower host, passes the leader's messages on to the workers, and yields them."""
         for message in messages:
             self._send(message)
             yield message

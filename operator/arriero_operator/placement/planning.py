@@ -1,0 +1,51 @@
+"""Translates an InferenceService's spec and a pool into the inputs of `arriero.planning`."""
+
+from dataclasses import replace
+
+from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
+from arriero.planning.plan import Plan, make_plan
+from arriero_operator.api import accelerators
+from arriero_operator.api.records import Departure, Pool
+from arriero_operator.api.spec import Limits, Spec
+
+USUAL_CONTEXT = 8192
+_MIN_OUTPUT_TOKENS = 1024  # Added to a long maxInputTokens, for the default context.
+
+
+def context_tokens(limits: Limits, model_context: int) -> int:
+    """maxTotalTokens, or its default for a model whose longest context is `model_context`."""
+    longest_prompt = limits.max_input_tokens or 0
+    usual = min(max(USUAL_CONTEXT, longest_prompt + _MIN_OUTPUT_TOKENS), model_context)
+    return limits.max_total_tokens or max(usual, longest_prompt + 1)
+
+
+def extends_context(spec: Spec) -> bool:
+    """Whether args scale RoPE. Only the runtime can tell how long a context that allows."""
+    return any(argument.startswith("--rope-") for argument in spec.args)
+
+
+def hardware_of(pool: Pool) -> Hardware:
+    """Leaves the memory unlimited, as placement compares the plan's needs with it afterwards."""
+    gpu = accelerators.GPUS.get(pool.type or "") if pool.kind == "gpu" else None
+    return Hardware(pool.kind, max(1, pool.per_host), pool.hosts, bfloat16=not gpu or gpu.bfloat16)
+
+
+def plan_for(
+    spec: Spec, facts: ModelFacts, hardware: Hardware, departure: Departure | None = None
+) -> Plan:
+    """Raises `PlanError`. A `departure` replaces the spec's backend and weight type."""
+    limits = RequestedLimits(slots=spec.limits.max_batch_size or DEFAULT_SLOTS)
+    options = PlanOptions(spec.backend, spec.model.quantization, limits=limits)
+    if departure:
+        as_stored = facts.format == "gguf" and departure.weight_type == facts.weight_type
+        quantize = None if as_stored else departure.weight_type
+        options = replace(options, backend=departure.backend, quantize=quantize)
+    # The default context depends on the backend, so that is chosen first.
+    context = context_tokens(spec.limits, make_plan(facts, hardware, options).served.context_length)
+    if extends_context(spec):
+        facts = replace(facts, context_length=max(facts.context_length, context))
+    return make_plan(
+        facts, hardware, replace(options, limits=replace(limits, context_tokens=context))
+    )

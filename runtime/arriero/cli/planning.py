@@ -1,0 +1,146 @@
+"""Makes this process's plan from its options and from the devices that it can really open."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from arriero.backends.hardware import Accelerator
+from arriero.backends.loading import entrypoint_of
+from arriero.cli.options import ServeOptions
+from arriero.errors import OptionError, Reason, Setting
+from arriero.planning.backends import BACKENDS, BackendSpec
+from arriero.planning.errors import PlanError
+from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import DeviceKind, Hardware
+from arriero.planning.options import PlanOptions, RequestedLimits
+from arriero.planning.plan import Plan, make_plan
+from arriero.planning.reports import DepartureError, decode_plan
+
+log = logging.getLogger(__name__)
+
+Probe = Callable[[BackendSpec, DeviceKind], str | None]
+"""Says why a backend cannot use the accelerator, as `Entrypoint.unavailable_reason` does."""
+
+# With device auto, these send the model to the CPU. Any other reason is a mistake in the options.
+_ACCELERATOR_UNUSABLE = (
+    Reason.UNSUPPORTED_DEVICE,
+    Reason.UNSUPPORTED_ARCHITECTURE,
+    Reason.BACKEND_UNAVAILABLE,
+)
+
+
+def plan_options(options: ServeOptions) -> PlanOptions:
+    inputs = options.max_input_tokens
+    limits = RequestedLimits(
+        context_tokens=options.max_total_tokens,
+        min_context_tokens=inputs + 1 if inputs else 0,
+        pool_tokens=options.max_batch_total_tokens,
+        slots=options.max_batch_size,
+        step_tokens=options.max_batch_prefill_tokens,
+    )
+    return PlanOptions(
+        backend=options.backend,
+        quantize=options.quantize,
+        dtype=options.dtype,
+        num_shard=options.num_shard,
+        limits=limits,
+        expected=decode_plan(options.plan) if options.plan else None,
+        max_physical_batch_total_tokens=options.max_physical_batch_total_tokens,
+        disable_flash_attention=options.disable_flash_attention,
+        type_k=options.type_k,
+        type_v=options.type_v,
+    )
+
+
+def check_device(device: str, found: Accelerator | None) -> None:
+    if device not in ("auto", "cpu") and (found is None or found.kind != device):
+        raise OptionError(
+            Setting("device"),
+            f" is {device}, but no {device.upper()} can be opened here; ",
+            "give this process one and its driver, or set ",
+            Setting("device", "cpu"),
+            ".",
+        )
+
+
+def _probe(backend: BackendSpec, kind: DeviceKind) -> str | None:
+    return entrypoint_of(backend).unavailable_reason(kind)
+
+
+def choose_plan(
+    facts: ModelFacts, options: ServeOptions, found: Accelerator | None, probe: Probe = _probe
+) -> Plan:
+    """Logs the choice with its reason. The backend later sizes the plan to the free memory.
+
+    Raises `DepartureError` if the operator sized this pod for another backend or weight type.
+    """
+    check_device(options.device, found)
+    asked, cpu = plan_options(options), Hardware("cpu", hosts=options.hosts)
+    level = logging.INFO
+    if options.device == "cpu":
+        plan, why = make_plan(facts, cpu, asked), "--device is cpu"
+    elif found is None:
+        plan, why = make_plan(facts, cpu, asked), "no TPU or NVIDIA GPU can be opened"
+    else:
+        accelerator = Hardware(found.kind, found.count, options.hosts, bfloat16=found.bfloat16)
+        try:
+            plan = _plan_on_accelerator(facts, accelerator, asked, probe)
+            why = ", but ".join([f"found {found}", *plan.notes])
+        except PlanError as error:
+            if options.device != "auto" or error.reason not in _ACCELERATOR_UNUSABLE:
+                raise
+            plan, level = make_plan(facts, cpu, asked), logging.WARNING
+            why = f"found {found}, but {OptionError(*error.cause)}"
+    check_backend_options(plan, options)
+    _check_expected(plan)
+    name, kind = plan.backend.name, plan.hardware.kind
+    log.log(level, "Using the %s backend on the %s: %s", name, kind.upper(), why)
+    if plan.split_problem:
+        there = plan.hardware.devices * plan.hardware.hosts
+        used = plan.devices, there, plan.split_problem
+        log.warning("The model uses only %d of %d devices, as %s", *used)
+    return plan
+
+
+def _plan_on_accelerator(
+    facts: ModelFacts, hardware: Hardware, options: PlanOptions, probe: Probe
+) -> Plan:
+    """Probes only the backend that would be used, as a probe imports its framework."""
+    while True:
+        plan = make_plan(facts, hardware, options)
+        if not (why := probe(plan.backend, hardware.kind)):
+            return plan
+        hardware = replace(hardware, unavailable={**hardware.unavailable, plan.backend.name: why})
+
+
+def _check_expected(plan: Plan) -> None:
+    told, actual = plan.options.expected, (plan.backend.name, plan.weight_type)
+    if told and (told.backend, told.weight_type) != actual:
+        why = (
+            " and ".join(plan.notes) or "the pod's own arguments, variables or model ask otherwise"
+        )
+        if told.backend not in BACKENDS:
+            why = f"this runtime has no backend {told.backend!r}"
+        raise DepartureError(told, *actual, why)
+
+
+def backend_options(backend: BackendSpec, options: ServeOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in backend.options}
+
+
+def check_backend_options(plan: Plan, options: ServeOptions) -> None:
+    """Refuses other backends' options, which would have no effect, and wrong values of its own."""
+    backend = plan.backend
+    for owner in BACKENDS.values():
+        for name, value in backend_options(owner, options).items():
+            is_off = (name, value) == ("host_cache_tokens", 0)  # As on every other backend.
+            if name not in backend.options and value != getattr(ServeOptions, name) and not is_off:
+                raise OptionError(
+                    Setting(name),
+                    f" is for {owner.name}, and the backend is {backend.name}; ",
+                    "leave it out, or set ",
+                    Setting("backend", owner.name),
+                    ".",
+                )
+    entrypoint_of(backend).check_options(plan, backend_options(backend, options))

@@ -1,0 +1,151 @@
+"""What each backend can do. Nothing else in the runtime or the operator states this.
+
+CONTRIBUTING.md shows how to add an entry.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from arriero.planning import architectures, memory
+from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import DeviceKind
+from arriero.planning.options import PlanOptions
+from arriero.planning.weight_types import GGUF_TYPES
+
+ImageVariant = Literal["cpu", "cuda", "tpu", "xla"]
+
+MAX_SLOTS = 1024  # Our own bound on max_batch_size. A step must fit one message between hosts.
+_TPU_SLOTS = 512  # With 256 pages each, the page table fills half of a TPU's scalar memory.
+
+
+@dataclass(frozen=True)
+class DeviceSupport:
+    """What a backend can do on one kind of device."""
+
+    image: ImageVariant
+    """The runtime image that has the backend, built for this device."""
+    weight_types: tuple[str, ...]
+    default_weight_type: str | None
+    """None keeps a BF16 checkpoint in BF16, and serves any other as F16."""
+    priority: int | None
+    """`auto` takes the backend with the lowest that can load the model. None is never automatic."""
+    is_fallback: bool = False
+    """`auto` also takes it when the first choice lacks the weight type, or cannot start."""
+    max_slots: int = MAX_SLOTS
+    fills_memory: bool = False
+    """Unless a size is given, the KV cache takes all of the device's free memory."""
+
+
+@dataclass(frozen=True)
+class BackendSpec:
+    name: str
+    entrypoint: str
+    """Its `arriero.backends.loading.Entrypoint` class, as module:name. Imported once chosen."""
+    devices: Mapping[DeviceKind, DeviceSupport]
+    loads: Callable[[ModelFacts], bool]
+    """Whether it implements the model's architecture, in the model's format."""
+    memory_needs: Callable[[ModelFacts, DeviceKind, int, int, PlanOptions], memory.MemoryNeeds]
+    runs_gguf: bool = False
+    """It runs GGUF files as they are, and converts safetensors to GGUF on disk first.
+
+    Other backends dequantize a GGUF as they load it, so `auto` prefers this one for a GGUF.
+    """
+    sliding_window: bool = False
+    """It implements the sliding window of a safetensors model. If not, the context ends there."""
+    multi_device: bool = False
+    """It splits a model over a host's accelerators. If not, it uses only the first."""
+    split_problem: Callable[[ModelFacts, int], str | None] = lambda facts, devices: None
+    """Why it cannot split the model over so many devices."""
+    multi_host: bool = False
+    loads_on_host: bool = False
+    """The weights are whole in host memory before they move to the accelerator."""
+    trims_heap: bool = False
+    """Its steps make no large allocations, so the server can return freed memory at once."""
+    options: tuple[str, ...] = ()
+    """The options of `arriero serve` that only this backend takes."""
+
+
+def _native_or_transformers(facts: ModelFacts) -> bool:
+    """Only loading shows whether transformers has an architecture, so any safetensors pass."""
+    return facts.format == "safetensors" or architectures.is_native(facts)
+
+
+_FLOATS = ("BF16", "F16", "F32")
+_LLAMA_MAX_SEQ = 256
+
+_SPECS = (
+    BackendSpec(
+        name="llamacpp",
+        entrypoint="arriero.backends.llamacpp.entrypoint:LlamaCpp",
+        devices={
+            "cpu": DeviceSupport("cpu", GGUF_TYPES, "Q8_0", 10, max_slots=_LLAMA_MAX_SEQ),
+            "gpu": DeviceSupport(
+                "cuda", GGUF_TYPES, None, 20, is_fallback=True, max_slots=_LLAMA_MAX_SEQ
+            ),
+        },
+        loads=lambda facts: facts.format == "gguf" or architectures.is_native(facts),
+        memory_needs=memory.llamacpp_needs,
+        runs_gguf=True,
+        trims_heap=True,
+        multi_device=True,
+        options=(
+            *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode"),
+            *("numa", "disable_mmap", "use_mlock", "disable_offload_kqv"),
+            *("disable_flash_attention", "type_k", "type_v", "host_cache_tokens"),
+        ),
+    ),
+    BackendSpec(
+        name="jax",
+        entrypoint="arriero.backends.jax.entrypoint:Jax",
+        devices={
+            "cpu": DeviceSupport("tpu", (*_FLOATS, "INT8"), "F32", 20),
+            "gpu": DeviceSupport("cuda", (*_FLOATS, "INT8"), "BF16", None, fills_memory=True),
+            "tpu": DeviceSupport(
+                "tpu", ("BF16", "INT8"), "BF16", 10, max_slots=_TPU_SLOTS, fills_memory=True
+            ),
+        },
+        loads=architectures.is_native,
+        memory_needs=memory.jax_needs,
+        multi_device=True,
+        multi_host=True,
+    ),
+    BackendSpec(
+        name="torch",
+        entrypoint="arriero.backends.torch.entrypoint:Torch",
+        devices={
+            "cpu": DeviceSupport("cuda", _FLOATS, "F32", 30),
+            "gpu": DeviceSupport("cuda", _FLOATS, "BF16", 10, fills_memory=True),
+        },
+        loads=_native_or_transformers,
+        memory_needs=memory.torch_needs,
+        sliding_window=True,
+        multi_device=True,
+        split_problem=architectures.tensor_parallel_problem,
+        multi_host=True,
+        options=("num_shard",),
+    ),
+    BackendSpec(
+        name="torch-xla",
+        entrypoint="arriero.backends.torch.entrypoint:Torch",
+        devices={
+            "cpu": DeviceSupport("xla", _FLOATS, "F32", None),
+            "tpu": DeviceSupport(
+                "xla", ("BF16",), "BF16", 20, max_slots=_TPU_SLOTS, fills_memory=True
+            ),
+        },
+        loads=_native_or_transformers,
+        memory_needs=memory.torch_needs,
+        sliding_window=True,
+        loads_on_host=True,
+    ),
+)
+
+BACKENDS = {spec.name: spec for spec in _SPECS}
+BACKEND_CHOICES = ("auto", *BACKENDS)
+WEIGHT_TYPES = tuple(
+    dict.fromkeys(
+        name for spec in _SPECS for each in spec.devices.values() for name in each.weight_types
+    )
+)
+"""Every type that some backend can serve."""

@@ -1,0 +1,50 @@
+"""What the user asked for, by flags or by an InferenceService's fields."""
+
+from dataclasses import dataclass
+
+DEFAULT_SLOTS = 128  # TGI's router admits as many requests by default.
+DEFAULT_STEP_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class RequestedLimits:
+    """Token and batch limits. Planning chooses those that are None from the available memory."""
+
+    context_tokens: int | None = None
+    """max_total_tokens: the longest prompt and answer together."""
+    min_context_tokens: int = 0
+    """One more than max_input_tokens."""
+    pool_tokens: int | None = None
+    """max_batch_total_tokens: the size of the KV cache."""
+    slots: int = DEFAULT_SLOTS
+    """max_batch_size: the sequences that run at once."""
+    step_tokens: int = DEFAULT_STEP_TOKENS
+    """max_batch_prefill_tokens: the tokens in one step."""
+
+
+@dataclass(frozen=True)
+class ExpectedPlan:
+    """The backend and the weight type that the operator sized a pod for."""
+
+    backend: str
+    weight_type: str
+    id: str = ""
+    """The operator's name for this plan. A runtime that cannot follow the plan quotes it."""
+
+
+@dataclass(frozen=True)
+class PlanOptions:
+    """Except for `limits` and `expected`, the fields are the options of `arriero serve`."""
+
+    backend: str = "auto"
+    quantize: str | None = None
+    dtype: str | None = None
+    num_shard: int | None = None
+    limits: RequestedLimits = RequestedLimits()
+    expected: ExpectedPlan | None = None
+    """Followed where the hardware and the other options allow."""
+
+    max_physical_batch_total_tokens: int = DEFAULT_STEP_TOKENS
+    disable_flash_attention: bool = False
+    type_k: str = "F16"
+    type_v: str = "F16"

@@ -1,0 +1,159 @@
+"""`make_plan`: from a model's facts, hardware and options to how the model is served.
+
+The operator calls it to choose hardware and size pods, and the runtime calls it to load the model.
+"""
+
+import sys
+from dataclasses import dataclass, replace
+
+from arriero.errors import Part, Reason, Setting
+from arriero.planning import memory
+from arriero.planning.backends import BackendSpec, DeviceSupport
+from arriero.planning.errors import PlanError
+from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import Hardware
+from arriero.planning.kv_cache import least_pool_tokens, size_kv_cache
+from arriero.planning.options import PlanOptions
+from arriero.planning.selection import select
+from arriero.planning.weight_types import least_weight_bytes, stored_as
+
+# Scoring a prompt takes a row of logits for each token, so it is slow with only one for each slot.
+_WANTED_STEP_OUTPUTS = 64
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: BackendSpec
+    hardware: Hardware
+    options: PlanOptions
+    source: ModelFacts
+    """The model as its files hold it."""
+    served: ModelFacts
+    """The model as it runs: its weight type and size, and the longest context on this backend."""
+    notes: tuple[str, ...]
+    """What this hardware ruled out that would otherwise have been chosen, as clauses."""
+    devices: int
+    """How many the model is split over, on all hosts together."""
+    split_problem: str | None
+    """Why the backend leaves some of the devices idle, where it would use all for another model."""
+    context_tokens: int = 0
+    kv_cache_tokens: int = 0
+    step_outputs: int = 0
+    """Rows of logits in one step: one for each slot, and more if the memory allows."""
+
+    @property
+    def support(self) -> DeviceSupport:
+        return self.backend.devices[self.hardware.kind]
+
+    @property
+    def weight_type(self) -> str:
+        return self.served.weight_type
+
+    @property
+    def converts(self) -> bool:
+        """Whether the weights are converted to a GGUF file on disk before they are served."""
+        return self.backend.runs_gguf and self.source.format == "safetensors"
+
+    @property
+    def needs(self) -> memory.MemoryNeeds:
+        """The least memory on each device."""
+        return self.needs_with(self.options.limits.slots)
+
+    def needs_with(self, step_outputs: int) -> memory.MemoryNeeds:
+        kind, options = self.hardware.kind, self.options
+        return self.backend.memory_needs(self.served, kind, self.devices, step_outputs, options)
+
+    def host_bytes(self) -> int:
+        """The host memory that goes with the accelerators of one host."""
+        staged = self.needs.weights * self.backend.loads_on_host
+        return memory.host_bytes(self.source, self.hardware.kind, self.hardware.devices) + staged
+
+    def conversion_bytes(self) -> int:
+        return memory.conversion_bytes(self.source) * self.converts
+
+    def disk_bytes(self, downloads: bool) -> int:
+        return memory.disk_bytes(self.source, self.served if self.converts else None, downloads)
+
+    def with_least_weights(self) -> "Plan":
+        """With a lower bound for a conversion's size, to refuse only what cannot fit."""
+        if not self.converts:
+            return self
+        least = least_weight_bytes(self.source, self.weight_type)
+        return replace(self, served=replace(self.served, weight_bytes=least))
+
+    def fit(self, memory_bytes: int | None, kv_bytes_per_token: int | None = None) -> "Plan":
+        """This plan, sized for the memory that each device was measured to have.
+
+        `kv_bytes_per_token` replaces the estimate, where a loaded model knows better.
+        """
+        limits, model_context = self.options.limits, self.served.context_length
+        available = sys.maxsize if memory_bytes is None else memory_bytes
+        least_pool = least_pool_tokens(limits, model_context)
+        wanted = max(limits.slots, min(_WANTED_STEP_OUTPUTS, limits.step_tokens))
+        for outputs in range(wanted, limits.slots - 1, -1):
+            needs = self.needs_with(outputs)
+            needs = replace(needs, per_token=kv_bytes_per_token or needs.per_token)
+            if needs.tokens_within(available) >= least_pool:
+                break
+        size = size_kv_cache(needs, available, model_context, limits, self.support.fills_memory)
+        return replace(
+            self,
+            hardware=replace(self.hardware, memory_bytes=memory_bytes),
+            context_tokens=size.context_tokens,
+            kv_cache_tokens=size.pool_tokens,
+            step_outputs=outputs,
+        )
+
+
+def make_plan(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Plan:
+    """Pure. Raises `PlanError` if the model cannot be served that way on that hardware."""
+    selection = select(facts, hardware, options)
+    backend = selection.backend
+    context = facts.context_length if backend.sliding_window else facts.windowed_context_length
+    served = replace(stored_as(facts, selection.weight_type), context_length=context)
+    devices, problem = _split(backend, facts, hardware, options)
+    plan = Plan(backend, hardware, options, facts, served, selection.notes, devices, problem)
+    _check_limits(plan)
+    return plan.fit(hardware.memory_bytes)
+
+
+def _split(
+    backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
+) -> tuple[int, str | None]:
+    """The most devices that the model divides over, and why that is not all of them."""
+    asked, there = options.num_shard, hardware.devices
+    if not backend.multi_device:
+        return hardware.hosts, None
+    if asked and asked > there and hardware.kind != "cpu":
+        cause: list[Part] = [Setting("num_shard"), f" is {asked}, but there are {there} "]
+        raise PlanError(Reason.CANNOT_SPLIT, [*cause, f"{hardware.kind.upper()}s"], ["lower it"])
+    counts = [hardware.hosts * n for n in ([asked] if asked else range(there, 0, -1))]
+    problem = backend.split_problem(facts, counts[0])
+    for count in counts:
+        if not backend.split_problem(facts, count):
+            return count, problem
+    remedy: list[Part] = ["lower ", Setting("num_shard")]
+    if hardware.hosts > 1:
+        remedy = ["change ", Setting("hosts"), " or ", Setting("num_shard")]
+    raise PlanError(Reason.CANNOT_SPLIT, [problem or ""], remedy)
+
+
+def _check_limits(plan: Plan) -> None:
+    limits, name = plan.options.limits, plan.backend.name
+    if limits.slots > (most := plan.support.max_slots):
+        where = (
+            f"the {name} backend runs at most {most} sequences on a {plan.hardware.kind.upper()}"
+        )
+        cause: list[Part] = [Setting("max_batch_size"), f" is {limits.slots}, and {where}"]
+        raise PlanError(Reason.LIMIT_EXCEEDED, cause, ["lower it"])
+
+    asked, longest = limits.context_tokens or limits.min_context_tokens, plan.served.context_length
+    if max(asked, limits.min_context_tokens) <= longest:
+        return
+    setting = Setting("max_total_tokens" if limits.context_tokens else "max_input_tokens")
+    cause = [setting, f" needs a context of {asked} tokens, and the model's is {longest}"]
+    remedy: list[Part] = ["lower it, or extend the model with ", Setting("rope_scaling")]
+    if longest < plan.source.context_length:
+        cause.append(f" on {name}, which lacks its sliding window")
+        remedy = ["lower it, or set ", Setting("backend", "torch")]
+    raise PlanError(Reason.LIMIT_EXCEEDED, cause, remedy)

@@ -1,0 +1,99 @@
+"""The JSON that passes between the operator and a pod.
+
+The operator tells a pod its plan in a variable. A pod that fails leaves a report in its
+termination message. Either side may be of another release, so readers ignore unknown keys.
+"""
+
+import contextlib
+import dataclasses
+import json
+from dataclasses import dataclass
+
+from arriero.errors import ArrieroError, OptionError, Part, Reason, Setting
+from arriero.planning.options import ExpectedPlan
+
+__all__ = ["Part", "Reason", "Setting"]  # The operator imports nothing outside of planning.
+
+PLAN_VARIABLE = "ARRIERO_PLAN"
+
+# Kubernetes cuts a termination message at 4 KiB, which would break the JSON.
+_MAX_SENTENCE_BYTES = 1000
+_MAX_REPORT_BYTES = 3000
+
+
+def encode_plan(plan: ExpectedPlan) -> str:
+    return json.dumps(dataclasses.asdict(plan), separators=(",", ":"))
+
+
+def decode_plan(text: str) -> ExpectedPlan:
+    try:
+        return _plan_from(json.loads(text))
+    except (ValueError, KeyError, TypeError):
+        raise OptionError(
+            Setting(PLAN_VARIABLE), " is not a plan from the operator; unset it."
+        ) from None
+
+
+def _plan_from(fields: dict[str, object]) -> ExpectedPlan:
+    return ExpectedPlan(str(fields["backend"]), str(fields["weight_type"]), str(fields["id"]))
+
+
+@dataclass(frozen=True)
+class Departure:
+    """What a pod can serve in place of the plan that it was told."""
+
+    plan: ExpectedPlan
+    """Its id is that of the plan that was told."""
+    why: str
+
+
+class DepartureError(ArrieroError):
+    """The pod's requests were computed for another plan, so it exits to be sized again."""
+
+    def __init__(self, told: ExpectedPlan, backend: str, weight_type: str, why: str) -> None:
+        super().__init__(
+            f"This pod was sized for {told.backend} with {told.weight_type} weights, but must "
+            f"run {backend} with {weight_type} weights, as {why}; the operator will replace it.",
+            reason=Reason.PLAN_CHANGED,
+        )
+        self.departure = Departure(ExpectedPlan(backend, weight_type, told.id), why)
+
+
+@dataclass(frozen=True)
+class ErrorReport:
+    reason: str
+    """A `Reason`, though perhaps one that this release does not know."""
+    parts: tuple[Part, ...]
+    departure: Departure | None = None
+
+
+def sentence_of(error: ArrieroError) -> str:
+    """The message on one line, worded for the command line and cut to fit a report."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in str(error)).split())
+    return line.encode(errors="replace")[:_MAX_SENTENCE_BYTES].decode(errors="ignore")
+
+
+def encode_error(error: ArrieroError) -> str:
+    """One line. "error" is the whole sentence, and "parts" lets a reader word the settings."""
+    report: dict[str, object] = {"reason": error.reason, "error": sentence_of(error)}
+    if isinstance(error, DepartureError):
+        report["departure"] = dataclasses.asdict(error.departure)
+    parts = [part if isinstance(part, str) else dataclasses.asdict(part) for part in error.parts]
+    line = json.dumps(report | {"parts": parts})
+    return line if len(line) <= _MAX_REPORT_BYTES else json.dumps(report, ensure_ascii=False)
+
+
+def decode_error(message: str) -> ErrorReport | None:
+    """None if the termination message does not start with a report, as after a crash."""
+    with contextlib.suppress(ValueError, KeyError, TypeError, RecursionError):
+        report = json.loads(message.partition("\n")[0])
+        reason, sentence = str(report["reason"]), str(report["error"])
+        parts = tuple(
+            part if isinstance(part, str) else Setting(str(part["name"]), part["value"])
+            for part in report.get("parts") or [sentence]
+        )
+        departure = None
+        if fields := report.get("departure"):
+            departure = Departure(_plan_from(fields["plan"]), str(fields["why"]))
+        return ErrorReport(reason, parts, departure)
+    return None

@@ -1,0 +1,140 @@
+"""Chooses the backend and the weight type for a model on given hardware."""
+
+from dataclasses import dataclass
+
+from arriero.errors import OptionError, Part, Reason, Setting
+from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec
+from arriero.planning.errors import PlanError
+from arriero.planning.facts import ModelFacts
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions
+from arriero.planning.weight_types import DTYPES, parse_type
+
+
+@dataclass(frozen=True)
+class Selection:
+    backend: BackendSpec
+    weight_type: str
+    notes: tuple[str, ...] = ()
+    """What this hardware ruled out that would otherwise have been chosen, as clauses."""
+
+
+def requested_weight_type(options: PlanOptions) -> str | None:
+    unquantized = options.dtype and DTYPES[options.dtype]
+    quantized = options.quantize and parse_type("quantize", options.quantize, WEIGHT_TYPES)
+    if unquantized and quantized and unquantized != quantized:
+        dtype, quantize = Setting("dtype"), Setting("quantize")
+        raise OptionError(dtype, " and ", quantize, " both set the weight type; give only one.")
+    return quantized or unquantized or None
+
+
+def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selection:
+    errors: list[PlanError] = []
+    notes: list[str] = []
+    for backend in _candidates(facts, hardware, options):
+        error = _load_error(backend, facts, hardware)
+        error = error or _weight_type_error(backend, facts, hardware, options)
+        if error:
+            errors.append(error)
+        elif backend.name in hardware.unavailable:
+            notes.append(hardware.unavailable[backend.name])
+        else:
+            weight_type = requested_weight_type(options)
+            if weight_type is None:
+                weight_type = _default_weight_type(backend, facts, hardware, options)
+                if weight_type == "BF16" and not hardware.bfloat16 and not backend.runs_gguf:
+                    weight_type = "F16"
+                    notes.append("the GPU has no bfloat16")
+            return Selection(backend, weight_type, tuple(notes))
+    if notes:
+        remedy: list[Part] = ["fix that, or set ", Setting("device", "cpu")]
+        cause = f"the {hardware.kind.upper()} cannot be used, as {' and '.join(notes)}"
+        raise PlanError(Reason.BACKEND_UNAVAILABLE, [cause], remedy)
+    raise errors[0]
+
+
+def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> list[BackendSpec]:
+    """The backends to try, best first. Never empty."""
+    if options.backend != "auto":
+        return [BACKENDS[options.backend]]
+    kind = hardware.kind
+    ranked = sorted(
+        (facts.format == "gguf" and not backend.runs_gguf, priority, name)
+        for name, backend in BACKENDS.items()
+        if kind in backend.devices and (priority := backend.devices[kind].priority) is not None
+    )
+    automatic = [BACKENDS[name] for *_, name in ranked]
+    able = [backend for backend in automatic if not _load_error(backend, facts, hardware)]
+    # If none is able, the one that implements the model has the most telling error.
+    first, *others = able or sorted(automatic, key=lambda backend: not backend.loads(facts))
+    candidates = [first, *(backend for backend in others if backend.devices[kind].is_fallback)]
+    expected = BACKENDS.get(options.expected.backend) if options.expected else None
+    if expected and not _load_error(expected, facts, hardware):
+        return [expected, *(backend for backend in candidates if backend is not expected)]
+    return candidates
+
+
+def _load_error(backend: BackendSpec, facts: ModelFacts, hardware: Hardware) -> PlanError | None:
+    """Why the backend cannot run this model on this hardware in any weight type."""
+    subject, kind = f"the {backend.name} backend", hardware.kind
+    if kind not in backend.devices:
+        others = [name for name, other in BACKENDS.items() if kind in other.devices]
+        cause = f"{subject} has no {kind.upper()} support"
+        return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others))
+    if not backend.loads(facts):
+        lacks = f"the architecture {facts.architecture!r}"
+        if facts.llamacpp_only:
+            lacks = "a feature that this GGUF uses"
+        others = [
+            f"{name} (on a {' or '.join(map(str.upper, other.devices))})"
+            for name, other in BACKENDS.items()
+            if other.loads(facts)
+        ]
+        cause = f"{subject} lacks {lacks}"
+        return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(others))
+    if hardware.hosts > 1 and not backend.multi_host:
+        others = [name for name, other in BACKENDS.items() if other.multi_host]
+        cause = f"{subject} cannot span hosts"
+        return PlanError(Reason.CANNOT_SPLIT, [cause], [*_use_one_of(others), ", or one host"])
+    return None
+
+
+def _use_one_of(backends: list[str]) -> list[Part]:
+    return [f"use {' or '.join(backends)}"]
+
+
+def _weight_type_error(
+    backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
+) -> PlanError | None:
+    if not (requested := requested_weight_type(options)):
+        return None
+    given = Setting("dtype", options.dtype)
+    if options.quantize:
+        given = Setting("quantize", options.quantize)
+    if backend.runs_gguf and facts.format == "gguf":
+        remedy: list[Part] = ["leave out ", given, ", or name another file, as in repo:Q4_K_M"]
+        return PlanError(
+            Reason.UNSUPPORTED_WEIGHT_TYPE, ["a GGUF file's weight type is fixed"], remedy
+        )
+    types = backend.devices[hardware.kind].weight_types
+    if requested in types:
+        return None
+    where = f" does not work on a {hardware.kind.upper()} with the {backend.name} backend"
+    return PlanError(
+        Reason.UNSUPPORTED_WEIGHT_TYPE, [given, where], [f"use one of {', '.join(types)}"]
+    )
+
+
+def _default_weight_type(
+    backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
+) -> str:
+    support, expected = backend.devices[hardware.kind], options.expected
+    if backend.runs_gguf and facts.format == "gguf":
+        return facts.weight_type
+    if (
+        expected
+        and expected.backend == backend.name
+        and expected.weight_type in support.weight_types
+    ):
+        return expected.weight_type
+    return support.default_weight_type or ("BF16" if facts.weight_type == "BF16" else "F16")
