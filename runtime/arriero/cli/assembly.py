@@ -31,7 +31,7 @@ from arriero.planning.plan import Plan
 log = logging.getLogger(__name__)
 
 
-def build_service(options: ServeOptions, group: Group | None = None) -> ServedModel:
+def build_served_model(options: ServeOptions, group: Group | None = None) -> ServedModel:
     """Blocks while the model is downloaded, converted and loaded. A follower never returns."""
     check_options(options)
     accelerator = None if options.device == "cpu" else hardware.find_accelerator()

@@ -84,11 +84,11 @@ def _start_loading(
     options: ServeOptions, group: "Group | None"
 ) -> "concurrent.futures.Future[ServedModel]":
     """Loads on a thread, as signal handlers cannot run while the main thread is in llama.cpp."""
-    from arriero.cli.assembly import build_service
+    from arriero.cli.assembly import build_served_model
 
     def load() -> None:
         try:
-            loading.set_result(build_service(options, group))
+            loading.set_result(build_served_model(options, group))
         except BaseException as error:
             loading.set_exception(error)
 
