@@ -29,7 +29,7 @@ def test_decodes_get_a_call_of_their_own_only_if_they_are_long(cells, calls):
 
 
 def test_results_come_in_the_order_of_the_chunks(tmp_path, monkeypatch):
-    cache, sizes = Cache(tmp_path / "cache"), RequestedLimits(256, pool_tokens=512, slots=4)
+    cache, sizes = Cache(tmp_path / "cache"), RequestedLimits(256, kv_cache_tokens=512, slots=4)
     checkpoint = open_checkpoint(str(make_tiny(tmp_path / "model")), cache)
     backend = load_llamacpp(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F32").backend
     chunks = [

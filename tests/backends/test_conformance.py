@@ -27,7 +27,7 @@ STORY = (
 
 @pytest.fixture(scope="module", params=[TORCH] if ON_XLA else [*OTHERS, TORCH])
 def loaded(request, smollm, cache_dir):
-    sizes = RequestedLimits(context_tokens=256, pool_tokens=256, slots=4, step_tokens=128)
+    sizes = RequestedLimits(context_tokens=256, kv_cache_tokens=256, slots=4, step_tokens=128)
     if request.param == "llamacpp":
         cache = Cache(cache_dir)
         checkpoint = open_checkpoint(str(smollm), cache)

@@ -61,7 +61,7 @@ def on_device(request):
         history[pages.of_slot[slot]] = np.reshape([*HISTORY, *[77] * 5], (2, PAGE))
 
     def run(logits, chunks):
-        rows = [row for chunk in chunks for row in backend._rows(chunk)]
+        rows = [row for chunk in chunks for row in backend._sample_rows(chunk)]
         metadata = lay_out_sampling(rows, pages, SHAPES, VOCABULARY)
         buffer = sample(np.tile(logits, (ROWS, 1)), metadata, history)
         return [backend._result(chunk, buffer[row:]) for row, chunk in enumerate(chunks)]

@@ -143,6 +143,6 @@ def test_jax_refuses_weights_that_were_replaced_during_the_load(
     monkeypatch.setattr(loader, "load_parameters", load)
     monkeypatch.setattr(loader, "_keep_programs_in", lambda _: None)
     checkpoint, devices = open_checkpoint(str(folder), models), start_jax("cpu")[:1]
-    plan = cpu_plan(checkpoint, "jax", "F32", RequestedLimits(slots=1, pool_tokens=256))
+    plan = cpu_plan(checkpoint, "jax", "F32", RequestedLimits(slots=1, kv_cache_tokens=256))
     with pytest.raises(ModelError, match="replaced while it was being loaded"):
         loader.load(checkpoint, models, plan, devices)

@@ -134,7 +134,7 @@ class Simulation:
 
     def _run_operator(self, api):
         due = self._recheck is not None and api.now >= self._recheck
-        if not (api.state.scheduler.services_to_retry() or api.has_events or due):
+        if not (api.state.capacity.services_to_retry() or api.has_events or due):
             return
         api.has_events, seconds = False, 5
         clock = mock.patch.object(reconcile, "datetime", _Clock(api.now))

@@ -36,7 +36,8 @@ def refusal(tmp_path, job, env=None):
     [container] = job["spec"]["template"]["spec"]["containers"]
     report = tmp_path / "report"
     arguments = [each.replace("/dev/termination-log", str(report)) for each in container["args"]]
-    result = CliRunner().invoke(app, arguments, env=env)
+    variables = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    result = CliRunner().invoke(app, arguments, env=variables | (env or {}))
     assert bool(result.exit_code) == report.exists(), result.output
     return json.loads(report.read_text())["error"] if result.exit_code else None
 
@@ -67,6 +68,7 @@ def _logging_stays(monkeypatch):
         (cpu(), {"podTemplate": {"spec": {"containers": [OWN_ARGUMENTS]}}}),
         (l4(), {}),
         (l4(), {"window": 8192, "args": ["--max-total-tokens=16384"]}),
+        (l4(), {"window": 4096, "args": ["--quantize=Q4_K_M"]}),  # It departs, and is resized.
         (SHARED, {"args": ["--max-batch-total-tokens=300000"]}),
         (l4(), {"backend": "llamacpp", "args": ["--n-gpu-layers=9"]}),
         (tpu("v5e", 4), {}),

@@ -206,7 +206,7 @@ def test_a_partly_scheduled_group_gives_its_devices_back_and_lets_others_have_a_
     assert world.converge(replicas=2) == ["llm-0"]
     assert "given its devices back" in world.result.blocker.message
     assert world.hardware("other", facts=FACTS_70B) == "16 x v5e on 4 hosts"
-    world.state.scheduler.release(("team", "other"))
+    world.state.capacity.release(("team", "other"))
     world.wait(LIMIT)
     assert world.converge(replicas=2) == ["llm-0", "llm-1"]
 

@@ -122,7 +122,7 @@ def test_a_service_that_fits_nothing_is_retried_when_a_node_comes():
     run(api)
     assert overall(api) == ("Stalled", "NothingFits")
     api.create(l4())
-    assert api.state.scheduler.services_to_retry() == {KEY}
+    assert api.state.capacity.services_to_retry() == {KEY}
     run(api)
     assert overall(api) == ("Reconciling", "Progressing")
 
@@ -130,7 +130,7 @@ def test_a_service_that_fits_nothing_is_retried_when_a_node_comes():
 def test_a_deleted_service_releases_its_reservation():
     api = inspected([l4()])
     run(api)
-    reservations = api.state.scheduler.reservations
+    reservations = api.state.capacity.reservations
     assert reservations.reserved(KEY) == 1
     api.remove(api.objects[names.KIND, "llm"])
     assert run(api) is None

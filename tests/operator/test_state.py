@@ -82,7 +82,7 @@ def test_no_room_is_lost_whatever_happens(steps):
         world.delete(pod)
     for name in "abc":
         world.place(name, replicas=0)
-    node_capacities = world.state.scheduler.reservations.node_capacities(
+    node_capacities = world.state.capacity.reservations.node_capacities(
         ("team", "other"), without_its_pods=False
     )
     assert [each.free for each in node_capacities] == [
@@ -99,4 +99,4 @@ def test_a_node_that_lost_its_devices_under_a_pod_still_takes_reservations():
     world.put(node)
     world.place(hardware=[{"kind": "cpu"}])
     world.occupy(node, cpu="1")
-    assert world.state.scheduler.reservations.reserved(("team", "llm")) == 1
+    assert world.state.capacity.reservations.reserved(("team", "llm")) == 1

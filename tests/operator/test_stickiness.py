@@ -118,12 +118,12 @@ def test_a_waiting_service_is_woken_and_gets_fresh_time_where_room_appears():
     other = world.occupy(node)
     assert world.place().placement.waiting
     world.start_pod(None)
-    world.state.scheduler.services_to_retry()
+    world.state.capacity.services_to_retry()
     world.wait(10 * LIMIT)
-    assert world.state.scheduler.services_to_retry() == set()
+    assert world.state.capacity.services_to_retry() == set()
 
     world.delete(other)
-    assert world.state.scheduler.services_to_retry() == {("team", "llm")}
+    assert world.state.capacity.services_to_retry() == {("team", "llm")}
     assert world.hardware() == "1 x l4"
     assert world.place().recheck_seconds == LIMIT
 
@@ -131,9 +131,9 @@ def test_a_waiting_service_is_woken_and_gets_fresh_time_where_room_appears():
 def test_a_new_node_wakes_a_service_that_fitted_nothing():
     world = World(cpu())
     assert world.hardware(facts=FACTS_70B) is None
-    world.state.scheduler.services_to_retry()
+    world.state.capacity.services_to_retry()
     world.put(h100())
-    assert world.state.scheduler.services_to_retry() == {("team", "llm")}
+    assert world.state.capacity.services_to_retry() == {("team", "llm")}
     assert world.hardware(facts=FACTS_70B) == "2 x h100"
 
 

@@ -101,15 +101,8 @@ def place(facts, cluster, spec):
     return decision.placement, template["spec"]
 
 
-def start(facts, pool, pod):
+def start(facts, options, found, device_memory, limits):
     """Returns the runtime's plan, and the capacity that its backend would have."""
-    options, limits = (
-        serve_options_of(pod),
-        amounts(pod["containers"][0]["resources"].get("limits", {})),
-    )
-    found, device_memory = None, pool.device_memory_bytes
-    if pool.kind != "cpu":
-        found = Accelerator(pool.kind, "device", limits[pool.resource], bfloat16=pool.type != "t4")
     cgroup = limits.get("memory", 512 * GIB) // 4096 * 4096
     plan = choose_plan(facts, options, found, installed())
     if plan.backend.name != "llamacpp":
@@ -127,8 +120,14 @@ def start(facts, pool, pod):
 
 
 def check_agreement(facts, placement, pod):
-    plan, capacity = start(facts, placement.pool, pod)
+    pool, options, found = placement.pool, serve_options_of(pod), None
+    limits = amounts(pod["containers"][0]["resources"].get("limits", {}))
+    if pool.kind != "cpu":
+        found = Accelerator(pool.kind, "device", limits[pool.resource], bfloat16=pool.type != "t4")
+    plan, capacity = start(facts, options, found, pool.device_memory_bytes, limits)
     assert (plan.backend.name, plan.weight_type) == (placement.backend, placement.weight_type)
+    untold = choose_plan(facts, replace(options, plan=None), found, installed())
+    assert (untold.backend, untold.weight_type) == (plan.backend, plan.weight_type)
     assert capacity.sequence_tokens == placement.context_tokens
     assert capacity.total_tokens == placement.kv_cache_tokens
     assert plan.devices == (placement.pool.ways if plan.backend.multi_device else 1)

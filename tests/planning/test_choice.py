@@ -26,7 +26,7 @@ WINDOWED = replace(FACTS_8B, architecture="mistral", sliding_window=4096)
 
 
 def choose(found, facts=FACTS_8B, unusable=(), told=None, **options):
-    plan = told and encode_plan(ExpectedPlan(*told, "id"))
+    plan = told and encode_plan(ExpectedPlan(*told, "gpu", "id"))
     return choose_plan(facts, ServeOptions("m", plan=plan, **options), found, installed(*unusable))
 
 
@@ -141,6 +141,7 @@ def test_a_pod_follows_its_plan_where_it_would_have_chosen_otherwise(told):
     ("found", "more", "actual", "why"),
     [
         (GPU, {"unusable": ["torch"]}, ("llamacpp", "BF16"), "no torch"),
+        (GPU, {"device": "cpu"}, ("llamacpp", "Q8_0"), "runs on the CPU"),
         (T4, {}, ("torch", "F16"), "no bfloat16"),
         (GPU, {"quantize": "q4_0"}, ("llamacpp", "Q4_0"), "own arguments"),
         (GPU, {"told": ("future", "FP8")}, ("torch", "BF16"), "no backend 'future'"),
@@ -149,7 +150,8 @@ def test_a_pod_follows_its_plan_where_it_would_have_chosen_otherwise(told):
 def test_a_pod_that_cannot_follow_its_plan_names_one_that_it_can(found, more, actual, why):
     with pytest.raises(DepartureError, match=why) as caught:
         choose(found, **{"told": ("torch", "BF16")} | more)
-    assert caught.value.departure.plan == ExpectedPlan(*actual, "id")
+    departure = caught.value.departure
+    assert (departure.backend, departure.weight_type, departure.told.id) == (*actual, "id")
     assert choose(found, **more | {"told": actual}).weight_type == actual[1]
 
 

@@ -161,7 +161,7 @@ def running(model, cache, weight_type=None, rope=None, settings=ONE_THREAD, **si
 
 def token_logprobs(model, cache, weight_type=None, tokens=TOKENS, **options):
     """Of each token but the first, given those before it."""
-    with running(model, cache, weight_type, pool_tokens=1024, **options) as loaded:
+    with running(model, cache, weight_type, kv_cache_tokens=1024, **options) as loaded:
         backend, scores = loaded.backend, []
         assert len(tokens) <= backend.capacity.sequence_tokens
         for start in range(0, len(tokens) - 1, backend.capacity.step_outputs):

@@ -13,7 +13,7 @@ from tests.support.plans import cpu_plan
 
 # Compiled programs are kept between runs. Their keys cover the code and the processor.
 PROGRAMS = Path(os.environ.get("ARRIERO_DEV_CACHE") or Path.home() / ".cache/arriero-dev", "tests")
-SMALL = RequestedLimits(context_tokens=256, pool_tokens=512, slots=4, step_tokens=64)
+SMALL = RequestedLimits(context_tokens=256, kv_cache_tokens=512, slots=4, step_tokens=64)
 
 
 @cache

@@ -100,7 +100,9 @@ def test_longrope_is_served_up_to_where_its_frequencies_would_change(spelling, t
     config = json.loads((folder / "config.json").read_text())
     config["rope_parameters"] |= {"type": spelling, "rope_type": spelling}
     (folder / "config.json").write_text(json.dumps(config))
-    backend = load_torch(folder, sizes=RequestedLimits(slots=2, pool_tokens=256, step_tokens=64))
+    backend = load_torch(
+        folder, sizes=RequestedLimits(slots=2, kv_cache_tokens=256, step_tokens=64)
+    )
     assert backend.capacity.sequence_tokens == 64
     assert_is(folder, backend, TOKENS[:64])
     with pytest.raises(OptionError, match="do not work on the architecture 'phi3'"):

@@ -617,6 +617,33 @@ spec:
                     x-kubernetes-map-type: atomic
                     description: Set if the backend or the weight type is not what the operator first
                       planned.
+                  otherDepartures:
+                    items:
+                      properties:
+                        backend:
+                          description: The backend that the pods reported they can run.
+                          type: string
+                        weightType:
+                          description: The weight type that the pods reported they can serve.
+                          type: string
+                        reason:
+                          description: What the operator had planned, and why the pods could not follow
+                            that.
+                          type: string
+                        key:
+                          description: A digest of the pool, the plan and the pod's arguments. Changing
+                            them ends the departure.
+                          type: string
+                      required:
+                      - backend
+                      - weightType
+                      - reason
+                      - key
+                      type: object
+                      x-kubernetes-map-type: atomic
+                    type: array
+                    description: Departures seen on other pools or with other specs. Kept until the service
+                      is Ready.
                   contextTokens:
                     type: integer
                     description: The longest prompt and answer together.

@@ -61,7 +61,7 @@ class HardwareOption(Model):
         return self.type and self.type.lower()
 
     @property
-    def is_declared(self) -> bool:
+    def is_provisionable(self) -> bool:
         """Whether it says enough to ask an autoscaler for a node that does not exist."""
         return bool(self.count and (self.type or self.kind == "cpu"))
 

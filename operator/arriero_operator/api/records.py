@@ -159,6 +159,8 @@ class Placement(Record):
     """The type that the weights are served in."""
     departure: Departure | None = None
     """Set if the backend or the weight type is not what the operator first planned."""
+    other_departures: list[Departure] | None = None
+    """Departures seen on other pools or with other specs. Kept until the service is Ready."""
     context_tokens: int | None = None
     """The longest prompt and answer together."""
     kv_cache_tokens: int | None = None

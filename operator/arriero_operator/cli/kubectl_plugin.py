@@ -1,6 +1,7 @@
 """`kubectl arriero plan`: prints where the operator would place a manifest. It only reads."""
 
 import argparse
+import dataclasses
 import json
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from arriero_operator.cli.plan_report import as_json, as_table
 from arriero_operator.config import Config
 from arriero_operator.controller import inspection
 from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
-from arriero_operator.controller.departures import with_departure
+from arriero_operator.controller.departures import known_departures
 from arriero_operator.controller.placer import Placer
 from arriero_operator.controller.state import ClusterState
 from arriero_operator.kube.client import ApiError, Kube
@@ -170,7 +171,7 @@ class Planner:
             spec.as_scaled(deployment, stored), facts, inspection.replace_digest(applied), one_node
         )
         current = inspection.recorded_placement(stored, annotated_child)
-        request = with_departure(request, current, own_pods=())
+        request = dataclasses.replace(request, departures=known_departures(current, own_pods=()))
         placer = Placer(self._state, Config(), key, request, deployment, self._now)
         return request, placer.place(current)
 

@@ -15,7 +15,7 @@ from arriero_operator.kube.children import Children
 from arriero_operator.objects import names
 from arriero_operator.objects import pods as pod_state
 from arriero_operator.objects.names import Json, Key
-from arriero_operator.placement.search import is_declared
+from arriero_operator.placement.search import is_provisionable
 from arriero_operator.render.group import render_group
 from arriero_operator.rollout.groups import (
     Group,
@@ -44,7 +44,7 @@ def known_groups(children: Children, state: ClusterState, key: Key) -> list[Grou
     if not (bodies := children.all("StatefulSet")):
         return []
     running = [pod for pod in state.cache.pods_of(key) if not pod_state.has_ended(pod)]
-    return read_groups(bodies, running, state.scheduler.ready_nodes(running))
+    return read_groups(bodies, running, state.capacity.ready_nodes(running))
 
 
 def converge_groups(
@@ -54,18 +54,20 @@ def converge_groups(
     pool: Pool,
     template: Json,
     supporting: Sequence[Json] = (),
-    served: object = None,
+    last_good_digest: object = None,
     may_stop: Callable[[], bool] = lambda: True,
 ) -> GroupsResult:
     """`served` is the digest of the last template that served, which survives a restart."""
     state, config, now = placer.state, placer.config, placer.now
     spec, groups = placer.request.spec, known_groups(children, state, placer.key)
-    declared = is_declared(placer.request, pool)
-    timers = state.scheduler.group_timers.setdefault(placer.key, GroupTimers())
+    provisionable = is_provisionable(placer.request, pool)
+    timers = state.capacity.group_timers.setdefault(placer.key, GroupTimers())
     free, digest = placer.capacities(pool)[0], pod_state.digest(template)
     old_pods = [pod for pod in placer.servers if pod_state.digest(pod) != digest]
     limit = (
-        config.provision_seconds if declared and not free.replicas else config.unschedulable_seconds
+        config.provision_seconds
+        if provisionable and not free.replicas
+        else config.unschedulable_seconds
     )
     # A little longer than placement's own timeout, so that placement sees the stuck pods first.
     late = timers.late(groups, now, limit + _RECHECK_SECONDS)
@@ -82,11 +84,12 @@ def converge_groups(
     paused = timers.is_paused(now)
     capacity = GroupCapacity(
         groups=0 if paused else free.replicas,
-        may_grow=declared and not paused,
+        may_grow=provisionable and not paused,
         freeing_helps=placer.replicas_that_fit(pool, old_pods) > free.replicas and not paused,
-        draining=paused or bool(state.scheduler.ready_nodes(gone)),
+        draining=paused or bool(state.capacity.ready_nodes(gone)),
         stuck={group.name for group in late},
-        was_ready=timers.was_ready | {group.name for group in groups if group.digest == served},
+        was_ready=timers.was_ready
+        | {group.name for group in groups if group.digest == last_good_digest},
     )
     others = [group for group in groups if group not in overdue]
     changes = choose_changes(others, digest, spec.replicas, spec.rollout.strategy, capacity)
@@ -101,7 +104,7 @@ def converge_groups(
     # A name is used again only when its last pod has gone, so no host meets one of another group.
     taken = existing | set(map(pod_state.group_of, gone))
     for name in itertools.islice(names.unused_group_names(owner["name"], taken), changes.new):
-        wanted[name] = _slices_among(placer, pool, list(free.places))
+        wanted[name] = _slices_among(placer, pool, list(free.pods_per_node))
     children.apply([render_group(owner, n, template, pool, each) for n, each in wanted.items()])
 
     blocker = None
@@ -137,5 +140,5 @@ def _slices_of(group: Group) -> list[str]:
 
 
 def _slices_among(placer: Placer, pool: Pool, nodes: list[str]) -> list[str]:
-    found = (placer.state.scheduler.reservations.nodes.get(name) for name in nodes if pool.is_slice)
+    found = (placer.state.capacity.reservations.nodes.get(name) for name in nodes if pool.is_slice)
     return sorted({node.labels.get(GKE_SLICE, "") for node in found if node} - {""})

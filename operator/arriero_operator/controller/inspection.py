@@ -32,7 +32,7 @@ def replace_digest(resource: Json) -> str:
 def inspection_key(resource: Json, spec: Spec) -> str:
     """Identifies what was inspected.
 
-    A Hub model is pinned. Other files may change, so the replace annotation inspects them again.
+    A Hub model is pinned. A PVC or a URL is inspected again when arriero.dev/replace changes.
     """
     pinned = spec.model.source.startswith("hf://")
     return names.digest(

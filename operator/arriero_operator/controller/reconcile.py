@@ -1,4 +1,4 @@
-"""One reconcile of one InferenceService: inspect, place, render, report. Safe to repeat."""
+"""One reconcile of one InferenceService (parse, inspect, place, render, apply, report)."""
 
 import dataclasses
 import logging
@@ -15,7 +15,7 @@ from arriero_operator.controller.claims import (
     read_claims,
 )
 from arriero_operator.controller.group_workload import known_groups
-from arriero_operator.controller.serving import Serving
+from arriero_operator.controller.revision_controller import RevisionController
 from arriero_operator.controller.state import ClusterState
 from arriero_operator.controller.status import ReconcileResult, build_events, build_status
 from arriero_operator.kube.children import Children
@@ -34,7 +34,7 @@ def reconcile(kube: Kube, state: ClusterState, config: Config, key: Key) -> floa
     """Returns the seconds after which to requeue, if any. Raises to be retried with backoff."""
     resource = state.cache.get(names.KIND, key)
     if resource is None or "deletionTimestamp" in resource["metadata"]:
-        state.scheduler.release(key)  # Kubernetes collects the children by their owner references.
+        state.capacity.release(key)  # Kubernetes collects the children by their owner references.
         return None
     return _Reconcile(kube, state, config, key, resource).run()
 
@@ -53,7 +53,7 @@ class _Reconcile:
         self._result = ReconcileResult(
             placement=inspection.recorded_placement(resource, self._annotated_child)
         )
-        self._serving = Serving(
+        self._revision_controller = RevisionController(
             kube, state, config, key, resource, self._children, self._result, self._now
         )
         self._spec: Spec | None = None
@@ -71,17 +71,17 @@ class _Reconcile:
             if error.is_refusal:  # An outage says nothing about the model, which serves on.
                 self._stop_at(Health(Phase.STALLED, "ApplyFailed", str(error)))
             raise
-        return self._serving.recheck_seconds
+        return self._revision_controller.recheck_seconds
 
     def _stop_at(self, health: Health) -> None:
         if health.phase is Phase.STALLED:
-            self._restore_last_served()
+            self._restore_last_good()
         self._report(health)
 
-    def _restore_last_served(self) -> None:
+    def _restore_last_good(self) -> None:
         """A refusal here is ignored, as the first failure is the one to report."""
         try:
-            self._serving.restore_last_served(self._spec)
+            self._revision_controller.restore_last_good(self._spec)
         except (BlockedError, ApiError) as error:
             if isinstance(error, ApiError) and not error.is_refusal:
                 raise
@@ -104,20 +104,20 @@ class _Reconcile:
             inspected = self._inspect(spec, claims, model_key)
             if isinstance(inspected, Health):
                 if inspected.phase >= Phase.DEGRADED:  # A failing inspection never times out.
-                    self._restore_last_served()
+                    self._restore_last_good()
                 return inspected
             model = self._result.model = inspected
         else:
             self._children.remove("Job", names.child_name(self._key[1] + inspect_job.SUFFIX))
-        replace = inspection.replace_digest(self._resource)
-        request = PlacementRequest(spec, model.facts, replace, is_tied_to_one_node(claims))
-        return self._serving.serve(request, model)
+        replace_digest = inspection.replace_digest(self._resource)
+        request = PlacementRequest(spec, model.facts, replace_digest, is_tied_to_one_node(claims))
+        return self._revision_controller.serve(request, model)
 
     def _inspect(self, spec: Spec, claims: dict[str, Json], key: str) -> InspectedModel | Health:
         cache = cache_for_inspection(spec, claims)
         anywhere = Constraints(spec.template_spec.get("nodeSelector", {}), [], [])
-        with self._state.scheduler.lock:
-            nodes = filter(anywhere.selects, self._state.scheduler.reservations.nodes.values())
+        with self._state.capacity.lock:
+            nodes = filter(anywhere.selects, self._state.capacity.reservations.nodes.values())
             all_tainted = not any(node.schedulable and not node.taints for node in nodes)
         # A claim may be attached to an accelerator's node.
         on_accelerators = all_tainted or spec.model.claim_and_path is not None
@@ -128,7 +128,9 @@ class _Reconcile:
             self._children, job, self._state.cache.pods_of(self._key), key
         )
         if isinstance(inspected, InspectedModel):
-            self._serving.recheck_in(0)  # To delete the Job, once its result is safely stored.
+            self._revision_controller.recheck_in(
+                0
+            )  # To delete the Job, once its result is safely stored.
         return inspected
 
     def _report(self, health: Health) -> None:
@@ -152,7 +154,7 @@ class _Reconcile:
         self._state.cache.put(names.KIND, stored)
         # The reply may include a user's edit, whose watch event the cache would then ignore.
         if _desired_state(stored) != _desired_state(resource):
-            self._serving.recheck_in(0)
+            self._revision_controller.recheck_in(0)
         for event in build_events(resource, health, result, self._now):
             logger.info("%s/%s: %s: %s", *self._key, event["reason"], event["message"])
             try:

@@ -57,9 +57,9 @@ class Revisions:
     def __init__(self, children: Children, owner: Json) -> None:
         self._children, self._owner = children, owner
         self._stored = sorted(children.all(KIND), key=lambda body: body["revision"])
-        self.served: Revision | None = None
+        self.last_good: Revision | None = None
         with contextlib.suppress(IndexError, KeyError, pydantic.ValidationError):
-            self.served = Revision.model_validate(self._stored[-1]["data"])
+            self.last_good = Revision.model_validate(self._stored[-1]["data"])
 
     def save(self, revision: Revision) -> bool:
         """Creates a ControllerRevision and deletes the one before, as they are immutable."""
@@ -76,5 +76,5 @@ class Revisions:
             return False
         for old in self._stored:
             self._children.remove(KIND, old["metadata"]["name"])
-        self._stored, self.served = [body], revision
+        self._stored, self.last_good = [body], revision
         return True

@@ -11,7 +11,7 @@ from arriero_operator.placement.nodes import Node
 from arriero_operator.rollout.groups import GroupTimers
 
 
-class SchedulerState:
+class CapacityState:
     """Free capacity, and each service's placement timers. A restart resets the timers."""
 
     def __init__(self) -> None:
@@ -70,5 +70,5 @@ class ClusterState:
     """The informer cache, and the scheduler state that it feeds. One lock guards both."""
 
     def __init__(self) -> None:
-        self.scheduler = SchedulerState()
-        self.cache = InformerCache(self.scheduler, self.scheduler.lock)
+        self.capacity = CapacityState()
+        self.cache = InformerCache(self.capacity, self.capacity.lock)

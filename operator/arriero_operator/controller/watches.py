@@ -109,14 +109,14 @@ class Controller:
     async def _retry_on_capacity_change(self) -> None:
         while True:
             await asyncio.sleep(_CAPACITY_SECONDS)
-            self._enqueue(self._state.scheduler.services_to_retry())
+            self._enqueue(self._state.capacity.services_to_retry())
 
     async def _resync_forever(self) -> None:
         while True:
             await asyncio.sleep(self._config.resync_seconds)
             await self._resync(first=False)
             # A pool that was given up on may be due for another try.
-            self._state.scheduler.mark_capacity_changed()
+            self._state.capacity.mark_capacity_changed()
 
     async def _resync(self, first: bool) -> None:
         """Lists everything, as kopf misses deletions that happen while it reconnects."""

@@ -44,9 +44,9 @@ class Workload:
     model: InspectedModel
     placement: Placement
     template: Json
-    served: object
+    last_good_digest: object
     """The digest of the last template that served."""
-    is_fallback: bool = False
+    is_rollback: bool = False
     """Whether this is the last spec that served, running in place of the current one."""
     recheck_seconds: float | None = None
 
@@ -89,7 +89,7 @@ class Workload:
                 live, blocker = self._converge_groups(wanted, may_stop)
         except (BlockedError, ApiError) as error:
             if isinstance(error, BlockedError) or error.is_refusal:
-                placer.state.scheduler.release(placer.key)  # Free the capacity for others.
+                placer.state.capacity.release(placer.key)  # Free the capacity for others.
             raise
         if not keeps_old_kind:
             kind = "Deployment" if pool.hosts > 1 else "StatefulSet"
@@ -125,7 +125,9 @@ class Workload:
     ) -> bool:
         """In a move between single pods and groups: whether the old kind keeps serving for now."""
         spec = self.placer.request.spec
-        if handover.is_due(spec, handover.replicas_to_keep(old_kind, self.served), new_kind):
+        if handover.is_due(
+            spec, handover.replicas_to_keep(old_kind, self.last_good_digest), new_kind
+        ):
             return False
         must_stop_first = handover.needs_room(spec, new_kind, self._headroom)
         return not (must_stop_first and may_stop())
@@ -145,9 +147,9 @@ class Workload:
             live,
             servers,
             self._headroom,
-            self.is_fallback,
+            self.is_rollback,
         )
-        agreed = live and begun and stops_first(strategy_of(live)) and not self.is_fallback
+        agreed = live and begun and stops_first(strategy_of(live)) and not self.is_rollback
         if stops_first(strategy) and not agreed and not may_stop():
             strategy = SURGE
         if stops_first(strategy) and not agreed and (name := self._replica_set_to_shrink()):
@@ -163,7 +165,7 @@ class Workload:
             children.share_replicas_ownership(live)
         *_, applied = children.apply([*supporting, deployment])
         refused = pods.condition(applied, "ReplicaFailure").get("status") == "True"
-        rolling = not stops_first(strategy) or pods.digest(self.template) != self.served
+        rolling = not stops_first(strategy) or pods.digest(self.template) != self.last_good_digest
         if rolling and (refused or any(map(pods.unschedulable_since, servers))):
             self.recheck_seconds = _STUCK_SECONDS
         return applied
@@ -189,7 +191,7 @@ class Workload:
             self.pool,
             self.template,
             supporting,
-            self.served,
+            self.last_good_digest,
             may_stop,
         )
         self.recheck_seconds = result.recheck_seconds

@@ -48,18 +48,20 @@ def candidates(
             return Candidates([], [Rejection(str(option), problem)])
         return Candidates([pool])
 
-    declared, declared_exists = None, False
-    if option.is_declared:
-        declared, problem = _smallest_fit(request, option, _from_catalog(option, nodes))
+    provisionable, provisioned = None, False
+    if option.is_provisionable:
+        provisionable, problem = _smallest_fit(request, option, _from_catalog(option, nodes))
         if problem:
             return Candidates([], [Rejection(str(option), problem)])
         # This pool selects by labels that an autoscaler knows, and covers the nodes it matches.
-        declared = declared.model_copy(update={"match_type": option.kind == "gpu"})
-        selects = request.constraints(declared).selects
+        provisionable = provisionable.model_copy(update={"match_type": option.kind == "gpu"})
+        selects = request.constraints(provisionable).selects
         others = [
-            node for node in nodes if not (_has_whole_devices(node, declared) and selects(node))
+            node
+            for node in nodes
+            if not (_has_whole_devices(node, provisionable) and selects(node))
         ]
-        declared_exists, nodes = len(others) < len(nodes), others
+        provisioned, nodes = len(others) < len(nodes), others
     offers = _offers(option, nodes)
     for devices, node_count in offers:
         pool, problem = _smallest_fit(request, option, devices)
@@ -71,20 +73,20 @@ def candidates(
         else:
             found.pools.append(pool)
     whole = [pool for pool in found.pools if not pool.fraction]
-    if declared and (declared_exists or not whole):
-        found.pools.append(declared)
+    if provisionable and (provisioned or not whole):
+        found.pools.append(provisionable)
     elif not offers:
         found.rejections.append(Rejection(str(option), "no node has it"))
     found.pools.sort(
         key=lambda p: (p.hosts > 1, p.count * (p.device_memory_bytes or 0), p.count, p.id)
     )
     if (
-        declared
+        provisionable
         and whole
-        and not declared_exists
-        and all(pool.hosts > declared.hosts for pool in whole)
+        and not provisioned
+        and all(pool.hosts > provisionable.hosts for pool in whole)
     ):
-        found.pools.append(declared)  # An autoscaler may add it if the larger groups are full.
+        found.pools.append(provisionable)  # An autoscaler may add it if the larger groups are full.
     return found
 
 
@@ -119,6 +121,9 @@ def rejection_reason(request: PlacementRequest, pool: Pool) -> str | None:
         return in_spec_terms(error.cause)
     if problem := request.plan(pool).split_problem:
         return problem
+    if (departure := request.departure_on(pool)) and not request.size(pool).can_start:
+        actual = f"{departure.backend} with {departure.weight_type} weights"
+        return f"its pods must run {actual}, which exceeds the memory or that backend's limits"
     if pool.hosts > 1 and request.spec.tgi_router:
         return "a replica with tgiRouter cannot span hosts"
     if pool.hosts > 1 and request.one_node:

@@ -36,7 +36,7 @@ class PoolCapacity:
     pool: Pool
     nodes: int
     """How many nodes have the pool's labels."""
-    capable: int
+    replicas_if_empty: int
     """How many replicas those nodes could hold if they were empty and uncordoned."""
     replicas: int
     """How many replicas there is room for now."""
@@ -46,7 +46,7 @@ class PoolCapacity:
     """Why there is no room for more replicas."""
     causes: frozenset[Cause]
     """The typed causes that `reason` mentions."""
-    places: dict[str, int]
+    pods_per_node: dict[str, int]
     """How many pods fit on each node. A TPU slice's nodes are listed together, or not at all."""
 
 
@@ -84,7 +84,7 @@ def pool_capacity(
         pool = _with_spare_cores(request, pool, usable)
 
     requests = request.pod_requests(request.size(pool))
-    if_empty, places, lacking = {}, {}, set()
+    if_empty, pods_per_node, lacking = {}, {}, set()
     for each in usable:
         node = each.node
         if short := _lacking(requests, node.expected):
@@ -100,14 +100,18 @@ def pool_capacity(
             unusable[f"without {humanize(short, requests[short])} free"] += 1
             lacking.add(short)
         else:
-            places[node.name] = pods_that_fit(requests, each.free)
+            pods_per_node[node.name] = pods_that_fit(requests, each.free)
     if DISK in lacking:
         causes.add(Cause.INSUFFICIENT_DISK)
-    spare = len(places)
+    spare = len(pods_per_node)
     if pool.is_slice:
-        if_empty, places = (_in_whole_slices(pool, usable, each) for each in (if_empty, places))
-    pods = max(places.values(), default=0) if request.one_node else sum(places.values())
-    capable, replicas = sum(if_empty.values()) // pool.hosts, pods // pool.hosts
+        if_empty, pods_per_node = (
+            _in_whole_slices(pool, usable, each) for each in (if_empty, pods_per_node)
+        )
+    pods = (
+        max(pods_per_node.values(), default=0) if request.one_node else sum(pods_per_node.values())
+    )
+    replicas_if_empty, replicas = sum(if_empty.values()) // pool.hosts, pods // pool.hosts
     if spare and not replicas:
         unusable[f"free, but no {'slice' if pool.is_slice else 'group'} of {pool.hosts} is"] = spare
     reason = ", ".join(
@@ -116,19 +120,26 @@ def pool_capacity(
     )
     if replicas:
         reason, causes = f"it has room for only {replicas} of the replicas", set()
-    fingerprint = names.digest(sorted(places))
+    fingerprint = names.digest(sorted(pods_per_node))
     reason = reason or "no node matches"
     return PoolCapacity(
-        pool, len(nodes), capable, replicas, fingerprint, reason, frozenset(causes), places
+        pool,
+        len(nodes),
+        replicas_if_empty,
+        replicas,
+        fingerprint,
+        reason,
+        frozenset(causes),
+        pods_per_node,
     )
 
 
 def _in_whole_slices(
-    pool: Pool, nodes: list[NodeCapacity], places: dict[str, int]
+    pool: Pool, nodes: list[NodeCapacity], pods_per_node: dict[str, int]
 ) -> dict[str, int]:
     slices = defaultdict(list)
     for each in nodes:
-        if each.node.name in places:
+        if each.node.name in pods_per_node:
             slices[each.node.labels[GKE_SLICE]].append(each.node.name)
     whole = (hosts[: pool.hosts] for hosts in slices.values() if len(hosts) >= pool.hosts)
     return {name: 1 for hosts in whole for name in hosts}

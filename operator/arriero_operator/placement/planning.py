@@ -9,6 +9,7 @@ from arriero.planning.plan import Plan, make_plan
 from arriero_operator.api import accelerators
 from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import Limits, Spec
+from arriero_operator.objects import names
 
 USUAL_CONTEXT = 8192
 _MIN_OUTPUT_TOKENS = 1024  # Added to a long maxInputTokens, for the default context.
@@ -49,3 +50,27 @@ def plan_for(
     return make_plan(
         facts, hardware, replace(options, limits=replace(limits, context_tokens=context))
     )
+
+
+def plan_key(spec: Spec, pool: Pool, plan: Plan) -> str:
+    """A digest of what decides whether pods can follow the plan.
+
+    It goes in the pod template, so it covers only what changes that template anyway.
+    """
+    planned = plan.backend.name, plan.weight_type
+    return names.digest([pool.id, *planned, spec.model.source, spec.args, spec.pod_template])
+
+
+def departure_key(plan_key: str, replace_digest: str) -> str:
+    """What a departure applies to. So a new arriero.dev/replace annotation ends it."""
+    return names.digest([plan_key, replace_digest])
+
+
+def plan_id(plan_key: str, departure: Departure | None) -> str:
+    """The id that pods are told, and that they quote when they depart."""
+    chosen = departure and [departure.backend, departure.weight_type]
+    return f"{plan_key}.{names.digest(chosen)}" if chosen else plan_key
+
+
+def plan_key_in(plan_id: str) -> str:
+    return plan_id.partition(".")[0]

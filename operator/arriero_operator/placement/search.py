@@ -39,8 +39,8 @@ def options_of(request: PlacementRequest) -> list[HardwareOption]:
     return request.spec.hardware or _DEFAULT
 
 
-def is_declared(request: PlacementRequest, pool: Pool) -> bool:
-    return any(option.is_declared and allows(option, pool) for option in options_of(request))
+def is_provisionable(request: PlacementRequest, pool: Pool) -> bool:
+    return any(option.is_provisionable and allows(option, pool) for option in options_of(request))
 
 
 def search(
@@ -52,9 +52,9 @@ def search(
     nodes = [each.node for each in node_capacities]
     rejected: list[Rejection] = []
     # Pools to take if none has room for all replicas, each with its rank. Lower is better.
-    fallbacks: list[tuple[int, PoolCapacity, Rejection]] = []
+    partial_fits: list[tuple[int, PoolCapacity, Rejection]] = []
     for option in options_of(request):
-        if option.kind == "cpu" and not request.spec.hardware and fallbacks:
+        if option.kind == "cpu" and not request.spec.hardware and partial_fits:
             rejected.append(_CPU_NOT_LISTED)
             continue
         found = candidates(request, option, nodes)
@@ -63,20 +63,24 @@ def search(
             resize = option.kind == "cpu" and not option.count
             capacity = pool_capacity(request, pool, node_capacities, resize)
             failed = (capacity.pool.id, capacity.fingerprint) in given_up
-            provisionable = option.is_declared and not capacity.capable
-            if not failed and (capacity.replicas >= max(1, request.spec.replicas) or provisionable):
+            needs_new_node = option.is_provisionable and not capacity.replicas_if_empty
+            if not failed and (
+                capacity.replicas >= max(1, request.spec.replicas) or needs_new_node
+            ):
                 return SearchResult(capacity.pool, False, rejected)
             reason = capacity.reason
             if failed:
                 reason = "its pods stayed unschedulable" + f" ({reason})" * (not capacity.replicas)
             rejected.append(Rejection(str(pool), reason, capacity.causes))
-            if capacity.capable or provisionable:
-                rank = 2 if failed else 0 if capacity.replicas else 1 if option.is_declared else 2
-                fallbacks.append((rank, capacity, rejected[-1]))
-    if not fallbacks:
+            if capacity.replicas_if_empty or needs_new_node:
+                rank = (
+                    2 if failed else 0 if capacity.replicas else 1 if option.is_provisionable else 2
+                )
+                partial_fits.append((rank, capacity, rejected[-1]))
+    if not partial_fits:
         return SearchResult(None, False, rejected)
     # Rank 0 has room for some replicas, 1 is full but may be autoscaled, and 2 must be waited for.
-    rank, capacity, entry = min(fallbacks, key=lambda item: item[0])
+    rank, capacity, entry = min(partial_fits, key=lambda item: item[0])
     if rank < 2:
         rejected = [other for other in rejected if other is not entry]
     return SearchResult(capacity.pool, rank == 2, rejected)

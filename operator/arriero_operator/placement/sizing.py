@@ -12,6 +12,7 @@ from arriero.planning.hardware import USABLE_DEVICE_SHARE
 from arriero.planning.memory import whole_granules
 from arriero.planning.options import ExpectedPlan
 from arriero.planning.plan import Plan
+from arriero.planning.reports import Reason
 from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import InvalidSpecError, Spec
 from arriero_operator.objects import names
@@ -28,9 +29,12 @@ from arriero_operator.objects.quantities import (
 from arriero_operator.placement.constraints import Constraints, constraints_of
 from arriero_operator.placement.planning import (
     context_tokens,
+    departure_key,
     extends_context,
     hardware_of,
     plan_for,
+    plan_id,
+    plan_key,
 )
 
 CONTEXTS = 4  # A model fits when the KV cache holds this many full-length sequences.
@@ -45,9 +49,8 @@ _PAGE_BYTES = 4096  # The kernel rounds a memory limit down to whole pages.
 @dataclass(frozen=True)
 class Size:
     plan: Plan
-    expected: ExpectedPlan
-    """What the pod is told to run, and what the status shows."""
-    departure: Departure | None
+    can_start: bool
+    """Whether the plan meets the limits, and its memory has room for at least one sequence."""
     image: ImageVariant
     kv_tokens: int
     fixes_kv_cache: bool
@@ -80,12 +83,12 @@ class PlacementRequest:
 
     spec: Spec
     facts: ModelFacts
-    replace: str = ""
+    replace_digest: str = ""
     """A digest of the arriero.dev/replace annotation."""
     one_node: bool = False
     """Whether one of its claims can be mounted on only one node at a time."""
-    departure: Departure | None = None
-    """What pods reported on some pool. It applies only where its key matches."""
+    departures: tuple[Departure, ...] = ()
+    """What pods have reported, on any pool. Each applies only where its key matches."""
 
     def __post_init__(self) -> None:
         if self.facts.format == "gguf" and self.spec.model.quantization:
@@ -136,25 +139,29 @@ class PlacementRequest:
             return error
         return None
 
-    def plan_key(self, pool: Pool) -> str:
-        """A digest of what decides whether pods can follow the plan.
+    def departure_on(self, pool: Pool) -> Departure | None:
+        if not self.departures:
+            return None
+        key = departure_key(plan_key(self.spec, pool, self.plan(pool)), self.replace_digest)
+        return next((departure for departure in self.departures if departure.key == key), None)
 
-        It is in the pod template, so it covers only what changes that template anyway.
-        """
-        plan, spec = self.plan(pool), self.spec
-        planned = plan.backend.name, plan.weight_type
-        return names.digest([pool.id, *planned, spec.model.source, spec.args, spec.pod_template])
+    def expected_plan(self, pool: Pool) -> ExpectedPlan:
+        """What the pods are told to run, and what the status shows."""
+        plan, departure = self.plan(pool), self.departure_on(pool)
+        backend = departure.backend if departure else plan.backend.name
+        told_id = plan_id(plan_key(self.spec, pool, plan), departure)
+        return ExpectedPlan(backend, (departure or plan).weight_type, pool.kind, told_id)
 
-    def _plan_in_force(self, pool: Pool) -> tuple[Plan, ExpectedPlan, Departure | None]:
-        plan, key, departure = self.plan(pool), self.plan_key(pool), self.departure
-        if not departure or departure.key != key:
-            return plan, ExpectedPlan(plan.backend.name, plan.weight_type, key), None
-        chosen = departure.backend, departure.weight_type
+    def _plan_to_size(self, pool: Pool) -> tuple[Plan, bool]:
+        """The plan after any departure, and whether it can meet the spec's limits."""
+        departure = self.departure_on(pool)
         # A newer runtime, or a podTemplate's own model, may report what we cannot size.
-        if departure.backend in BACKENDS:
-            with contextlib.suppress(OptionError):
-                plan = plan_for(self.spec, self.facts, hardware_of(pool), departure)
-        return plan, ExpectedPlan(*chosen, names.digest([key, *chosen])), departure
+        if departure and departure.backend in BACKENDS:
+            try:
+                return plan_for(self.spec, self.facts, hardware_of(pool), departure), True
+            except OptionError as error:
+                return self.plan(pool), error.reason is not Reason.LIMIT_EXCEEDED
+        return self.plan(pool), True
 
     def constraints(self, pool: Pool) -> Constraints:
         return constraints_of(pool, self.spec.template_spec)
@@ -169,13 +176,14 @@ class PlacementRequest:
     def size(self, pool: Pool) -> Size:
         """Sizes one pod for the pool. The caller checks that `needed_bytes` and requests fit."""
         spec = self.spec
-        plan, expected, departure = self._plan_in_force(pool)
+        plan, can_start = self._plan_to_size(pool)
         needs, context = plan.needs, plan.context_tokens
         limits = amounts(spec.resources.limits.to_json())
         kv_tokens, shared_memory = whole_granules(CONTEXTS * context), 0
         if pool.device_memory_bytes:
             needed = math.ceil(needs.total(kv_tokens) / USABLE_DEVICE_SHARE)
             budget = int(pool.device_memory_bytes * USABLE_DEVICE_SHARE)
+            can_start &= needs.tokens_within(budget) >= context
             shared_memory = _SHARED_MEMORY_PER_DEVICE * pool.per_host * (pool.count > 1)
             host, cpu = plan.host_bytes() + shared_memory, 1000 * (1 + pool.per_host)
         else:
@@ -183,6 +191,7 @@ class PlacementRequest:
             if "memory" in limits:  # Shrink the KV cache to the limit, down to one sequence.
                 limit = limits["memory"] - limits["memory"] % _PAGE_BYTES
                 budget = min(budget or limit, limit)
+                can_start &= needs.tokens_within(limit) >= context
                 kv_tokens = max(whole_granules(context), min(kv_tokens, needs.tokens_within(limit)))
             needed = needs.total(kv_tokens)
             host, cpu = int(needed * _CPU_MARGIN), pool.millicores or 0
@@ -205,9 +214,8 @@ class PlacementRequest:
         devices = {pool.resource: pool.per_host} if pool.resource else {}
         return Size(
             plan,
-            expected,
-            departure,
-            self.plan(pool).support.image,  # The one that reported any departure.
+            can_start,
+            self.plan(pool).support.image,  # A departure keeps the image that reported it.
             kv_tokens,
             fixes_kv_cache,
             needed,

@@ -14,7 +14,7 @@ from arriero_operator.config import Config
 from arriero_operator.placement.candidates import allows, candidates, rejection_reason
 from arriero_operator.placement.capacity import NodeCapacity, pool_capacity
 from arriero_operator.placement.nodes import Node
-from arriero_operator.placement.search import explain, is_declared, options_of, search
+from arriero_operator.placement.search import explain, is_provisionable, options_of, search
 from arriero_operator.placement.sizing import PlacementRequest
 
 _RETRY_POOL_AFTER = timedelta(hours=1)  # A cloud that was out of stock may not be now.
@@ -53,11 +53,16 @@ class Decision:
 def decide(
     request: PlacementRequest, current: Placement | None, state: PlacementState, config: Config
 ) -> Decision:
-    if current is None or current.pool is None or current.replace != request.replace:
+    if current is None or current.pool is None or current.replace != request.replace_digest:
         return _reschedule(request, current, state)
     pool = current.pool
     if request.plan_error(pool):  # Also after an upgrade, if an older release chose it.
         return _reschedule(request, current, state)
+    if request.departure_on(pool) and not request.size(pool).can_start:
+        # With nowhere else to go it stays, and the pod's own error says what is missing.
+        decision = _reschedule(request, current, state)
+        if decision.deploy and not decision.problem:
+            return decision
     if current.basis != request.basis:
         if not (kept := _current_pool_if_it_fits(request, current, pool, state.node_capacities())):
             return _reschedule(request, current, state)
@@ -65,11 +70,11 @@ def decide(
     if state.unscheduled_since is None or not request.spec.replicas:
         return Decision(_with_sizes(request, current.model_copy(update={"waiting": False})))
 
-    declared, constraints = is_declared(request, pool), request.constraints(pool)
-    gone = not declared and not any(map(constraints.selects, state.nodes))
+    provisionable, constraints = is_provisionable(request, pool), request.constraints(pool)
+    gone = not provisionable and not any(map(constraints.selects, state.nodes))
     left = None
     if state.stuck_since:
-        limit = config.provision_seconds if declared else config.unschedulable_seconds
+        limit = config.provision_seconds if provisionable else config.unschedulable_seconds
         since = max(state.stuck_since, state.unscheduled_since)
         left = limit - (state.now - since).total_seconds()
     overdue = left is not None and left <= 0
@@ -138,24 +143,32 @@ def _current_pool_if_it_fits(
     capacity = pool_capacity(request, pool, node_capacities, resize)
     return (
         capacity.pool
-        if capacity.replicas or (option.is_declared and not capacity.capable)
+        if capacity.replicas or (option.is_provisionable and not capacity.replicas_if_empty)
         else None
     )
 
 
 def _placed_on(request: PlacementRequest, pool: Pool, before: Placement) -> Placement:
-    changes = {"pool": pool, "waiting": False, "basis": request.basis, "replace": request.replace}
+    changes = {
+        "pool": pool,
+        "waiting": False,
+        "basis": request.basis,
+        "replace": request.replace_digest,
+    }
     return _with_sizes(request, before.model_copy(update=changes))
 
 
 def _with_sizes(request: PlacementRequest, placement: Placement) -> Placement:
     assert placement.pool
-    size = request.size(placement.pool)
+    size, expected = request.size(placement.pool), request.expected_plan(placement.pool)
+    departure = request.departure_on(placement.pool)
+    others = [each for each in request.departures if each != departure]
     summary = {
         "hardware": str(placement.pool),
-        "backend": size.expected.backend,
-        "weight_type": size.expected.weight_type,
-        "departure": size.departure,
+        "backend": expected.backend,
+        "weight_type": expected.weight_type,
+        "departure": departure,
+        "other_departures": others or None,
         "context_tokens": size.context_tokens,
         "kv_cache_tokens": size.kv_tokens,
         "needed_bytes": size.needed_bytes,

@@ -46,7 +46,7 @@ def render_pod(
     }
     runtime["env"] += common.from_secret("ARRIERO_API_KEY", spec.api_key_secret_ref)
     if with_plan:  # A variable and not a flag, as an older runtime image would refuse a flag.
-        plan = common.literal(encode_plan(size.expected))
+        plan = common.literal(encode_plan(request.expected_plan(pool)))
         runtime["env"].append({"name": PLAN_VARIABLE, "value": plan})
     pod["terminationGracePeriodSeconds"] = UNROUTE_SECONDS + DRAIN_SECONDS + 10
     pod["topologySpreadConstraints"] = [

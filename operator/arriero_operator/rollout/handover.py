@@ -14,10 +14,14 @@ from arriero_operator.rollout.strategy import Headroom, lacks_capacity
 _HASH_KEY = "pod-template-hash"  # Kubernetes sets it on a Deployment's pods.
 
 
-def replicas_to_keep(own: list[Json], served: object) -> list[Json]:
+def replicas_to_keep(own: list[Json], last_good_digest: object) -> list[Json]:
     """The first pod of each replica that serves, or that may only be restarting."""
     staying = (pod for pod in own if pod["spec"]["nodeName"] and not pods.is_terminating(pod))
-    return [p for p in filter(_is_leader, staying) if pods.is_ready(p) or pods.digest(p) == served]
+    return [
+        p
+        for p in filter(_is_leader, staying)
+        if pods.is_ready(p) or pods.digest(p) == last_good_digest
+    ]
 
 
 def is_due(spec: Spec, old: list[Json], new: list[Json]) -> bool:

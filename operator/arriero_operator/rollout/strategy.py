@@ -55,12 +55,12 @@ def choose_strategy(
     live: Json | None,
     pods: list[Json],
     headroom: Callable[[], Headroom],
-    is_fallback: bool = False,
+    is_rollback: bool = False,
 ) -> Json:
-    """The rollingUpdate to apply. `is_fallback` is set for the last spec that served."""
+    """The rollingUpdate to apply. `is_rollback` is set for the last spec that served."""
     asked, replicas = request.spec.rollout.strategy, request.spec.replicas
-    # At rest it surges, as `kubectl rollout undo` acts before we see it and may bring a bad spec.
-    at_rest = REPLACE if asked == "Replace" and not is_fallback else SURGE
+    # Between rollouts keep maxUnavailable=0, so `kubectl rollout undo` cannot stop a ready pod.
+    at_rest = REPLACE if asked == "Replace" and not is_rollback else SURGE
     if live is None:
         return at_rest
     status, digest = live.get("status", {}), pod_state.digest(template)

@@ -6,7 +6,12 @@ from dataclasses import replace
 from arriero.api_key import clean_key
 from arriero.backends.loading import entrypoint_of
 from arriero.cli.options import ServeOptions
-from arriero.cli.planning import check_backend_options, plan_options
+from arriero.cli.planning import (
+    check_backend_options,
+    departure_error,
+    plan_options,
+    without_limits,
+)
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.planning.facts import ModelFacts
@@ -49,7 +54,10 @@ def check_model(
     if options.rope_scaling or options.rope_factor:  # Only the model's files say how far it goes.
         facts = replace(facts, context_length=_ANY_CONTEXT)
     hardware = Hardware(options.device, max(1, devices // options.hosts), options.hosts)
-    plan = make_plan(facts, hardware, plan_options(options))
+    plan = make_plan(facts, hardware, without_limits(plan_options(options)))
     check_backend_options(plan, options)
+    if departure_error(plan):
+        return  # The operator will choose other sizes, and check those.
+    plan = make_plan(facts, hardware, plan_options(options))
     if memory_bytes is not None:
         entrypoint_of(plan.backend).check_memory(plan, memory_bytes)

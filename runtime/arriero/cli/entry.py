@@ -66,7 +66,10 @@ def _report(error: ArrieroError) -> None:
 
 
 def write_termination_message(error: ArrieroError) -> None:
-    """Writes the report, then its sentence for people and for older operators. The first stays."""
+    """Writes the JSON report, then its sentence for people and for older operators.
+
+    An earlier report is never overwritten.
+    """
     with contextlib.suppress(OSError):
         if _TERMINATION_LOG.is_file() and not _TERMINATION_LOG.stat().st_size:
             _TERMINATION_LOG.write_text(f"{encode_error(error)}\n{sentence_of(error)}", "utf-8")

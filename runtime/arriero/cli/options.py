@@ -115,6 +115,7 @@ class ServeOptions:
         str, _model("Where sampling defaults come from: auto (the model), none, or a folder.")
     ] = "auto"
     cache_dir: CacheDir = None
+    # The operator sets this one, as ARRIERO_PLAN.
     plan: Annotated[
         str | None, _model("The plan that the operator sized this pod for.", hidden=True)
     ] = None

@@ -35,7 +35,7 @@ def plan_options(options: ServeOptions) -> PlanOptions:
     limits = RequestedLimits(
         context_tokens=options.max_total_tokens,
         min_context_tokens=inputs + 1 if inputs else 0,
-        pool_tokens=options.max_batch_total_tokens,
+        kv_cache_tokens=options.max_batch_total_tokens,
         slots=options.max_batch_size,
         step_tokens=options.max_batch_prefill_tokens,
     )
@@ -51,6 +51,11 @@ def plan_options(options: ServeOptions) -> PlanOptions:
         type_k=options.type_k,
         type_v=options.type_v,
     )
+
+
+def without_limits(options: PlanOptions) -> PlanOptions:
+    """For choosing a backend. A pod's limits suit its expected plan, and change if it departs."""
+    return replace(options, limits=RequestedLimits())
 
 
 def check_device(device: str, found: Accelerator | None) -> None:
@@ -76,7 +81,7 @@ def choose_plan(
     Raises `DepartureError` if the operator sized this pod for another backend or weight type.
     """
     check_device(options.device, found)
-    asked, cpu = plan_options(options), Hardware("cpu", hosts=options.hosts)
+    asked, cpu = without_limits(plan_options(options)), Hardware("cpu", hosts=options.hosts)
     level = logging.INFO
     if options.device == "cpu":
         plan, why = make_plan(facts, cpu, asked), "--device is cpu"
@@ -93,7 +98,9 @@ def choose_plan(
             plan, level = make_plan(facts, cpu, asked), logging.WARNING
             why = f"found {found}, but {OptionError(*error.cause)}"
     check_backend_options(plan, options)
-    _check_expected(plan)
+    if departure := departure_error(plan):
+        raise departure
+    plan = make_plan(facts, plan.hardware, plan_options(options))
     name, kind = plan.backend.name, plan.hardware.kind
     log.log(level, "Using the %s backend on the %s: %s", name, kind.upper(), why)
     if plan.split_problem:
@@ -114,15 +121,17 @@ def _plan_on_accelerator(
         hardware = replace(hardware, unavailable={**hardware.unavailable, plan.backend.name: why})
 
 
-def _check_expected(plan: Plan) -> None:
+def departure_error(plan: Plan) -> DepartureError | None:
+    """None if the plan has the backend and the weight type that the operator expects."""
     told, actual = plan.options.expected, (plan.backend.name, plan.weight_type)
-    if told and (told.backend, told.weight_type) != actual:
-        why = (
-            " and ".join(plan.notes) or "the pod's own arguments, variables or model ask otherwise"
-        )
-        if told.backend not in BACKENDS:
-            why = f"this runtime has no backend {told.backend!r}"
-        raise DepartureError(told, *actual, why)
+    if not told or (told.backend, told.weight_type) == actual:
+        return None
+    why = " and ".join(plan.notes) or "the pod's own arguments, variables or model ask otherwise"
+    if told.backend not in BACKENDS:
+        why = f"this runtime has no backend {told.backend!r}"
+    elif told.device != plan.hardware.kind:
+        why = f"the pod runs on the {plan.hardware.kind.upper()}"
+    return DepartureError(told, *actual, why)
 
 
 def backend_options(backend: BackendSpec, options: ServeOptions) -> dict[str, Any]:

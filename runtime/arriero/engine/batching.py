@@ -1,9 +1,10 @@
 """Divides one step's token budget between the running sequences (chunked prefill).
 
-Decodes go first, so a long prompt slows them but never stops them. Half of the remaining budget is
-reserved for the first prefill in running order: lock-step, then by priority, then the oldest. The
-rest goes to the requests with the fewest prompt tokens left. To prevent starvation, a quarter is
-reserved for the request that has been skipped for the most steps.
+Decodes go first, so a long prompt slows them but never stops them. While a prefill waits, they take
+at most half of the budget. Half of the remaining budget is reserved for the first prefill in
+running order: lock-step (shard API), then by priority, then the oldest. The rest goes to the
+requests with the fewest prompt tokens left. To prevent starvation, a quarter is reserved for the
+request that has been skipped for the most steps.
 """
 
 from collections import Counter

@@ -121,7 +121,7 @@ class EngineCore:
         tokens = sum([chunk.end - chunk.start for chunk in chunks])
         only_decodes = tokens == len(chunks)
         schedule_drafts(batch, self._scheduler.draft_limit, self._draft_budget, only_decodes)
-        # The contract promises lists without shared pages. The KV size bounds these copies.
+        # A backend without `shares_pages` needs `history` as a list. The KV size bounds the copies.
         for chunk in () if self._backend.capacity.shares_pages else chunks:
             if not isinstance(chunk.history, list):
                 chunk.history = chunk.history[:]

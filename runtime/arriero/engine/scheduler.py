@@ -52,7 +52,7 @@ class Scheduler(Generic[S]):
         self._in_slot: dict[int, S] = {}
         # For each prefill that deferred sequences wait on, the best priority among them.
         self._inherited_priority: dict[S, PrefillPriority] = {}
-        self._changed = False  # Running sequences only grow, so without a change no more will fit.
+        self._changed = False  # Admission is retried only after the queues change.
         # (Unreserved KV tokens, pending prefill tokens), cached during one admission pass.
         self._admission_budget: tuple[int, int] | None = None
         self._lockstep_active = self._lockstep_stalled = False

@@ -8,7 +8,7 @@ from arriero.planning.memory import KV_GRANULE, MemoryNeeds, whole_granules
 from arriero.planning.options import RequestedLimits
 from arriero.units import format_bytes
 
-_MIN_POOL_TOKENS = 8192  # Lets short contexts run side by side.
+_MIN_KV_CACHE_TOKENS = 8192  # Lets short contexts run side by side.
 # The KV cache is allocated at start, so a default leaves room for the host's other programs.
 _DEFAULT_SHARE_OF_SPARE = 0.5
 
@@ -17,14 +17,14 @@ _DEFAULT_SHARE_OF_SPARE = 0.5
 class KvCacheSize:
     context_tokens: int
     """The most that one sequence holds."""
-    pool_tokens: int
+    kv_cache_tokens: int
     """The most that all sequences hold together."""
 
 
-def least_pool_tokens(limits: RequestedLimits, model_context: int) -> int:
+def least_kv_cache_tokens(limits: RequestedLimits, model_context: int) -> int:
     """The smallest KV cache that meets the limits."""
     least_context = limits.context_tokens or limits.min_context_tokens
-    return limits.pool_tokens or least_context or min(KV_GRANULE, model_context)
+    return limits.kv_cache_tokens or least_context or min(KV_GRANULE, model_context)
 
 
 def size_kv_cache(
@@ -35,28 +35,33 @@ def size_kv_cache(
     fills_memory: bool = False,
 ) -> KvCacheSize:
     """Chooses the sizes that `limits` leaves open, and checks that the result fits."""
-    context, pool = limits.context_tokens, limits.pool_tokens
+    context, kv_tokens = limits.context_tokens, limits.kv_cache_tokens
     least_context = context or limits.min_context_tokens
-    if pool and least_context > pool:
-        cause: list[Part] = [Setting("max_batch_total_tokens"), f" ({pool}) cannot hold one "]
+    if kv_tokens and least_context > kv_tokens:
+        cause: list[Part] = [Setting("max_batch_total_tokens"), f" ({kv_tokens}) cannot hold one "]
         cause.append(f"context of {least_context} tokens")
         raise PlanError(Reason.LIMIT_EXCEEDED, cause, ["raise it"])
 
-    fitting, least_pool = needs.tokens_within(available), least_pool_tokens(limits, model_context)
-    if least_pool > fitting:
+    fitting, least_tokens = (
+        needs.tokens_within(available),
+        least_kv_cache_tokens(limits, model_context),
+    )
+    if least_tokens > fitting:
         cause = [
-            f"a KV cache of {least_pool} tokens needs {format_bytes(needs.total(least_pool))} "
+            f"a KV cache of {least_tokens} tokens needs {format_bytes(needs.total(least_tokens))} "
             f"of memory (weights {format_bytes(needs.weights)}, KV cache "
-            f"{format_bytes(needs.per_token * least_pool)}, overhead "
+            f"{format_bytes(needs.per_token * least_tokens)}, overhead "
             f"{format_bytes(needs.overhead)}) and {format_bytes(available)} is available"
         ]
         remedy = f"lower the token limits to {fitting}" if fitting else "use smaller weights"
         raise PlanError(Reason.INSUFFICIENT_MEMORY, cause, [f"{remedy}, or allow more memory"])
 
-    if pool is None and fills_memory:
-        pool = min(fitting, limits.slots * whole_granules(context or model_context))
-    if pool is None:
+    if kv_tokens is None and fills_memory:
+        kv_tokens = min(fitting, limits.slots * whole_granules(context or model_context))
+    if kv_tokens is None:
         share = int(fitting * _DEFAULT_SHARE_OF_SPARE)
-        affordable = max(share - share % KV_GRANULE, min(fitting, _MIN_POOL_TOKENS), least_pool)
-        pool = min(affordable, max(context or model_context, _MIN_POOL_TOKENS))
-    return KvCacheSize(context or min(model_context, pool), pool)
+        affordable = max(
+            share - share % KV_GRANULE, min(fitting, _MIN_KV_CACHE_TOKENS), least_tokens
+        )
+        kv_tokens = min(affordable, max(context or model_context, _MIN_KV_CACHE_TOKENS))
+    return KvCacheSize(context or min(model_context, kv_tokens), kv_tokens)

@@ -14,7 +14,7 @@ class RequestedLimits:
     """max_total_tokens: the longest prompt and answer together."""
     min_context_tokens: int = 0
     """One more than max_input_tokens."""
-    pool_tokens: int | None = None
+    kv_cache_tokens: int | None = None
     """max_batch_total_tokens: the size of the KV cache."""
     slots: int = DEFAULT_SLOTS
     """max_batch_size: the sequences that run at once."""
@@ -28,7 +28,9 @@ class ExpectedPlan:
 
     backend: str
     weight_type: str
-    id: str = ""
+    device: str
+    """The kind of device that the two were chosen for."""
+    id: str
     """The operator's name for this plan. A runtime that cannot follow the plan quotes it."""
 
 

@@ -12,7 +12,7 @@ from arriero.planning.backends import BackendSpec, DeviceSupport
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
-from arriero.planning.kv_cache import least_pool_tokens, size_kv_cache
+from arriero.planning.kv_cache import least_kv_cache_tokens, size_kv_cache
 from arriero.planning.options import PlanOptions
 from arriero.planning.selection import select
 from arriero.planning.weight_types import least_weight_bytes, stored_as
@@ -31,7 +31,7 @@ class Plan:
     served: ModelFacts
     """The model as it runs: its weight type and size, and the longest context on this backend."""
     notes: tuple[str, ...]
-    """What this hardware ruled out that would otherwise have been chosen, as clauses."""
+    """Why a preferred backend or weight type was skipped on this hardware."""
     devices: int
     """How many the model is split over, on all hosts together."""
     split_problem: str | None
@@ -88,19 +88,19 @@ class Plan:
         """
         limits, model_context = self.options.limits, self.served.context_length
         available = sys.maxsize if memory_bytes is None else memory_bytes
-        least_pool = least_pool_tokens(limits, model_context)
+        least_tokens = least_kv_cache_tokens(limits, model_context)
         wanted = max(limits.slots, min(_WANTED_STEP_OUTPUTS, limits.step_tokens))
         for outputs in range(wanted, limits.slots - 1, -1):
             needs = self.needs_with(outputs)
             needs = replace(needs, per_token=kv_bytes_per_token or needs.per_token)
-            if needs.tokens_within(available) >= least_pool:
+            if needs.tokens_within(available) >= least_tokens:
                 break
         size = size_kv_cache(needs, available, model_context, limits, self.support.fills_memory)
         return replace(
             self,
             hardware=replace(self.hardware, memory_bytes=memory_bytes),
             context_tokens=size.context_tokens,
-            kv_cache_tokens=size.pool_tokens,
+            kv_cache_tokens=size.kv_cache_tokens,
             step_outputs=outputs,
         )
 

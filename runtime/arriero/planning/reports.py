@@ -35,15 +35,16 @@ def decode_plan(text: str) -> ExpectedPlan:
 
 
 def _plan_from(fields: dict[str, object]) -> ExpectedPlan:
-    return ExpectedPlan(str(fields["backend"]), str(fields["weight_type"]), str(fields["id"]))
+    return ExpectedPlan(*(str(fields[field.name]) for field in dataclasses.fields(ExpectedPlan)))
 
 
 @dataclass(frozen=True)
 class Departure:
     """What a pod can serve in place of the plan that it was told."""
 
-    plan: ExpectedPlan
-    """Its id is that of the plan that was told."""
+    told: ExpectedPlan
+    backend: str
+    weight_type: str
     why: str
 
 
@@ -56,7 +57,7 @@ class DepartureError(ArrieroError):
             f"run {backend} with {weight_type} weights, as {why}; the operator will replace it.",
             reason=Reason.PLAN_CHANGED,
         )
-        self.departure = Departure(ExpectedPlan(backend, weight_type, told.id), why)
+        self.departure = Departure(told, backend, weight_type, why)
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def decode_error(message: str) -> ErrorReport | None:
         )
         departure = None
         if fields := report.get("departure"):
-            departure = Departure(_plan_from(fields["plan"]), str(fields["why"]))
+            actual = (str(fields[key]) for key in ("backend", "weight_type", "why"))
+            departure = Departure(_plan_from(fields["told"]), *actual)
         return ErrorReport(reason, parts, departure)
     return None

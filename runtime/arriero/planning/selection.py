@@ -7,7 +7,7 @@ from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
-from arriero.planning.options import PlanOptions
+from arriero.planning.options import ExpectedPlan, PlanOptions
 from arriero.planning.weight_types import DTYPES, parse_type
 
 
@@ -16,7 +16,7 @@ class Selection:
     backend: BackendSpec
     weight_type: str
     notes: tuple[str, ...] = ()
-    """What this hardware ruled out that would otherwise have been chosen, as clauses."""
+    """Why a preferred backend or weight type was skipped on this hardware."""
 
 
 def requested_weight_type(options: PlanOptions) -> str | None:
@@ -68,10 +68,16 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
     # If none is able, the one that implements the model has the most telling error.
     first, *others = able or sorted(automatic, key=lambda backend: not backend.loads(facts))
     candidates = [first, *(backend for backend in others if backend.devices[kind].is_fallback)]
-    expected = BACKENDS.get(options.expected.backend) if options.expected else None
+    told = _expected_on(hardware, options)
+    expected = BACKENDS.get(told.backend) if told else None
     if expected and not _load_error(expected, facts, hardware):
         return [expected, *(backend for backend in candidates if backend is not expected)]
     return candidates
+
+
+def _expected_on(hardware: Hardware, options: PlanOptions) -> ExpectedPlan | None:
+    expected = options.expected
+    return expected if expected and expected.device == hardware.kind else None
 
 
 def _load_error(backend: BackendSpec, facts: ModelFacts, hardware: Hardware) -> PlanError | None:
@@ -128,7 +134,7 @@ def _weight_type_error(
 def _default_weight_type(
     backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
 ) -> str:
-    support, expected = backend.devices[hardware.kind], options.expected
+    support, expected = backend.devices[hardware.kind], _expected_on(hardware, options)
     if backend.runs_gguf and facts.format == "gguf":
         return facts.weight_type
     if (

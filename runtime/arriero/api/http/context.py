@@ -83,7 +83,7 @@ class RequestContext:
         self._check_capacity(requests)
         self._start(requests, self.model.engine.prepare(requests, self._updates.put_nowait))
 
-    async def resume(self, requests: Sequence[Request]) -> None:
+    async def start_resumed(self, requests: Sequence[Request]) -> None:
         """Like `start`, for requests with `resumed_tokens`, which are slow to prepare."""
         prepare = self.model.engine.prepare
         generations = await asyncio.to_thread(prepare, requests, self._updates.put_nowait)

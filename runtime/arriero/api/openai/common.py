@@ -98,7 +98,7 @@ async def start_sequences(
         for index, constraint in enumerate(constraints)
     ]
     if resumed:
-        await context.resume(requests)
+        await context.start_resumed(requests)
     else:
         context.start(requests)
 

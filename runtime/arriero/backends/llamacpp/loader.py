@@ -114,7 +114,7 @@ def offloading_what_fits(plan: Plan, settings: LlamaCppSettings) -> LlamaCppSett
     if not settings.use_gpu or settings.n_gpu_layers is not None:
         return settings
     limits, facts = plan.options.limits, plan.served
-    if not (limits.context_tokens or limits.pool_tokens):
+    if not (limits.context_tokens or limits.kv_cache_tokens):
         useful = max(limits.min_context_tokens, min(_USEFUL_CONTEXT, facts.context_length))
         limits = replace(limits, min_context_tokens=useful)
         plan = replace(plan, options=replace(plan.options, limits=limits))
@@ -135,12 +135,12 @@ def _fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
 def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
     """Sizes the plan to the free memory, and gives some of the rest to the host cache."""
     plan = _fit(plan, settings)
-    needs, pool, limits = (
+    needs, kv_tokens, limits = (
         plan.needs_with(plan.step_outputs),
         plan.kv_cache_tokens,
         plan.options.limits,
     )
-    on_host = needs.overhead if settings.use_gpu else needs.total(pool)
+    on_host = needs.overhead if settings.use_gpu else needs.total(kv_tokens)
     spare = max(0, host.available_memory() - on_host) // needs.per_token
     saved = settings.host_cache_tokens
     if saved and saved > spare:
@@ -149,11 +149,11 @@ def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
             f" is {saved}, and the memory that is left holds {spare}; lower it.",
         )
     if saved is None:
-        saved = min(pool, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
+        saved = min(kv_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
     return Capacity(
         limits.slots,
         plan.context_tokens,
-        pool,
+        kv_tokens,
         limits.step_tokens,
         plan.step_outputs,
         host_tokens=saved,

@@ -11,8 +11,14 @@ def paged_capacity(plan: Plan, page_tokens: int, max_pages_per_sequence: int) ->
     page, context, limits = page_tokens, plan.context_tokens, plan.options.limits
     while page * max_pages_per_sequence < context:
         page *= 2
-    pool = max(plan.kv_cache_tokens - plan.kv_cache_tokens % page, context + -context % page)
-    spare = min(pool // page, _MAX_SPARE_SLOTS)
+    kv_tokens = max(plan.kv_cache_tokens - plan.kv_cache_tokens % page, context + -context % page)
+    spare = min(kv_tokens // page, _MAX_SPARE_SLOTS)
     return Capacity(
-        limits.slots, context, pool, limits.step_tokens, plan.step_outputs, page, spare_slots=spare
+        limits.slots,
+        context,
+        kv_tokens,
+        limits.step_tokens,
+        plan.step_outputs,
+        page,
+        spare_slots=spare,
     )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pydantic
 
 from arriero_operator.api.health import BlockedError
-from arriero_operator.api.records import Placement
+from arriero_operator.api.records import Departure, Placement
 from arriero_operator.api.spec import Autoscaling, InvalidSpecError, Spec, parse_spec
 from arriero_operator.config import Config
 from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
@@ -33,17 +33,22 @@ def counts_of(spec: Spec | None, deployment: Json | None, resource: Json) -> Jso
 
 
 def request_of(
-    kube: Kube, config: Config, namespace: str, served: Revision, counts: Json
+    kube: Kube,
+    config: Config,
+    namespace: str,
+    last_good: Revision,
+    counts: Json,
+    departures: tuple[Departure, ...],
 ) -> PlacementRequest | None:
     """Returns None if the spec that served is no longer allowed, or its claims are gone."""
     try:
-        spec = parse_spec(served.spec, allow_custom_pods=config.allow_custom_pods)
+        spec = parse_spec(last_good.spec, allow_custom_pods=config.allow_custom_pods)
         spec = spec.model_copy(update=counts)
         one_node = is_tied_to_one_node(read_claims(kube, namespace, spec))
-        placed = served.placement
-        return PlacementRequest(
-            spec, served.model.facts, placed.replace, one_node, placed.departure
-        )
+        placed = last_good.placement
+        if placed.departure and all(each.key != placed.departure.key for each in departures):
+            departures = placed.departure, *departures
+        return PlacementRequest(spec, last_good.model.facts, placed.replace, one_node, departures)
     except (InvalidSpecError, BlockedError):
         return None
 
@@ -53,37 +58,38 @@ def _replica_of(pod: Json) -> str:
 
 
 @dataclass(frozen=True)
-class Fallback:
-    served: Revision
+class RollbackTarget:
+    last_good: Revision
     placer: Placer
 
     @property
     def can_add_replicas(self) -> bool:
         """Whether a rollback has room for more replicas than run now, restarting ones included."""
-        placer, pool = self.placer, self.served.placement.pool
+        placer, pool = self.placer, self.last_good.placement.pool
         has = {
             _replica_of(pod)
             for pod in placer.servers
             if not pods.is_terminating(pod) and pod["spec"]["nodeName"]
-            if pods.digest(pod) == self.served.digest or pods.is_ready(pod)
+            if pods.digest(pod) == self.last_good.digest or pods.is_ready(pod)
         }
         wanted = placer.request.spec.replicas
-        if pool is None or len(has) >= wanted:
+        if pool is None or len(has) >= wanted or placer.request.plan_error(pool):
             return False
         others = [pod for pod in placer.servers if _replica_of(pod) not in has]
         return placer.replicas_that_fit(pool, others) > 0
 
     def place(self, current: Placement | None) -> tuple[Placement, Json] | None:
         """Its placement and pod template: on the pool where it served, unless it has moved."""
-        placer, served = self.placer, self.served
-        before = served.placement
+        placer, last_good = self.placer, self.last_good
+        before = last_good.placement
         if current and (current.basis, current.replace) == (before.basis, before.replace):
             before = current
         decision = placer.place(before)
         pool = decision.placement.pool
         if not decision.deploy or pool is None:
             return None
-        if pool == served.placement.pool:
-            return decision.placement, served.template
+        ran = last_good.placement
+        if (pool, decision.placement.departure) == (ran.pool, ran.departure):
+            return decision.placement, last_good.template
         name = placer.key[1]
         return decision.placement, render_pod(name, placer.request, pool, placer.config)

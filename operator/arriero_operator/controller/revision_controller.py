@@ -5,17 +5,16 @@ if the new one has stopped its pods and cannot start. The user's spec is never w
 """
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 
 from arriero_operator.api.health import Health, Phase
 from arriero_operator.api.records import InspectedModel, Pool
 from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
-from arriero_operator.controller import checking, fallback, inspection
-from arriero_operator.controller.departures import with_departure
+from arriero_operator.controller import checking, inspection, rollback
+from arriero_operator.controller.departures import known_departures
 from arriero_operator.controller.diagnosis import can_answer
-from arriero_operator.controller.fallback import Fallback
 from arriero_operator.controller.placer import Placer
 from arriero_operator.controller.revisions import (
     Failure,
@@ -24,6 +23,7 @@ from arriero_operator.controller.revisions import (
     attempt_of,
     without_counts,
 )
+from arriero_operator.controller.rollback import RollbackTarget
 from arriero_operator.controller.state import ClusterState
 from arriero_operator.controller.status import ReconcileResult
 from arriero_operator.controller.workload import Workload, live_digests
@@ -51,7 +51,7 @@ class _CheckNotPassedError(Exception):
 
 
 @dataclass
-class Serving:
+class RevisionController:
     """The serving stage of one reconcile. It records what it learns in `result`."""
 
     kube: Kube
@@ -69,16 +69,21 @@ class Serving:
         self._revisions = Revisions(self.children, self._owner)
         self._checking: Health | None = None
         self._uses_job = False
+        own_pods = self.state.cache.pods_of(self.key)
+        placement = self.result.placement
+        if placement and self._was_ready:
+            placement = placement.model_copy(update={"other_departures": None})
+        self._departures = known_departures(placement, own_pods)
 
     def recheck_in(self, seconds: float | None) -> None:
         waits = (wait for wait in (seconds, self.recheck_seconds) if wait is not None)
         self.recheck_seconds = min(waits, default=None)
 
     def serve(self, request: PlacementRequest, model: InspectedModel) -> Health:
-        attempt = attempt_of(request.spec, request.replace, self.config)
+        attempt = attempt_of(request.spec, request.replace_digest, self.config)
         self._adopt(request.spec, model)
         failure = self._failure_of(attempt)
-        if failure and self._run_last_served(self._fallback(request.spec)):
+        if failure and self._run_last_good(self._rollback_target(request.spec)):
             health = Health(Phase.STALLED, failure.reason, failure.message)
         else:
             health = self._deploy(request, model, attempt)
@@ -86,30 +91,30 @@ class Serving:
             self.children.remove("Job", names.child_name(self.key[1] + check_job.SUFFIX))
         return health
 
-    def restore_last_served(self, spec: Spec | None) -> None:
+    def restore_last_good(self, spec: Spec | None) -> None:
         """Runs the last spec that served, for when the current one cannot be deployed.
 
-        The spec in between may never have started, so the children cannot be left as they are.
+        The Deployment may hold an intermediate spec that never became ready.
         """
-        replace = inspection.replace_digest(self.resource)
-        self._failure_of(attempt_of(spec, replace, self.config) if spec else "")
-        if not (previous := self._fallback(spec)):
+        replace_digest = inspection.replace_digest(self.resource)
+        self._failure_of(attempt_of(spec, replace_digest, self.config) if spec else "")
+        if not (previous := self._rollback_target(spec)):
             return
-        if live_digests(self.children) == {previous.served.digest} or previous.can_add_replicas:
+        if live_digests(self.children) == {previous.last_good.digest} or previous.can_add_replicas:
             was_waiting, placement = (
-                self.key in self.state.scheduler.waiting_for_capacity,
+                self.key in self.state.capacity.waiting_for_capacity,
                 self.result.placement,
             )
-            self._run_last_served(previous)
+            self._run_last_good(previous)
             if was_waiting:  # The new spec still waits for room.
-                self.state.scheduler.waiting_for_capacity.add(self.key)
+                self.state.capacity.waiting_for_capacity.add(self.key)
             if self.result.unplaced and placement and self.result.placement:
                 why = {"passed_over": placement.passed_over}
                 self.result.placement = self.result.placement.model_copy(update=why)
 
     def _deploy(self, request: PlacementRequest, model: InspectedModel, attempt: str) -> Health:
         result, before = self.result, self.result.placement
-        request = with_departure(request, before, self.state.cache.pods_of(self.key))
+        request = replace(request, departures=self._departures)
         placer = self._placer(request)
         decision = placer.place(before)
         placement, pool = decision.placement, decision.placement.pool
@@ -119,17 +124,19 @@ class Serving:
         if not decision.deploy or pool is None:
             assert result.unplaced
             result.placement = placement
-            self.restore_last_served(request.spec)
+            self.restore_last_good(request.spec)
             return result.unplaced
 
-        template, served = self._template(request, pool), self._served_digest
-        workload = Workload(self.children, self._owner, placer, model, placement, template, served)
+        template, last_good = self._template(request, pool), self._last_good_digest
+        workload = Workload(
+            self.children, self._owner, placer, model, placement, template, last_good
+        )
         self.recheck_in(decision.recheck_seconds)
         try:
             self._raise_if_refused(workload)
             health = workload.converge(lambda: self._may_stop(workload), self._stays_ready(placer))
         except _CheckNotPassedError as error:
-            self._run_last_served(self._fallback(request.spec))
+            self._run_last_good(self._rollback_target(request.spec))
             cause = error.health
             if cause.phase is not Phase.STALLED:
                 return cause
@@ -140,7 +147,7 @@ class Serving:
             health = result.unplaced or self._checking or health
         if not _has_started(workload):
             return self._roll_back(workload, attempt, health) or health
-        last = self._revisions.served
+        last = self._revisions.last_good
         if not last or (last.attempt, last.digest) != (attempt, pods.digest(template)):
             spec = without_counts(request.spec)
             self._revisions.save(
@@ -151,10 +158,10 @@ class Serving:
         return health
 
     def _template(self, request: PlacementRequest, pool: Pool) -> Json:
-        """Pods from before the plan's variable existed are not restarted only to add it."""
+        """Renders the pod template, without ARRIERO_PLAN if adding it alone would restart pods."""
         template = render_pod(self.key[1], request, pool, self.config)
-        running = live_digests(self.children) | {self._served_digest}
-        if pods.digest(template) in running or request.departure:
+        running = live_digests(self.children) | {self._last_good_digest}
+        if pods.digest(template) in running or request.departure_on(pool):
             return template
         earlier = render_pod(self.key[1], request, pool, self.config, with_plan=False)
         return earlier if pods.digest(earlier) in running else template
@@ -164,7 +171,9 @@ class Serving:
 
         Returns False while the check runs if a surge has begun, and otherwise raises.
         """
-        known = pods.digest(workload.template) == workload.served or _has_started(workload)
+        known = pods.digest(workload.template) == workload.last_good_digest or _has_started(
+            workload
+        )
         if known or not any(map(pods.is_serving, workload.placer.servers)):
             return True
         if not (job := self._job_for(workload)):
@@ -176,7 +185,7 @@ class Serving:
         return health is None
 
     def _raise_if_refused(self, workload: Workload) -> None:
-        """Keeps a failed check in force even if there is room, or a surge would repeat for ever."""
+        """A spec that failed its check stays rejected, or spare capacity would keep retrying it."""
         live = self.children.cached("Job", check_job.SUFFIX)
         if live and (job := self._job_for(workload)) and pods.digest(job) == pods.digest(live):
             health = self._check(workload, job)
@@ -201,11 +210,11 @@ class Serving:
         return health
 
     def _roll_back(self, workload: Workload, attempt: str, health: Health) -> Health | None:
-        served = self._revisions.served
+        last_good = self._revisions.last_good
         if (
-            not served
-            or served.attempt == attempt
-            or served.digest == pods.digest(workload.template)
+            not last_good
+            or last_good.attempt == attempt
+            or last_good.digest == pods.digest(workload.template)
         ):
             return None
         failed = health.phase is Phase.STALLED
@@ -214,45 +223,53 @@ class Serving:
             failed = past_deadline or workload.placer.is_overdue(workload.pool)
         if not failed:
             return None
-        previous = self._fallback(workload.placer.request.spec)
+        previous = self._rollback_target(workload.placer.request.spec)
         if not (previous and previous.can_add_replicas):
             return None  # No replica was lost, so the new spec stays, and starts once it is able.
         message = f"{_ROLLED_BACK} {health.message}"
         failure = Failure(attempt=attempt, reason=health.reason, message=message)
         # Stored first, so that a restart in between does not try the spec again.
-        if not self._revisions.save(served.model_copy(update={"failure": failure})):
+        if not self._revisions.save(last_good.model_copy(update={"failure": failure})):
             return None
         self.result.placement, self.result.placed, self.result.unplaced = (
-            served.placement,
+            last_good.placement,
             False,
             None,
         )
-        self._run_last_served(previous)
+        self._run_last_good(previous)
         self.result.rolled_back = Health(Phase.STALLED, health.reason, message)
         return self.result.rolled_back
 
     def _failure_of(self, attempt: str) -> Failure | None:
         """This attempt's recorded failure. Any other is cleared, so that spec can be retried."""
-        served = self._revisions.served
-        if served and served.failure and served.failure.attempt != attempt:
-            self._revisions.save(served.model_copy(update={"failure": None}))
+        last_good = self._revisions.last_good
+        if last_good and last_good.failure and last_good.failure.attempt != attempt:
+            self._revisions.save(last_good.model_copy(update={"failure": None}))
             return None
-        return served.failure if served else None
+        return last_good.failure if last_good else None
 
-    def _fallback(self, spec: Spec | None) -> Fallback | None:
-        if not (served := self._revisions.served):
+    def _rollback_target(self, spec: Spec | None) -> RollbackTarget | None:
+        if not (last_good := self._revisions.last_good):
             return None
-        counts = fallback.counts_of(spec, self.children.cached("Deployment"), self.resource)
-        request = fallback.request_of(self.kube, self.config, self.key[0], served, counts)
-        return Fallback(served, self._placer(request)) if request else None
+        counts = rollback.counts_of(spec, self.children.cached("Deployment"), self.resource)
+        request = rollback.request_of(
+            self.kube, self.config, self.key[0], last_good, counts, self._departures
+        )
+        return RollbackTarget(last_good, self._placer(request)) if request else None
 
-    def _run_last_served(self, previous: Fallback | None) -> bool:
+    def _run_last_good(self, previous: RollbackTarget | None) -> bool:
         """Converges on the last spec that served. Returns False if that cannot be placed."""
         if not (previous and (placed := previous.place(self.result.placement))):
             return False
-        served = previous.served
+        last_good = previous.last_good
         workload = Workload(
-            self.children, self._owner, previous.placer, served.model, *placed, served.digest, True
+            self.children,
+            self._owner,
+            previous.placer,
+            last_good.model,
+            *placed,
+            last_good.digest,
+            True,
         )
         # No serving pod is stopped just to finish a rollback.
         serving = filter(pods.is_serving, previous.placer.servers)
@@ -265,7 +282,7 @@ class Serving:
     def _adopt(self, spec: Spec, model: InspectedModel) -> None:
         """Records what serves if no revision exists, before an upgrade rolls out a new image."""
         placement = self.result.placement
-        if self._revisions.served or not (placement and self._was_ready):
+        if self._revisions.last_good or not (placement and self._was_ready):
             return
         if live := self.children.cached("Deployment"):
             template = live["spec"]["template"]
@@ -283,8 +300,8 @@ class Serving:
         return Placer(self.state, self.config, self.key, request, live, self.now)
 
     @property
-    def _served_digest(self) -> object:
-        return self._revisions.served.digest if self._revisions.served else None
+    def _last_good_digest(self) -> object:
+        return self._revisions.last_good.digest if self._revisions.last_good else None
 
     @property
     def _was_ready(self) -> bool:
