@@ -10,6 +10,7 @@ import pytest
 from arriero.client.connection import connect
 from arriero.client.load import Answer, Run, run_workload
 from arriero.client.workloads import WORKLOADS
+from arriero.errors import RequestError
 from tests.support.process import arriero, refusal
 
 
@@ -61,14 +62,14 @@ def test_percentiles_are_measured_times():
 
 
 @contextlib.contextmanager
-def answering(status, *events):
+def answering(status, *events, separator="\r\n\r\n"):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             self.send_response(status)
             self.end_headers()
             for event in events:
-                self.wfile.write(f"data:{event}\r\n\r\n".encode())
+                self.wfile.write(f"data:{event}{separator}".encode())
 
         def log_message(self, *_):
             pass
@@ -110,3 +111,14 @@ def test_another_server(reply, tokens, error):
     with answering(*reply) as server:
         report = run_workload(server, WORKLOADS["single"], "").report()
     assert (report["output_tokens"], report["first_error"]) == (tokens, error)
+
+
+@pytest.mark.parametrize(
+    ("events", "separator"), [((WORD, END, "[DONE]"), "\n"), (("[DONE]",), "\n\n"), ((), "")]
+)
+def test_a_stream_without_events_is_an_error(events, separator):
+    with (
+        answering(200, *events, separator=separator) as server,
+        pytest.raises(RequestError, match=r"held no events.*blank line"),
+    ):
+        list(server.chat({}))

@@ -33,16 +33,23 @@ class Connection:
         with self._http.sse("/v1/chat/completions", method="POST", json=body) as source:
             # httpx requires this header, which some servers and proxies leave out or get wrong.
             _checked(source.response).headers["Content-Type"] = "text/event-stream"
+            has_events = False
             try:
                 for data in filter(None, (message.data.strip() for message in source)):
                     if data == "[DONE]":
-                        return
+                        break
                     event = json.loads(data)
                     if event.get("error"):
                         raise RequestError(_message(event["error"]))
+                    has_events = True
                     yield event
             except httpx2.SSEError as error:  # An oversized event, not a failed connection.
                 raise ValueError(str(error)) from error
+        if not has_events:
+            raise RequestError(
+                "The server's stream held no events; check that it sends server-sent events, "
+                "each followed by a blank line."
+            )
 
 
 @contextlib.contextmanager
