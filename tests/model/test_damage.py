@@ -10,6 +10,8 @@ import pytest
 
 from arriero.errors import ModelError
 from arriero.model.checkpoint import open_checkpoint
+from arriero.model.facts import read_facts
+from arriero.model.weights import weights_of
 from tests.support.checkpoints import (
     copy_with,
     distance,
@@ -126,6 +128,17 @@ def test_a_broken_file_is_named(name, change, message, tiny, tiny_gguf, tmp_path
 def test_a_gguf_key_of_the_wrong_type_is_named(changes, tiny_gguf, tmp_path, models):
     with pytest.raises(ModelError, match=next(iter(changes))):
         token_logprobs(rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", changes), models)
+
+
+def test_more_layers_than_tensors_are_refused_before_any_name_is_mapped(
+    tiny_gguf, tmp_path, models, monkeypatch
+):
+    path = rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", {"llama.block_count": 20_000})
+    monkeypatch.setattr(gguf, "get_tensor_name_map", lambda *_: pytest.fail("Names were mapped."))
+    checkpoint = open_checkpoint(str(path), models)
+    assert read_facts(checkpoint).llamacpp_only
+    with pytest.raises(ModelError, match=r"declares 20000 layers but has only \d+ tensors"):
+        weights_of(checkpoint)
 
 
 # Loads all files in one process, as a start takes seconds. A crash or a bare exception ends it.

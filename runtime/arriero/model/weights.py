@@ -73,6 +73,11 @@ class _GgufWeights:
             raise self._unsupported("an attention factor without yarn")
         scale = rope.attention_scale * factor
         original = rope.original_context or checkpoint.number("context_length")
+        if facts.layers > len(stored):  # The name map takes time and memory for each layer.
+            raise ModelError(
+                f"{checkpoint.name} declares {facts.layers} layers but has only {len(stored)} "
+                "tensors; download or convert it again."
+            )
         self._gguf_name = tensors.gguf_namer(family, facts.layers)
         projections = ("self_attn.q", "self_attn.k", "self_attn.v", "self_attn.o")
         projections += ("mlp.gate", "mlp.up", "mlp.down")  # type: ignore[assignment]
