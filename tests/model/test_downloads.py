@@ -20,6 +20,7 @@ from tests.support.process import BIN, Process, Serving, arriero, refusal, wait_
 
 WEIGHTS = "model.safetensors"
 HALF = 200_000  # Bytes; about half of the tiny model in either format.
+MONDAY, TUESDAY = "Mon, 01 Jan 2024 00:00:00 GMT", "Tue, 02 Jan 2024 00:00:00 GMT"
 
 
 def fetch(model, models):
@@ -70,8 +71,45 @@ def test_a_url_resumes_only_where_that_is_safe(then, url, hub, models):
     assert hub.transfers[-1].start == (HALF if then == "unchanged" else 0)
 
 
+@pytest.mark.parametrize("etag", [None, 'W/"1"'])
+@pytest.mark.parametrize("then", ["unchanged", "replaced", "replaced, If-Range ignored"])
+def test_without_a_strong_etag_a_url_resumes_by_its_date(etag, then, url, hub, models):
+    source = hub.repos["org/gguf"] / "m.gguf"
+    hub.etag_format, hub.last_modified, hub.cut_after = etag, MONDAY, {"m.gguf": HALF}
+    with pytest.raises(ModelError, match="try again, which resumes"):
+        fetch(url, models)
+    assert hub.bytes_sent("m.gguf") == HALF  # The retries resumed too.
+    hub.cut_after, hub.if_range = {}, "ignored" not in then
+    if then != "unchanged":
+        source.write_bytes(source.read_bytes()[::-1])
+        hub.last_modified = TUESDAY
+    assert fetch(url, models) == source.read_bytes()
+    assert hub.transfers[-1].start == (HALF if then == "unchanged" else 0)
+    assert not leftovers(models)
+
+
+@pytest.mark.parametrize("validator", ["checksum", "etag"])
+def test_a_whole_answer_to_a_range_replaces_the_partial_file(validator, url, hub, models):
+    model = "org/gguf" if validator == "checksum" else url
+    hub.cut_after["m.gguf"] = HALF
+    with pytest.raises(ModelError, match="Cannot download"):
+        fetch(model, models)
+    [partial] = (path for path in leftovers(models) if path.suffix == ".partial")
+    partial.write_bytes(bytes(HALF))
+    hub.cut_after, hub.ranges = {}, False
+    assert fetch(model, models) == (hub.repos["org/gguf"] / "m.gguf").read_bytes()
+
+
 @pytest.mark.parametrize(
-    "server", [{"etag_format": None}, {"etag_format": 'W/"1"'}, {"if_range": False}], ids=str
+    "server",
+    [
+        {"etag_format": None},
+        {"etag_format": 'W/"1"'},
+        {"etag_format": None, "last_modified": "not a date"},
+        {"etag_format": None, "last_modified": "Fri, 01 Jan 2100 00:00:00 GMT"},
+        {"if_range": False},
+    ],
+    ids=str,
 )
 def test_parts_of_two_versions_are_never_joined(server, url, hub, models):
     vars(hub).update(server)
@@ -121,11 +159,13 @@ def on_first_block(monkeypatch, action):
 
 @pytest.mark.parametrize("validator", ["checksum", "etag", "none"])
 @pytest.mark.parametrize("second", ["finishes", "stops halfway"])
+@pytest.mark.parametrize("ranges", [True, False])
 def test_two_writers_without_a_lock_publish_the_right_bytes(
-    validator, second, url, hub, models, broken_locks, monkeypatch
+    validator, second, ranges, url, hub, models, broken_locks, monkeypatch
 ):
     model = "org/gguf" if validator == "checksum" else url
     hub.etag_format = None if validator == "none" else hub.etag_format
+    hub.ranges = ranges
     first, published = open_checkpoint(model, models), []
 
     def second_writer():
@@ -179,18 +219,27 @@ def test_a_partial_file_that_is_replaced_after_its_check_is_not_published(
     assert fetch("org/tiny", models) == (tiny / WEIGHTS).read_bytes()
 
 
-def test_a_file_over_50_gb_is_refused_unless_a_mirror_or_a_cache_has_it(
+def test_a_file_over_50_gb_is_requested_with_a_range(url, hub, models, monkeypatch):
+    monkeypatch.setattr(hub_source, "_HUB", hub.url)
+    monkeypatch.setattr(hub_source, "_MAX_UNRANGED_BYTES", HALF)
+    hub.max_unranged_bytes = HALF
+    assert fetch("org/gguf", models) == (hub.repos["org/gguf"] / "m.gguf").read_bytes()
+
+
+def test_a_file_over_50_gb_is_refused_only_if_the_hub_refuses_it(
     url, hub, tmp_path, models, monkeypatch
 ):
     source = hub.repos["org/gguf"] / "m.gguf"
     os.truncate(source, 50 * 10**9 + 1)
-    assert open_checkpoint("org/gguf", models).facts.layers == 2  # The stub counts as a mirror.
-
     monkeypatch.setattr(hub_source, "_HUB", hub.url)
-    hub.transfers.clear()
-    with pytest.raises(ModelError, match=r"m\.gguf is over 50 GB.*; get it with `hf download`"):
-        _ = open_checkpoint("org/gguf", models).facts
-    assert not hub.transfers
+    hub.max_unranged_bytes = 50 * 10**9
+    checkpoint = open_checkpoint("org/gguf", models)
+    assert checkpoint.facts.layers == 2
+
+    for status, message in ((400, "is over 50 GB.*; get it with `hf download`"), (403, "denied")):
+        hub.faults = [(status, {})]
+        with pytest.raises(ModelError, match=message):
+            checkpoint.fetch()
 
     snapshot = tmp_path / "huggingface/hub/models--org--gguf/snapshots" / COMMIT
     snapshot.mkdir(parents=True)

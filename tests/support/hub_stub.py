@@ -37,6 +37,8 @@ class HubStub:
         self.ranges = True  # Whether the Range header is honoured.
         self.if_range = True  # Whether the If-Range header is honoured.
         self.etag_format = '"{}"'  # None sends no ETag.
+        self.last_modified = None  # When set, the Last-Modified header of every file.
+        self.max_unranged_bytes = None  # When set, a larger file gets 400 unless Range is given.
         self.flowing = threading.Event()  # Clear it to stall file transfers.
         self.flowing.set()
         self.transfers = []
@@ -121,8 +123,12 @@ class _Handler(BaseHTTPRequestHandler):
         size = stat.st_size
         wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         etag = stub.etag_format and stub.etag_format.format(f"{size}-{stat.st_mtime_ns}")
-        if not stub.ranges or (stub.if_range and self.headers.get("If-Range", etag) != etag):
+        changed = self.headers.get("If-Range") not in (None, etag, stub.last_modified)
+        if not stub.ranges or (stub.if_range and changed):
             wanted = None
+        if not wanted and size > (stub.max_unranged_bytes or size):
+            self._reply(400)
+            return
         start = int(wanted[1]) if wanted else 0
         if wanted and start >= size:
             self._reply(416)
@@ -134,6 +140,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(end - start))
         if etag:
             self.send_header("ETag", etag)
+        if stub.last_modified:
+            self.send_header("Last-Modified", stub.last_modified)
         if wanted:
             self.send_header("Content-Range", f"bytes {start}-{end - 1}/{size}")
         self.end_headers()

@@ -50,6 +50,8 @@ class RemoteFile:
     error_for: Callable[[httpx2.Response], ModelError]
     known_size: int | None = None
     sha256: str | None = None
+    needs_range: bool = False
+    """Whether even a request for the whole file must have a Range header."""
 
     def size(self) -> int:
         if self.path.exists():
@@ -111,19 +113,18 @@ class RemoteFile:
 
     def _receive(self, partial: PartialFile) -> int:
         """Downloads what the partial file lacks, and returns the size that it must then have."""
-        # With neither a checksum nor an ETag, resuming could join parts of two different files.
+        # With neither a checksum nor a validator, resuming could join parts of two different files.
         start = partial.size() if partial.is_resumable else 0
-        headers = {"Range": f"bytes={start}-"} if start else {}
-        if start and partial.etag:
-            headers["If-Range"] = partial.etag
+        headers = {"Range": f"bytes={start}-"} if start or self.needs_range else {}
+        if start and partial.validator:
+            headers["If-Range"] = partial.validator
         with self._get(headers) as response:
-            etag = response.headers.get("ETag")
             if response.status_code == 200 or not start:
                 start = 0
-                partial.begin(etag)
+                partial.begin(response.headers)
             elif response.status_code == 416:
                 return start
-            elif partial.etag and etag not in (None, partial.etag):  # If-Range was ignored.
+            elif partial.is_other_version(response.headers):  # If-Range was ignored.
                 partial.discard()
                 raise TransientError("it changed during the download")
             else:

@@ -1,6 +1,7 @@
 """Files of one commit of a Hugging Face Hub repository."""
 
 import contextlib
+import functools
 import json
 import logging
 import os
@@ -31,7 +32,7 @@ from arriero.model.sources.retry import (
 log = logging.getLogger(__name__)
 
 _HUB = "https://huggingface.co"
-_MAX_HTTP_BYTES = 50 * 10**9  # The Hub serves larger files only by its Xet protocol.
+_MAX_UNRANGED_BYTES = 50 * 10**9  # The Hub may refuse a larger file unless Range is given.
 _TOKEN, _ENDPOINT = Setting("HF_TOKEN"), Setting("HF_ENDPOINT")
 _COMMIT = r"^[0-9a-f]{40}$"
 _LISTING_SECONDS = 10
@@ -147,13 +148,20 @@ class _Repository:
             )
         return ModelError(f"The Hub answered {status} for {self.repo}; check ", _ENDPOINT, ".")
 
+    def error_for_large_file(self, name: str, response: httpx2.Response) -> ModelError:
+        if response.status_code != 400:
+            return self.error_for(response)
+        return ModelError(
+            f"{self.repo}/{name} is over 50 GB, and the Hub serves it only through Xet; "
+            "get it with `hf download` and serve that copy, or use a model in smaller parts."
+        )
+
 
 class _HubFiles(RemoteFiles):
     def __init__(self, repository: _Repository, listing: _Listing) -> None:
         self.label = repository.repo
         self.revision = listing.sha
         self._offline = repository.offline
-        self._is_mirror = repository.endpoint != _HUB  # A mirror may have no limit on size.
         files = {}
         for sibling in listing.siblings:
             name = sibling.rfilename
@@ -161,14 +169,17 @@ class _HubFiles(RemoteFiles):
                 continue
             in_hf_cache = repository.hf_cache_folder / "snapshots" / listing.sha / name
             in_our_cache = repository.folder / listing.sha / name
+            is_large = (sibling.size or 0) > _MAX_UNRANGED_BYTES
+            error_if_large = functools.partial(repository.error_for_large_file, name)
             files[name] = RemoteFile(
                 repository.client,
                 url=f"{repository.endpoint}/{self.label}/resolve/{listing.sha}/{quote(name)}",
                 label=f"{self.label}/{name}",
                 path=in_hf_cache if os.access(in_hf_cache, os.R_OK) else in_our_cache,
-                error_for=repository.error_for,
+                error_for=error_if_large if is_large else repository.error_for,
                 known_size=sibling.size,
                 sha256=sibling.lfs.sha256 if sibling.lfs else None,
+                needs_range=is_large,
             )
         super().__init__(files)
 
@@ -176,13 +187,6 @@ class _HubFiles(RemoteFiles):
         file = super()._file(name)
         if self._offline and not file.path.exists():
             raise ModelError(f"{file.label} is not in the cache; unset HF_HUB_OFFLINE to get it.")
-        # Checked on any access, so that an inspection reports it before any weights are fetched.
-        too_large = not self._is_mirror and (file.known_size or 0) > _MAX_HTTP_BYTES
-        if too_large and not file.path.exists():
-            raise ModelError(
-                f"{file.label} is over 50 GB, and the Hub does not serve such files by plain HTTP; "
-                "get it with `hf download` and serve that copy, or use a model in smaller parts."
-            )
         return file
 
     def identity(self, name: str) -> str:

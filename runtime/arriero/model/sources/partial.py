@@ -5,6 +5,7 @@ partial file. Three rules keep it correct without the lock:
 
 - Its name identifies the version of the remote file, so all of its writers have the same bytes.
 - A writer puts each block at its own offset. It never appends, and never truncates.
+  To start again, it replaces the file with an empty one.
 - It is published from a name that no other process uses, so that what is published was verified.
 """
 
@@ -14,45 +15,62 @@ import hashlib
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable
-from io import BufferedReader
+from collections.abc import Callable, Iterable, Mapping
+from io import BufferedRandom, BufferedReader
 from pathlib import Path
 
 from arriero.model import cache
-from arriero.model.sources.retry import TransientError
+from arriero.model.sources.retry import TransientError, parse_http_date
 
 _REMOVED = "another process removed the partial file"
 
 
-def _strong_etag(etag: str | None) -> str | None:
-    """The ETag, if it is valid in If-Range. A weak one does not promise identical bytes."""
-    return etag if etag and re.fullmatch(r"(?!W/)[!-~]+", etag) else None
+def _is_strong_etag(value: str) -> bool:
+    """A weak ETag does not promise identical bytes, so it is not valid in If-Range."""
+    return bool(re.fullmatch(r"(?!W/)[!-~]+", value))
+
+
+def _is_date(value: str) -> bool:
+    return bool(re.fullmatch(r"[ -~]+ GMT", value) and parse_http_date(value))
+
+
+def _validator_in(headers: Mapping[str, str]) -> str | None:
+    """The value for If-Range: a strong ETag, or else the Last-Modified date."""
+    if _is_strong_etag(etag := headers.get("ETag", "")):
+        return etag
+    date = headers.get("Last-Modified", "")
+    modified, sent = parse_http_date(date), parse_http_date(headers.get("Date", ""))
+    # Within the second of its date, a file can change again and keep that date (RFC 9110, 8.8.2.2).
+    if modified and sent and modified >= sent:
+        return None
+    return date if _is_date(date) else None
 
 
 class PartialFile:
-    """NAME.partial if there is a checksum, or else NAME.ID.partial with the ETag in NAME.etag.
+    """NAME.partial if there is a checksum, or else NAME.ID.partial with its validator in NAME.etag.
 
-    The ID is a hash of the ETag. Without an ETag it is random, and the download never resumes.
+    The ID is a hash of the validator. Without one it is random, and the download never resumes.
     """
 
     def __init__(self, target: Path, has_checksum: bool) -> None:
         self._target = target
         self._has_checksum = has_checksum
         self._plain_path = target.with_name(f"{target.name}.partial")
-        self._etag_path = target.with_name(f"{target.name}.etag")
-        self.etag: str | None = None
+        self._validator_path = target.with_name(f"{target.name}.etag")
+        self.validator: str | None = None
         with contextlib.suppress(FileNotFoundError):
             if not has_checksum:
-                self.etag = _strong_etag(self._etag_path.read_text(errors="replace"))
+                saved = self._validator_path.read_text(errors="replace")
+                self.validator = saved if _is_strong_etag(saved) or _is_date(saved) else None
         self._path = self._path_for_version()
-        if self.etag:
+        if self.validator:
             # Releases that put no ID in the name wrote NAME.partial beside NAME.etag.
             with contextlib.suppress(FileNotFoundError):
                 self._plain_path.replace(self._path)
 
     @property
     def is_resumable(self) -> bool:
-        return self._has_checksum or self.etag is not None
+        return self._has_checksum or self.validator is not None
 
     def size(self) -> int:
         try:
@@ -60,17 +78,24 @@ class PartialFile:
         except FileNotFoundError:
             return 0
 
-    def begin(self, etag: str | None) -> None:
-        """Prepares to receive this version from its first byte, and deletes all other versions."""
-        self.etag = None if self._has_checksum else _strong_etag(etag)
+    def is_other_version(self, headers: Mapping[str, str]) -> bool:
+        """Whether a response's headers contradict the validator of the bytes so far."""
+        if not self.validator:
+            return False
+        name = "Last-Modified" if _is_date(self.validator) else "ETag"
+        return headers.get(name, self.validator) != self.validator
+
+    def begin(self, headers: Mapping[str, str]) -> None:
+        """Starts an empty file for a response's version, and deletes all earlier partial files."""
+        self.validator = None if self._has_checksum else _validator_in(headers)
         self._path = self._path_for_version()
         pattern = f"{glob.escape(self._target.name)}.{'?' * 32}.partial"
-        for other in {self._plain_path, *self._target.parent.glob(pattern)} - {self._path}:
-            other.unlink(missing_ok=True)
-        if self.etag:
-            self._etag_path.write_text(self.etag)
+        for earlier in (self._plain_path, *self._target.parent.glob(pattern)):
+            earlier.unlink(missing_ok=True)
+        if self.validator:
+            self._validator_path.write_text(self.validator)
         else:
-            self._etag_path.unlink(missing_ok=True)
+            self._validator_path.unlink(missing_ok=True)
         os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666))
 
     def write(self, offset: int, blocks: Iterable[bytes], report: Callable[[int], None]) -> int:
@@ -90,6 +115,8 @@ class PartialFile:
                     file.flush()
                 offset += len(block)
                 report(offset)
+            if not self._is_current(file) and not self._target.exists():
+                raise TransientError(_REMOVED)
         return offset
 
     def publish(self, is_intact: Callable[[BufferedReader], bool]) -> bool:
@@ -114,13 +141,20 @@ class PartialFile:
 
     def discard(self) -> None:
         self._path.unlink(missing_ok=True)
-        self._etag_path.unlink(missing_ok=True)
+        self._validator_path.unlink(missing_ok=True)
+
+    def _is_current(self, file: BufferedRandom) -> bool:
+        """Whether the open file is still the one at the path."""
+        try:
+            return os.path.samestat(os.fstat(file.fileno()), self._path.stat())
+        except FileNotFoundError:
+            return False
 
     def _path_for_version(self) -> Path:
         if self._has_checksum:
             return self._plain_path
-        if self.etag:
-            return self._path_with_id(hashlib.sha256(self.etag.encode()).hexdigest()[:32])
+        if self.validator:
+            return self._path_with_id(hashlib.sha256(self.validator.encode()).hexdigest()[:32])
         return self._path_with_id(uuid.uuid4().hex)
 
     def _path_with_id(self, version_id: str) -> Path:

@@ -89,9 +89,9 @@ def _retry_after(response: httpx2.Response) -> float:
     after = headers.get("Retry-After", "").strip()
     if after.isdecimal():
         return float(after)
-    if moment := _timestamp(after):
+    if moment := parse_http_date(after):
         # Measured against the server's Date header, as our clock may differ.
-        return moment - (_timestamp(headers.get("Date", "")) or time.time())
+        return moment - (parse_http_date(headers.get("Date", "")) or time.time())
     with contextlib.suppress(ValueError, OverflowError):
         # Every answer of the Hub has this header, however much of the quota is left.
         limit = parse_ratelimit_headers(headers)
@@ -100,7 +100,7 @@ def _retry_after(response: httpx2.Response) -> float:
     return 0.0
 
 
-def _timestamp(date: str) -> float | None:
+def parse_http_date(date: str) -> float | None:
     try:
         moment = parsedate_to_datetime(date)
         return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
