@@ -562,8 +562,8 @@ spec:
                     description: The number of experts in each layer of a mixture of experts.
                     minimum: 1
                   llamacppOnly:
-                    type: boolean
-                    description: Whether the GGUF has a feature that only llama.cpp implements.
+                    type: string
+                    description: A feature of the GGUF that only llama.cpp implements.
                 required:
                 - format
                 - architecture

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from arriero.backends.contract import Chunk
-from arriero.errors import ModelError
 from arriero.model.cache import Cache
+from arriero.planning.errors import PlanError
 from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import (
     TOKENS,
@@ -118,5 +118,5 @@ def test_narrow_weights_stay_close(weight_type, devices, tmp_path):
 def test_what_only_llamacpp_can_run_is_refused_by_name(tmp_path):
     path = to_gguf(make_tiny(tmp_path / "model"), tmp_path / "model.gguf")
     partial = rewrite_gguf(path, tmp_path / "partial.gguf", {"llama.rope.dimension_count": 8})
-    with pytest.raises(ModelError, match="partial RoPE, which only llama"):
+    with pytest.raises(PlanError, match="partial RoPE, which only llama"):
         load_jax(partial)

@@ -72,6 +72,13 @@ def test_a_second_start_converts_nothing_and_needs_no_weights(hub, models):
     assert not hub.transfers
 
 
+def test_a_server_starts_offline_from_a_conversion_whose_safetensors_were_deleted(hub, models):
+    token_logprobs("org/tiny", models)
+    (models.hub / "org--tiny" / COMMIT / "model.safetensors").unlink()
+    with Serving("org/tiny", "--n-threads=1", env={"HF_HUB_OFFLINE": "1"}) as server:
+        assert server.http.get("/health").status_code == 200
+
+
 def test_edited_weights_are_converted_again(tiny, tmp_path, models):
     folder = copy_with(tiny, tmp_path / "model")
     before = token_logprobs(folder, models)

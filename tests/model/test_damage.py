@@ -148,7 +148,7 @@ from arriero.errors import ArrieroError
 from tests.support.checkpoints import Cache, running
 for path in sys.argv[1:]:
     try:
-        with running(path, Cache(), pool_tokens=256) as loaded:
+        with running(path, Cache(), kv_cache_tokens=256) as loaded:
             loaded.tokenizer.decode(loaded.tokenizer.encode("Hello"))
         print("loaded", flush=True)
     except ArrieroError as error:

@@ -96,7 +96,11 @@ def test_what_would_start_passes(tmp_path, node, spec):
         (cpu(), LIMITED | {"args": ["--max-batch-total-tokens=99999"]}, "12.0 GiB is available"),
         (l4(), {"args": ["--use-mlock"]}, "is for llamacpp"),
         (l4(), {"args": ["--max-batch-total-tokens=99999"]}, "is available"),
-        (tpu("v5e", 4), {"args": ["--dtype=float16"]}, "does not work on a TPU"),
+        (
+            tpu("v5e", 4),
+            {"args": ["--dtype=float16"]},
+            "float16 is not supported by the jax backend on a TPU",
+        ),
     ],
 )
 def test_flags_and_sizes_that_would_not_are_refused(tmp_path, node, spec, words):

@@ -12,7 +12,7 @@ from arriero_operator.objects import names, pods
 from tests.operator.simulation import FAULTS, Simulation, fault_of
 from tests.operator.specs import GOOD
 from tests.operator.world import CONFIG
-from tests.support.nodes import l4
+from tests.support.nodes import cpu, l4
 
 CLAIM = {"cache": {"claimName": "cache"}}
 GROUPS = {"hardware": [{"kind": "gpu", "hosts": 2}]}
@@ -136,6 +136,15 @@ def test_the_replace_annotation_asks_for_another_try():
     sim.api.store(sim.resource)
     sim.run(20)
     assert list(map(fault_of, sim.servers)) == ["crash"]
+
+
+def test_the_checks_own_pod_does_not_change_the_spec_that_it_checks():
+    """Half of 16 free cores is 8, and half of 16 less the check's 10m rounds down to 7."""
+    cluster = Simulation([cpu(memory="16Gi")], {})
+    cluster.run(60)
+    cluster.edit(limits={"maxBatchSize": 100})
+    cluster.run(300)
+    assert cluster.health[:2] == ("Ready", "Serving")
 
 
 def test_an_image_with_no_check_holds_nothing_up():

@@ -42,7 +42,7 @@ GEMMA_GGUF = replace(FACTS_Q4, architecture="gemma2")
 MODELS = [
     *(SMALL, FACTS_8B, FACTS_70B, FACTS_Q4, MISTRAL, GEMMA_GGUF),
     replace(FACTS_8B, weight_type="F16", context_length=3000),
-    replace(FACTS_Q4, llamacpp_only=True),
+    replace(FACTS_Q4, llamacpp_only="partial RoPE"),
     replace(FACTS_8B, architecture="gemma2"),
     replace(FACTS_8B, architecture="gpt2"),
     replace(FACTS_8B, architecture="phi3"),
@@ -172,7 +172,7 @@ def limited(gibibytes, batch):
         (GEMMA_GGUF, [V6E, L4], {}, ("1 x l4", "llamacpp", "Q4_K_M", 8192)),
         (GEMMA_GGUF, [V6E, CPU], {}, ("cpu", "llamacpp", "Q4_K_M", 8192)),
         (
-            replace(FACTS_Q4, llamacpp_only=True),
+            replace(FACTS_Q4, llamacpp_only="partial RoPE"),
             [V6E, CPU],
             {},
             ("cpu", "llamacpp", "Q4_K_M", 8192),

@@ -3,15 +3,16 @@
 import os
 from unittest import mock
 
-from arriero.model.facts import read_facts
+from arriero.model.facts import read_facts, read_facts_for_cpu
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import PlanOptions
 from arriero.planning.plan import make_plan
 
 
-def cpu_plan(checkpoint, backend, weight_type, limits, devices=1, **options):
+def cpu_plan(checkpoint, backend, weight_type, limits, cache=None, **options):
     asked = PlanOptions(backend, weight_type, limits=limits, **options)
-    return make_plan(read_facts(checkpoint), Hardware("cpu", devices), asked)
+    facts = read_facts_for_cpu(checkpoint, cache) if cache else read_facts(checkpoint)
+    return make_plan(facts, Hardware("cpu"), asked)
 
 
 def load_llamacpp(checkpoint, cache, settings, limits, weight_type=None):
@@ -22,6 +23,7 @@ def load_llamacpp(checkpoint, cache, settings, limits, weight_type=None):
         "llamacpp",
         weight_type,
         limits,
+        cache,
         type_k=settings.type_k,
         type_v=settings.type_v,
         disable_flash_attention=not settings.flash_attention,

@@ -57,8 +57,8 @@ class InspectedModel(Record):
     """The bytes of KV cache that one token takes, at 16 bits."""
     experts: pydantic.PositiveInt | None = None
     """The number of experts in each layer of a mixture of experts."""
-    llamacpp_only: bool | None = None
-    """Whether the GGUF has a feature that only llama.cpp implements."""
+    llamacpp_only: str | None = None
+    """A feature of the GGUF that only llama.cpp implements."""
 
     @property
     def facts(self) -> ModelFacts:

@@ -155,7 +155,8 @@ def _read_object(body: Json) -> _Stored:
 def _read_pod(body: Json) -> _Stored:
     owner, node = _owner(body["metadata"]), body["spec"].get("nodeName")
     bound_pod = None
-    if node and not pods.has_ended(body):
+    # A check's pod is tiny. Counting it could change the cores of the spec that it is checking.
+    if node and not (pods.has_ended(body) or (owner and pods.is_check(body))):
         bound_pod = BoundPod(
             node, pod_requests(body["spec"]), owner if pods.is_server(body) else None
         )

@@ -24,6 +24,10 @@ def is_server(pod: Json) -> bool:
     return bool(pod["metadata"].get("labels", {}).get(names.COMPONENT_KEY) == "server")
 
 
+def is_check(pod: Json) -> bool:
+    return bool(pod["metadata"].get("labels", {}).get(names.COMPONENT_KEY) == "check")
+
+
 def group_of(pod: Json) -> str | None:
     name: str | None = pod["metadata"].get("labels", {}).get(names.GROUP_KEY)
     return name

@@ -22,7 +22,7 @@ from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
-from arriero.model.facts import read_facts
+from arriero.model.facts import read_facts, read_facts_for_cpu
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import read_json
 from arriero.model.sources.folder import FolderFiles
@@ -41,7 +41,9 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         RopeOverride.of(options.rope_scaling, options.rope_factor),
     )
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
-    plan = choose_plan(read_facts(checkpoint), options, accelerator)
+    on_one_cpu = accelerator is None and group is None
+    facts = read_facts_for_cpu(checkpoint, cache) if on_one_cpu else read_facts(checkpoint)
+    plan = choose_plan(facts, options, accelerator)
     defaults = _generation_config(options.generation_config, checkpoint)
     explain_bus_errors()
     if group:
@@ -75,7 +77,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         ),
         defaults=defaults,
         revision=checkpoint.files.revision,
-        identity=checkpoint.facts.identity,
+        identity=facts.identity,
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_key=options.api_key and clean_key(options.api_key),
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),

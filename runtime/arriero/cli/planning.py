@@ -55,7 +55,7 @@ def plan_options(options: ServeOptions) -> PlanOptions:
 
 def without_limits(options: PlanOptions) -> PlanOptions:
     """For choosing a backend. A pod's limits suit its expected plan, and change if it departs."""
-    return replace(options, limits=RequestedLimits())
+    return replace(options, limits=RequestedLimits(slots=1))
 
 
 def check_device(device: str, found: Accelerator | None) -> None:

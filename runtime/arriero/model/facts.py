@@ -3,19 +3,37 @@
 from dataclasses import replace
 
 from arriero.errors import ModelError
+from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.planning.architectures import is_native
 from arriero.planning.facts import ModelFacts
+
+_MAX_FEATURE_LENGTH = 100  # It may hold a tensor's name, and must fit a termination message.
 
 
 def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     """The checkpoint's own facts, and whether JAX and torch could read it. Reads only headers."""
     facts = checkpoint.facts
-    if facts.format == "gguf" and is_native(facts):
-        from arriero.model.weights import weights_of  # Safetensors can start without its imports.
+    if facts.format != "gguf" or not is_native(facts):
+        return facts
+    from arriero.model.weights import LlamaCppOnlyError, weights_of  # Safetensors need not wait.
 
-        try:
-            weights_of(checkpoint)
-        except ModelError:
-            return replace(facts, llamacpp_only=True)
+    try:
+        weights_of(checkpoint)
+    except LlamaCppOnlyError as error:
+        return replace(facts, llamacpp_only=error.feature[:_MAX_FEATURE_LENGTH])
+    except ModelError:  # llama.cpp may know the layout, or will say what is damaged.
+        return replace(facts, llamacpp_only="an unusual set of tensors")
     return facts
+
+
+def read_facts_for_cpu(checkpoint: Checkpoint, cache: Cache) -> ModelFacts:
+    """Reads no safetensors if they have been converted, as they may have been deleted since."""
+    if (
+        isinstance(checkpoint, SafetensorsCheckpoint)
+        and not checkpoint.needs_transformers
+        and any((cache.converted / checkpoint.fingerprint()).glob("*.gguf"))
+    ):
+        return checkpoint.facts_from_config()
+    return read_facts(checkpoint)

@@ -23,6 +23,15 @@ _ROPE_FREQS = "rope_freqs.weight"
 _BLOCK_ROWS = 1024
 
 
+class LlamaCppOnlyError(ModelError):
+    def __init__(self, model: str, feature: str) -> None:
+        super().__init__(
+            f"{model} has {feature}, which only llama.cpp can run; "
+            "use the llamacpp backend, on a CPU or a GPU."
+        )
+        self.feature = feature
+
+
 class Weights(Protocol):
     @property
     def config(self) -> ModelConfig:
@@ -113,10 +122,7 @@ class _GgufWeights:
                 )
 
     def _unsupported(self, what: str) -> ModelError:
-        return ModelError(
-            f"{self._checkpoint.name} has {what}, which only llama.cpp can run; "
-            "use the llamacpp backend, on a CPU or a GPU."
-        )
+        return LlamaCppOnlyError(self._checkpoint.name, what)
 
     def rope_frequencies(self) -> list[float]:
         rope, size = self.config.rope, self.config.head_dim

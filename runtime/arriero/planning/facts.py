@@ -27,8 +27,8 @@ class ModelFacts:
     """In tokens, for a native family. A backend that lacks windows serves no longer context."""
     experts: int | None = None
     """In each layer of a mixture of experts in safetensors."""
-    llamacpp_only: bool = False
-    """The GGUF has a feature that only llama.cpp implements, such as experts or partial RoPE."""
+    llamacpp_only: str | None = None
+    """A feature of the GGUF that only llama.cpp implements, such as "partial RoPE"."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":

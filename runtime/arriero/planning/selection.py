@@ -88,15 +88,14 @@ def _load_error(backend: BackendSpec, facts: ModelFacts, hardware: Hardware) -> 
         cause = f"{subject} has no {kind.upper()} support"
         return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others))
     if not backend.loads(facts):
-        lacks = f"the architecture {facts.architecture!r}"
-        if facts.llamacpp_only:
-            lacks = "a feature that this GGUF uses"
         others = [
             f"{name} (on a {' or '.join(map(str.upper, other.devices))})"
             for name, other in BACKENDS.items()
             if other.loads(facts)
         ]
-        cause = f"{subject} lacks {lacks}"
+        cause = f"{subject} lacks the architecture {facts.architecture!r}"
+        if facts.llamacpp_only:
+            cause = f"the model has {facts.llamacpp_only}, which only llama.cpp can run"
         return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(others))
     if hardware.hosts > 1 and not backend.multi_host:
         others = [name for name, other in BACKENDS.items() if other.multi_host]
@@ -125,7 +124,7 @@ def _weight_type_error(
     types = backend.devices[hardware.kind].weight_types
     if requested in types:
         return None
-    where = f" does not work on a {hardware.kind.upper()} with the {backend.name} backend"
+    where = f" is not supported by the {backend.name} backend on a {hardware.kind.upper()}"
     return PlanError(
         Reason.UNSUPPORTED_WEIGHT_TYPE, [given, where], [f"use one of {', '.join(types)}"]
     )

@@ -112,22 +112,34 @@ class SafetensorsCheckpoint:
     def facts(self) -> ModelFacts:
         config = self._dimensions
         if isinstance(config, ModelConfig):
-            scaling: str = config.rope.type
-            window, experts = config.sliding_window, None
             used = [self.tensors[name] for name in config.tensor_shapes()]
         else:
-            used, scaling = list(self._stored().values()), config.rope_type
-            window, experts = None, config.experts  # Only torch runs it, window and all.
+            used = list(self._stored().values())
         types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
         if not types:
             raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
+        parameters = sum(math.prod(tensor.shape) for tensor in used)
+        return self._facts(parameters, types.most_common(1)[0][0], sum(t.nbytes for t in used))
+
+    def facts_from_config(self) -> ModelFacts:
+        """For a native family, without reading any weights file. It assumes that they are BF16."""
+        parameters = sum(map(math.prod, self.config.tensor_shapes().values()))
+        return self._facts(parameters, "BF16", 2 * parameters)
+
+    def _facts(self, parameters: int, weight_type: str, weight_bytes: int) -> ModelFacts:
+        config = self._dimensions
+        if isinstance(config, ModelConfig):
+            scaling: str = config.rope.type
+            window, experts = config.sliding_window, None
+        else:  # Only torch runs these, and it implements their windows.
+            scaling, window, experts = config.rope_type, None, config.experts
         return ModelFacts(
             format="safetensors",
             architecture=config.family,
             revision=self.files.revision,
-            parameters=sum(math.prod(tensor.shape) for tensor in used),
-            weight_type=types.most_common(1)[0][0],
-            weight_bytes=sum(tensor.nbytes for tensor in used),
+            parameters=parameters,
+            weight_type=weight_type,
+            weight_bytes=weight_bytes,
             layers=config.layers,
             hidden_size=config.hidden_size,
             intermediate_size=config.intermediate_size or 4 * config.hidden_size,
