@@ -18,7 +18,7 @@ class HeadLayout:
     head_dim: int
     devices: int
     for_tpu: bool = False
-    """Its attention kernel takes 1, 2, 4 or 8n KV heads on a device, of a size of 128n."""
+    """The TPU kernel needs 1, 2, 4 or 8n KV heads on a device, and a head size of 128n."""
 
     @property
     def copies(self) -> int:
@@ -40,12 +40,12 @@ class HeadLayout:
         return self.head_dim + -self.head_dim % _TPU_LANES * self.for_tpu
 
     def kv_sources(self) -> list[int]:
-        """For each group, the model's KV head, or -1."""
+        """For each group, the index of its KV head in the model, or -1 for padding."""
         groups = range(self.groups_per_device * self.devices)
         return [n // self.copies if n < self.kv_heads * self.copies else -1 for n in groups]
 
     def query_sources(self) -> list[int]:
-        """For each query head, the model's, or -1."""
+        """For each query head on the devices, its index in the model, or -1 for padding."""
         whole, sources = self.heads // self.kv_heads, []
         for group, kv_head in enumerate(self.kv_sources()):
             for member in range(self.group_size):
