@@ -4,13 +4,12 @@ Each side runs its own real path. The operator gets the inspect report and nodes
 The runtime parses that pod's arguments, and sizes itself for the devices that the pod would see.
 """
 
+import random
 from collections import Counter
 from dataclasses import replace
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from arriero.backends import host
 from arriero.backends.hardware import Accelerator
@@ -18,6 +17,7 @@ from arriero.backends.llamacpp import entrypoint, loader
 from arriero.backends.paged.sizing import paged_capacity
 from arriero.cli.inspection import report_of
 from arriero.cli.planning import backend_options, choose_plan
+from arriero.planning.backends import BACKENDS
 from arriero.planning.hardware import USABLE_DEVICE_SHARE, Hardware
 from arriero.planning.options import PlanOptions
 from arriero.planning.plan import make_plan
@@ -58,33 +58,38 @@ POOLS = [
     *([nodes.tpu(generation, chips)] for generation in ("v5e", "v6e") for chips in (1, 4, 8)),
     nodes.tpu_slice("v5e", "4x4", "slice"),
 ]
-
-
-def sometimes(strategy):
-    return st.one_of(st.none(), strategy)
+OPTIONS = [{"kind": "cpu"}, {"kind": "cpu", "hosts": 2}]
+OPTIONS += [{"kind": "gpu", "type": "h100", "count": count} for count in (3, 4)]
 
 
 def without_none(fields):
     return {name: value for name, value in fields.items() if value is not None}
 
 
-@st.composite
-def specs(draw):
-    total = draw(sometimes(st.integers(2, 40_000)))
+def random_case(rng):
+    """Uniform draws find tight memory limits far more often than Hypothesis does."""
+
+    def sometimes(value):
+        return rng.choice([None, value])
+
+    facts, total = rng.choice(MODELS), sometimes(rng.randint(2, 20_000))
     limits = {
         "maxTotalTokens": total,
-        "maxInputTokens": draw(sometimes(st.integers(1, (total or 20_000) - 1))),
-        "maxBatchSize": draw(sometimes(st.integers(1, 70) | st.integers(250, 600))),
+        "maxInputTokens": sometimes(rng.randint(1, (total or 10_000) - 1)),
+        "maxBatchSize": rng.choice(
+            [None, rng.randint(1, 70), rng.randint(1, 70), rng.randint(250, 600)]
+        ),
     }
-    memory = draw(sometimes(st.integers(GIB, 48 * GIB)))
-    quantization = draw(st.sampled_from([None] * 6 + ["q4_k_m", "Q8_0", "int8", "F16", "BF16"]))
-    cpu_hosts = draw(st.sampled_from([None] * 4 + [2]))
-    return model(**without_none({"quantization": quantization})) | {
-        "backend": draw(st.sampled_from(["auto"] * 6 + ["llamacpp", "jax", "torch", "torch-xla"])),
+    # Near the size of the weights in one of the types, where the limit decides the KV cache.
+    memory = int(facts.parameters * rng.choice([0.6, 1.06, 2, 4])) + rng.randint(0, 6 * GIB)
+    quantization = rng.choice([None] * 8 + ["q4_k_m", "Q8_0", "int8", "F16", "BF16"])
+    spec = model(**without_none({"quantization": quantization})) | {
+        "backend": rng.choice(["auto"] * 6 + list(BACKENDS)),
         "limits": without_none(limits),
-        "resources": {"limits": without_none({"memory": memory})},
-        "hardware": [{"kind": "cpu", "hosts": cpu_hosts}] if cpu_hosts else [],
+        "resources": {"limits": without_none({"memory": sometimes(memory)})},
+        "hardware": rng.choice([[]] * 3 + [[option] for option in OPTIONS]),
     }
+    return facts, [node for pool in (POOLS[0], *rng.sample(POOLS[1:], 2)) for node in pool], spec
 
 
 def place(facts, cluster, spec):
@@ -135,23 +140,21 @@ def check_agreement(facts, placement, pod):
     assert requests["ephemeral-storage"] >= plan.disk_bytes(downloads=True)
 
 
+@pytest.mark.slow
 def test_whatever_the_operator_places_the_runtime_accepts():
     seen = Counter()
 
-    @settings(max_examples=600, derandomize=True, deadline=None, database=None)
-    @given(
-        st.sampled_from(MODELS),
-        st.sets(st.sampled_from(range(len(POOLS))), min_size=1, max_size=3),
-        specs(),
-    )
-    def check(facts, pools, spec):
-        if placed := place(facts, [node for n in sorted(pools) for node in POOLS[n]], spec):
-            check_agreement(facts, *placed)
+    for seed in range(1000):
+        facts, cluster, spec = random_case(random.Random(seed))
+        if placed := place(facts, cluster, spec):
+            try:
+                check_agreement(facts, *placed)
+            except Exception as error:
+                error.add_note(f"Seed {seed}: {spec} on {placed[0].hardware}, for {facts}")
+                raise
             seen[placed[0].backend, placed[0].pool.kind] += 1
-
-    check()
     # An operator that placed nothing would pass otherwise.
-    assert seen.total() > 200, seen
+    assert seen.total() > 300, seen
     assert {backend for backend, _ in seen} == {"llamacpp", "jax", "torch", "torch-xla"}
     assert {kind for _, kind in seen} == {"cpu", "gpu", "tpu"}
 
