@@ -41,7 +41,7 @@ MISTRAL = replace(FACTS_8B, architecture="mistral", context_length=32768, slidin
 GEMMA_GGUF = replace(FACTS_Q4, architecture="gemma2")
 MODELS = [
     *(SMALL, FACTS_8B, FACTS_70B, FACTS_Q4, MISTRAL, GEMMA_GGUF),
-    replace(FACTS_8B, weight_type="F16", context_length=3000),
+    replace(FACTS_8B, weight_type="F16", context_length=3000, revision=None),
     replace(FACTS_Q4, llamacpp_only="partial RoPE"),
     replace(FACTS_8B, architecture="gemma2"),
     replace(FACTS_8B, architecture="gpt2"),

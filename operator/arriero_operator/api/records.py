@@ -62,7 +62,7 @@ class InspectedModel(Record):
 
     @property
     def facts(self) -> ModelFacts:
-        return ModelFacts.from_report(self.model_dump(exclude_none=True))
+        return ModelFacts.from_report(self.model_dump())
 
 
 class Pool(Record):
