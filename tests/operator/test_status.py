@@ -136,8 +136,8 @@ def test_the_runtimes_error_names_the_field_or_the_flag_that_the_user_set(args, 
     assert diagnose(deployment(), [exited(message=report)], args=args).message == message
 
 
-def test_an_older_runtimes_usage_error_shows_as_the_last_line_with_text():
-    log = "Usage: arriero\n╭─ Error ──╮\n│ No such option: --x │\n╰──────────╯\n"
+def test_an_older_runtimes_usage_error_is_shown_as_plain_text():
+    log = "Usage: arriero\n╭─ Error ──╮\n│ No such   │\n│ option: --x │\n╰──────────╯\n"
     assert (
         "No such option: --x" in diagnose(deployment(), [exited(exitCode=2, message=log)]).message
     )

@@ -150,17 +150,16 @@ def _last_exit(container: Json, args: Sequence[str]) -> Health | None:
         return Health(phase, "OutOfMemory", f"{who} ran out of memory: {advice}.")
     if ours and (report := decode_error(ended.get("message", ""))):
         return Health(phase, "RuntimeFailed", in_spec_terms(report.parts, args))
-    code, last_line = ended["exitCode"], _last_line(ended.get("message", ""))
-    if ours and code in (FATAL_ERROR, USAGE_ERROR) and last_line:
+    code, log = ended["exitCode"], ended.get("message", "").strip()
+    last_line = log.rpartition("\n")[2]
+    # Release 0.1 writes no report. It leaves one sentence, or its whole usage message.
+    if ours and code == USAGE_ERROR and log:
+        words = log.encode("ascii", "ignore").decode().split()
+        return Health(phase, "RuntimeFailed", " ".join(words))
+    if ours and code == FATAL_ERROR and last_line:
         return Health(phase, "RuntimeFailed", last_line)
     advice = "see the pod's events for a failed probe, and `kubectl logs --previous`"
     message = f"{who} exited with code {code}: {advice}."
     if last_line:
         message += f" Its last line: {last_line}"
     return Health(phase, "RuntimeFailed" if ours else "ContainerFailed", message)
-
-
-def _last_line(message: str) -> str:
-    """The last line with any text, from an older runtime's sentence or from the end of a log."""
-    lines = [line.strip() for line in message.splitlines() if any(map(str.isalnum, line))]
-    return lines[-1] if lines else ""
