@@ -25,9 +25,7 @@ def _converse(
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - gives input() line editing
 
-        print(
-            f"Talking to {printable(server.model)}. /clear starts afresh; /exit or Ctrl-D leaves."
-        )
+        print(f"Talking to {printable(server.model)}. /clear starts over; /exit or Ctrl-D quits.")
     messages = list(system_messages)
     for line in _lines("\n> " if interactive else ""):
         if line == "/clear":

@@ -38,7 +38,7 @@ def parse_generation_config(raw: dict[str, Any]) -> GenerationConfig:
         first = error.errors()[0]
         raise ModelError(
             f"{first['loc'][0]} in the generation config is wrong ({first['msg'].lower()}); "
-            "mend it, or pass ",
+            "fix it, or pass ",
             Setting("generation_config", "none"),
             ".",
         ) from error

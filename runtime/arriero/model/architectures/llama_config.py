@@ -114,7 +114,7 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ModelError(
-            f"{first['loc'][0]} in config.json is wrong ({first['msg'].lower()}); mend the file."
+            f"{first['loc'][0]} in config.json is wrong ({first['msg'].lower()}); fix the file."
         ) from error
     if config.hidden_act not in ("silu", "swish"):
         raise ModelError(f"The activation {config.hidden_act!r} is not supported; use a GGUF file.")
@@ -123,7 +123,7 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
     head_dim = config.head_dim or config.hidden_size // heads
     if heads % kv_heads or head_dim % 2 or not head_dim:
         raise ModelError(
-            f"config.json gives {heads} query and {kv_heads} KV heads of size {head_dim}; mend it, "
+            f"config.json gives {heads} query and {kv_heads} KV heads of size {head_dim}; fix it, "
             "as the first must be a multiple of the second, and the size even."
         )
 

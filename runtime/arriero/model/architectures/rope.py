@@ -165,7 +165,7 @@ def rope_from_config(
     if scaling.factor is None:
         raise ModelError(f"RoPE scaling {kind!r} in config.json has no factor; add one.")
     if scaling.high_freq_factor <= scaling.low_freq_factor:
-        raise ModelError("high_freq_factor must exceed low_freq_factor; mend config.json.")
+        raise ModelError("high_freq_factor must exceed low_freq_factor; fix config.json.")
     rope = Rope(
         theta,
         cast(RopeType, kind),

@@ -64,8 +64,8 @@ def read_json(files: ModelFiles, name: str) -> dict[str, Any]:
         content = json.loads(read_text(files, name))
     except (ValueError, RecursionError) as error:
         raise ModelError(
-            f"{name} in {files.label} is not valid JSON ({error}); mend or replace it."
+            f"{name} in {files.label} is not valid JSON ({error}); fix or replace it."
         ) from error
     if not isinstance(content, dict):
-        raise ModelError(f"{name} in {files.label} must hold a JSON object; mend or replace it.")
+        raise ModelError(f"{name} in {files.label} must hold a JSON object; fix or replace it.")
     return content

@@ -161,7 +161,7 @@ def blaming_the_model(family: str) -> Iterator[None]:
         cause = str(error).partition("For details")[0]  # It refers to a log that is off.
         raise ModelError(
             f"transformers cannot set up the architecture {family!r} "
-            f"({type(error).__name__}: {cause}); mend config.json, or use the weights that belong "
+            f"({type(error).__name__}: {cause}); fix config.json, or use the weights that belong "
             "with it."
         ) from error
 
