@@ -43,4 +43,5 @@ def test_options_of_other_backends_are_refused_by_name(tmp_path):
     serve = ["serve", make_tiny(tmp_path, "gemma"), "--port=0", "--grpc-port=0"]
     assert "--type-k is for llamacpp" in refusal(*serve, "--type-k=q8_0")
     assert "--quantize Q4_0 is not supported" in refusal(*serve, "--quantize=Q4_0")
-    assert "'gemma' runs only on the torch" in refusal(*serve, "--backend=llamacpp")
+    line = refusal(*serve, "--backend=llamacpp")
+    assert "llamacpp backend lacks the architecture 'gemma'; use torch" in line
