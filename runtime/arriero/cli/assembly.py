@@ -36,10 +36,8 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     check_options(options)
     accelerator = None if options.device == "cpu" else hardware.find_accelerator()
     check_device(options.device, accelerator)  # Before any use of the network.
-    cache, rope = (
-        Cache(options.cache_dir),
-        RopeOverride.of(options.rope_scaling, options.rope_factor),
-    )
+    cache = Cache(options.cache_dir)
+    rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
     on_one_cpu = accelerator is None and group is None
     facts = read_facts_for_cpu(checkpoint, cache) if on_one_cpu else read_facts(checkpoint)

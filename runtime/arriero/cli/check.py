@@ -54,10 +54,11 @@ def check_model(
     if options.rope_scaling or options.rope_factor:  # Only the model's files say how far it goes.
         facts = replace(facts, context_length=_ANY_CONTEXT)
     hardware = Hardware(options.device, max(1, devices // options.hosts), options.hosts)
-    plan = make_plan(facts, hardware, without_limits(plan_options(options)))
+    requested = plan_options(options)
+    plan = make_plan(facts, hardware, without_limits(requested))
     check_backend_options(plan, options)
     if departure_error(plan):
         return  # The operator will choose other sizes, and check those.
-    plan = make_plan(facts, hardware, plan_options(options))
+    plan = make_plan(facts, hardware, requested)
     if memory_bytes is not None:
         entrypoint_of(plan.backend).check_memory(plan, memory_bytes)

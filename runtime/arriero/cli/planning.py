@@ -54,7 +54,10 @@ def plan_options(options: ServeOptions) -> PlanOptions:
 
 
 def without_limits(options: PlanOptions) -> PlanOptions:
-    """For choosing a backend. A pod's limits suit its expected plan, and change if it departs."""
+    """Drops the token and batch limits, to choose a backend before they are checked.
+
+    The operator sets a pod's limits for the expected backend, and sets them again if it changes.
+    """
     return replace(options, limits=RequestedLimits(slots=1))
 
 
@@ -81,26 +84,27 @@ def choose_plan(
     Raises `DepartureError` if the operator sized this pod for another backend or weight type.
     """
     check_device(options.device, found)
-    asked, cpu = without_limits(plan_options(options)), Hardware("cpu", hosts=options.hosts)
+    requested = plan_options(options)
+    unlimited, cpu = without_limits(requested), Hardware("cpu", hosts=options.hosts)
     level = logging.INFO
     if options.device == "cpu":
-        plan, why = make_plan(facts, cpu, asked), "--device is cpu"
+        plan, why = make_plan(facts, cpu, unlimited), "--device is cpu"
     elif found is None:
-        plan, why = make_plan(facts, cpu, asked), "no TPU or NVIDIA GPU can be opened"
+        plan, why = make_plan(facts, cpu, unlimited), "no TPU or NVIDIA GPU can be opened"
     else:
         accelerator = Hardware(found.kind, found.count, options.hosts, bfloat16=found.bfloat16)
         try:
-            plan = _plan_on_accelerator(facts, accelerator, asked, probe)
+            plan = _plan_on_accelerator(facts, accelerator, unlimited, probe)
             why = ", but ".join([f"found {found}", *plan.notes])
         except PlanError as error:
             if options.device != "auto" or error.reason not in _ACCELERATOR_UNUSABLE:
                 raise
-            plan, level = make_plan(facts, cpu, asked), logging.WARNING
+            plan, level = make_plan(facts, cpu, unlimited), logging.WARNING
             why = f"found {found}, but {OptionError(*error.cause)}"
     check_backend_options(plan, options)
     if departure := departure_error(plan):
         raise departure
-    plan = make_plan(facts, plan.hardware, plan_options(options))
+    plan = make_plan(facts, plan.hardware, requested)
     name, kind = plan.backend.name, plan.hardware.kind
     log.log(level, "Using the %s backend on the %s: %s", name, kind.upper(), why)
     if plan.split_problem:

@@ -17,7 +17,8 @@ def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     facts = checkpoint.facts
     if facts.format != "gguf" or not is_native(facts):
         return facts
-    from arriero.model.weights import LlamaCppOnlyError, weights_of  # Safetensors need not wait.
+    # Imported here, to keep it out of the start-up of other models.
+    from arriero.model.weights import LlamaCppOnlyError, weights_of
 
     try:
         weights_of(checkpoint)

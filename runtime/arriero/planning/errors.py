@@ -16,4 +16,3 @@ class PlanError(OptionError):
             first = first[0].upper() + first[1:]
         super().__init__(first, *rest, "; ", *remedy, ".", reason=reason)
         self.cause = tuple(cause)
-        self.remedy = tuple(remedy)

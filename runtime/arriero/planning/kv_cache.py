@@ -23,8 +23,7 @@ class KvCacheSize:
 
 def least_kv_cache_tokens(limits: RequestedLimits, model_context: int) -> int:
     """The smallest KV cache that meets the limits."""
-    least_context = limits.context_tokens or limits.min_context_tokens
-    return limits.kv_cache_tokens or least_context or min(KV_GRANULE, model_context)
+    return limits.kv_cache_tokens or limits.least_context_tokens or min(KV_GRANULE, model_context)
 
 
 def size_kv_cache(
@@ -36,7 +35,7 @@ def size_kv_cache(
 ) -> KvCacheSize:
     """Chooses the sizes that `limits` leaves open, and checks that the result fits."""
     context, kv_tokens = limits.context_tokens, limits.kv_cache_tokens
-    least_context = context or limits.min_context_tokens
+    least_context = limits.least_context_tokens
     if kv_tokens and least_context > kv_tokens:
         cause: list[Part] = [Setting("max_batch_total_tokens"), f" ({kv_tokens}) cannot hold one "]
         cause.append(f"context of {least_context} tokens")

@@ -21,6 +21,11 @@ class RequestedLimits:
     step_tokens: int = DEFAULT_STEP_TOKENS
     """max_batch_prefill_tokens: the tokens in one step."""
 
+    @property
+    def least_context_tokens(self) -> int:
+        """The shortest context that meets these limits, or 0 if none was asked for."""
+        return self.context_tokens or self.min_context_tokens
+
 
 @dataclass(frozen=True)
 class ExpectedPlan:

@@ -147,7 +147,7 @@ def _check_limits(plan: Plan) -> None:
         cause: list[Part] = [Setting("max_batch_size"), f" is {limits.slots}, and {where}"]
         raise PlanError(Reason.LIMIT_EXCEEDED, cause, ["lower it"])
 
-    asked, longest = limits.context_tokens or limits.min_context_tokens, plan.served.context_length
+    asked, longest = limits.least_context_tokens, plan.served.context_length
     if max(asked, limits.min_context_tokens) <= longest:
         return
     setting = Setting("max_total_tokens" if limits.context_tokens else "max_input_tokens")

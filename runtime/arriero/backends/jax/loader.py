@@ -31,12 +31,13 @@ from arriero.model.weights import weights_of
 from arriero.planning.hardware import USABLE_DEVICE_SHARE, DeviceKind
 from arriero.planning.memory import compute_type
 from arriero.planning.plan import Plan
+from arriero.planning.weight_types import DTYPES
 from arriero.progress import byte_progress
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES = {weight_type: dtype for dtype, weight_type in DTYPES.items()}
 _MAX_PAGES_PER_SEQUENCE = 256  # The page table must fit a TPU's scalar memory.
 
 
