@@ -125,8 +125,11 @@ def to_gguf(folder, path, weight_type="F32"):
     return path
 
 
-def rewrite_gguf(source, path, changes=None, parts=1):
-    """A copy by the gguf package's own reader and writer. A change to None drops the key."""
+def rewrite_gguf(source, path, changes=None, parts=1, float64=()):
+    """A copy by the gguf package's own reader and writer. A change to None drops the key.
+
+    The F32 tensors named in `float64` are stored as F64.
+    """
     reader, changes = gguf.GGUFReader(source), changes or {}
     per_part = math.ceil(len(reader.tensors) / parts) if parts > 1 else 0
     writer = gguf.GGUFWriter(path, "llama", split_max_tensors=per_part)
@@ -139,7 +142,10 @@ def rewrite_gguf(source, path, changes=None, parts=1):
             kind = gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     for tensor in reader.tensors:
-        writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+        if tensor.name in float64:
+            writer.add_tensor(tensor.name, tensor.data.astype(np.float64))
+        else:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

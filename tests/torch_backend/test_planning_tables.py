@@ -29,5 +29,7 @@ def test_experts_and_windows_are_read_from_the_config(tmp_path):
 def test_a_gguf_that_only_llamacpp_can_run_is_marked_so(tmp_path):
     plain = to_gguf(make_tiny(tmp_path / "model"), tmp_path / "plain.gguf")
     partial = rewrite_gguf(plain, tmp_path / "partial.gguf", {"llama.rope.dimension_count": 4})
-    found = [read_facts(open_checkpoint(str(path), Cache(tmp_path))) for path in (plain, partial)]
-    assert [facts.llamacpp_only for facts in found] == [None, "partial RoPE"]
+    wide = rewrite_gguf(plain, tmp_path / "wide.gguf", float64=["blk.1.ffn_up.weight"])
+    paths = plain, partial, wide
+    found = [read_facts(open_checkpoint(str(path), Cache(tmp_path))) for path in paths]
+    assert [facts.llamacpp_only for facts in found] == [None, "partial RoPE", "weights of type F64"]

@@ -120,6 +120,9 @@ class _GgufWeights:
                     f"{checkpoint.name} lacks a tensor {name} of shape {shapes[name]}; "
                     "download or convert it again."
                 )
+        for type_name in sorted({tensor.type for tensor in stored.values()}):
+            if not _can_dequantize(type_name):
+                raise self._unsupported(f"weights of type {type_name}")
 
     def _unsupported(self, what: str) -> ModelError:
         return LlamaCppOnlyError(self._checkpoint.name, what)
@@ -150,10 +153,15 @@ class _GgufWeights:
             file.seek(tensor.offset)
             for first in range(0, tensor.shape[0], rows):
                 data = file.read(min(rows, tensor.shape[0] - first) * row_bytes)
-                try:
-                    block = gguf.dequantize(
-                        np.frombuffer(data, np.uint8).reshape(-1, row_bytes), kind
-                    )
-                except NotImplementedError:
-                    raise self._unsupported(f"weights of type {tensor.type}") from None
+                block = gguf.dequantize(np.frombuffer(data, np.uint8).reshape(-1, row_bytes), kind)
                 yield block.astype(np.float32, copy=False).reshape(-1, columns)
+
+
+def _can_dequantize(type_name: str) -> bool:
+    """The gguf package has no public list of these types, so this tries one block."""
+    kind = gguf.GGMLQuantizationType[type_name]
+    try:
+        gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
+    except NotImplementedError:
+        return False
+    return True
