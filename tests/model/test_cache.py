@@ -2,7 +2,10 @@
 
 import pytest
 
+from arriero.backends.hardware import Accelerator
 from arriero.backends.llamacpp import conversion
+from arriero.cli.options import ServeOptions
+from arriero.cli.planning import plan_checkpoint
 from arriero.errors import ModelError
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache, exclusive
@@ -17,6 +20,7 @@ from tests.support.checkpoints import (
     token_logprobs,
 )
 from tests.support.hub_stub import COMMIT
+from tests.support.plans import installed
 from tests.support.process import Serving, arriero, wait_until
 
 
@@ -77,6 +81,39 @@ def test_a_server_starts_offline_from_a_conversion_whose_safetensors_were_delete
     (models.hub / "org--tiny" / COMMIT / "model.safetensors").unlink()
     with Serving("org/tiny", "--n-threads=1", env={"HF_HUB_OFFLINE": "1"}) as server:
         assert server.http.get("/health").status_code == 200
+
+
+def plan_beside_a_gpu(models, unusable, **options):
+    checkpoint, gpu = open_checkpoint("org/tiny", models), Accelerator("gpu", "NVIDIA L4", 1)
+    asked = ServeOptions("org/tiny", **options)
+    return plan_checkpoint(checkpoint, models, asked, gpu, installed(*unusable))
+
+
+@pytest.mark.parametrize(
+    ("unusable", "options", "kind"),
+    [((), {"quantize": "Q8_0"}, "gpu"), (("torch", "llamacpp"), {}, "cpu")],
+)
+def test_a_gpu_host_needs_no_safetensors_to_serve_a_conversion(
+    hub, models, unusable, options, kind
+):
+    token_logprobs("org/tiny", models)
+    (models.hub / "org--tiny" / COMMIT / "model.safetensors").unlink()
+    hub.transfers.clear()
+    plan = plan_beside_a_gpu(models, unusable, **options)
+    assert (plan.backend.name, plan.hardware.kind, plan.weight_type) == ("llamacpp", kind, "Q8_0")
+    assert not hub.transfers
+
+
+@pytest.mark.parametrize(
+    ("unusable", "served"), [((), ("torch", "BF16")), (("torch",), ("llamacpp", "F16"))]
+)
+def test_a_conversion_does_not_hide_the_stored_type_from_a_plan_that_needs_it(
+    hub, models, unusable, served
+):
+    token_logprobs("org/tiny", models)
+    plan = plan_beside_a_gpu(models, unusable)
+    assert plan.source.weight_type == "F32"
+    assert (plan.backend.name, plan.weight_type) == served
 
 
 def test_edited_weights_are_converted_again(tiny, tmp_path, models):

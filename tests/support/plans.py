@@ -3,7 +3,7 @@
 import os
 from unittest import mock
 
-from arriero.model.facts import read_facts, read_facts_for_cpu
+from arriero.model.facts import facts_if_converted, read_facts
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import PlanOptions
 from arriero.planning.plan import make_plan
@@ -11,7 +11,7 @@ from arriero.planning.plan import make_plan
 
 def cpu_plan(checkpoint, backend, weight_type, limits, cache=None, **options):
     asked = PlanOptions(backend, weight_type, limits=limits, **options)
-    facts = read_facts_for_cpu(checkpoint, cache) if cache else read_facts(checkpoint)
+    facts = (cache and facts_if_converted(checkpoint, cache)) or read_facts(checkpoint)
     return make_plan(facts, Hardware("cpu"), asked)
 
 

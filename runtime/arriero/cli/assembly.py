@@ -16,13 +16,12 @@ from arriero.cli import entry
 from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.check import check_options
 from arriero.cli.options import SAME_ON_ALL_HOSTS, ServeOptions
-from arriero.cli.planning import backend_options, check_device, choose_plan
+from arriero.cli.planning import backend_options, check_device, plan_checkpoint
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
-from arriero.model.facts import read_facts, read_facts_for_cpu
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import read_json
 from arriero.model.sources.folder import FolderFiles
@@ -39,9 +38,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     cache = Cache(options.cache_dir)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
-    on_one_cpu = accelerator is None and group is None
-    facts = read_facts_for_cpu(checkpoint, cache) if on_one_cpu else read_facts(checkpoint)
-    plan = choose_plan(facts, options, accelerator)
+    plan = plan_checkpoint(checkpoint, cache, options, accelerator)
     defaults = _generation_config(options.generation_config, checkpoint)
     explain_bus_errors()
     if group:
@@ -75,7 +72,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         ),
         defaults=defaults,
         revision=checkpoint.files.revision,
-        identity=facts.identity,
+        identity=plan.source.identity,
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_key=options.api_key and clean_key(options.api_key),
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),

@@ -9,6 +9,9 @@ from arriero.backends.hardware import Accelerator
 from arriero.backends.loading import entrypoint_of
 from arriero.cli.options import ServeOptions
 from arriero.errors import OptionError, Reason, Setting
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import Checkpoint
+from arriero.model.facts import facts_if_converted, read_facts
 from arriero.planning.backends import BACKENDS, BackendSpec
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
@@ -16,6 +19,7 @@ from arriero.planning.hardware import DeviceKind, Hardware
 from arriero.planning.options import PlanOptions, RequestedLimits
 from arriero.planning.plan import Plan, make_plan
 from arriero.planning.reports import DepartureError, decode_plan
+from arriero.planning.selection import requested_weight_type
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +78,22 @@ def check_device(device: str, found: Accelerator | None) -> None:
 
 def _probe(backend: BackendSpec, kind: DeviceKind) -> str | None:
     return entrypoint_of(backend).unavailable_reason(kind)
+
+
+def plan_checkpoint(
+    checkpoint: Checkpoint,
+    cache: Cache,
+    options: ServeOptions,
+    found: Accelerator | None,
+    probe: Probe = _probe,
+) -> Plan:
+    """Reads no safetensors where a cached conversion can serve without them."""
+    assumed = facts_if_converted(checkpoint, cache)
+    plan = choose_plan(assumed or read_facts(checkpoint), options, found, probe)
+    type_is_known = requested_weight_type(plan.options) or plan.support.default_weight_type
+    if assumed and not (plan.converts and type_is_known):
+        return make_plan(read_facts(checkpoint), plan.hardware, plan.options)
+    return plan
 
 
 def choose_plan(

@@ -29,12 +29,15 @@ def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     return facts
 
 
-def read_facts_for_cpu(checkpoint: Checkpoint, cache: Cache) -> ModelFacts:
-    """Reads no safetensors if they have been converted, as they may have been deleted since."""
+def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | None:
+    """The config's facts, if the safetensors were converted and so may have been deleted since.
+
+    Only the safetensors state their weight type, so these facts assume one.
+    """
     if (
         isinstance(checkpoint, SafetensorsCheckpoint)
         and not checkpoint.needs_transformers
         and any((cache.converted / checkpoint.fingerprint()).glob("*.gguf"))
     ):
         return checkpoint.facts_from_config()
-    return read_facts(checkpoint)
+    return None
