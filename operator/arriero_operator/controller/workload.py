@@ -68,6 +68,7 @@ class Workload:
         """`may_stop` is asked before a pod that serves is stopped to make room. It may raise."""
         placer, pool, children = self.placer, self.pool, self.children
         servers = [pod for pod in placer.state.cache.pods_of(placer.key) if pods.is_server(pod)]
+        # The two kinds are single pods and multi-host groups. The new kind is the pool's.
         new_kind = [pod for pod in servers if bool(pods.group_of(pod)) == (pool.hosts > 1)]
         old_kind = [pod for pod in placer.servers if pod not in new_kind]
         keeps_old_kind = self._keeps_old_kind(old_kind, new_kind, may_stop)
@@ -149,10 +150,10 @@ class Workload:
             self._headroom,
             self.is_rollback,
         )
-        agreed = live and begun and stops_first(strategy_of(live)) and not self.is_rollback
-        if stops_first(strategy) and not agreed and not may_stop():
+        was_stopping = live and begun and stops_first(strategy_of(live)) and not self.is_rollback
+        if stops_first(strategy) and not was_stopping and not may_stop():
             strategy = SURGE
-        if stops_first(strategy) and not agreed and (name := self._replica_set_to_shrink()):
+        if stops_first(strategy) and not was_stopping and (name := self._replica_set_to_shrink()):
             strategy = SURGE
             if begun:
                 own = [p for p in servers if pods.replica_set_of(p) == name and pods.is_serving(p)]

@@ -13,6 +13,7 @@ def condition(resource: Json, kind: str) -> Json:
 
 
 def digest(pod: Json) -> object:
+    """The template's hash, from the annotations of a pod, a pod template or a Job."""
     return pod["metadata"].get("annotations", {}).get(names.DIGEST_KEY)
 
 

@@ -120,6 +120,8 @@ class Chunk:
 
 @dataclass(slots=True)
 class Choice:
+    """One drawn or scored token."""
+
     token: int
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
