@@ -36,7 +36,7 @@ test: setup ## Run the tests that need no cluster
 	$(BIN)/pytest $(PARALLEL) -m 'not libtpu' $(ARGS)
 
 # Three processes on two cores, as many of these tests wait for timers.
-test-quick: setup ## Run the fast tests, with no model to download, in under a minute
+test-quick: setup ## Run the fast tests, with no model to download, in a minute or so
 	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --offline -m 'not slow' $(QUICK_TESTS) $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
