@@ -68,7 +68,7 @@ class Workload:
         """`may_stop` is asked before a pod that serves is stopped to make room. It may raise."""
         placer, pool, children = self.placer, self.pool, self.children
         servers = [pod for pod in placer.state.cache.pods_of(placer.key) if pods.is_server(pod)]
-        # The two kinds are single pods and multi-host groups. The new kind is the pool's.
+        # Servers are single pods or multi-host groups. The new kind is what this pool needs.
         new_kind = [pod for pod in servers if bool(pods.group_of(pod)) == (pool.hosts > 1)]
         old_kind = [pod for pod in placer.servers if pod not in new_kind]
         keeps_old_kind = self._keeps_old_kind(old_kind, new_kind, may_stop)

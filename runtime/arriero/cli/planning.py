@@ -87,7 +87,11 @@ def plan_checkpoint(
     found: Accelerator | None,
     probe: Probe = _probe,
 ) -> Plan:
-    """Reads no safetensors where a cached conversion can serve without them."""
+    """Reads no safetensors where a cached conversion can serve without them.
+
+    The config alone is enough to choose a backend. The plan is made again from the safetensors'
+    headers if that backend loads them itself, or serves whichever weight type they hold.
+    """
     assumed = facts_if_converted(checkpoint, cache)
     plan = choose_plan(assumed or read_facts(checkpoint), options, found, probe)
     type_is_known = requested_weight_type(plan.options) or plan.support.default_weight_type

@@ -75,7 +75,7 @@ class LlamaCppBackend:
         )
         self._model = model
         self._splits_steps = settings.flash_attention and not settings.use_gpu
-        # A cell holds one token's KV. Attending to this many costs one pass through the weights.
+        # A cell holds one token's KV. Attending to this many costs as much as a token's matmuls.
         self._cells_per_token = facts.parameters / (2 * facts.layers * facts.heads * facts.head_dim)
         # For each slot, the length of the prefix whose KV cells another slot may also hold.
         self._shared_tokens = [0] * capacity.slots
