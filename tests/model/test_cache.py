@@ -2,8 +2,8 @@
 
 import pytest
 
+from arriero.backends import conversion
 from arriero.backends.hardware import Accelerator
-from arriero.backends.llamacpp import conversion
 from arriero.cli.options import ServeOptions
 from arriero.cli.planning import plan_checkpoint
 from arriero.errors import ModelError

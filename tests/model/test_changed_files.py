@@ -8,8 +8,7 @@ from pathlib import Path
 import httpx2
 import pytest
 
-from arriero.backends import mapped
-from arriero.backends.llamacpp import conversion
+from arriero.backends import conversion, mapped
 from arriero.errors import ModelError
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.sources.weight_files import WeightFile

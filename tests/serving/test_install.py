@@ -96,7 +96,7 @@ def test_the_gateway_names_its_extra_when_only_the_kubernetes_client_is_missing(
         ("arriero serve --backend=jax", "jax"),
         ("arriero serve --backend=torch", "torch"),
         ("arriero serve --backend=torch-xla", "xla"),
-        ("arriero convert --output=tiny.gguf", "llamacpp"),
+        ("arriero convert --output=tiny.gguf --quantize=Q4_K_M", "llamacpp"),
         ("text-generation-server serve --uds-path=shard", "llamacpp"),
     ],
 )

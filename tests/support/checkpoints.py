@@ -11,8 +11,8 @@ import gguf
 import numpy as np
 import tokenizers
 
+from arriero.backends import conversion
 from arriero.backends.contract import Chunk, Sampling
-from arriero.backends.llamacpp import conversion
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint

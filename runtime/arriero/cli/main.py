@@ -147,8 +147,7 @@ def convert(
     cache_dir: o.CacheDir = None,
 ) -> None:
     """Converts a safetensors checkpoint to a GGUF file that any llama.cpp can run."""
-    from arriero.backends import host
-    from arriero.backends.llamacpp import conversion
+    from arriero.backends import conversion, host
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
     from arriero.model.checkpoint import open_checkpoint

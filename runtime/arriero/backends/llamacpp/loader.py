@@ -5,22 +5,20 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 
-from arriero.backends import host, mapped
+from arriero.backends import conversion, host, mapped
 from arriero.backends.contract import Capacity
-from arriero.backends.llamacpp import conversion, library
+from arriero.backends.llamacpp import library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.model import Model, without_aborting
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import Loaded, log_capacity, warm_up
-from arriero.errors import ModelError, OptionError, Setting
-from arriero.model.architectures.rope import RopeOverride
+from arriero.errors import OptionError, Setting
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, load_tokenizer
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.sources.folder import FolderFiles
-from arriero.model.sources.weight_files import check_loaded, unchanged
+from arriero.model.sources.weight_files import unchanged
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.memory import CUDA_CONTEXT_BYTES
@@ -42,7 +40,13 @@ def load(
 ) -> Loaded:
     """With `on_lost`, the mapped files are watched, and it is called if one of them changes."""
     if isinstance(checkpoint, SafetensorsCheckpoint):
-        gguf = _converted(checkpoint, cache, plan, settings)
+        gguf = conversion.converted(
+            checkpoint,
+            cache,
+            plan.weight_type,
+            settings.n_threads,
+            check_fit=lambda: _check_least_fits(plan, settings),
+        )
     else:
         gguf = checkpoint
 
@@ -91,22 +95,9 @@ def _start(
     return Loaded(backend, tokenizer, template)
 
 
-def _converted(
-    checkpoint: SafetensorsCheckpoint, cache: Cache, plan: Plan, settings: LlamaCppSettings
-) -> GgufCheckpoint:
-    weight_type = plan.weight_type
-    path = conversion.cached_path(checkpoint, weight_type, cache)
-    if not path.exists():
-        least = plan.with_least_weights()  # If even that cannot fit, say so before downloading.
-        capacity_for(least, offloading_what_fits(least, settings))
-        with unchanged(checkpoint.fetch(), cache) as files:
-            conversion.convert_once(checkpoint, path, weight_type, settings.n_threads)
-            try:
-                check_loaded(files)
-            except ModelError:
-                path.unlink(missing_ok=True)  # It may be half of one model and half of another.
-                raise
-    return GgufCheckpoint(FolderFiles(path.parent), path.name, checkpoint.name, RopeOverride())
+def _check_least_fits(plan: Plan, settings: LlamaCppSettings) -> None:
+    least = plan.with_least_weights()
+    capacity_for(least, offloading_what_fits(least, settings))
 
 
 def offloading_what_fits(plan: Plan, settings: LlamaCppSettings) -> LlamaCppSettings:

@@ -1,1 +1,1 @@
-"""Converts safetensors to unquantized GGUF, without torch."""
+"""Converts safetensors to GGUF, in a float type or Q8_0, without torch or llama.cpp."""

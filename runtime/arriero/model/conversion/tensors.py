@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arriero.errors import ModelError
+from arriero.model.conversion import q8_0
 from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
 
 _BLOCK_WEIGHTS = 1 << 22  # Weights converted at a time, which bounds the memory in use.
@@ -28,11 +29,11 @@ def gguf_namer(architecture: str, layers: int) -> Callable[[str], str]:
 
 
 def read_blocks(
-    path: Path, tensor: StoredTensor, row_multiple: int = 1
+    path: Path, tensor: StoredTensor, row_multiple: int = 1, block_weights: int = _BLOCK_WEIGHTS
 ) -> Iterator[NDArray[np.float32]]:
     """The tensor as float32 blocks of [rows, columns]; a vector is one column."""
     columns = math.prod(tensor.shape[1:])
-    rows = max(1, _BLOCK_WEIGHTS // (columns * row_multiple)) * row_multiple
+    rows = max(1, block_weights // (columns * row_multiple)) * row_multiple
     with path.open("rb") as file:
         file.seek(tensor.offset)
         for first in range(0, tensor.shape[0], rows):
@@ -41,7 +42,7 @@ def read_blocks(
                 file.read(count * FLOAT_BYTES[tensor.dtype]), _STORAGE[tensor.dtype]
             )
             if tensor.dtype == "BF16":
-                stored = (stored.astype(np.uint32) << 16).view(np.float32)
+                stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
             yield stored.astype(np.float32, copy=False).reshape(-1, columns)
 
 
@@ -60,6 +61,8 @@ def unpermute_qk(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float3
 def encode(block: NDArray[np.float32], dtype: str, name: str) -> bytes:
     if not np.isfinite(block).all():
         raise ModelError(f"{name} holds values that are not finite; use an undamaged checkpoint.")
+    if dtype == "Q8_0":
+        return q8_0.quantize(block, name)
     if dtype == "BF16":
         bits = block.view(np.uint32)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype("<u2").tobytes()  # Ties to even.

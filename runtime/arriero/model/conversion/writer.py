@@ -3,7 +3,10 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -12,11 +15,11 @@ import numpy as np
 from arriero.errors import ModelError
 from arriero.model.architectures.llama_config import EMBEDDING, HEAD, ModelConfig
 from arriero.model.architectures.rope import MAX_POSITIONS
-from arriero.model.conversion import tensors
+from arriero.model.conversion import q8_0, tensors
 from arriero.model.conversion.vocabulary import UnsupportedTokenizerError, write_vocabulary
 from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
+from arriero.model.formats.safetensors_header import StoredTensor
 from arriero.model.generation_config import generation_config_to_gguf
 from arriero.planning.architectures import NATIVE_FAMILIES
 from arriero.progress import byte_progress
@@ -28,7 +31,14 @@ _FILE_TYPES = {
     "F32": gguf.LlamaFileType.ALL_F32,
     "F16": gguf.LlamaFileType.MOSTLY_F16,
     "BF16": gguf.LlamaFileType.MOSTLY_BF16,
+    "Q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
 }
+WRITTEN_TYPES = tuple(_FILE_TYPES)
+
+_BLOCK_WEIGHTS = 1 << 18  # Few enough that numpy's passes over a block stay in the CPU's cache.
+_MAX_THREADS = 8  # More would only wait for the one that reads and writes.
+
+_Job = Callable[[], bytes]
 
 
 def converted_context_length(config: ModelConfig) -> int:
@@ -37,9 +47,13 @@ def converted_context_length(config: ModelConfig) -> int:
 
 
 def write_gguf(
-    checkpoint: SafetensorsCheckpoint, path: Path, dtype: str, need_tokenizer: bool = True
+    checkpoint: SafetensorsCheckpoint,
+    path: Path,
+    dtype: str,
+    need_tokenizer: bool = True,
+    threads: int = 1,
 ) -> None:
-    """`dtype` is F32, F16 or BF16. Vectors are always F32, as llama.cpp requires."""
+    """`dtype` is one of `WRITTEN_TYPES`."""
     config = checkpoint.config
     architecture = NATIVE_FAMILIES[config.family]
     if config.rope.type == "llama3" and architecture != "llama":
@@ -47,6 +61,8 @@ def write_gguf(
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_name(Path(checkpoint.name).name or "model")
     writer.add_file_type(_FILE_TYPES[dtype])
+    if dtype == "Q8_0":
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _write_dimensions(writer, config)
     _write_sampling_defaults(writer, checkpoint)
     try:
@@ -62,50 +78,73 @@ def write_gguf(
         del stored[HEAD]
 
     gguf_name = tensors.gguf_namer(architecture, config.layers)
-    # GGUF name -> shape, type and data. The data is read only as it is written.
-    outputs: dict[str, tuple[tuple[int, ...], str, Iterator[bytes]]] = {}
+    # GGUF name -> shape, type, and the jobs that give its data. It is read only as it is written.
+    outputs: dict[str, tuple[tuple[int, ...], str, Iterable[_Job]]] = {}
     if config.rope.type == "llama3":
         divisors = np.array(config.rope.llama3_divisors(config.head_dim), "<f4")
-        outputs["rope_freqs.weight"] = (divisors.shape, "F32", iter([divisors.tobytes()]))
+        outputs["rope_freqs.weight"] = (divisors.shape, "F32", [divisors.tobytes])
     for name, tensor in stored.items():
-        kind = dtype if len(tensor.shape) == 2 else "F32"
+        kind = _tensor_type(tensor.shape, dtype)
         permuted = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-        data = _encoded_blocks(
+        jobs = _encoding_jobs(
             paths[tensor.file], name, tensor, kind, config.head_dim if permuted else None
         )
-        outputs[gguf_name(name)] = (tensor.shape, kind, data)
+        outputs[gguf_name(name)] = (tensor.shape, kind, jobs)
 
     total = 0
     for name, (shape, kind, _) in outputs.items():
-        nbytes = math.prod(shape) * FLOAT_BYTES[kind]
+        ggml_type = gguf.GGMLQuantizationType[kind]
+        group_weights, group_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+        nbytes = math.prod(shape) // group_weights * group_bytes
         total += nbytes
-        writer.add_tensor_info(
-            name, shape, np.dtype(np.float32), nbytes, gguf.GGMLQuantizationType[kind]
-        )
+        writer.add_tensor_info(name, shape, np.dtype(np.float32), nbytes, ggml_type)
     with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
 
     # The data is appended in blocks: GGUFWriter takes only whole tensors, of up to several GB.
-    with path.open("r+b") as file, byte_progress(f"Converting {checkpoint.name}", total) as report:
+    threads = min(threads, _MAX_THREADS)
+    with (
+        path.open("r+b") as file,
+        byte_progress(f"Converting {checkpoint.name}", total) as report,
+        ThreadPoolExecutor(threads) as pool,
+    ):
         file.seek(0, os.SEEK_END)  # Mode "ab" would recreate a deleted file, without its header.
         done = 0
-        for _, _, data in outputs.values():
+        for _, _, jobs in outputs.values():
             writer.write_padding(file, file.tell())
-            for block in data:
+            for block in _results(jobs, pool, ahead=2 * threads):
                 done += file.write(block)
                 report(done)
         writer.write_padding(file, file.tell())
 
 
-def _encoded_blocks(
+def _tensor_type(shape: tuple[int, ...], dtype: str) -> str:
+    """As in llama.cpp, vectors are F32, and a matrix whose rows Q8_0 cannot divide is F16."""
+    if len(shape) != 2:
+        return "F32"
+    return "F16" if dtype == "Q8_0" and shape[1] % q8_0.GROUP else dtype
+
+
+def _encoding_jobs(
     path: Path, name: str, tensor: StoredTensor, dtype: str, permuted_head_dim: int | None
-) -> Iterator[bytes]:
-    for block in tensors.read_blocks(path, tensor, permuted_head_dim or 1):
+) -> Iterator[_Job]:
+    for block in tensors.read_blocks(path, tensor, permuted_head_dim or 1, _BLOCK_WEIGHTS):
         if permuted_head_dim:
             block = tensors.permute_qk(block, permuted_head_dim)
-        yield tensors.encode(block, dtype, name)
+        yield partial(tensors.encode, block, dtype, name)
+
+
+def _results(jobs: Iterable[_Job], pool: ThreadPoolExecutor, ahead: int) -> Iterator[bytes]:
+    """In order. `pool.map` would read the whole tensor into memory first."""
+    pending: deque[Future[bytes]] = deque()
+    for job in jobs:
+        pending.append(pool.submit(job))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
 
 
 def _tensors_equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) -> bool:
