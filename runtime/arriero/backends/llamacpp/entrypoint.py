@@ -6,6 +6,8 @@ from typing import Any
 
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import Entrypoint, Loaded, LoadRequest
+from arriero.errors import OptionError
+from arriero.extras import how_to_install
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.planning.hardware import DeviceKind
@@ -41,7 +43,13 @@ class LlamaCpp(Entrypoint):
 
 def gguf_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """llama.cpp's tokenizer without the weights, for GGUF vocabularies that we cannot rebuild."""
-    from arriero.backends.llamacpp.model import Model, without_aborting
+    try:
+        from arriero.backends.llamacpp.model import Model, without_aborting
+    except OptionError as error:
+        raise OptionError(
+            f"The tokenizer of {checkpoint.name} needs llama.cpp, which cannot be loaded "
+            f"({error.__cause__}); {how_to_install('llamacpp')}."
+        ) from error
 
     parts, settings = checkpoint.fetch(), LlamaCppSettings(1, 1)
     return without_aborting(

@@ -1,7 +1,6 @@
 """A GGUF model's weights in libllama, and the tokenizer that comes with them."""
 
 import ctypes
-import itertools
 import os
 import queue
 import threading
@@ -12,7 +11,7 @@ from typing import TypeVar
 from arriero.backends.llamacpp.library import first_error, initialize, llama
 from arriero.backends.llamacpp.settings import NUMA_MODES, LlamaCppSettings
 from arriero.errors import ModelError
-from arriero.model.tokenizer.base import Tokenizer
+from arriero.model.tokenizer.base import Tokenizer, offsets_of_pieces
 
 _LOAD_MODES = {  # By (mmap, mlock).
     (False, False): llama.LLAMA_LOAD_MODE_NONE,
@@ -157,9 +156,4 @@ class _Vocabulary:
         return b""
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
-        data, ends = text.encode(), [0]
-        for piece in map(self.piece, self.encode(text)):
-            if not data.startswith(piece, ends[-1]):
-                piece = piece.removeprefix(b" ")  # SentencePiece puts a space before a text.
-            ends.append(min(len(data), ends[-1] + len(piece)))
-        return list(itertools.pairwise(ends))
+        return offsets_of_pieces(text, map(self.piece, self.encode(text)))

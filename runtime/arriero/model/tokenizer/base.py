@@ -1,5 +1,6 @@
 """The tokenizer interface that all file formats and libraries share."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Protocol
 
@@ -19,6 +20,16 @@ class Vocabulary(Protocol):
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """For each token of `encode(text)`, the span of UTF-8 bytes that it stands for."""
+
+
+def offsets_of_pieces(text: str, pieces: Iterable[bytes]) -> list[tuple[int, int]]:
+    """`Vocabulary.offsets`, for a vocabulary whose pieces spell the text."""
+    data, ends = text.encode(), [0]
+    for piece in pieces:
+        if not data.startswith(piece, ends[-1]):
+            piece = piece.removeprefix(b" ")  # SentencePiece puts a space before a text.
+        ends.append(min(len(data), ends[-1] + len(piece)))
+    return list(itertools.pairwise(ends))
 
 
 class Tokenizer:

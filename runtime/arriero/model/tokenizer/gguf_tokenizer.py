@@ -1,5 +1,6 @@
 """The tokenizer and chat template that a GGUF file carries."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,12 @@ from arriero.model.formats.gguf_header import END_IDS_KEY
 from arriero.model.tokenizer.base import Tokenizer, Vocabulary
 from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
 from arriero.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from arriero.model.tokenizer.sentencepiece_vocabulary import (
+    BYTE_TEXTS,
+    SPECIAL_KINDS,
+    SentencePieceVocabulary,
+)
+from arriero.planning.architectures import NATIVE_FAMILIES
 
 _END_TEXTS = {
     "<|eot_id|>",
@@ -20,44 +27,88 @@ _END_TEXTS = {
     "<|endoftext|>",
     "<end_of_turn>",
 }
+# In a SentencePiece vocabulary, llama.cpp takes these for control tokens whatever their type.
+_SENTENCEPIECE_END_TEXTS = _END_TEXTS | {"</s>", "<|end|>", "<EOT>", "<PAD>", "[PAD]"}
+_SENTENCEPIECE_CONTROL_TEXTS = _SENTENCEPIECE_END_TEXTS | {"▁<PRE>", "▁<SUF>", "▁<MID>"}
+
+
+def needs_llamacpp(metadata: dict[str, Any]) -> bool:
+    """Whether the file's tokenizer is of a kind that is not rebuilt here."""
+    keys = _tokenizer_keys(metadata)
+    if keys.get("model") != "llama":
+        return keys.get("model") != "gpt2" or keys.get("pre") not in PRE_TOKENIZERS
+    # llama.cpp has rules of its own for other families, and finds Phi-3's by the model's name.
+    return (
+        metadata.get("general.architecture") not in NATIVE_FAMILIES.values()
+        or bool(re.search("phi-?3", str(metadata.get("general.name")), re.IGNORECASE))
+        or bool(set(BYTE_TEXTS).difference(keys.get("tokens", ())))
+    )
 
 
 def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokenizer]) -> Tokenizer:
     """`fallback` loads a kind of tokenizer that is not rebuilt here."""
-    keys = {k.removeprefix("tokenizer.ggml."): v for k, v in metadata.items()}
+    keys = _tokenizer_keys(metadata)
     if not isinstance(keys.get("tokens"), list):
         raise ModelError("The GGUF file holds no tokenizer; use one that does.")
-    pre = PRE_TOKENIZERS.get(keys.get("pre", ""))
-    if keys.get("model") != "gpt2" or pre is None:
-        other = fallback()
-        return Tokenizer(
-            other.vocabulary,
-            size=other.size,
-            bos_id=other.bos_id,
-            adds_bos=other.adds_bos,
-            eos_id=other.eos_id,
-            end_ids=metadata.get(END_IDS_KEY) or other.end_ids,
-        )
-
-    tokens: list[str] = keys["tokens"]
-    kinds: list[int] = keys.get("token_type") or [TokenType.NORMAL] * len(tokens)
-    try:
-        vocabulary = _rebuild(tokens, kinds, keys["merges"], pre)
-    except Exception as error:  # The library raises nothing narrower.
-        raise ModelError(
-            f"The GGUF file's tokenizer is damaged ({error}); download or convert it again."
-        ) from error
+    if needs_llamacpp(metadata):
+        tokenizer = fallback()
+    else:
+        keys["token_type"] = keys.get("token_type") or [TokenType.NORMAL] * len(keys["tokens"])
+        try:
+            tokenizer = _sentencepiece(keys) if keys["model"] == "llama" else _byte_level(keys)
+        except Exception as error:  # The tokenizers library raises nothing narrower.
+            raise ModelError(
+                f"The GGUF file's tokenizer is damaged ({error}); download or convert it again."
+            ) from error
     return Tokenizer(
-        vocabulary,
+        tokenizer.vocabulary,
+        size=tokenizer.size,
+        bos_id=tokenizer.bos_id,
+        adds_bos=tokenizer.adds_bos,
+        eos_id=tokenizer.eos_id,
+        end_ids=metadata.get(END_IDS_KEY) or tokenizer.end_ids,
+    )
+
+
+def _tokenizer_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+
+
+def _end_ids(keys: dict[str, Any], texts: set[str]) -> list[int]:
+    return [
+        *(keys[key] for key in ("eot_token_id", "eom_token_id") if key in keys),
+        *(token for token, text in enumerate(keys["tokens"]) if text in texts),
+    ]
+
+
+def _sentencepiece(keys: dict[str, Any]) -> Tokenizer:
+    """A key that is missing or out of range has llama.cpp's default."""
+    tokens = keys["tokens"]
+    scores = list(map(float, keys.get("scores") or [0] * len(tokens)))
+    kinds = [
+        TokenType.CONTROL if text in _SENTENCEPIECE_CONTROL_TEXTS else kind
+        for text, kind in zip(tokens, keys["token_type"], strict=True)
+    ]
+    bos, eos = keys.get("bos_token_id", 1), keys.get("eos_token_id", 2)
+    return Tokenizer(
+        SentencePieceVocabulary(tokens, scores, kinds, bool(keys.get("add_space_prefix", True))),
         size=len(tokens),
+        bos_id=bos if bos < len(tokens) else 1,
+        adds_bos=keys.get("add_bos_token", True),
+        eos_id=eos if eos < len(tokens) else 2,
+        end_ids=_end_ids(keys, _SENTENCEPIECE_END_TEXTS),
+    )
+
+
+def _byte_level(keys: dict[str, Any]) -> Tokenizer:
+    pre = PRE_TOKENIZERS[keys["pre"]]
+    return Tokenizer(
+        _rebuild(keys["tokens"], keys["token_type"], keys["merges"], pre),
+        size=len(keys["tokens"]),
         bos_id=keys.get("bos_token_id"),
         adds_bos=keys.get("add_bos_token", pre.adds_bos),
         eos_id=keys.get("eos_token_id"),
-        end_ids=metadata.get(END_IDS_KEY)
-        or [
-            *(keys[key] for key in ("eot_token_id", "eom_token_id") if key in keys),
-            *(token for token, text in enumerate(tokens) if text in _END_TEXTS),
-        ],
+        end_ids=_end_ids(keys, _END_TEXTS),
     )
 
 
@@ -78,7 +129,7 @@ def _rebuild(
         [
             tokenizers.AddedToken(text, special=kind != TokenType.USER_DEFINED, normalized=False)
             for text, kind in zip(tokens, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+            if kind in SPECIAL_KINDS
         ]
     )
     return FastVocabulary(fast, byte_level=True)
