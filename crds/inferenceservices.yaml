@@ -200,6 +200,7 @@ spec:
                 description: What runs the model. With auto, it is chosen by the hardware and the model.
                 enum:
                 - auto
+                - native
                 - llamacpp
                 - jax
                 - torch
@@ -564,6 +565,9 @@ spec:
                   llamacppOnly:
                     type: string
                     description: A feature of the GGUF that only llama.cpp implements.
+                  nativeKernels:
+                    type: boolean
+                    description: Whether the native backend can run the model.
                 required:
                 - format
                 - architecture

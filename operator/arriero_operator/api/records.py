@@ -59,6 +59,8 @@ class InspectedModel(Record):
     """The number of experts in each layer of a mixture of experts."""
     llamacpp_only: str | None = None
     """A feature of the GGUF that only llama.cpp implements."""
+    native_kernels: bool | None = None
+    """Whether the native backend can run the model."""
 
     @property
     def facts(self) -> ModelFacts:

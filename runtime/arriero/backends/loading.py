@@ -50,7 +50,7 @@ class Entrypoint(abc.ABC):
     """Starts one backend. The module of a subclass must import without the backend's framework."""
 
     def unavailable_reason(self, kind: DeviceKind) -> str | None:
-        """Why the backend, as it is installed, cannot use this host's accelerator."""
+        """Why the backend, as it is installed, cannot use this host's device."""
         return None
 
     def check_options(self, plan: Plan, options: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ from arriero.planning.selection import requested_weight_type
 log = logging.getLogger(__name__)
 
 Probe = Callable[[BackendSpec, DeviceKind], str | None]
-"""Says why a backend cannot use the accelerator, as `Entrypoint.unavailable_reason` does."""
+"""Says why a backend cannot use the device, as `Entrypoint.unavailable_reason` does."""
 
 # With device auto, these send the model to the CPU. Any other reason is a mistake in the options.
 _ACCELERATOR_UNUSABLE = (
@@ -50,6 +50,7 @@ def plan_options(options: ServeOptions) -> PlanOptions:
         num_shard=options.num_shard,
         limits=limits,
         expected=decode_plan(options.plan) if options.plan else None,
+        given=frozenset(name for owner in BACKENDS.values() for name in _given(owner, options)),
         max_physical_batch_total_tokens=options.max_physical_batch_total_tokens,
         disable_flash_attention=options.disable_flash_attention,
         type_k=options.type_k,
@@ -112,19 +113,20 @@ def choose_plan(
     unlimited, cpu = without_limits(requested), Hardware("cpu", hosts=options.hosts)
     level = logging.INFO
     if options.device == "cpu":
-        plan, why = make_plan(facts, cpu, unlimited), "--device is cpu"
+        plan, why = _probed_plan(facts, cpu, unlimited, probe), "--device is cpu"
     elif found is None:
-        plan, why = make_plan(facts, cpu, unlimited), "no TPU or NVIDIA GPU can be opened"
+        plan, why = _probed_plan(facts, cpu, unlimited, probe), "no TPU or NVIDIA GPU can be opened"
     else:
         accelerator = Hardware(found.kind, found.count, options.hosts, bfloat16=found.bfloat16)
         try:
-            plan = _plan_on_accelerator(facts, accelerator, unlimited, probe)
-            why = ", but ".join([f"found {found}", *plan.notes])
+            plan = _probed_plan(facts, accelerator, unlimited, probe)
+            why = f"found {found}"
         except PlanError as error:
             if options.device != "auto" or error.reason not in _ACCELERATOR_UNUSABLE:
                 raise
-            plan, level = make_plan(facts, cpu, unlimited), logging.WARNING
+            plan, level = _probed_plan(facts, cpu, unlimited, probe), logging.WARNING
             why = f"found {found}, but {OptionError(*error.cause)}"
+    why = ", but ".join([why, *plan.notes])
     check_backend_options(plan, options)
     if departure := departure_error(plan):
         raise departure
@@ -138,9 +140,7 @@ def choose_plan(
     return plan
 
 
-def _plan_on_accelerator(
-    facts: ModelFacts, hardware: Hardware, options: PlanOptions, probe: Probe
-) -> Plan:
+def _probed_plan(facts: ModelFacts, hardware: Hardware, options: PlanOptions, probe: Probe) -> Plan:
     """Probes only the backend that would be used, as a probe imports its framework."""
     while True:
         plan = make_plan(facts, hardware, options)
@@ -166,13 +166,21 @@ def backend_options(backend: BackendSpec, options: ServeOptions) -> dict[str, An
     return {name: getattr(options, name) for name in backend.options}
 
 
+def _given(backend: BackendSpec, options: ServeOptions) -> list[str]:
+    """The backend's own options that are set. No host cache is what every other backend has."""
+    return [
+        name
+        for name, value in backend_options(backend, options).items()
+        if value != getattr(ServeOptions, name) and (name, value) != ("host_cache_tokens", 0)
+    ]
+
+
 def check_backend_options(plan: Plan, options: ServeOptions) -> None:
     """Refuses other backends' options, which would have no effect, and wrong values of its own."""
     backend = plan.backend
     for owner in BACKENDS.values():
-        for name, value in backend_options(owner, options).items():
-            is_off = (name, value) == ("host_cache_tokens", 0)  # As on every other backend.
-            if name not in backend.options and value != getattr(ServeOptions, name) and not is_off:
+        for name in _given(owner, options):
+            if name not in backend.options:
                 raise OptionError(
                     Setting(name),
                     f" is for {owner.name}, and the backend is {backend.name}; ",

@@ -5,17 +5,22 @@ from dataclasses import replace
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.planning.architectures import is_native
 from arriero.planning.facts import ModelFacts
+from arriero.planning.weight_types import NATIVE_TENSOR_TYPES
 
 _MAX_FEATURE_LENGTH = 100  # It may hold a tensor's name, and must fit a termination message.
 
 
 def read_facts(checkpoint: Checkpoint) -> ModelFacts:
-    """The checkpoint's own facts, and whether JAX and torch could read it. Reads only headers."""
+    """The checkpoint's own facts, and which backends could run it. Reads only headers."""
     facts = checkpoint.facts
-    if facts.format != "gguf" or not is_native(facts):
+    if not isinstance(checkpoint, GgufCheckpoint):
+        return replace(facts, native_kernels=is_native(facts))
+    facts = replace(facts, native_kernels=False)
+    if not is_native(facts):
         return facts
     # Imported here, to keep it out of the start-up of other models.
     from arriero.model.weights import LlamaCppOnlyError, weights_of
@@ -26,7 +31,8 @@ def read_facts(checkpoint: Checkpoint) -> ModelFacts:
         return replace(facts, llamacpp_only=error.feature[:_MAX_FEATURE_LENGTH])
     except ModelError:  # llama.cpp may know the layout, or will say what is damaged.
         return replace(facts, llamacpp_only="an unusual set of tensors")
-    return facts
+    types = {tensor.type for tensor in checkpoint.tensors.values()}
+    return replace(facts, native_kernels=types.issubset(NATIVE_TENSOR_TYPES))
 
 
 def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | None:
@@ -39,5 +45,5 @@ def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | Non
         and not checkpoint.needs_transformers
         and any((cache.converted / checkpoint.fingerprint()).glob("*.gguf"))
     ):
-        return checkpoint.facts_from_config()
+        return replace(checkpoint.facts_from_config(), native_kernels=True)
     return None

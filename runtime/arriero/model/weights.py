@@ -1,8 +1,9 @@
-"""A checkpoint of either format as plain tensors under transformers' names, for JAX and PyTorch."""
+"""A checkpoint of either format as plain tensors under transformers' names."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Protocol
 
 import gguf
@@ -14,6 +15,7 @@ from arriero.model.architectures.llama_config import HEAD, ModelConfig
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.conversion import tensors
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.formats.gguf_header import GgufTensor
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.planning.architectures import NATIVE_FAMILIES
 
@@ -45,7 +47,7 @@ class Weights(Protocol):
 
 def weights_of(checkpoint: Checkpoint) -> Weights:
     return (
-        _GgufWeights(checkpoint)
+        GgufWeights(checkpoint)
         if isinstance(checkpoint, GgufCheckpoint)
         else _SafetensorsWeights(checkpoint)
     )
@@ -64,7 +66,7 @@ class _SafetensorsWeights:
         return tensors.read_blocks(self._checkpoint.files.fetch(tensor.file), tensor)
 
 
-class _GgufWeights:
+class GgufWeights:
     def __init__(self, checkpoint: GgufCheckpoint) -> None:
         self._checkpoint = checkpoint
         self._stored = stored = checkpoint.tensors
@@ -82,6 +84,11 @@ class _GgufWeights:
             raise self._unsupported("an attention factor without yarn")
         scale = rope.attention_scale * factor
         original = rope.original_context or checkpoint.number("context_length")
+        if facts.heads % facts.kv_heads or facts.head_dim % 2 or not facts.head_dim:
+            raise ModelError(
+                f"{checkpoint.name} declares {facts.heads} query and {facts.kv_heads} KV heads of "
+                f"size {facts.head_dim}, which no model can have; download or convert it again."
+            )
         if facts.layers > len(stored):  # The name map takes time and memory for each layer.
             raise ModelError(
                 f"{checkpoint.name} declares {facts.layers} layers but has only {len(stored)} "
@@ -141,6 +148,17 @@ class _GgufWeights:
         permuted = self.config.family == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         for block in self._read(self._gguf_name(name), size):
             yield tensors.unpermute_qk(block, size) if permuted else block
+
+    def stored(self, name: str) -> GgufTensor:
+        return self._stored[self._gguf_name(name)]
+
+    def path(self, name: str) -> Path:
+        """Downloads the file that holds the tensor."""
+        return self._checkpoint.files.fetch(self.stored(name).file)
+
+    def vector(self, name: str) -> NDArray[np.float32]:
+        """A norm's weight or a bias, in the file's own order."""
+        return np.concatenate(list(self._read(self._gguf_name(name), 1)))[:, 0]
 
     def _read(self, name: str, row_multiple: int) -> Blocks:
         tensor = self._stored[name]

@@ -11,7 +11,7 @@ from arriero.planning import architectures, memory
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.options import PlanOptions
-from arriero.planning.weight_types import GGUF_TYPES
+from arriero.planning.weight_types import GGUF_TYPES, NATIVE_TYPES
 
 ImageVariant = Literal["cpu", "cuda", "tpu", "xla"]
 
@@ -31,7 +31,8 @@ class DeviceSupport:
     priority: int | None
     """`auto` takes the backend with the lowest that can load the model. None is never automatic."""
     is_fallback: bool = False
-    """`auto` also takes it when the first choice lacks the weight type, or cannot start."""
+    """`auto` also takes it when the first choice lacks the weight type or an option, or cannot
+    start."""
     max_slots: int = MAX_SLOTS
     fills_memory: bool = False
     """Unless a size is given, the KV cache takes all of the device's free memory."""
@@ -46,6 +47,8 @@ class BackendSpec:
     loads: Callable[[ModelFacts], bool]
     """Whether it implements the model's architecture, in the model's format."""
     memory_needs: Callable[[ModelFacts, DeviceKind, int, int, PlanOptions], memory.MemoryNeeds]
+    is_automatic: Callable[[ModelFacts], bool] = lambda facts: True
+    """Whether `auto` may take it for a model that it loads."""
     runs_gguf: bool = False
     """It runs GGUF files as they are, and converts safetensors to GGUF on disk first.
 
@@ -76,10 +79,24 @@ _LLAMA_MAX_SEQ = 256
 
 _SPECS = (
     BackendSpec(
+        name="native",
+        entrypoint="arriero.backends.native.entrypoint:Native",
+        devices={"cpu": DeviceSupport("cpu", NATIVE_TYPES, "Q8_0", 5)},
+        loads=lambda facts: architectures.is_native(facts) and facts.native_kernels is not False,
+        memory_needs=memory.native_needs,
+        # So a service that an earlier release inspected keeps its backend, and its pods.
+        is_automatic=lambda facts: bool(facts.native_kernels),
+        runs_gguf=True,
+        sliding_window=True,
+        trims_heap=True,
+    ),
+    BackendSpec(
         name="llamacpp",
         entrypoint="arriero.backends.llamacpp.entrypoint:LlamaCpp",
         devices={
-            "cpu": DeviceSupport("cpu", GGUF_TYPES, "Q8_0", 10, max_slots=_LLAMA_MAX_SEQ),
+            "cpu": DeviceSupport(
+                "cpu", GGUF_TYPES, "Q8_0", 10, is_fallback=True, max_slots=_LLAMA_MAX_SEQ
+            ),
             "gpu": DeviceSupport(
                 "cuda", GGUF_TYPES, None, 20, is_fallback=True, max_slots=_LLAMA_MAX_SEQ
             ),

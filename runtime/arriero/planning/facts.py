@@ -29,6 +29,8 @@ class ModelFacts:
     """In each layer of a mixture of experts in safetensors."""
     llamacpp_only: str | None = None
     """A feature of the GGUF that only llama.cpp implements, such as "partial RoPE"."""
+    native_kernels: bool | None = None
+    """Whether the native backend can run it. None if a release without that backend inspected it."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":

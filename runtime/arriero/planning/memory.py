@@ -20,6 +20,7 @@ _REQUEST_BYTES = 64 * MIB  # HTTP requests in flight. Every *_PROCESS_BYTES incl
 _ACCELERATOR_REQUEST_BYTES = 512 * MIB  # The same on a host with accelerators.
 _PROCESS_BYTES = 136 * MIB + _REQUEST_BYTES  # Python, the servers and their connections.
 _BYTES_PER_VOCABULARY_ENTRY = 1024  # The tokenizers, and the grammar engine's trie.
+_NATIVE_SCRATCH_BYTES = 16 * MIB  # For attention and sampling, and the ends of huge pages.
 _JAX_PROCESS_BYTES = 1472 * MIB + _REQUEST_BYTES  # Most of it is the compiler's.
 _JAX_LOGIT_COPIES = 6  # Sampling on the device holds this many at once.
 _TORCH_PROCESS_BYTES = 960 * MIB + _REQUEST_BYTES
@@ -55,8 +56,21 @@ def compute_type(weight_type: str, kind: DeviceKind) -> str:
     return weight_type if weight_type != "INT8" else "F32" if kind == "cpu" else "BF16"
 
 
-# In the three estimates below, `facts` describe the weights as they are served, `devices` is the
+# In the four estimates below, `facts` describe the weights as they are served, `devices` is the
 # number that the model is split over, and `outputs` is the rows of logits in one step.
+
+
+def native_needs(
+    facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
+) -> MemoryNeeds:
+    attention = 2 * (facts.heads + facts.kv_heads) * facts.head_dim
+    # The tensors of one layer, and a product's input again in the order that the kernels read it.
+    per_step_token = facts.hidden_size + attention + 2 * facts.intermediate_size
+    overhead = 4 * (options.limits.step_tokens * per_step_token + outputs * facts.vocab_size)
+    overhead += _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
+    return MemoryNeeds(
+        facts.weight_bytes, overhead + _NATIVE_SCRATCH_BYTES, facts.kv_bytes_per_token
+    )
 
 
 def llamacpp_needs(

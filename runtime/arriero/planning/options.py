@@ -41,7 +41,7 @@ class ExpectedPlan:
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """Except for `limits` and `expected`, the fields are the options of `arriero serve`."""
+    """Except for `limits`, `expected` and `given`, the fields are the options of `arriero serve`."""
 
     backend: str = "auto"
     quantize: str | None = None
@@ -50,6 +50,8 @@ class PlanOptions:
     limits: RequestedLimits = RequestedLimits()
     expected: ExpectedPlan | None = None
     """Followed where the hardware and the other options allow."""
+    given: frozenset[str] = frozenset()
+    """The options that belong to one backend, and that the user has set."""
 
     max_physical_batch_total_tokens: int = DEFAULT_STEP_TOKENS
     disable_flash_attention: bool = False

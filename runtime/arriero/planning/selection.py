@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from arriero.errors import OptionError, Part, Reason, Setting
+from arriero.planning import architectures
 from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
@@ -62,6 +63,7 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
         (facts.format == "gguf" and not backend.runs_gguf, priority, name)
         for name, backend in BACKENDS.items()
         if kind in backend.devices and (priority := backend.devices[kind].priority) is not None
+        if backend.is_automatic(facts)
     )
     automatic = [BACKENDS[name] for *_, name in ranked]
     able = [backend for backend in automatic if not _load_error(backend, facts, hardware)]
@@ -71,8 +73,8 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
     told = _expected_on(hardware, options)
     expected = BACKENDS.get(told.backend) if told else None
     if expected and not _load_error(expected, facts, hardware):
-        return [expected, *(backend for backend in candidates if backend is not expected)]
-    return candidates
+        candidates = [expected, *(backend for backend in candidates if backend is not expected)]
+    return [each for each in candidates if options.given.issubset(each.options)] or candidates
 
 
 def _expected_on(hardware: Hardware, options: PlanOptions) -> ExpectedPlan | None:
@@ -94,6 +96,8 @@ def _load_error(backend: BackendSpec, facts: ModelFacts, hardware: Hardware) -> 
             if other.loads(facts)
         ]
         cause = f"{subject} lacks the architecture {facts.architecture!r}"
+        if architectures.is_native(facts):
+            cause = f"{subject} lacks a type that this {facts.weight_type} file has weights in"
         if facts.llamacpp_only:
             cause = f"the model has {facts.llamacpp_only}, which only llama.cpp can run"
         return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(others))

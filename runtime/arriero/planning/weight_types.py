@@ -30,6 +30,12 @@ _K_BLOCK = 256  # Rows that are no multiple of this fall back to a type of up to
 
 GGUF_TYPES = tuple(_BITS)
 """The types that safetensors can be converted to."""
+NATIVE_TENSOR_TYPES = (
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"),
+)
+"""The types of GGUF tensors that the native backend has kernels for."""
+NATIVE_TYPES = tuple(name for name in GGUF_TYPES if name.startswith(NATIVE_TENSOR_TYPES))
+"""The conversions that have only such tensors."""
 DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 KV_CACHE_BITS = {
     name: _BITS[name][0] for name in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")

@@ -19,6 +19,8 @@ log = logging.getLogger(__name__)
 
 class LlamaCpp(Entrypoint):
     def unavailable_reason(self, kind: DeviceKind) -> str | None:
+        if kind == "cpu":
+            return None
         from arriero.backends.llamacpp import library
 
         if library.has_gpu():

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from arriero.errors import ModelError, Setting
 from arriero.model.architectures.rope import Positions, Rope, RopeOverride, rope_from_config
 
+_QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 # transformers' defaults, where they differ by family. Older files leave such keys out.
 _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
@@ -17,8 +18,8 @@ _FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     },
-    "qwen2": {"max_position_embeddings": 32768},
-    "qwen3": {"max_position_embeddings": 32768, "head_dim": 128},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
 }
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -43,6 +44,8 @@ class _ConfigJson(pydantic.BaseModel):
     mlp_bias: bool = False
     sliding_window: Positions | None = None
     use_sliding_window: bool = False
+    max_window_layers: int = 0
+    layer_types: list[str] | None = None
     rope_theta: PositiveFloat | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
@@ -65,6 +68,11 @@ class ModelConfig:
     biased: frozenset[str]
     """The projections that have a bias."""
     rope: Rope
+    full_attention_layers: frozenset[int] = frozenset()
+    """The layers that the sliding window does not apply to."""
+
+    def window_of(self, layer: int) -> int | None:
+        return None if layer in self.full_attention_layers else self.sliding_window
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Every tensor that the checkpoint must hold, by its safetensors name."""
@@ -151,7 +159,17 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
         tied=config.tie_word_embeddings,
         biased=frozenset(biased),
         rope=rope,
+        full_attention_layers=_full_attention_layers(family, config),
     )
+
+
+def _full_attention_layers(family: str, config: _ConfigJson) -> frozenset[int]:
+    layers = range(config.num_hidden_layers)
+    if family == "llama":  # transformers gives it no window, whatever its config says.
+        return frozenset(layers)
+    if config.layer_types is None:
+        return frozenset(layers[: 0 if family == "mistral" else max(0, config.max_window_layers)])
+    return frozenset(n for n, kind in enumerate(config.layer_types) if kind != "sliding_attention")
 
 
 def family_of(raw: dict[str, Any]) -> str:

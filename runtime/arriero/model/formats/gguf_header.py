@@ -169,6 +169,8 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
             )
         ggml_type = GGMLQuantizationType(type_id)
         block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
+        if math.prod(shape[-1:]) % block_weights:
+            raise reader.damaged(f"a tensor's rows are not whole blocks of {ggml_type.name}")
         nbytes = math.prod(shape) // block_weights * block_bytes
         tensors[tensor_name] = GgufTensor(shape, ggml_type.name, nbytes, name, offset)
         data_bytes = max(data_bytes, offset + nbytes)

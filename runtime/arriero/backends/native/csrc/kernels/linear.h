@@ -1,0 +1,86 @@
+// A linear layer: divides its matrix products into tasks, and stores their results.
+#pragma once
+
+#include "matmul.h"
+
+enum {
+  MAX_TILE_TOKENS = 64,
+  TILE_BYTES = 256 << 10,  // A tile of activations stays in the L2 cache.
+  MIN_TILE_TOKENS = 16,    // With fewer, reading the weights again costs more than that saves.
+  MAX_TASK_ROWS = 64,
+  LINEAR_TASKS_PER_THREAD = 16,
+};
+
+typedef struct {
+  const Linear *op;
+  Activations inputs;
+  int task_panels;
+  int first_task[MAX_PARTS + 1];  // Of each output within a tile, and then a tile's tasks.
+  int output_count;
+} LinearJob;
+
+static void prepare_rows(const Runtime *runtime, const void *argument, int first, int end) {
+  (void)runtime;
+  const LinearJob *job = argument;
+  Tensor input = job->op->input;
+  for (int row = first; row < end; row++)
+    prepare_row(&job->inputs, row, row_of(input, row), input.width, job->op->norm);
+}
+
+static void linear_task(const void *argument, int task, int thread) {
+  (void)thread;
+  const LinearJob *job = argument;
+  const Linear *op = job->op;
+  const Activations *inputs = &job->inputs;
+  int tile_tasks = job->first_task[job->output_count], part = 0;
+  int first = task / tile_tasks * inputs->tile_tokens;
+  int tokens = MIN(inputs->tile_tokens, inputs->tokens - first);
+  for (task %= tile_tasks; task >= job->first_task[part + 1];) part++;
+
+  int panel = (task - job->first_task[part]) * job->task_panels;
+  int end = MIN(panel + job->task_panels, divide_up(op->parts[part].rows, LANES));
+  for (; panel < end; panel++) {
+    Floats sums[MAX_TILE_TOKENS], ups[MAX_TILE_TOKENS];
+    multiply_panel(&op->parts[part], panel, inputs, first, tokens, sums);
+    if (op->mode == LINEAR_SWIGLU) multiply_panel(&op->parts[1], panel, inputs, first, tokens, ups);
+    for (int t = 0; t < tokens; t++) {
+      float *output = row_of(op->outputs[part], first + t) + panel * LANES;
+      Floats y = sums[t];
+      if (op->mode == LINEAR_SWIGLU) y = y * ups[t] / (1.0f + exp_of(-y));
+      store(output, op->mode == LINEAR_ADD ? y + load(output) : y);
+    }
+  }
+}
+
+static bool reserve_activations(Runtime *runtime, const Linear *op, Activations *inputs) {
+  *inputs = (Activations){.groups = divide_up(op->input.width, GROUP), .tokens = runtime->rows};
+  size_t count = (size_t)inputs->groups * inputs->tokens;
+  for (int n = 0; n < op->part_count; n++) {
+    if (is_float(op->parts[n].type)) {
+      if (!(inputs->floats = reserve(runtime, 0, count * sizeof(FloatGroup)))) return false;
+    } else if (!(inputs->quantized = reserve(runtime, 1, count * sizeof(QuantizedGroup)))) {
+      return false;
+    }
+  }
+  int token_bytes = inputs->groups * (inputs->floats ? sizeof(FloatGroup) : sizeof(QuantizedGroup));
+  int most = MIN(MAX(TILE_BYTES / token_bytes, MIN_TILE_TOKENS), MAX_TILE_TOKENS);
+  inputs->tile_tokens = divide_up(inputs->tokens, divide_up(inputs->tokens, most));
+  return true;
+}
+
+static bool linear(Runtime *runtime, const void *arguments) {
+  const Linear *op = arguments;
+  LinearJob job = {.op = op, .output_count = op->mode == LINEAR_SWIGLU ? 1 : op->part_count};
+  if (!reserve_activations(runtime, op, &job.inputs)) return false;
+  for_ranges(runtime, prepare_rows, &job, runtime->rows, op->input.width);
+
+  int tiles = divide_up(runtime->rows, job.inputs.tile_tokens);
+  int64_t panels = 0;
+  for (int n = 0; n < job.output_count; n++) panels += tiles * divide_up(op->parts[n].rows, LANES);
+  int even = divide_up(panels, LINEAR_TASKS_PER_THREAD * runtime->threads);
+  job.task_panels = MIN(even, MAX_TASK_ROWS / LANES);
+  for (int n = 0; n < job.output_count; n++)
+    job.first_task[n + 1] = job.first_task[n] + divide_up(op->parts[n].rows, job.task_panels * LANES);
+  pool_run(runtime->pool, linear_task, &job, tiles * job.first_task[job.output_count]);
+  return true;
+}

@@ -1,0 +1,25 @@
+"""Starts the native backend."""
+
+from arriero.backends.loading import Entrypoint, Loaded, LoadRequest
+from arriero.backends.native import library
+from arriero.planning.hardware import DeviceKind
+from arriero.planning.plan import Plan
+
+
+class Native(Entrypoint):
+    def unavailable_reason(self, kind: DeviceKind) -> str | None:
+        if not library.PATH.exists():
+            return "the native kernels are not compiled (run `pip install .`)"
+        if not library.usable_kernels():
+            return "the native kernels need AVX2, or NEON with dot products"
+        return None
+
+    def check_memory(self, plan: Plan, memory_bytes: int) -> None:
+        plan.with_least_weights().fit(memory_bytes)
+
+    def load(self, plan: Plan, request: LoadRequest) -> Loaded:
+        from arriero.backends.native import loader
+
+        tokenizer, template = request.load_tokenizer()
+        backend = loader.load(request.checkpoint, request.cache, plan, request.threads)
+        return Loaded(backend, tokenizer, template)
