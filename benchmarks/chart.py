@@ -6,30 +6,39 @@ from pathlib import Path
 import matplotlib as mpl
 from matplotlib.figure import Figure
 
+from arriero.client.workloads import WORKLOADS
+
 Rates = dict[str, dict[str, dict[str, list[float]]]]
 """Output tokens per second in each turn, by model, workload and server."""
 
-_COLOURS = ("#c2571a", "#b9c0c8", "#5b6570")
+OURS, DEFAULTS, TUNED = "Arriero", "llama-server", "llama-server, tuned"
+_COLOURS = {OURS: "#c2571a", DEFAULTS: "#b9c0c8", TUNED: "#5b6570"}
 
 
 def draw(rates: Rates, path: Path) -> None:
-    figure = Figure(figsize=(2.3 * len(rates) + 1.2, 3.6), layout="constrained")
+    """A model may lack some workloads, and a workload some servers."""
+    rows = [name for name in WORKLOADS if any(name in workloads for workloads in rates.values())]
+    figure = Figure(figsize=(2.3 * max(2, len(rates)) + 1.2, 4.2), layout="constrained")
     [panels] = figure.subplots(1, len(rates), sharey=True, squeeze=False)
+    legend = {}
     for panel, (model, workloads) in zip(panels, rates.items(), strict=True):
-        for number, server in enumerate(next(iter(workloads.values()))):
-            turns = [servers[server] for servers in workloads.values()]
-            medians = [statistics.median(each) for each in turns]
-            below = [median - min(each) for median, each in zip(medians, turns, strict=True)]
-            above = [max(each) - median for median, each in zip(medians, turns, strict=True)]
-            places = [row + 0.27 * (number - 1) for row in range(len(turns))]
-            style = {"color": _COLOURS[number], "label": server, "error_kw": {"linewidth": 0.7}}
-            panel.barh(places, medians, 0.27, xerr=[below, above], **style)
-        panel.set_yticks(range(len(workloads)), list(workloads))
+        for workload, servers in workloads.items():
+            for number, (server, turns) in enumerate(servers.items()):
+                place = rows.index(workload) + 0.27 * (number - (len(servers) - 1) / 2)
+                median = statistics.median(turns)
+                errors = [[median - min(turns)], [max(turns) - median]]
+                style = {"color": _COLOURS[server], "error_kw": {"linewidth": 0.7}}
+                legend[server] = bar = panel.barh(place, median, 0.27, xerr=errors, **style)
+                # The bars of `long-prompt` are too short to compare by eye.
+                panel.bar_label(bar, [f"{median:.3g}"], padding=2, fontsize=6)
+        panel.set_yticks(range(len(rows)), rows)
+        panel.margins(x=0.12)
         panel.set_title(model, fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].invert_yaxis()
     figure.supxlabel("Output tokens per second: median and range", fontsize=10)
-    legend = panels[0].get_legend_handles_labels()
-    figure.legend(*legend, loc="outside upper center", ncols=3, frameon=False)
+    names = [name for name in _COLOURS if name in legend]
+    bars = [legend[name] for name in names]
+    figure.legend(bars, names, loc="outside upper center", ncols=3, frameon=False)
     with mpl.rc_context({"svg.fonttype": "none", "svg.hashsalt": "arriero"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

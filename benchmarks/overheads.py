@@ -20,7 +20,7 @@ from arriero.engine.sequence import SequenceState
 from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS
 from benchmarks import servers
 from benchmarks.figures import spread, table
-from benchmarks.versus_llama_server import in_turns
+from benchmarks.turns import in_turns
 
 _STEPS = 200
 
@@ -90,8 +90,8 @@ def main() -> None:
     theirs += ["--interrupt_requests", "false"]  # Or each request would end the one before.
     theirs += ["--n_threads", str(host.compute_threads())]  # Its default is half as many.
     commands = {"Arriero": servers.arriero_command(gguf), "llama-cpp-python's server": theirs}
-    for name, rates in in_turns(commands, WORKLOADS["distinct"], 3)[0].items():
-        rows.append((f"Tokens/s on `distinct`: {name}", spread(rates)))
+    for name, result in in_turns(commands, WORKLOADS["distinct"], 3).items():
+        rows.append((f"Tokens/s on `distinct`: {name}", spread(result.output)))
     print(table(("What", "Median (range)"), rows))
 
 

@@ -35,6 +35,13 @@ CANDIDATES = {
         f"-np 1 -fa off {_EAGER_DRAFTS}",
         "-np 1 --spec-default",
     ],
+    "long-prompt": [
+        "-np 1 -fa on",
+        "-np 1 -fa off",
+        "-np 1 -fa on -ub 2048",
+        "-np 1 -fa on -ub 256",
+        "-np 1 -fa off -ub 128",
+    ],
 }
 BEST = {
     "single": "-np 1",
@@ -42,4 +49,5 @@ BEST = {
     "shared-prefix": "-np 1",
     "conversations": _SIXTEEN,
     "rewrite": f"-np 1 {_EAGER_DRAFTS}",
+    "long-prompt": "-np 1 -fa on",
 }

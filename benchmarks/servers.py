@@ -18,6 +18,7 @@ from benchmarks.peer import CACHE
 
 ARRIERO = str(Path(sys.executable).with_name("arriero"))
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
 def gguf_of(model: str, weight_type: str) -> str:

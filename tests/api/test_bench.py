@@ -52,6 +52,14 @@ def test_the_shared_prefix_is_shared_within_a_run_and_not_between_runs(serve):
         assert 7 * 512 < run.report()["cached_tokens"] < 7 * 530
 
 
+def test_a_long_prompt_is_new_in_each_round(serve):
+    with connect(serve(context=4224, pool=16384).url, None, None) as server:
+        report = run_workload(server, WORKLOADS["long-prompt"], "a", rounds=2).report()
+    assert (report["failed"], report["output_tokens"]) == (0, 128)
+    assert report["prompt_tokens"] > 2 * 4096
+    assert report["cached_tokens"] < 64
+
+
 def test_percentiles_are_measured_times():
     answers = [Answer(0, [n / 1000, n / 1000 + 0.5]) for n in range(1, 201)]
     report = Run([*answers, Answer(0, [9.0], error="no")], 4).report()

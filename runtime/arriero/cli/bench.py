@@ -10,7 +10,7 @@ import typer
 from arriero.cli import options as o
 from arriero.errors import ArrieroError, OptionError
 
-_Name = Literal["single", "distinct", "shared-prefix", "conversations", "rewrite"]
+_Name = Literal["single", "distinct", "shared-prefix", "conversations", "rewrite", "long-prompt"]
 _TIMES = {"time_to_first_token_ms": "To first token", "time_between_tokens_ms": "Between tokens"}
 
 

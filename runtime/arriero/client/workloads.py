@@ -73,4 +73,5 @@ WORKLOADS = {
     "shared-prefix": Workload(8, 32, _question, system_words=512),
     "conversations": Workload(16, 16, _question, turns=4),
     "rewrite": Workload(1, 96, _rewrite, sampled=False),
+    "long-prompt": Workload(1, 64, lambda rng: story(rng, 4096)),
 }
