@@ -17,17 +17,19 @@ LLAMA_WHEEL = $(TOOLS)/bin/python scripts/build_llama_wheel.py $(DEV_CACHE)/whee
 # llama-cpp-python is compiled by our own script: its default build takes three times as long.
 SYNC = $(UV) sync --frozen --inexact --python $(TOOLS)/bin/python --no-install-package llama-cpp-python
 
+NATIVE_SOURCES := hatch_build.py $(shell find runtime -name '*.[ch]')
+
 export ARRIERO_DEV_CACHE := $(DEV_CACHE)
 export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
-run: .venv/.runtime ## Serve a small model with no cluster, stream one answer and stay up
+run: .venv/.native ## Serve a small model with no cluster, stream one answer and stay up
 	@$(BIN)/python scripts/first_answer.py $(MODEL)
 
 setup: .venv/.everything ## Install all commands, backends and development tools into .venv
@@ -65,6 +67,12 @@ protos: setup ## Regenerate the Python modules of the shard API's .proto files
 
 bench: setup ## Compare with llama-server, which is compiled on first use
 	$(BIN)/python -m benchmarks.versus_llama_server $(ARGS)
+
+bench-divergence: setup ## Compare native's KL divergence from float32 with llama.cpp's
+	$(BIN)/python -m benchmarks.divergence $(ARGS)
+
+bench-draft: setup ## Measure what a draft model gains
+	$(BIN)/python -m benchmarks.draft $(ARGS)
 
 bench-overheads: setup ## Time scheduling, a gRPC Decode, start-up and llama-cpp-python's server
 	$(SYNC) --group peer
@@ -136,7 +144,12 @@ $(UV):
 	$(PYTHON) -m venv $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet uv==$(UV_VERSION)
 
-.venv/.runtime: pyproject.toml uv.lock scripts/build_llama_wheel.py | $(UV)
+# Installing the project compiles the native backend's kernels.
+.venv/.native: pyproject.toml uv.lock $(NATIVE_SOURCES) | $(UV)
+	$(SYNC) --no-dev
+	@touch $@
+
+.venv/.runtime: .venv/.native scripts/build_llama_wheel.py
 	$(SYNC) --no-dev --extra llamacpp
 	wheel=$$($(LLAMA_WHEEL)) && $(UV) pip install --python .venv --no-deps --reinstall "$$wheel"
 	@touch $@

@@ -5,16 +5,15 @@ import platform
 import shlex
 import shutil
 import subprocess
-import sysconfig
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from hatchling.builders.hooks.plugin.interface import BuildHookInterface
-
 FOLDER = Path("runtime/arriero/backends/native")
 LIBRARY = "libarriero.so"
+COMPILER = shlex.split(os.environ.get("CC") or "cc")
 
 # The kernels say where they fuse a multiply and an add, so that all compilers round alike.
 FLAGS = "-std=c11 -O2 -ftree-vectorize -ffp-contract=off -fno-math-errno -Wall -Wextra"
@@ -32,14 +31,11 @@ INSTRUCTION_SETS = {
 
 
 def compile_library(source: Path, output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    if not shutil.which(compiler[0]):
-        raise SystemExit(f"Arriero needs a C compiler, and {compiler[0]} is not on PATH; set CC.")
-    compiler += [*FLAGS.split(), "-fPIC", "-pthread", "-fvisibility=hidden"]
+    compiler = [*COMPILER, *FLAGS.split(), "-fPIC", "-pthread", "-fvisibility=hidden"]
     compiler += shlex.split(os.environ.get("CFLAGS", ""))
     units = [
         [f"-DISA={name}", *flags.split(), str(source / "kernels.c")]
-        for name, flags in INSTRUCTION_SETS.get(platform.machine(), {}).items()
+        for name, flags in INSTRUCTION_SETS[platform.machine()].items()
     ]
     units += [[str(path)] for path in sorted(source.glob("*.c")) if path.name != "kernels.c"]
     # The result is renamed into place, as a running server may have the old one mapped.
@@ -51,13 +47,21 @@ def compile_library(source: Path, output: Path) -> None:
         Path(scratch, LIBRARY).replace(output)
 
 
-class NativeLibraryHook(BuildHookInterface):  # type: ignore[type-arg]
-    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        folder = Path(self.root, FOLDER)
-        compile_library(folder / "csrc", folder / LIBRARY)
-        build_data["artifacts"].append(f"/{FOLDER / LIBRARY}")
-        # The library is loaded with ctypes, so one wheel serves every version of Python.
-        build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(
-            ".", "_"
-        )
+def get_build_hook() -> type:
+    from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+    class Hook(BuildHookInterface):  # type: ignore[misc]
+        def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+            # The operator and the other backends need no library, so they install without one.
+            if sys.platform != "linux" or platform.machine() not in INSTRUCTION_SETS:
+                return
+            if not shutil.which(COMPILER[0]):
+                self.app.display_warning("There is no C compiler, so `native` will be missing.")
+                return
+            folder = Path(self.root, FOLDER)
+            compile_library(folder / "csrc", folder / LIBRARY)
+            build_data["artifacts"].append(f"/{FOLDER / LIBRARY}")
+            # The library is loaded with ctypes, so one wheel serves every version of Python.
+            build_data |= {"pure_python": False, "tag": f"py3-none-linux_{platform.machine()}"}
+
+    return Hook

@@ -12,12 +12,13 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.planning.options import RequestedLimits
 from tests.support.jax_backend import load_jax
+from tests.support.native_backend import load_native
 from tests.support.plans import load_llamacpp
 from tests.support.scripted import noisy, text_tools
 from tests.support.torch_backend import ON_XLA, TORCH, load_torch
 
 VOCABULARY = 49152
-OTHERS = ["scripted", "scripted in pages", "llamacpp", "jax"]
+OTHERS = ["scripted", "scripted in pages", "native", "llamacpp", "jax"]
 GREEDY = Sampling(logprobs="raw", top_logprobs=3)
 STORY = (
     "The mule driver counted his animals at dawn: one, two, three, four, five, six, seven. "
@@ -32,6 +33,8 @@ def loaded(request, smollm, cache_dir):
         cache = Cache(cache_dir)
         checkpoint = open_checkpoint(str(smollm), cache)
         backend = load_llamacpp(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
+    elif request.param == "native":
+        backend = load_native(smollm, sizes=sizes, threads=2)
     elif request.param == "jax":
         backend = load_jax(smollm, sizes=sizes, run_ahead=True, tries_largest=True)
     elif request.param == TORCH:

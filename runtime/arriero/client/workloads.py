@@ -9,7 +9,7 @@ _WORDS = (  # Each is one token in common vocabularies.
     "river mountain wool market road salt village winter bridge stone copper harvest valley "
     "storm bread rope horse cloud garden letter field island candle forest"
 )
-_TEXTS = (
+TEXTS = (
     "The caravan left the coast before dawn with forty mules and a load of salt. By noon the road "
     "had narrowed to a ledge, and the drivers walked on the outer side to keep the animals calm. "
     "They rested at a stone shelter where an old woman sold them cheese and warned them about the "
@@ -64,7 +64,7 @@ def _question(rng: random.Random) -> str:
 
 def _rewrite(rng: random.Random) -> str:
     task = "Rewrite this text with any spelling mistakes corrected, and change nothing else."
-    return f"Note {rng.randrange(10**6)}. {task}\n\n{rng.choice(_TEXTS)}"
+    return f"Note {rng.randrange(10**6)}. {task}\n\n{rng.choice(TEXTS)}"
 
 
 WORKLOADS = {

@@ -78,6 +78,8 @@ class GgufWeights:
             raise self._unsupported("longrope scaling")
         if checkpoint.number("rope.dimension_count", facts.head_dim) != facts.head_dim:
             raise self._unsupported("partial RoPE")
+        if checkpoint.number("attention.value_length", facts.head_dim) != facts.head_dim:
+            raise self._unsupported("keys and values of different sizes")
         # llama.cpp multiplies the RoPE type's attention scale by this factor.
         factor = checkpoint.number("rope.scaling.attn_factor", 1.0)
         if factor != 1 and rope.type != "yarn":

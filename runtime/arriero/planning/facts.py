@@ -30,7 +30,7 @@ class ModelFacts:
     llamacpp_only: str | None = None
     """A feature of the GGUF that only llama.cpp implements, such as "partial RoPE"."""
     native_kernels: bool | None = None
-    """Whether the native backend can run it. None if a release without that backend inspected it."""
+    """Whether the native backend can run it. None if inspected by a release that lacks it."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":

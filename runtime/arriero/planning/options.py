@@ -41,7 +41,7 @@ class ExpectedPlan:
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """Except for `limits`, `expected` and `given`, the fields are the options of `arriero serve`."""
+    """Except for `limits`, `expected` and `given`, these are the options of `arriero serve`."""
 
     backend: str = "auto"
     quantize: str | None = None

@@ -9,7 +9,7 @@ from arriero.planning.plan import Plan
 class Native(Entrypoint):
     def unavailable_reason(self, kind: DeviceKind) -> str | None:
         if not library.PATH.exists():
-            return "the native kernels are not compiled (run `pip install .`)"
+            return "Arriero was installed without its kernels, which need Linux and a C compiler"
         if not library.usable_kernels():
             return "the native kernels need AVX2, or NEON with dot products"
         return None

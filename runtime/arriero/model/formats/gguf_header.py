@@ -6,6 +6,7 @@ The gguf package's reader needs the whole file on disk, and seconds for a large 
 import math
 import struct
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
@@ -182,5 +183,8 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
     expected = start + data_bytes
     if tensors and reader.size < expected:
         raise reader.truncated(f"it has {reader.size} of {expected} bytes")
+    ordered = sorted(tensors.values(), key=lambda tensor: tensor.offset)
+    if any(one.offset + one.nbytes > other.offset for one, other in pairwise(ordered)):
+        raise reader.damaged("two of its tensors overlap")
     placed = {key: replace(each, offset=start + each.offset) for key, each in tensors.items()}
     return GgufHeader(metadata, placed)

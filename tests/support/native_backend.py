@@ -1,0 +1,22 @@
+"""Loads the native backend in the test's own process."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from arriero.backends.native import library, loader
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from arriero.planning.options import RequestedLimits
+from tests.support.plans import cpu_plan
+
+INSTRUCTION_SETS = list(library.usable_kernels())
+SIZES = RequestedLimits(kv_cache_tokens=1024, slots=4)
+
+
+def load_native(model, weight_type=None, sizes=SIZES, threads=1, kernels=None, rope=None):
+    """Any conversion is deleted at once, as the backend must not need the file again."""
+    with TemporaryDirectory() as folder:
+        cache = Cache(Path(folder))
+        checkpoint = open_checkpoint(str(model), cache, rope=rope)
+        plan = cpu_plan(checkpoint, "native", weight_type, sizes)
+        return loader.load(checkpoint, cache, plan, threads, kernels)
