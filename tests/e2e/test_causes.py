@@ -89,6 +89,6 @@ def test_a_pod_that_departs_from_its_plan_is_sized_again_and_the_status_says_so(
     apply(ns, args=["--dtype=float16"], resources={"requests": {"cpu": "50m"}})
     ns.wait_for("llm", "Ready", "Serving")
     placement = ns.get("aisvc", "llm")["status"]["placement"]
-    assert (placement["backend"], placement["weightType"]) == ("llamacpp", "F16")
-    assert "The plan was llamacpp with Q8_0 weights" in placement["departure"]["reason"]
+    assert (placement["backend"], placement["weightType"]) == ("native", "F16")
+    assert "The plan was native with Q8_0 weights" in placement["departure"]["reason"]
     assert ("Warning", "PlanChanged") in ns.events("llm")

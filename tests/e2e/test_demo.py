@@ -12,6 +12,7 @@ def test_the_demo_prints_the_models_answer():
             [sys.executable, "-m", "devcluster.demo"], stdout=subprocess.PIPE, text=True
         )
         assert done.returncode == 0
+        assert " native " in done.stdout
         assert "Paris" in done.stdout.partition(demo.QUESTION)[2]
     finally:
         # A namespace goes slowly, and the gateway's tests would list the model in it.

@@ -13,9 +13,9 @@ from tests.e2e.cluster import Namespace, eventually
 from tests.support.checkpoints import make_tiny, to_gguf
 
 DEFAULT = Namespace("default")  # It allows hostPath.
-# QEMU's name for a processor, and the kernels that it must get.
+# QEMU's name for a processor, and the kernels that it must get: ours, or else llama.cpp's.
 PROCESSORS = {
-    "x86_64": {"Haswell": "AVX AVX2", "Nehalem": "none, so it will be slow"},
+    "x86_64": {"Haswell": "avx2", "Nehalem": "none, so it will be slow"},
     "aarch64": {"cortex-a53": "NEON"},
 }[platform.machine()]
 
@@ -58,5 +58,5 @@ def test_it_serves_with_the_best_kernels_that_the_processor_has(processor, kerne
             return httpx.post(f"http://{address}:8080/v1/completions", json=body, timeout=120)
 
     assert eventually(answer).json()["usage"]["completion_tokens"] == 4
-    assert re.findall("vector instructions: (.*)", DEFAULT.kubectl("logs", name)) == [kernels]
+    assert re.findall("(?:kernels|instructions): (.*)", DEFAULT.kubectl("logs", name)) == [kernels]
     DEFAULT.kubectl("delete", "pod", name)

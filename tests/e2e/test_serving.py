@@ -79,7 +79,7 @@ def test_a_hub_model_is_served_edited_scaled_and_deleted(ns):
     assert {("Normal", reason) for reason in ("Inspecting", "Placed", "Serving")} <= ns.events(
         "smollm2"
     )
-    assert ns.kubectl("get", "aisvc").splitlines()[1].split()[2:5] == ["cpu", "llamacpp", "True"]
+    assert ns.kubectl("get", "aisvc").splitlines()[1].split()[2:5] == ["cpu", "native", "True"]
     assert not ns.find("jobs")
 
     # No edit, wrong or right, and no undo drops a request. The name is text, not a variable.

@@ -34,7 +34,8 @@ def overwrite(path):
 
 
 def serving(model, **options):
-    return Serving(model, "--n-threads=1", "--log-level=DEBUG", **options)
+    """On llama.cpp, the one backend that maps the file."""
+    return Serving(model, "--backend=llamacpp", "--n-threads=1", "--log-level=DEBUG", **options)
 
 
 def fatal_error(server):

@@ -65,7 +65,8 @@ def test_inspect_reads_only_the_header_of_a_gguf(model, hub, tmp_path, models):
 
 
 def test_inspect_sizes_only_the_context_that_can_be_served(tmp_path):
-    text = arriero("inspect", make_tiny(tmp_path, "mistral", sliding_window=100)).stdout
+    folder = make_tiny(tmp_path, "mistral", sliding_window=100)
+    text = arriero("inspect", folder, "--quantize=Q2_K").stdout  # Only llama.cpp has this type.
     assert "256 tokens, RoPE scaling none" in text
     assert [line.split("  ")[0] for line in text.splitlines() if "Memory" in line] == [
         "Memory at 100 tokens"

@@ -24,8 +24,8 @@ from tests.support.process import arriero, refusal
 ONE_SENTENCE = r"error: ((?!\. [A-Z]).)+; ((?!\. [A-Z]).)+\."
 
 
-def serve_fails(model):
-    line = refusal("serve", model, "--port=0", "--grpc-port=0", "--n-threads=1")
+def serve_fails(model, *flags):
+    line = refusal("serve", model, "--port=0", "--grpc-port=0", "--n-threads=1", *flags)
     assert re.fullmatch(ONE_SENTENCE, line)
     return line
 
@@ -53,7 +53,7 @@ def test_an_unsupported_architecture_in_gguf(tiny_gguf, tmp_path):
 
 def test_a_gguf_that_fails_an_assertion_of_llamacpp(tiny_gguf, tmp_path):
     path = rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", {"llama.expert_used_count": 2})
-    assert "GGML_ASSERT" in serve_fails(path)
+    assert "GGML_ASSERT" in serve_fails(path, "--backend=llamacpp")
 
 
 def test_a_config_that_is_not_json(tiny, tmp_path):

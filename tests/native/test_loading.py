@@ -10,9 +10,12 @@ from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.native import library
 from arriero.backends.native.program import KvCache, Program
 from arriero.errors import ArrieroError, ModelError
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
 from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import TOKENS, make_tiny, rewrite_gguf, to_gguf
 from tests.support.native_backend import load_native
+from tests.support.plans import cpu_plan
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +74,24 @@ def test_a_tensor_whose_size_lies_is_refused(field, value, message, tiny, tmp_pa
     (tmp_path / "lying.gguf").write_bytes(data)
     with pytest.raises(ModelError, match=message):
         load_native(tmp_path / "lying.gguf")
+
+
+@pytest.mark.parametrize(
+    ("weight_type", "keys", "backend"),
+    [
+        ("Q4_K_M", {}, "native"),
+        ("Q3_K_M", {}, "llamacpp"),
+        ("Q3_K_M", {"general.file_type": int(gguf.LlamaFileType.MOSTLY_Q4_K_M)}, "llamacpp"),
+        ("Q8_0", {"llama.attention.causal": False}, "llamacpp"),
+    ],
+)
+def test_a_gguf_is_chosen_by_its_tensors_and_keys(weight_type, keys, backend, tmp_path):
+    folder = make_tiny(tmp_path / "model", hidden_size=256, intermediate_size=256)
+    path = rewrite_gguf(
+        to_gguf(folder, tmp_path / "a.gguf", weight_type), tmp_path / "b.gguf", keys
+    )
+    plan = cpu_plan(open_checkpoint(str(path), Cache()), "auto", None, RequestedLimits())
+    assert plan.backend.name == backend
 
 
 def test_a_program_refuses_shapes_that_do_not_agree():

@@ -57,10 +57,13 @@ def test_each_family(variant, tmp_path):
         assert max(by_case.values()) < SAME, (kernels, by_case)
 
 
-def test_a_split_gguf_with_a_rope_override(tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "rope"), [({}, RopeOverride("linear", 4)), ({"llama.rope.scale_linear": 4.0}, None)]
+)
+def test_a_split_gguf_scaled_by_an_option_or_by_the_oldest_key(keys, rope, tmp_path):
     folder = make_tiny(tmp_path / "model")
-    rewrite_gguf(to_gguf(folder, tmp_path / "whole.gguf"), tmp_path / "split.gguf", parts=2)
-    backend = load_native(tmp_path / "split-00001-of-00002.gguf", rope=RopeOverride("linear", 4))
+    rewrite_gguf(to_gguf(folder, tmp_path / "whole.gguf"), tmp_path / "split.gguf", keys, parts=2)
+    backend = load_native(tmp_path / "split-00001-of-00002.gguf", rope=rope)
     oracle = HalfCacheOracle(copy_with(folder, tmp_path / "scaled", rope_scaling=LINEAR))
     assert worst(*scores(backend, TOKENS), oracle.logprobs(TOKENS)) < SAME
 

@@ -48,6 +48,8 @@ MODELS = [
     replace(FACTS_8B, architecture="phi3"),
     replace(FACTS_70B, architecture="mixtral", experts=6),
 ]
+# The others are as a release without the native backend inspected them.
+MODELS += [replace(facts, native_kernels=True) for facts in (SMALL, FACTS_8B, FACTS_Q4, MISTRAL)]
 SHARED_H100 = nodes.discovered("NVIDIA-H100-80GB-HBM3-SHARED", 81559, replicas=2)
 POOLS = [
     [nodes.cpu(64, "512Gi"), nodes.cpu(64, "512Gi")],
@@ -110,6 +112,10 @@ def start(facts, options, found, device_memory, limits):
     """Returns the runtime's plan, and the capacity that its backend would have."""
     cgroup = limits.get("memory", 512 * GIB) // 4096 * 4096
     plan = choose_plan(facts, options, found, installed())
+    if plan.backend.name == "native":
+        return plan, paged_capacity(
+            plan.fit(cgroup), page_tokens=16, max_pages_per_sequence=1 << 30
+        )
     if plan.backend.name != "llamacpp":
         plan = plan.fit(int(device_memory * USABLE_DEVICE_SHARE) if found else cgroup)
         return plan, paged_capacity(plan, page_tokens=128, max_pages_per_sequence=1024)
@@ -155,7 +161,7 @@ def test_whatever_the_operator_places_the_runtime_accepts():
             seen[placed[0].backend, placed[0].pool.kind] += 1
     # An operator that placed nothing would pass otherwise.
     assert seen.total() > 300, seen
-    assert {backend for backend, _ in seen} == {"llamacpp", "jax", "torch", "torch-xla"}
+    assert {backend for backend, _ in seen} == set(BACKENDS)
     assert {kind for _, kind in seen} == {"cpu", "gpu", "tpu"}
 
 
@@ -187,6 +193,7 @@ def limited(gibibytes, batch):
         (SMALL, [nodes.t4()], {}, ("1 x t4", "torch", "F16", 8192)),
         (MISTRAL, [L4], {}, ("1 x l4", "torch", "BF16", 8192)),
         (MISTRAL, [CPU], {}, ("cpu", "llamacpp", "Q8_0", 4096)),
+        (replace(MISTRAL, native_kernels=True), [CPU], {}, ("cpu", "native", "Q8_0", 8192)),
         (
             MISTRAL,
             [V6E, L4],

@@ -16,7 +16,7 @@ from arriero.planning.options import ExpectedPlan
 from arriero.planning.reports import DepartureError, encode_plan
 from arriero.planning.weight_types import GGUF_TYPES, KV_CACHE_BITS, least_weight_bytes, stored_as
 from arriero.units import GIB
-from tests.support.llamas import FACTS_8B, FACTS_Q4
+from tests.support.llamas import FACTS_8B, FACTS_Q4, LLAMA31_8B, facts_of
 from tests.support.plans import installed
 
 GPU, TPU = Accelerator("gpu", "NVIDIA L4", 2), Accelerator("tpu", "TPU v5e", 4)
@@ -64,6 +64,31 @@ def test_llamacpp_is_chosen_with_a_reason(found, more, kind, reason, warns, capl
     [record] = caplog.records
     assert reason in record.message
     assert (record.levelno == logging.WARNING) == warns
+
+
+@pytest.mark.parametrize(
+    ("more", "backend"),
+    [
+        ({}, "native"),
+        ({"quantize": "Q4_K_M", "n_threads": 3, "host_cache_tokens": 0}, "native"),
+        ({"facts": FACTS_8B, "backend": "native"}, "native"),
+        ({"facts": FACTS_8B}, "llamacpp"),  # As an earlier release inspected it.
+        ({"facts": replace(FACTS_Q4, native_kernels=False)}, "llamacpp"),
+        ({"quantize": "Q2_K"}, "llamacpp"),
+        ({"unusable": ["native"]}, "llamacpp"),
+        ({"type_k": "q8_0"}, "llamacpp"),
+        ({"use_mlock": True}, "llamacpp"),
+    ],
+)
+def test_a_cpu_takes_native_and_leaves_the_rest_to_llamacpp(more, backend):
+    asked = {"facts": replace(FACTS_8B, native_kernels=True)} | more
+    assert choose(None, **asked).backend.name == backend
+
+
+@pytest.mark.parametrize("facts", [FACTS_8B, FACTS_Q4, facts_of(LLAMA31_8B | {"vocab_size": 999})])
+def test_native_fits_a_pod_that_an_earlier_operator_sized_for_llamacpp(facts):
+    ours, theirs = (choose(None, facts, backend=name).needs for name in ("native", "llamacpp"))
+    assert ours.total(8192) <= theirs.total(8192)
 
 
 @pytest.mark.parametrize(

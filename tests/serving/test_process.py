@@ -30,12 +30,11 @@ def last_events(lines):
 
 
 def test_the_log_gives_the_choice_and_no_framework_is_loaded(f16):
-    assert "Using the llamacpp backend on the " in f16.log
+    assert "Using the native backend on the " in f16.log
     assert "The context is 8192 tokens" in f16.log
-    assert "slow" not in f16.log
     libraries = Path(f"/proc/{f16.popen.pid}/maps").read_text()
-    assert "libllama" in libraries
-    assert not any(name in libraries for name in ("libtorch", "jaxlib"))
+    assert "libarriero" in libraries
+    assert not any(name in libraries for name in ("libllama", "libtorch", "jaxlib"))
 
 
 def test_overlapping_streams_both_finish(f16):

@@ -44,4 +44,9 @@ def serve_options_of(pod_spec):
 
 def installed(*unusable):
     """Stands in for probing the frameworks. The named backends cannot use the accelerator."""
-    return lambda backend, kind: f"no {backend.name}" if backend.name in unusable else None
+
+    def probe(backend, kind):
+        is_unusable = backend.name in unusable and (kind != "cpu" or len(backend.devices) == 1)
+        return f"no {backend.name}" if is_unusable else None
+
+    return probe

@@ -23,6 +23,14 @@ Blocks = Iterator[NDArray[np.float32]]
 
 _ROPE_FREQS = "rope_freqs.weight"
 _BLOCK_ROWS = 1024
+# GGUF keys that may change the result, each with the only value that we implement.
+_ASSUMED = {
+    "attention.causal": True,
+    "rope.scaling.yarn_attn_factor": 1,
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+}
 
 
 class LlamaCppOnlyError(ModelError):
@@ -80,6 +88,9 @@ class GgufWeights:
             raise self._unsupported("partial RoPE")
         if checkpoint.number("attention.value_length", facts.head_dim) != facts.head_dim:
             raise self._unsupported("keys and values of different sizes")
+        for key, value in _ASSUMED.items():
+            if checkpoint.metadata.get(f"{family}.{key}", value) != value:
+                raise self._unsupported(f"its own {key}")
         # llama.cpp multiplies the RoPE type's attention scale by this factor.
         factor = checkpoint.number("rope.scaling.attn_factor", 1.0)
         if factor != 1 and rope.type != "yarn":

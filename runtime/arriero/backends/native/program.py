@@ -37,7 +37,7 @@ class Program:
         self.logits: NDArray[np.float32]
         """[step_outputs, vocabulary], once `sample` has been added."""
         self._arena = Arena(huge_pages=False)  # Most steps touch only the first rows.
-        self._rows = step_tokens
+        self._has_selected = False
         self._arrays: dict[int, NDArray[np.float32]] = {}
         self._operations: list[ctypes.Structure] = []
 
@@ -48,7 +48,8 @@ class Program:
 
     def tensor(self, width: int) -> Tensor:
         stride = width + -width % library.GROUP + library.ROW_SLACK
-        array = self._arena.take(4 * self._rows * stride).view(np.float32).reshape(-1, stride)
+        rows = self.step_outputs if self._has_selected else self.step_tokens
+        array = self._arena.take(4 * rows * stride).view(np.float32).reshape(-1, stride)
         self._arrays[array.ctypes.data] = array[:, :width]
         return Tensor(array.ctypes.data, width, stride)
 
@@ -99,6 +100,7 @@ class Program:
         self, qkv: Sequence[Tensor], output: Tensor, cache: KvCache, layer: int, window: int | None
     ) -> None:
         (queries, keys, values), size = qkv, cache.head_dim
+        _require(not self._has_selected)
         _require(keys.width == values.width == cache.kv_heads * size)
         _require(queries.width == output.width and queries.width % keys.width == 0)
         address, stride = cache.address(layer), cache.extent_stride
@@ -109,7 +111,7 @@ class Program:
     def select_outputs(self, first: Tensor, second: Tensor) -> None:
         """Keeps the rows whose logits are wanted. Only these two tensors stay valid."""
         self._operations.append(library.SelectOutputs((first, second)))
-        self._rows = self.step_outputs
+        self._has_selected = True
 
     def sample(self, logits: Tensor) -> None:
         self.logits = self.array(logits)

@@ -76,7 +76,7 @@ class GgufCheckpoint:
     def rope(self) -> tuple[Rope, int]:
         """The RoPE settings after any override, and the resulting context length."""
         kind = self.metadata.get(f"{self.architecture}.rope.scaling.type", "linear")
-        factor = self.number("rope.scaling.factor", 1.0)
+        factor = self.number("rope.scaling.factor", self.number("rope.scale_linear", 1.0))
         if kind not in ("none", "linear", "yarn", "longrope"):
             raise ModelError(
                 f"RoPE scaling {kind!r} in {self._label} is not supported; use another file."

@@ -96,7 +96,8 @@ typedef struct {
   float scale;
 } Attention;
 
-// Moves the rows in `Step.output_rows` to the top. Later operations run on only those.
+// Moves the rows in `Step.output_rows` to the top. Later operations run on only those, and so must
+// not be ones that need positions.
 typedef struct {
   Tensor tensors[2];
 } SelectOutputs;
@@ -123,7 +124,7 @@ typedef struct {
   int32_t first_page;   // Where its page table starts in `Step.pages`.
 } Span;
 
-// The fields are those of `Sampling` in contract.py. A temperature of 0 is greedy.
+// The fields are those of `Sampling` in contract.py. A temperature is 0 for greedy, or at least 1e-5.
 typedef struct {
   uint64_t seed, position;
   float temperature, top_p, min_p;

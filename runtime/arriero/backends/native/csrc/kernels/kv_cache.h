@@ -17,7 +17,9 @@ INLINE void store_cached(uint16_t *to, int stride, const float *from, int count)
   const Floats largest = broadcast(65504);
   for (int first = 0; first < count; first += LANES) {
     uint16_t halves[LANES];
-    store_halves(halves, max_of(-largest, min_of(largest, load(from + first))));
+    Floats x = load(from + first);
+    // A value that is too large saturates. Adding 0 * x keeps an infinity from doing so.
+    store_halves(halves, max_of(-largest, min_of(largest, x)) + x * 0);
     if (stride == 1 && first + LANES <= count) {
       memcpy(to + first, halves, sizeof halves);
     } else {
