@@ -39,9 +39,9 @@ static float find_block_peaks(const float *logits, int size, float *peaks) {
     for (int n = first; n < MIN(first + GUMBEL_BLOCK, size); n += LANES) {
       Floats v = load_within(logits, n, size, logits[first]);
       largest = max_of(largest, v);
-      sum += v;
+      sum += v * 0;
     }
-    zeros += sum * 0;
+    zeros += sum;
     *peaks = max_lanes(largest);
     peak = MAX(peak, *peaks);
   }
