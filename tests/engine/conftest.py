@@ -14,7 +14,9 @@ from tests.support.scripted import counting, text_tools
 class EngineHarness:
     """An engine over the scripted backend, which raises on any breach of the contract."""
 
-    def __init__(self, tokenizer, script=counting, max_drafts=0, run_ahead=None, **capacity):
+    def __init__(
+        self, tokenizer, script=counting, max_drafts=0, run_ahead=None, draft=None, **capacity
+    ):
         """If `run_ahead` is True or False, the paged backend is used, with a scripted runner."""
         sizes = {"slots": 4, "sequence_tokens": 512, "total_tokens": 2048, "step_tokens": 32}
         capacity = Capacity(**sizes | {"step_outputs": 8} | capacity)
@@ -22,7 +24,7 @@ class EngineHarness:
         if run_ahead is not None:
             self.runner = ScriptedRunner(script, shapes := Shapes(capacity))
             self.backend = PagedBackend(self.runner, shapes, self.backend.description, 8, run_ahead)
-        self.engine = Engine(self.backend, tokenizer, max_drafts)
+        self.engine = Engine(self.backend, tokenizer, max_drafts, draft_model=draft)
 
     def run(self, *waves):
         """Submits each wave of requests once the one before has ended. Returns their updates."""

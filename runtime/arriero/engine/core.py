@@ -11,6 +11,7 @@ from arriero.engine.generation import Generation
 from arriero.engine.request import Update
 from arriero.engine.scheduler import STALLED_SECONDS, Scheduler
 from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS, DraftBudget
+from arriero.engine.spec_decode.draft_model_proposer import DraftModelProposer
 from arriero.engine.spec_decode.draft_scheduler import Batch, schedule_drafts
 from arriero.engine.stats import EngineStats, StepStats
 from arriero.errors import GenerationError
@@ -28,13 +29,15 @@ class EngineCore:
         on_updates: Callable[[StepOutputs], None],
         on_step: Callable[[StepStats], None],
         on_failure: Callable[[str], None],
+        draft_model: DraftModelProposer | None = None,
     ) -> None:
         """The callbacks run on the engine's thread."""
         self._backend = backend
         self._scheduler = Scheduler[Generation](
             backend, MAX_DRAFTS if max_drafts is None else max_drafts
         )
-        self._draft_budget = DraftBudget() if max_drafts is None else None
+        self._draft_budget = DraftBudget(draft_model is not None) if max_drafts is None else None
+        self._draft_model = draft_model
         self._on_updates = on_updates
         self._on_step = on_step
         self._on_failure = on_failure
@@ -114,13 +117,18 @@ class EngineCore:
             self._publish_stats()
         if outputs:
             self._on_updates(outputs)
+        if self._draft_model:
+            self._draft_model.follow_target()
         return bool(step)
 
     def _run_batch(self, batch: Batch, outputs: StepOutputs, started: float) -> None:
         kv_cache, chunks = self._scheduler.kv_cache, [chunk for _, chunk in batch]
         tokens = sum([chunk.end - chunk.start for chunk in chunks])
         only_decodes = tokens == len(chunks)
-        schedule_drafts(batch, self._scheduler.draft_limit, self._draft_budget, only_decodes)
+        before, limit = time.perf_counter(), self._scheduler.draft_limit
+        schedule_drafts(batch, limit, self._draft_budget, only_decodes, self._draft_model)
+        # The draft model's steps are measured apart from the cost of verifying its drafts.
+        drafting_seconds = time.perf_counter() - before if self._draft_model else 0.0
         # A backend without `shares_pages` needs `history` as a list. The KV size bounds the copies.
         for chunk in () if self._backend.capacity.shares_pages else chunks:
             if not isinstance(chunk.history, list):
@@ -148,7 +156,7 @@ class EngineCore:
         if not only_decodes:
             self._scheduler.prefill_budget.record(tokens, forward_seconds)
         elif self._draft_budget and not prefill:
-            self._draft_budget.record(len(chunks), drafts, total_seconds)
+            self._draft_budget.record(len(chunks), drafts, total_seconds - drafting_seconds)
         stats = StepStats(len(batch), prefill, forward_seconds, total_seconds, drafts, accepted)
         self._on_step(stats)
 

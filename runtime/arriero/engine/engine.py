@@ -14,6 +14,9 @@ from arriero.engine.output_queue import OutputQueue
 from arriero.engine.prompt import Prompt
 from arriero.engine.request import Request, Update
 from arriero.engine.sequence import SequenceGroup
+from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS
+from arriero.engine.spec_decode.draft_model_proposer import DraftModelProposer
+from arriero.engine.spec_decode.draft_runner import DraftModel
 from arriero.engine.spec_decode.ngram_proposer import AcceptanceStats
 from arriero.engine.stats import EngineStats, StepStats
 from arriero.errors import RequestError, Setting, UnavailableError
@@ -31,6 +34,7 @@ class Engine:
         tokenizer: Tokenizer,
         max_drafts: int | None = 0,
         step_timeout: float = 600.0,
+        draft_model: DraftModel | None = None,
     ) -> None:
         """If `max_drafts` is None, it is chosen for each step from acceptance rates and costs."""
         self.capacity = backend.capacity
@@ -44,12 +48,16 @@ class Engine:
         self._greedy_acceptance, self._sampled_acceptance = AcceptanceStats(), AcceptanceStats()
         self._active: set[Generation] = set()
         self._outputs = OutputQueue(self._deliver)
+        proposer = None
+        if draft_model:
+            proposer = DraftModelProposer(draft_model, tokenizer.size, max_drafts or MAX_DRAFTS)
         self._core = EngineCore(
             backend,
             max_drafts,
             on_updates=self._outputs.put,
             on_step=lambda stats: self.on_step(stats),
             on_failure=lambda reason: self._outputs.call_on_loop(lambda: self._fail(reason)),
+            draft_model=proposer,
         )
 
     @property

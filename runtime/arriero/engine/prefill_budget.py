@@ -14,6 +14,11 @@ class PrefillBudget:
         self._tokens = self._tokens * _DECAY + tokens
         self._seconds = self._seconds * _DECAY + seconds
 
+    @property
+    def seconds_per_token(self) -> float:
+        """0 until it has been measured."""
+        return self._seconds / self._tokens if self._tokens else 0.0
+
     def step_tokens(self, decodes: int) -> int:
         """The token budget: a power of two, to avoid padding, with at least half for prefill."""
         affordable = _STEP_SECONDS * self._tokens / max(self._seconds, 1e-9)

@@ -1,1 +1,1 @@
-"""Speculative decoding with n-gram drafts: what to propose, and how many to verify in a step."""
+"""Speculative decoding with n-gram lookup or a draft model: what to propose, and how much."""

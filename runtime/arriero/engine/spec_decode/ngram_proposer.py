@@ -69,4 +69,6 @@ class NgramProposer:
     def record_outcome(self, drawn: list[int]) -> None:
         for offset, (proposed, token) in enumerate(zip(self.proposal, drawn, strict=False)):
             self._stats.record(self._ngram_size + offset, proposed == token)
+            if proposed != token:  # The step may have gone on with a draft model's tokens.
+                break
         self.proposal = []
