@@ -30,6 +30,12 @@ LLAMA31_8B = {
         "original_max_position_embeddings": 8192,
     },
 }
+LLAMA32_1B = LLAMA31_8B | {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "tie_word_embeddings": True,
+}
 LLAMA31_70B = LLAMA31_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,
@@ -55,6 +61,7 @@ def facts_of(raw, **changes):
 
 
 FACTS_8B, FACTS_70B, FACTS_405B = map(facts_of, (LLAMA31_8B, LLAMA31_70B, LLAMA31_405B))
+FACTS_1B = facts_of(LLAMA32_1B, revision="decade")
 FACTS_Q4 = facts_of(LLAMA31_8B, format="gguf", weight_type="Q4_K_M", weight_bytes=4_912_898_048)
 
 

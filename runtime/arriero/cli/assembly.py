@@ -1,6 +1,7 @@
 """Builds the served model from the options: checks them, makes a plan and loads the backend."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 from arriero.api.limits import Limits
@@ -15,6 +16,7 @@ from arriero.backends.loading import LoadRequest, entrypoint_of
 from arriero.cli import entry
 from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.check import check_options
+from arriero.cli.draft import load_draft, plan_draft
 from arriero.cli.options import SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.cli.planning import backend_options, check_device, plan_checkpoint
 from arriero.engine.engine import Engine
@@ -40,6 +42,9 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
     plan = plan_checkpoint(checkpoint, cache, options, accelerator)
     defaults = _generation_config(options.generation_config, checkpoint)
+    draft_checkpoint = None
+    if options.draft_model:
+        draft_checkpoint, plan = plan_draft(options.draft_model, options, checkpoint, plan, cache)
     explain_bus_errors()
     if group:
         group.join(_group_settings(plan, options))
@@ -53,6 +58,11 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         on_lost=entry.abort,
         load_tokenizer=lambda: load_tokenizer(checkpoint, lambda: gguf_tokenizer(checkpoint)),
     )
+    draft = None
+    if draft_checkpoint and plan.draft:
+        draft = load_draft(draft_checkpoint, plan.draft, request)
+        if plan.hardware.kind != "cpu":  # The free memory that is measured there now leaves it out.
+            plan = replace(plan, draft=None)
     loaded = entrypoint_of(plan.backend).load(plan, request)
 
     context = loaded.backend.capacity.sequence_tokens
@@ -64,7 +74,9 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
     return ServedModel(
         name=options.served_model_name or checkpoint.name,
-        engine=Engine(loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout),
+        engine=Engine(
+            loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
+        ),
         tokenizer=loaded.tokenizer,
         chat_template=loaded.chat_template,
         limits=Limits(

@@ -14,6 +14,7 @@ from arriero.cli.planning import (
 )
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
+from arriero.planning.draft import check_hosts, with_draft
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.plan import make_plan
@@ -22,11 +23,11 @@ from arriero.planning.selection import requested_weight_type
 _ANY_CONTEXT = 2**31 - 1
 
 
-def parse_facts(text: str) -> ModelFacts:
+def parse_facts(text: str, flag: str = "--facts") -> ModelFacts:
     try:
         return ModelFacts.from_report(json.loads(text))
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise OptionError("--facts must be the output of `arriero inspect --json`.") from None
+        raise OptionError(f"{flag} must be the output of `arriero inspect --json`.") from None
 
 
 def check_options(options: ServeOptions) -> None:
@@ -43,10 +44,26 @@ def check_options(options: ServeOptions) -> None:
         raise OptionError("The API key is empty; set another, or none.")
     RopeOverride.of(options.rope_scaling, options.rope_factor)
     requested_weight_type(plan_options(options))
+    _check_draft_options(options)
+
+
+def _check_draft_options(options: ServeOptions) -> None:
+    draft_model = Setting("draft_model")
+    if options.draft_model:
+        check_hosts(options.hosts)
+        if options.speculate == 0:
+            off = Setting("speculate", "0")
+            raise OptionError(off, " turns off what ", draft_model, " is for; give only one.")
+    elif options.draft_revision:
+        raise OptionError(Setting("draft_revision"), " needs ", draft_model, "; leave it out.")
 
 
 def check_model(
-    options: ServeOptions, facts: ModelFacts, memory_bytes: int | None, devices: int
+    options: ServeOptions,
+    facts: ModelFacts,
+    memory_bytes: int | None,
+    devices: int,
+    draft_facts: ModelFacts | None = None,
 ) -> None:
     """`devices` counts those of all hosts, and each has `memory_bytes`. A doubtful case passes."""
     if options.device == "auto":
@@ -60,5 +77,7 @@ def check_model(
     if departure_error(plan):
         return  # The operator will choose other sizes, and check those.
     plan = make_plan(facts, hardware, requested)
+    if options.draft_model and draft_facts:
+        plan = with_draft(plan, draft_facts)
     if memory_bytes is not None:
         entrypoint_of(plan.backend).check_memory(plan, memory_bytes)

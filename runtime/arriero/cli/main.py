@@ -84,6 +84,9 @@ def check(
     facts: Annotated[
         str | None, typer.Option(help="The output of `arriero inspect --json`, to check sizes too.")
     ] = None,
+    draft_facts: Annotated[
+        str | None, typer.Option(help="The same for the draft model, to count it with --facts.")
+    ] = None,
     memory: Annotated[
         int | None,
         typer.Option(help="Bytes of memory on each accelerator, or on a CPU host.", min=0),
@@ -106,7 +109,8 @@ def check(
         logs.set_up_logging(options.log_level, options.json_output)
         check.check_options(options)
         if facts:
-            check.check_model(options, check.parse_facts(facts), memory, devices)
+            draft = check.parse_facts(draft_facts, "--draft-facts") if draft_facts else None
+            check.check_model(options, check.parse_facts(facts), memory, devices, draft)
     print("Nothing to refuse.")
 
 

@@ -114,6 +114,17 @@ class ServeOptions:
     generation_config: Annotated[
         str, _model("Where sampling defaults come from: auto (the model), none, or a folder.")
     ] = "auto"
+    draft_model: Annotated[
+        str | None,
+        _model(
+            "A small model with the same vocabulary, which proposes tokens for speculative "
+            "decoding. Any form of MODEL.",
+            metavar="MODEL",
+        ),
+    ] = None
+    draft_revision: Annotated[
+        str | None, _model("The draft model's Hub branch, tag or commit.")
+    ] = None
     cache_dir: CacheDir = None
     # The operator sets this one, as ARRIERO_PLAN.
     plan: Annotated[
@@ -201,8 +212,8 @@ class ServeOptions:
     speculate: Annotated[
         int | None,
         _limit(
-            "Draft tokens for n-gram speculative decoding. Default: chosen from the measured "
-            "acceptance rate.",
+            "Draft tokens for speculative decoding. Default: chosen from the measured "
+            "acceptance rate and cost.",
             min=0,
             max=32,
         ),

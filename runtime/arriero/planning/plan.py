@@ -40,6 +40,8 @@ class Plan:
     kv_cache_tokens: int = 0
     step_outputs: int = 0
     """Rows of logits in one step: one for each slot, and more if the memory allows."""
+    draft: "Plan | None" = None
+    """The draft model's plan, from `draft.with_draft`. The memory and disk below include it."""
 
     @property
     def support(self) -> DeviceSupport:
@@ -61,7 +63,17 @@ class Plan:
 
     def needs_with(self, step_outputs: int) -> memory.MemoryNeeds:
         kind, options = self.hardware.kind, self.options
-        return self.backend.memory_needs(self.served, kind, self.devices, step_outputs, options)
+        needs = self.backend.memory_needs(self.served, kind, self.devices, step_outputs, options)
+        if not self.draft:
+            return needs
+        # The draft's KV cache has a fixed size, so it is overhead to this plan.
+        weights = self.draft.needs.weights
+        overhead = needs.overhead + self.draft.total_bytes() - weights
+        return replace(needs, weights=needs.weights + weights, overhead=overhead)
+
+    def total_bytes(self) -> int:
+        """The memory on each device, with the sizes that `fit` chose."""
+        return self.needs_with(self.step_outputs).total(self.kv_cache_tokens)
 
     def host_bytes(self) -> int:
         """The host memory that goes with the accelerators of one host."""
@@ -69,17 +81,24 @@ class Plan:
         return memory.host_bytes(self.source, self.hardware.kind, self.hardware.devices) + staged
 
     def conversion_bytes(self) -> int:
-        return memory.conversion_bytes(self.source) * self.converts
+        own = memory.conversion_bytes(self.source) * self.converts
+        if not self.draft:
+            return own
+        # The draft model is loaded first.
+        loaded = self.draft.total_bytes() * (self.converts and self.hardware.kind == "cpu")
+        return max(own + loaded, self.draft.conversion_bytes())
 
-    def disk_bytes(self, downloads: bool) -> int:
-        return memory.disk_bytes(self.source, self.served if self.converts else None, downloads)
+    def disk_bytes(self, downloads: bool, downloads_draft: bool = True) -> int:
+        own = memory.disk_bytes(self.source, self.served if self.converts else None, downloads)
+        return own + (self.draft.disk_bytes(downloads_draft) if self.draft else 0)
 
     def with_least_weights(self) -> "Plan":
         """With a lower bound for a conversion's size, to refuse only what cannot fit."""
+        plan = replace(self, draft=self.draft and self.draft.with_least_weights())
         if not self.converts:
-            return self
+            return plan
         least = least_weight_bytes(self.source, self.weight_type)
-        return replace(self, served=replace(self.served, weight_bytes=least))
+        return replace(plan, served=replace(self.served, weight_bytes=least))
 
     def fit(self, memory_bytes: int | None, kv_bytes_per_token: int | None = None) -> "Plan":
         """This plan, sized for the memory that each device was measured to have.

@@ -1,7 +1,7 @@
 """One XLA device. Operations are traced lazily, and each distinct graph is compiled once."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ from arriero.planning.heads import HeadLayout
 _KERNEL_KV_TOKENS = 512  # Per block. Two blocks must fit the smallest TPU's vector memory.
 _KERNEL_QUERIES = 32
 _KERNEL_MEMORY = 16 << 20
+
+# torch_xla refuses a second call, which a draft model would lead to.
+_initialize_cache = cache(runtime.initialize_cache)
 
 
 class Xla(Device):
@@ -51,7 +54,7 @@ class Xla(Device):
 
     def keep_programs_in(self, folder: Path) -> None:
         if self.kind == "tpu":  # The CPU's programs cannot be saved.
-            runtime.initialize_cache(str(folder))
+            _initialize_cache(str(folder))
 
     def send(self, array: NDArray[Any]) -> Tensor:
         return torch.from_numpy(array).to(self.target)
