@@ -123,6 +123,23 @@ spec:
                       rule: self.matches(r'^(?:(?i:F32|F16|BF16|Q8_0|Q6_K|Q5_K_M|Q5_K_S|Q5_1|Q5_0|Q4_K_M|Q4_K_S|Q4_1|Q4_0|Q3_K_L|Q3_K_M|Q3_K_S|Q2_K|INT8))$')
                     description: The weight type that safetensors are converted to, such as Q4_K_M, or
                       int8 on JAX.
+                  draft:
+                    properties:
+                      source:
+                        description: As model.source. An hf:// source is pinned, and read with model.tokenSecretRef.
+                        maxLength: 2048
+                        type: string
+                        x-kubernetes-validations:
+                        - message: use hf://owner/repo, hf://owner/repo:Q4_K_M, hf://owner/repo/file.gguf,
+                            pvc://claim/path, or https://host/file.gguf with no password in it
+                          rule: self.matches(r'^(?:hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(:[-A-Za-z0-9_]+|/[^\x00-\x1f\x7f]+\.(?i:gguf))?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f\x7f]*)?|https://[-A-Za-z0-9.:\[\]]+/[!-~]*\.(?i:gguf)(\?[!-~]*)?)$')
+                        - message: 'must not contain ''..'': give the path from the top'
+                          rule: '!self.matches(r''^(?:.*/\.\.(/.*)?)$'')'
+                    required:
+                    - source
+                    type: object
+                    description: A small model with the same vocabulary, which proposes tokens for speculative
+                      decoding.
                 required:
                 - source
                 type: object
@@ -132,7 +149,8 @@ spec:
                 - message: 'remove revision: only an hf:// source has one'
                   rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
                 - message: 'remove tokenSecretRef: the token is only used for an hf:// source'
-                  rule: '!has(self.tokenSecretRef) || self.source.startsWith(''hf://'')'
+                  rule: '!has(self.tokenSecretRef) || self.source.startsWith(''hf://'') || (has(self.draft)
+                    && self.draft.source.startsWith(''hf://''))'
                 description: What to serve.
               hardware:
                 description: 'Options in order of preference. Default: tpu, gpu, and cpu if no accelerator
@@ -439,6 +457,9 @@ spec:
                 unless set), or no load could ever exceed it
               rule: '!has(self.autoscaling) || self.autoscaling.targetConcurrency < (has(self.limits)
                 && has(self.limits.maxConcurrentRequests) ? self.limits.maxConcurrentRequests : 128)'
+            - message: 'remove model.draft or hardware''s hosts: a model with a draft cannot span hosts'
+              rule: '!has(self.model.draft) || !has(self.hardware) || self.hardware.all(option, !has(option.hosts)
+                || option.hosts == 1)'
           status:
             description: The state of the service, as the operator last observed it.
             properties:
@@ -568,6 +589,104 @@ spec:
                   nativeKernels:
                     type: boolean
                     description: Whether the native backend can run the model.
+                  draft:
+                    properties:
+                      inspectedFor:
+                        description: A digest of the source and the revision that were asked for.
+                        type: string
+                      format:
+                        description: How the weights are stored.
+                        enum:
+                        - safetensors
+                        - gguf
+                        type: string
+                      architecture:
+                        description: The model's family.
+                        type: string
+                      revision:
+                        type: string
+                        description: The Hub commit that every replica serves.
+                      parameters:
+                        description: The number of parameters.
+                        type: integer
+                        minimum: 1
+                      weightType:
+                        description: The type that the weights are stored in.
+                        type: string
+                      weightBytes:
+                        description: The size of the weights as stored, in bytes.
+                        type: integer
+                        minimum: 1
+                      layers:
+                        description: The number of transformer layers.
+                        type: integer
+                        minimum: 1
+                      hiddenSize:
+                        description: The model's hidden size.
+                        type: integer
+                        minimum: 1
+                      intermediateSize:
+                        description: The intermediate size of the feed-forward network.
+                        type: integer
+                        minimum: 1
+                      heads:
+                        description: The number of query heads.
+                        type: integer
+                        minimum: 1
+                      kvHeads:
+                        description: The number of key and value heads.
+                        type: integer
+                        minimum: 1
+                      headDim:
+                        description: The dimension of an attention head.
+                        type: integer
+                        minimum: 1
+                      vocabSize:
+                        description: The number of tokens in the vocabulary.
+                        type: integer
+                        minimum: 1
+                      contextLength:
+                        description: The longest sequence that the model can use.
+                        type: integer
+                        minimum: 1
+                      servedContextLength:
+                        type: integer
+                        description: The longest sequence on llama.cpp and JAX, where a sliding window
+                          shortens it.
+                        minimum: 1
+                      ropeScaling:
+                        description: The type of RoPE scaling.
+                        type: string
+                      kvBytesPerToken:
+                        type: integer
+                        description: The bytes of KV cache that one token takes, at 16 bits.
+                      experts:
+                        type: integer
+                        description: The number of experts in each layer of a mixture of experts.
+                        minimum: 1
+                      llamacppOnly:
+                        type: string
+                        description: A feature of the GGUF that only llama.cpp implements.
+                      nativeKernels:
+                        type: boolean
+                        description: Whether the native backend can run the model.
+                    required:
+                    - format
+                    - architecture
+                    - parameters
+                    - weightType
+                    - weightBytes
+                    - layers
+                    - hiddenSize
+                    - intermediateSize
+                    - heads
+                    - kvHeads
+                    - headDim
+                    - vocabSize
+                    - contextLength
+                    type: object
+                    x-kubernetes-map-type: atomic
+                    description: The same facts about the draft model.
                 required:
                 - format
                 - architecture

@@ -17,6 +17,9 @@ GOOD = {
     "claim": model("pvc://models"),
     "claim with dots": model("pvc://my.models/llama..3/.hidden", quantization="q4_k_m"),
     "url": model("https://example.com:8443/a/b.gguf?download=true"),
+    "draft": model(
+        "pvc://models", draft={"source": "hf://org/small"}, tokenSecretRef={"name": "hf"}
+    ),
     "free text": model(servedName="Org/Llama 3.1 $(HOME) 🦙"),
     "everything": {
         **model(tokenSecretRef={"name": "hf", "key": "HF_TOKEN"}, quantization="F16"),
@@ -69,6 +72,12 @@ BAD = {
         model("https://example.com/a.gguf", tokenSecretRef={"name": "hf"}),
         "spec.model",
         "remove tokenSecretRef",
+    ),
+    "draft source": (model(draft={"source": "org/small"}), "spec.model.draft.source", "use hf://"),
+    "draft over hosts": (
+        on(kind="gpu", hosts=2) | model(draft={"source": "hf://org/small"}),
+        "spec",
+        "cannot span hosts",
     ),
     "empty name": (model(servedName=""), "spec.model.servedName", "not empty"),
     "secret name": (

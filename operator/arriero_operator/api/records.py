@@ -18,7 +18,7 @@ class Record(Model):
     )
 
 
-class InspectedModel(Record):
+class Inspected(Record):
     inspected_for: str = ""
     """A digest of the source and the revision that were asked for."""
     format: Literal["safetensors", "gguf"]
@@ -65,6 +65,18 @@ class InspectedModel(Record):
     @property
     def facts(self) -> ModelFacts:
         return ModelFacts.from_report(self.model_dump())
+
+
+class InspectedModel(Inspected):
+    draft: Inspected | None = None
+    """The same facts about the draft model."""
+
+    @property
+    def draft_facts(self) -> ModelFacts | None:
+        return self.draft.facts if self.draft else None
+
+    def with_draft(self, draft: Inspected | None) -> "InspectedModel":
+        return self.model_copy(update={"draft": draft and Inspected(**draft.model_dump())})
 
 
 class Pool(Record):

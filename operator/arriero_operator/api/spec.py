@@ -87,6 +87,22 @@ class SecretKey(Model):
     """The entry of the Secret that holds the value."""
 
 
+def _claim_and_path(source: str) -> tuple[str, str] | None:
+    if not source.startswith("pvc://"):
+        return None
+    claim, _, path = source.removeprefix("pvc://").partition("/")
+    return claim, path.strip("/")
+
+
+class Draft(Model):
+    source: Source
+    """As model.source. An hf:// source is pinned, and read with model.tokenSecretRef."""
+
+    @property
+    def claim_and_path(self) -> tuple[str, str] | None:
+        return _claim_and_path(self.source)
+
+
 class ModelSpec(Model):
     source: Source
     """hf://repo, hf://repo:Q4_K_M, hf://repo/file.gguf, pvc://claim/path or an https:// GGUF."""
@@ -98,6 +114,8 @@ class ModelSpec(Model):
     """The model's name in the APIs. Defaults to this resource's name."""
     quantization: Quantization | None = None
     """The weight type that safetensors are converted to, such as Q4_K_M, or int8 on JAX."""
+    draft: Draft | None = None
+    """A small model with the same vocabulary, which proposes tokens for speculative decoding."""
 
     rules = (
         Rule(
@@ -111,8 +129,13 @@ class ModelSpec(Model):
             "remove revision: only an hf:// source has one",
         ),
         Rule(
-            "!has(self.tokenSecretRef) || self.source.startsWith('hf://')",
-            lambda self: not self.token_secret_ref or self.source.startswith("hf://"),
+            "!has(self.tokenSecretRef) || self.source.startsWith('hf://')"
+            " || (has(self.draft) && self.draft.source.startsWith('hf://'))",
+            lambda self: (
+                not self.token_secret_ref
+                or self.source.startswith("hf://")
+                or (self.draft and self.draft.source.startswith("hf://"))
+            ),
             "remove tokenSecretRef: the token is only used for an hf:// source",
         ),
     )
@@ -120,10 +143,7 @@ class ModelSpec(Model):
     @property
     def claim_and_path(self) -> tuple[str, str] | None:
         """The parts of a pvc:// source."""
-        if not self.source.startswith("pvc://"):
-            return None
-        claim, _, path = self.source.removeprefix("pvc://").partition("/")
-        return claim, path.strip("/")
+        return _claim_and_path(self.source)
 
 
 class Limits(Model):
@@ -247,6 +267,12 @@ class Spec(Model):
             "make autoscaling.targetConcurrency less than limits.maxConcurrentRequests "
             f"({_CONCURRENT_REQUESTS} unless set), or no load could ever exceed it",
         ),
+        Rule(
+            "!has(self.model.draft) || !has(self.hardware)"
+            " || self.hardware.all(option, !has(option.hosts) || option.hosts == 1)",
+            lambda self: not self.model.draft or all((o.hosts or 1) == 1 for o in self.hardware),
+            "remove model.draft or hardware's hosts: a model with a draft cannot span hosts",
+        ),
     )
 
     @property
@@ -269,9 +295,17 @@ class Spec(Model):
     def claims(self) -> set[str]:
         """The PersistentVolumeClaims that the pods mount."""
         claims = {self.cache.claim_name} if self.cache else set()
-        if parts := self.model.claim_and_path:
-            claims.add(parts[0])
+        for model in (self.model, self.model.draft):
+            if model and (parts := model.claim_and_path):
+                claims.add(parts[0])
         return claims
+
+    def for_inspection(self, draft: bool = False) -> "Spec":
+        """This spec with one model, as `arriero inspect` reads one: its own, or else its draft."""
+        changes: dict[str, object] = {"draft": None}
+        if draft and self.model.draft:
+            changes |= {"source": self.model.draft.source, "revision": None}
+        return self.model_copy(update={"model": self.model.model_copy(update=changes)})
 
 
 class InvalidSpecError(Exception):

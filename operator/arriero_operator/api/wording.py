@@ -8,6 +8,7 @@ _FIELDS = {
     "backend": "spec.backend",
     "cache_dir": "cache.claimName",
     "device": "hardware.kind",
+    "draft_model": "model.draft",
     "hosts": "hardware.hosts",
     "max_batch_size": "limits.maxBatchSize",
     "max_input_tokens": "limits.maxInputTokens",

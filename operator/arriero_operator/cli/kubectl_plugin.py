@@ -16,7 +16,7 @@ from kubernetes.config.config_exception import ConfigException
 from kubernetes.config.kube_config import list_kube_config_contexts, new_client_from_config
 
 from arriero_operator.api.health import BlockedError
-from arriero_operator.api.records import InspectedModel
+from arriero_operator.api.records import Inspected, InspectedModel
 from arriero_operator.api.spec import InvalidSpecError, Spec, parse_spec
 from arriero_operator.cli.plan_report import as_json, as_table
 from arriero_operator.config import Config
@@ -54,6 +54,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         "--facts",
         help="a file with the output of `arriero inspect --json`, in place of reading the model",
     )
+    plan.add_argument("--draft-facts", help="the same for the draft model")
     plan.add_argument("-n", "--namespace", help="the namespace of resources that name none")
     plan.add_argument(
         "-o",
@@ -112,11 +113,11 @@ def read_facts(report: object, origin: str) -> InspectedModel:
         raise PlanError(f"{origin} is not the output of `arriero inspect --json`.") from None
 
 
-def inspect_locally(spec: Spec) -> InspectedModel:
+def inspect_locally(spec: Spec, flag: str = "--facts") -> InspectedModel:
     if spec.model.claim_and_path:
         raise PlanError(
             f"{spec.model.source} cannot be read from here; "
-            "run `arriero inspect --json` on a copy, and give its output with --facts."
+            f"run `arriero inspect --json` on a copy, and give its output with {flag}."
         )
     revision = [f"--revision={spec.model.revision}"] if spec.model.revision else []
     command = [sys.executable, "-m", "arriero", "inspect", "--json", *revision]
@@ -144,12 +145,14 @@ class Planner:
             resource = self._state.cache.get(names.KIND, key) or {}
             if "pool" in resource.get("status", {}).get("placement", {}):
                 try:
-                    self.decide(key, resource, read_facts(resource["status"].get("model"), ""))
+                    model = read_facts(resource["status"].get("model"), "")
+                    if model.draft or not parse_spec(resource.get("spec")).model.draft:
+                        self.decide(key, resource, model, model.draft)
                 except (PlanError, InvalidSpecError, BlockedError, ApiError):
                     continue
 
     def decide(
-        self, key: Key, manifest: Json, model: InspectedModel | None
+        self, key: Key, manifest: Json, model: InspectedModel | None, draft: Inspected | None
     ) -> tuple[PlacementRequest, Decision]:
         spec = parse_spec(manifest.get("spec"))
         stored = self._state.cache.get(names.KIND, key) or {"metadata": {}}
@@ -163,13 +166,21 @@ class Planner:
         model_key = inspection.inspection_key(applied, spec)
         model = model or inspection.recorded_model(stored, annotated_child, model_key)
         facts = (model or inspect_locally(spec)).facts
+        draft_facts = None
+        if spec.model.draft:
+            drafts = spec.for_inspection(draft=True)
+            draft_key = inspection.inspection_key(applied, drafts)
+            draft = draft or inspection.recorded_draft(stored, annotated_child, draft_key)
+            draft_facts = (draft or inspect_locally(drafts, "--draft-facts")).facts
         try:
             one_node = is_tied_to_one_node(read_claims(self._kube, key[0], spec))
         except BlockedError:  # The same file may be about to create it.
             one_node = False
-        request = PlacementRequest(
-            spec.as_scaled(deployment, stored), facts, inspection.replace_digest(applied), one_node
+        spec, replace_digest = (
+            spec.as_scaled(deployment, stored),
+            inspection.replace_digest(applied),
         )
+        request = PlacementRequest(spec, facts, replace_digest, one_node, draft_facts=draft_facts)
         current = inspection.recorded_placement(stored, annotated_child)
         request = dataclasses.replace(request, departures=known_departures(current, own_pods=()))
         placer = Placer(self._state, Config(), key, request, deployment, self._now)
@@ -189,23 +200,29 @@ def _connect(arguments: argparse.Namespace) -> tuple[Kube, str]:
     return Kube(client), arguments.namespace or chosen["context"].get("namespace", "default")
 
 
+def _given_facts(flag: str, file: str | None, sources: set[str]) -> InspectedModel | None:
+    if not file:
+        return None
+    if len(sources) > 1:
+        raise PlanError(f"{flag} describes one model, and the file has several; split it.")
+    return read_facts(next(iter(read_documents(file)), None), file)
+
+
 def plan(arguments: argparse.Namespace) -> bool:
     """Prints the plan, and returns whether every resource can be placed."""
     manifests = list(inference_services(read_documents(arguments.filename)))
     if not manifests:
         raise PlanError(f"{arguments.filename} has no {names.KIND} of {names.API_VERSION}.")
-    sources = {parse_spec(manifest.get("spec")).model.source for manifest in manifests}
-    model = None
-    if arguments.facts:
-        if len(sources) > 1:
-            raise PlanError("--facts describes one model, and the file has several; split it.")
-        model = read_facts(next(iter(read_documents(arguments.facts)), None), arguments.facts)
+    models = [parse_spec(manifest.get("spec")).model for manifest in manifests]
+    model = _given_facts("--facts", arguments.facts, {each.source for each in models})
+    draft_sources = {each.draft.source for each in models if each.draft}
+    draft = _given_facts("--draft-facts", arguments.draft_facts, draft_sources)
 
     kube, namespace = _connect(arguments)
     planner, results = Planner(kube), {}
     for manifest in manifests:
         key = manifest["metadata"].get("namespace") or namespace, manifest["metadata"]["name"]
-        results[key] = planner.decide(key, manifest, model)
+        results[key] = planner.decide(key, manifest, model, draft)
     print(as_json(results) if arguments.output == "json" else as_table(results))
     return not any(decision.problem for _, decision in results.values())
 

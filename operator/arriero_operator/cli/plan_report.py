@@ -2,6 +2,7 @@
 
 import json
 
+from arriero.planning.plan import Plan
 from arriero_operator.api.records import Pool
 from arriero_operator.objects.names import Key
 from arriero_operator.objects.quantities import GIB
@@ -48,10 +49,18 @@ def _report(key: Key, request: PlacementRequest, decision: Decision) -> str:
             f"Requests:  {requests}",
             f"Disk:      {size.disk_bytes / GIB:.1f} GiB, at its fullest",
         ]
+        if draft := size.plan.draft:
+            notes.insert(3, _draft(draft))
         notes += [placement.departure.reason] if placement.departure else []
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     table = [f"{hardware:{first}}   {verdict:{second}}   {why}" for hardware, verdict, why in rows]
     return "\n".join([title, "", *table, "", *notes])
+
+
+def _draft(plan: Plan) -> str:
+    what = f"{plan.source.parameters / 1e9:.1f}B parameters as {plan.weight_type}"
+    memory = f"{plan.total_bytes() / GIB:.1f} GiB with a KV cache of {plan.kv_cache_tokens}"
+    return f"Draft:     {what}, {memory}"
 
 
 def _shape(pool: Pool) -> str:

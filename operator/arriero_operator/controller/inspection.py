@@ -8,7 +8,7 @@ import pydantic
 
 from arriero.planning.reports import Reason, decode_error
 from arriero_operator.api.health import Health, Phase
-from arriero_operator.api.records import InspectedModel, Placement, Record
+from arriero_operator.api.records import Inspected, InspectedModel, Placement, Record
 from arriero_operator.api.spec import Spec
 from arriero_operator.api.wording import in_spec_terms
 from arriero_operator.controller import jobs
@@ -20,7 +20,7 @@ from arriero_operator.render.inspect_job import SUFFIX
 
 R = TypeVar("R", bound=Record)
 
-_INSPECTING = Health(Phase.PROGRESSING, "Inspecting", "A Job is reading the model's headers.")
+INSPECTING = Health(Phase.PROGRESSING, "Inspecting", "A Job is reading the model's headers.")
 
 
 def replace_digest(resource: Json) -> str:
@@ -41,8 +41,14 @@ def inspection_key(resource: Json, spec: Spec) -> str:
 
 
 def recorded_model(resource: Json, annotated_child: Json | None, key: str) -> InspectedModel | None:
+    """Without its draft, which is inspected and pinned on its own."""
     models = _records(InspectedModel, resource, annotated_child, "model", names.MODEL_KEY)
-    return next((model for model in models if model.inspected_for == key), None)
+    return next((model.with_draft(None) for model in models if model.inspected_for == key), None)
+
+
+def recorded_draft(resource: Json, annotated_child: Json | None, key: str) -> Inspected | None:
+    models = _records(InspectedModel, resource, annotated_child, "model", names.MODEL_KEY)
+    return next((m.draft for m in models if m.draft and m.draft.inspected_for == key), None)
 
 
 def recorded_placement(resource: Json, annotated_child: Json | None) -> Placement | None:
@@ -80,8 +86,13 @@ def inspect(
     causes = [cause for pod in own if (cause := pod_failure(pod))]
     if not own and not live.get("status", {}).get("active"):
         advice = "If this lasts, `kubectl describe job` says what refuses its pod."
-        return Health(Phase.PROGRESSING, "Inspecting", f"{_INSPECTING.message} {advice}")
-    return max(causes, key=lambda cause: cause.phase, default=_INSPECTING)
+        return Health(Phase.PROGRESSING, "Inspecting", f"{INSPECTING.message} {advice}")
+    return max(causes, key=lambda cause: cause.phase, default=INSPECTING)
+
+
+def about_draft(health: Health) -> Health:
+    """The health of a Job that inspects the draft model."""
+    return Health(health.phase, health.reason, f"model.draft: {health.message}")
 
 
 def _result(container: Json, key: str) -> InspectedModel | Health | None:

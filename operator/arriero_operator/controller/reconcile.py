@@ -94,24 +94,45 @@ class _Reconcile:
             raise InvalidSpecError(
                 "spec.autoscaling: remove it, or set the chart's gateway.enabled."
             )
-        model_key = inspection.inspection_key(self._resource, spec)
         spec = self._spec = spec.as_scaled(self._children.cached("Deployment"), self._resource)
-        model = self._result.model = inspection.recorded_model(
-            self._resource, self._annotated_child, model_key
+        model, claims = self._resolve(spec)
+        if isinstance(model, Health):
+            if model.phase >= Phase.DEGRADED:  # A failing inspection never times out.
+                self._restore_last_good()
+            return model
+        replace_digest, one_node = (
+            inspection.replace_digest(self._resource),
+            is_tied_to_one_node(claims),
         )
+        request = PlacementRequest(
+            spec, model.facts, replace_digest, one_node, draft_facts=model.draft_facts
+        )
+        return self._revision_controller.serve(request, model)
+
+    def _resolve(self, spec: Spec) -> tuple[InspectedModel | Health, dict[str, Json]]:
+        """Inspects the model and then its draft, unless on record. Also returns the claims."""
+        resource, child, result = self._resource, self._annotated_child, self._result
+        own, drafts = spec.for_inspection(), spec.for_inspection(draft=True)
+        key, draft_key = (inspection.inspection_key(resource, each) for each in (own, drafts))
+        draft = inspection.recorded_draft(resource, child, draft_key) if spec.model.draft else None
+        result.awaits_draft = bool(spec.model.draft and not draft)
+        model = inspection.recorded_model(resource, child, key)
+        result.model = model and model.with_draft(draft)
         claims = read_claims(self._kube, self._key[0], spec)
         if model is None:
-            inspected = self._inspect(spec, claims, model_key)
-            if isinstance(inspected, Health):
-                if inspected.phase >= Phase.DEGRADED:  # A failing inspection never times out.
-                    self._restore_last_good()
-                return inspected
-            model = self._result.model = inspected
+            if isinstance(inspected := self._inspect(own, claims, key), Health):
+                return inspected, claims
+            result.model = inspected.with_draft(draft)
+            # The Job is replaced with the draft's only once its result is stored.
+            return (inspection.INSPECTING if result.awaits_draft else result.model), claims
+        if result.awaits_draft:
+            if isinstance(inspected := self._inspect(drafts, claims, draft_key), Health):
+                return inspection.about_draft(inspected), claims
+            result.awaits_draft, draft = False, inspected
         else:
             self._children.remove("Job", names.child_name(self._key[1] + inspect_job.SUFFIX))
-        replace_digest = inspection.replace_digest(self._resource)
-        request = PlacementRequest(spec, model.facts, replace_digest, is_tied_to_one_node(claims))
-        return self._revision_controller.serve(request, model)
+        result.model = model.with_draft(draft)
+        return result.model, claims
 
     def _inspect(self, spec: Spec, claims: dict[str, Json], key: str) -> InspectedModel | Health:
         cache = cache_for_inspection(spec, claims)

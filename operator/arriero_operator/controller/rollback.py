@@ -48,7 +48,8 @@ def request_of(
         placed = last_good.placement
         if placed.departure and all(each.key != placed.departure.key for each in departures):
             departures = placed.departure, *departures
-        return PlacementRequest(spec, last_good.model.facts, placed.replace, one_node, departures)
+        facts, draft_facts = last_good.model.facts, last_good.model.draft_facts
+        return PlacementRequest(spec, facts, placed.replace, one_node, departures, draft_facts)
     except (InvalidSpecError, BlockedError):
         return None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from arriero_operator.api.health import Health, Phase
-from arriero_operator.api.records import InspectedModel, Placement
+from arriero_operator.api.records import Inspected, InspectedModel, Placement
 from arriero_operator.api.status import Condition, Status
 from arriero_operator.objects import names, pods
 from arriero_operator.objects.names import Json
@@ -17,6 +17,8 @@ class ReconcileResult:
     """What a reconcile has learnt, as far as it got."""
 
     model: InspectedModel | None = None
+    awaits_draft: bool = False
+    """Whether the spec has a draft model that `model` does not have yet."""
     placement: Placement | None = None
     placed: bool = False
     """Whether `placement` is for this spec, and not merely the last one on record."""
@@ -66,9 +68,9 @@ def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool
         return holds, health.reason, health.message if holds else ""
 
     resolved = (False, health.reason, health.message)
-    if model := result.model:
-        pin = f" at {model.revision}" if model.revision else ""
-        resolved = (True, "Inspected", f"{model.architecture} in {model.format}{pin}.")
+    if (model := result.model) and not result.awaits_draft:
+        draft = f", with a draft of {_what(model.draft)}" if model.draft else ""
+        resolved = (True, "Inspected", f"{_what(model)}{draft}.")
     placed = (False, health.reason, "")
     if result.unplaced:
         placed = (False, result.unplaced.reason, result.unplaced.message)
@@ -82,6 +84,11 @@ def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool
         "ModelResolved": resolved,
         "Placed": placed,
     }
+
+
+def _what(model: Inspected) -> str:
+    pin = f" at {model.revision}" if model.revision else ""
+    return f"{model.architecture} in {model.format}{pin}"
 
 
 def _where(placement: Placement) -> str:

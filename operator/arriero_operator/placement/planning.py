@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from arriero.planning.draft import with_draft
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
@@ -34,7 +35,11 @@ def hardware_of(pool: Pool) -> Hardware:
 
 
 def plan_for(
-    spec: Spec, facts: ModelFacts, hardware: Hardware, departure: Departure | None = None
+    spec: Spec,
+    facts: ModelFacts,
+    hardware: Hardware,
+    departure: Departure | None = None,
+    draft_facts: ModelFacts | None = None,
 ) -> Plan:
     """Raises `PlanError`. A `departure` replaces the spec's backend and weight type."""
     limits = RequestedLimits(slots=spec.limits.max_batch_size or DEFAULT_SLOTS)
@@ -47,9 +52,9 @@ def plan_for(
     context = context_tokens(spec.limits, make_plan(facts, hardware, options).served.context_length)
     if extends_context(spec):
         facts = replace(facts, context_length=max(facts.context_length, context))
-    return make_plan(
-        facts, hardware, replace(options, limits=replace(limits, context_tokens=context))
-    )
+    options = replace(options, limits=replace(limits, context_tokens=context))
+    plan = make_plan(facts, hardware, options)
+    return with_draft(plan, draft_facts) if draft_facts else plan
 
 
 def plan_key(spec: Spec, pool: Pool, plan: Plan) -> str:

@@ -105,6 +105,8 @@ def explain(request: PlacementRequest, result: SearchResult) -> str:
         remedies[0] = "free or add such a node"
     if facts.format == "safetensors":
         remedies.append("set a smaller model.quantization")
+    if spec.model.draft:
+        remedies.append("remove model.draft")
     if Cause.INSUFFICIENT_DISK in causes:
         remedies.append("set cache.claimName")
     if Cause.UNTOLERATED_TAINT in causes:

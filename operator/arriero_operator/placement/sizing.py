@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from arriero.planning.backends import BACKENDS, ImageVariant
+from arriero.planning.draft import check_vocab_size
 from arriero.planning.errors import OptionError, PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
@@ -15,6 +16,7 @@ from arriero.planning.plan import Plan
 from arriero.planning.reports import Reason
 from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import InvalidSpecError, Spec
+from arriero_operator.api.wording import in_spec_terms
 from arriero_operator.objects import names
 from arriero_operator.objects.patch import merge
 from arriero_operator.objects.quantities import (
@@ -89,6 +91,7 @@ class PlacementRequest:
     """Whether one of its claims can be mounted on only one node at a time."""
     departures: tuple[Departure, ...] = ()
     """What pods have reported, on any pool. Each applies only where its key matches."""
+    draft_facts: ModelFacts | None = None
 
     def __post_init__(self) -> None:
         if self.facts.format == "gguf" and self.spec.model.quantization:
@@ -97,6 +100,11 @@ class PlacementRequest:
             raise InvalidSpecError(
                 "spec.tgiRouter: TGI's router cannot read a GGUF's tokenizer; use safetensors."
             )
+        if self.draft_facts:
+            try:
+                check_vocab_size(self.facts, self.draft_facts)
+            except PlanError as error:
+                raise InvalidSpecError(in_spec_terms(error.parts)) from None
         limits, own = self.spec.limits, self.facts.context_length
         if not extends_context(self.spec) and context_tokens(limits, own) > own:
             field = "maxTotalTokens" if limits.max_total_tokens else "maxInputTokens"
@@ -111,12 +119,13 @@ class PlacementRequest:
         fields = {"hardware", "backend", "resources", "cache", "tgi_router"}
         context = context_tokens(spec.limits, self.facts.windowed_context_length)
         pod_fields = ("nodeSelector", "affinity", "tolerations")
+        models = filter(None, [self.facts, self.draft_facts])
         return names.digest(
             [
                 spec.model_dump(mode="json", include=fields, exclude_defaults=True),
                 [spec.model.quantization, context, spec.limits.max_batch_size],
                 [spec.template_spec.get(key) for key in pod_fields],
-                [self.facts.format, self.facts.weight_bytes, self.facts.kv_bytes_per_token],
+                *([each.format, each.weight_bytes, each.kv_bytes_per_token] for each in models),
             ]
         )
 
@@ -124,8 +133,11 @@ class PlacementRequest:
         """The spec's plan on the pool, before any departure. Raises `PlanError`."""
         key = pool.kind, pool.type, pool.count, pool.hosts
         if key not in self._plans:
-            self._plans[key] = plan_for(self.spec, self.facts, hardware_of(pool))
+            self._plans[key] = self._plan_for(pool)
         return self._plans[key]
+
+    def _plan_for(self, pool: Pool, departure: Departure | None = None) -> Plan:
+        return plan_for(self.spec, self.facts, hardware_of(pool), departure, self.draft_facts)
 
     @cached_property
     def _plans(self) -> dict[object, Plan]:
@@ -158,7 +170,7 @@ class PlacementRequest:
         # A newer runtime, or a podTemplate's own model, may report what we cannot size.
         if departure and departure.backend in BACKENDS:
             try:
-                return plan_for(self.spec, self.facts, hardware_of(pool), departure), True
+                return self._plan_for(pool, departure), True
             except OptionError as error:
                 return self.plan(pool), error.reason is not Reason.LIMIT_EXCEEDED
         return self.plan(pool), True
@@ -203,7 +215,8 @@ class PlacementRequest:
             with contextlib.suppress(PlanError):  # The caller rejects a pool that is too small.
                 kv_tokens = plan.fit(budget).kv_cache_tokens
 
-        disk = plan.disk_bytes(downloads=not spec.model.claim_and_path)
+        draft_claim = spec.model.draft and spec.model.draft.claim_and_path
+        disk = plan.disk_bytes(not spec.model.claim_and_path, downloads_draft=not draft_claim)
         computed = {"cpu": cpu, "memory": max(host, plan.conversion_bytes())}
         if pool.counts_disk and not spec.cache:
             computed[DISK] = disk

@@ -66,7 +66,8 @@ def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:
     limit = runtime.get("resources", {}).get("limits", {}).get("memory")
     memory = pool.device_memory_bytes or (limit and amount("memory", limit)) or None
     return common.flags(
-        facts=json.dumps(model.model_dump(exclude={"inspected_for"})),
+        facts=json.dumps(model.model_dump(exclude={"inspected_for", "draft"})),
+        draft_facts=model.draft and json.dumps(model.draft.model_dump(exclude={"inspected_for"})),
         memory=None if pool.fraction == "share" else memory,  # The runtime sees the whole GPU.
         devices=pool.ways,
     )

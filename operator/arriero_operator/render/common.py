@@ -10,6 +10,7 @@ from arriero_operator.objects.names import Json
 
 CACHE_PATH = "/var/cache/arriero"
 MODEL_PATH = "/mnt/model"
+DRAFT_PATH = "/mnt/draft"
 IMAGE_USER_ID = 65532
 
 RESTRICTED = {
@@ -32,6 +33,14 @@ def flags(**values: object) -> list[str]:
 def model_argument(spec: Spec) -> str:
     parts = spec.model.claim_and_path
     return literal(str(PurePosixPath(MODEL_PATH, parts[1])) if parts else spec.model.source)
+
+
+def draft_source(spec: Spec) -> str | None:
+    """The value of --draft-model."""
+    if not (draft := spec.model.draft):
+        return None
+    parts = draft.claim_and_path
+    return str(PurePosixPath(DRAFT_PATH, parts[1])) if parts else draft.source
 
 
 def from_secret(variable: str, secret: SecretKey | None) -> list[Json]:
@@ -59,14 +68,17 @@ def base_pod(
         {"name": "tmp", "mountPath": "/tmp"},
         {"name": "cache", "mountPath": CACHE_PATH},
     ]
-    if parts := spec.model.claim_and_path:
-        # A pod that lists one claim as two volumes may never start.
-        volume = "cache" if parts[0] == cache_claim else "model"
-        if volume == "model":
+    # A pod that lists one claim as two volumes may never start.
+    volume_of = {cache_claim: "cache"}
+    models = ("model", spec.model, MODEL_PATH), ("draft", spec.model.draft, DRAFT_PATH)
+    for name, model, path in models:
+        if not (model and (parts := model.claim_and_path)):
+            continue
+        if (volume := volume_of.setdefault(parts[0], name)) == name:
             claim = {"claimName": parts[0], "readOnly": True}
             volumes.append({"name": volume, "persistentVolumeClaim": claim})
         # The whole claim, not a subPath: a Hugging Face cache links to files outside its folder.
-        mounts.append({"name": volume, "mountPath": MODEL_PATH, "readOnly": True})
+        mounts.append({"name": volume, "mountPath": path, "readOnly": True})
 
     env = [{"name": "ARRIERO_CACHE_DIR", "value": CACHE_PATH}, *hub_variables(spec, config)]
     container = {

@@ -91,6 +91,8 @@ def _arguments(
         served_model_name=spec.model.served_name or name,
         revision=request.facts.revision,
         quantize=spec.model.quantization,
+        draft_model=common.draft_source(spec),
+        draft_revision=request.draft_facts and request.draft_facts.revision,
         backend=spec.backend,
         device=pool.kind,
         n_threads=threads,
@@ -139,7 +141,9 @@ def _router(request: PlacementRequest, size: Size, mounts: list[Json], config: C
         "env": env + common.from_secret("API_KEY", spec.api_key_secret_ref),
         "ports": [_port("http", names.HTTP_PORT)],
         "volumeMounts": [
-            m for m in mounts if m["mountPath"] not in (common.CACHE_PATH, "/dev/shm")
+            m
+            for m in mounts
+            if m["mountPath"] not in (common.CACHE_PATH, common.DRAFT_PATH, "/dev/shm")
         ],
         "resources": {"requests": ROUTER_REQUESTS},
         "lifecycle": _PRE_STOP,
