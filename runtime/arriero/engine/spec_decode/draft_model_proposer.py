@@ -60,7 +60,10 @@ class DraftModelProposer:
     ) -> list[int] | None:
         """Returns how many drafts to verify for each, or None if the draft model drew none."""
         baseline = budget.baseline_seconds(len(proposals))
-        if not baseline or not (candidates := self._candidates(proposals)):
+        # A prompt that was cached is one token in a step of decodes, and its answer must not wait.
+        if not baseline or not all(proposal.sequence.output_length for proposal in proposals):
+            return None
+        if not (candidates := self._candidates(proposals)):
             return None
         times = self._runner.step_times
         times.tick()
