@@ -8,17 +8,12 @@
 #include "activations.h"
 #include "blocks.h"
 
-#ifndef PREFETCH_BYTES
-#define PREFETCH_BYTES 2048
-#endif
-#ifndef PREFETCH_HINT
-#define PREFETCH_HINT 3
-#endif
+enum { PREFETCH_BYTES = 4096 };  // At half this distance, one stream was a tenth slower.
 
 // Asks for the weights that lie a fixed distance ahead of these `bytes`.
 INLINE void prefetch_weights(const uint8_t *at, int bytes) {
   UNROLL for (int line = 0; line < bytes; line += 64)
-    __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_BYTES + line), 0, PREFETCH_HINT);
+    __builtin_prefetch((const void *)((uintptr_t)at + PREFETCH_BYTES + line));
 }
 
 // The product of a group of weights with a group of inputs, less the inputs' scale.
@@ -48,10 +43,10 @@ INLINE void multiply_quantized(WeightType type, const uint8_t *restrict block, i
     UNROLL for (int g = 0; g < block_groups; g++) {
       prefetch_weights(block + g * (bytes / block_groups), bytes / block_groups);
       Group weights = decode_group(type, block, g);
-      int t = 0;
+      Floats *sum = sums;
       do {
-        sums[t] = fma_of(group_product(type, &weights, x), broadcast(x->scale), sums[t]);
-      } while (x++, ++t < tokens);
+        *sum = fma_of(group_product(type, &weights, x), broadcast(x->scale), *sum);
+      } while (x++, ++sum != sums + tokens);
     }
   }
 }
