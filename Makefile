@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-neighbours bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -73,6 +73,9 @@ bench-divergence: setup ## Compare native's KL divergence from float32 with llam
 
 bench-draft: setup ## Measure what a draft model gains
 	$(BIN)/python -m benchmarks.draft $(ARGS)
+
+bench-neighbours: setup ## Compare with llama-server beside a busy process, and under a CPU quota
+	$(BIN)/python -m benchmarks.neighbours
 
 bench-overheads: setup ## Time scheduling, a gRPC Decode, start-up and llama-cpp-python's server
 	$(SYNC) --group peer
