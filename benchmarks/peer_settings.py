@@ -44,10 +44,10 @@ CANDIDATES = {
     ],
 }
 BEST = {
-    "single": "-np 1",
-    "distinct": _EIGHT,
-    "shared-prefix": "-np 1",
-    "conversations": _SIXTEEN,
-    "rewrite": f"-np 1 {_EAGER_DRAFTS}",
-    "long-prompt": "-np 1 -fa on",
+    "single": "-np 1 -bs",
+    "distinct": f"{_EIGHT} -kvu",
+    "shared-prefix": f"-np 1 {_EAGER_DRAFTS}",
+    "conversations": _SIXTEEN,  # Ties with 8 slots, and is faster with AVX2.
+    "rewrite": f"-np 1 {_DRAFTS}",
+    "long-prompt": "-np 1 -fa on -ub 256",
 }
