@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-quick test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-neighbours bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-quick test-arm test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-neighbours bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -35,11 +35,16 @@ run: .venv/.native ## Serve a small model with no cluster, stream one answer and
 setup: .venv/.everything ## Install all commands, backends and development tools into .venv
 
 test: setup ## Run the tests that need no cluster
-	$(BIN)/pytest $(PARALLEL) -m 'not libtpu' $(ARGS)
+	$(BIN)/pytest $(PARALLEL) -m 'not libtpu and not arm' $(ARGS)
 
 # Three processes on two cores, as many of these tests wait for timers.
 test-quick: setup ## Run the fast tests, with no model to download, in a minute or so
 	$(BIN)/pytest --numprocesses=3 --dist=loadgroup --offline -m 'not slow' $(QUICK_TESTS) $(ARGS)
+
+# Elsewhere than on x86-64, `make test` runs these kernels natively.
+test-arm: setup ## Run the NEON kernels under QEMU. As root, it installs that and a cross compiler
+	$(BIN)/python -m devcluster.tools gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user-static
+	$(BIN)/pytest -m arm tests/native/test_kernels.py $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
 	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)

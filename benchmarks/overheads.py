@@ -5,13 +5,19 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 
 import grpc
 import httpx2
+import numpy as np
 
 from arriero.api.shard.proto import generate_v3_pb2 as shard
 from arriero.backends import host
-from arriero.backends.contract import Capacity
+from arriero.backends.contract import Capacity, Chunk, Sampling
+from arriero.backends.native import library
+from arriero.backends.native.backend import NativeBackend
+from arriero.backends.native.program import Program
+from arriero.backends.native.runner import Runner
 from arriero.backends.scripted import ScriptedBackend
 from arriero.client.workloads import WORKLOADS
 from arriero.engine.prompt import Prompt
@@ -23,6 +29,12 @@ from benchmarks.figures import spread, table
 from benchmarks.turns import in_turns
 
 _STEPS = 200
+_SAMPLING = {
+    "greedy": Sampling(),
+    "top-k, top-p and min-p": Sampling(temperature=0.8, top_k=40, top_p=0.95, min_p=0.05),
+    "top-p alone": Sampling(temperature=0.6, top_p=0.9),
+    "no filter": Sampling(temperature=1),
+}
 
 
 def scheduling_ms(sequences: int) -> list[float]:
@@ -40,6 +52,17 @@ def scheduling_ms(sequences: int) -> list[float]:
             scheduler.kv_cache.lengths[work.slot] = work.end
             work.sequence.tokens.append(0)
     return times[1:]  # The first step admits the sequences.
+
+
+def sampling_ms(sampling: Sampling) -> list[float]:
+    """The native backend's time for a step that only samples, from Llama 3's vocabulary."""
+    program = Program(1, 1)
+    program.sample(program.tensor(128256))
+    program.logits[:] = np.random.default_rng(0).normal(0, 3, program.logits.shape)
+    runner = Runner(program, next(iter(library.usable_kernels().values())), 1)
+    backend = NativeBackend(runner, Capacity(1, 16, 16, 1, 1, 16), "F32")
+    step = [Chunk(0, [0], 0, 1, 1, sampling, draw=True)]
+    return [1000 * each for each in timeit.repeat(lambda: backend.step(step), number=1, repeat=200)]
 
 
 def decode_overhead_ms(gguf: str) -> float:
@@ -81,6 +104,7 @@ def main() -> None:
         (f"Scheduling {count} sequences, ms", f"{statistics.median(scheduling_ms(count)):.2f}")
         for count in (64, 256, 1024)
     ]
+    rows += [(f"Sampling, {name}, ms", spread(sampling_ms(s), 2)) for name, s in _SAMPLING.items()]
     added = [decode_overhead_ms(gguf) for _ in range(3)]
     rows.append(("A gRPC Decode beyond the backend's step, ms", spread(added)))
     for name, model in (("a GGUF file", gguf), ("a cached Hub model", servers.DEFAULT_MODEL)):

@@ -31,10 +31,7 @@ def folder_of(model: str, offline: bool) -> str:
 
 
 async def load(url: str) -> None:
-    """Touches every buffer: a whole step of prompt, every slot, scored prompts and a grammar.
-
-    llama.cpp commits the whole KV cache when it starts, so there is no need to fill that.
-    """
+    """Touches every buffer: a whole step of prompt, every slot, scored prompts and a grammar."""
     chance = random.Random(0)
 
     def body(prompt_tokens: int, output_tokens: int, **more: object) -> dict[str, object]:
@@ -60,7 +57,12 @@ def measure(ns: cluster.Namespace, model: str) -> str:
     # The process's own high-water mark, which covers the download and the conversion too.
     status = ns.kubectl("exec", "deployment/llm", "--", "cat", "/proc/1/status")
     peak = 1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0])
-    request = amount("memory", ns.get("aisvc", "llm")["status"]["placement"]["requests"]["memory"])
+    facts = ns.get("aisvc", "llm")["status"]
+    # Filling the KV cache would take a quarter of an hour, so its unused pages are added instead.
+    metrics = client(ns, "llm").get("/metrics").text
+    used = float(re.findall(r"^arriero_prefix_cache_tokens\S* (\S+)", metrics, re.M)[0])
+    peak += (facts["placement"]["kvCacheTokens"] - int(used)) * facts["model"]["kvBytesPerToken"]
+    request = amount("memory", facts["placement"]["requests"]["memory"])
     ns.kubectl("delete", "aisvc/llm", "--cascade=foreground")
     return f"| {model} | {request / MIB:.0f} | {peak / MIB:.0f} | {request / peak - 1:+.1%} |"
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from devcluster.common import CACHE, SetupError, run, say
@@ -43,8 +44,8 @@ def check_host() -> None:
         raise SetupError("The private cluster needs Debian or Ubuntu, for its packages.")
 
 
-def install_apt_packages() -> None:
-    if missing := [package for package in APT_PACKAGES if not _installed(package)]:
+def install_apt_packages(packages: list[str] = APT_PACKAGES) -> None:
+    if missing := [package for package in packages if not _installed(package)]:
         say(f"Installing with apt: {', '.join(missing)}")
         run("apt-get", "update")
         quiet = {"DEBIAN_FRONTEND": "noninteractive"}
@@ -75,3 +76,10 @@ def install_kubernetes() -> Path:
         run(*create, "--prefix", prefix, *CONDA_PACKAGES)
         complete.touch()
     return prefix / "bin"
+
+
+if __name__ == "__main__":
+    try:
+        install_apt_packages(sys.argv[1:])
+    except SetupError as error:
+        sys.exit(str(error))

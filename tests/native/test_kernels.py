@@ -148,12 +148,13 @@ if HOST == "x86_64":
 
     @pytest.fixture(scope="module")
     def emulated(tmp_path_factory):
-        qemu = find_program("qemu-user", "qemu-aarch64", "qemu-aarch64-static")
+        qemu = find_program("qemu-user-static", "qemu-aarch64-static", "qemu-aarch64")
         cross = Toolchain(CROSS_CC, CROSS_PACKAGES, tmp_path_factory.mktemp("aarch64"))
         objects = cross.library(INSTRUCTION_SETS["aarch64"], TRAPPING) + cross.checks()
         program = cross.link("emulated", objects, "-static")
         return functools.partial(run, qemu, "-cpu", "neoverse-n1", program)
 
+    @pytest.mark.arm
     @pytest.mark.parametrize("check", CHECKS)
     def test_emulated_neon_kernels_match_the_reference(emulated, check):
         emulated("neon", check)

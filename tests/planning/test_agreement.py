@@ -195,6 +195,12 @@ def limited(gibibytes, batch):
         (MISTRAL, [CPU], {}, ("cpu", "llamacpp", "Q8_0", 4096)),
         (replace(MISTRAL, native_kernels=True), [CPU], {}, ("cpu", "native", "Q8_0", 8192)),
         (
+            replace(FACTS_8B, native_kernels=True),
+            [CPU],
+            {"args": ["--numa", "distribute"]},
+            ("cpu", "llamacpp", "Q8_0", 8192),
+        ),
+        (
             MISTRAL,
             [V6E, L4],
             {"limits": {"maxTotalTokens": 8192}},

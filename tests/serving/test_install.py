@@ -45,20 +45,29 @@ def install(folder, *packages):
     return venv
 
 
-@pytest.mark.parametrize("source", [from_wheel, from_git])
-def test_an_installed_copy_converts_and_serves(source, smollm, tmp_path):
-    # The wheel that `make setup` compiled spares a second compilation.
-    origin = importlib.metadata.distribution("llama-cpp-python").read_text("direct_url.json")
-    packages = [f"arriero[llamacpp] @ {source(tmp_path / 'source')}", json.loads(origin)["url"]]
-    venv = install(tmp_path, *packages)
-    assert not list(venv.glob("lib/*/site-packages/torch"))
-
-    launcher = [venv / "bin/arriero"]
-    with Serving(smollm, f"--cache-dir={tmp_path}", launcher=launcher, cwd=tmp_path) as server:
+def check_serves(commands, model, folder, backend):
+    launcher = [commands / "arriero"]
+    with Serving(model, f"--cache-dir={folder}", launcher=launcher, cwd=folder) as server:
+        assert f"Using the {backend} backend" in server.log
         body = {"prompt": "1, 2, 3, 4,", "max_tokens": 3, "temperature": 0}
         assert server.http.post("/v1/completions", json=body).json()["choices"][0]["text"] == " 5,"
         with Shard(server.grpc) as shard:
             assert shard.generate("1, 2, 3, 4,", 3)[-1].generated_text.text == " 5,"
+
+
+def test_with_no_extras_it_serves_safetensors_and_a_gguf(bare, smollm, q8_gguf, tmp_path):
+    for model in (smollm, q8_gguf):
+        check_serves(bare, model, tmp_path, "native")
+
+
+def test_installed_from_git_with_no_compiler_it_serves_on_llamacpp(smollm, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    # The wheel that `make setup` compiled spares a second compilation.
+    origin = importlib.metadata.distribution("llama-cpp-python").read_text("direct_url.json")
+    packages = [f"arriero[llamacpp] @ {from_git(tmp_path / 'source')}", json.loads(origin)["url"]]
+    venv = install(tmp_path, *packages)
+    assert not list(venv.glob("lib/*/site-packages/torch"))
+    check_serves(venv / "bin", smollm, tmp_path, "llamacpp")
     run(venv / "bin/text-generation-server", "--help", capture_output=True)
 
 
@@ -92,12 +101,13 @@ def test_the_gateway_names_its_extra_when_only_the_kubernetes_client_is_missing(
 @pytest.mark.parametrize(
     ("command", "extra"),
     [
-        ("arriero serve", "llamacpp"),
+        ("arriero serve --backend=llamacpp", "llamacpp"),
+        ("arriero serve --quantize=Q4_K_M", "llamacpp"),
         ("arriero serve --backend=jax", "jax"),
         ("arriero serve --backend=torch", "torch"),
         ("arriero serve --backend=torch-xla", "xla"),
         ("arriero convert --output=tiny.gguf --quantize=Q4_K_M", "llamacpp"),
-        ("text-generation-server serve --uds-path=shard", "llamacpp"),
+        ("text-generation-server serve --uds-path=shard --quantize=Q2_K", "llamacpp"),
     ],
 )
 def test_a_missing_backend_is_named_with_its_install_command(command, extra, bare, tiny, tmp_path):

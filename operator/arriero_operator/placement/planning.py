@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from arriero.planning.backends import BACKENDS
 from arriero.planning.draft import with_draft
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
 from arriero.planning.plan import Plan, make_plan
+from arriero.planning.reports import Setting
 from arriero_operator.api import accelerators
 from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import Limits, Spec
@@ -28,6 +30,12 @@ def extends_context(spec: Spec) -> bool:
     return any(argument.startswith("--rope-") for argument in spec.args)
 
 
+def _backend_options_in(args: list[str]) -> frozenset[str]:
+    flags = {argument.partition("=")[0] for argument in args}
+    known = (name for backend in BACKENDS.values() for name in backend.options)
+    return frozenset(name for name in known if Setting(name).as_flag() in flags)
+
+
 def hardware_of(pool: Pool) -> Hardware:
     """Leaves the memory unlimited, as placement compares the plan's needs with it afterwards."""
     gpu = accelerators.GPUS.get(pool.type or "") if pool.kind == "gpu" else None
@@ -44,6 +52,8 @@ def plan_for(
     """Raises `PlanError`. A `departure` replaces the spec's backend and weight type."""
     limits = RequestedLimits(slots=spec.limits.max_batch_size or DEFAULT_SLOTS)
     options = PlanOptions(spec.backend, spec.model.quantization, limits=limits)
+    if hardware.kind == "cpu":  # So that llama.cpp's flags choose it with no failed start first.
+        options = replace(options, given=_backend_options_in(spec.args))
     if departure:
         as_stored = facts.format == "gguf" and departure.weight_type == facts.weight_type
         quantize = None if as_stored else departure.weight_type

@@ -96,8 +96,8 @@ typedef struct {
   float scale;
 } Attention;
 
-// Moves the rows in `Step.output_rows` to the top. Later operations run on only those, and so must
-// not be ones that need positions.
+// Moves the rows in `Step.output_rows` to the top. Later operations run on only those, so none of
+// them may need positions.
 typedef struct {
   Tensor tensors[2];
 } SelectOutputs;
@@ -108,8 +108,8 @@ typedef struct {
 } Sample;
 
 typedef enum {
-  OP_EMBED, OP_LINEAR, OP_HEAD_NORM, OP_ANGLES, OP_ROPE, OP_ATTENTION, OP_SELECT_OUTPUTS, OP_SAMPLE,
-  OP_KINDS,
+  OP_EMBED, OP_LINEAR, OP_HEAD_NORM, OP_ANGLES, OP_ROPE, OP_ATTENTION, OP_SELECT_OUTPUTS,
+  OP_SAMPLE, OP_KINDS,
 } OpKind;
 
 typedef struct {
@@ -124,7 +124,7 @@ typedef struct {
   int32_t first_page;   // Where its page table starts in `Step.pages`.
 } Span;
 
-// The fields are those of `Sampling` in contract.py. A temperature is 0 for greedy, or at least 1e-5.
+// The fields are as in contract.py. A temperature is 0 for greedy, or at least 1e-5.
 typedef struct {
   uint64_t seed, position;
   float temperature, top_p, min_p;
@@ -165,4 +165,4 @@ typedef struct Runtime Runtime;
 ARRIERO_API Runtime *arriero_create(const Kernels *kernels, int32_t threads);
 ARRIERO_API void arriero_destroy(Runtime *runtime);
 // Returns 0, or ENOMEM.
-ARRIERO_API int32_t arriero_run(Runtime *runtime, const Op *ops, int32_t op_count, const Step *step);
+ARRIERO_API int32_t arriero_run(Runtime *runtime, const Op *ops, int32_t count, const Step *step);

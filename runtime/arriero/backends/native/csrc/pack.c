@@ -20,14 +20,16 @@ static void spread_fifth_bits(uint8_t *word) {
   memcpy(word, &spread, 4);
 }
 
-static void pack_block(WeightType type, const uint8_t *block, uint8_t *packed, int lane, int lanes) {
+static void pack_block(WeightType type, const uint8_t *block, uint8_t *packed, int lane,
+                       int lanes) {
   Format format = format_of(type);
   const uint8_t *words = block + (format.halves_last ? 0 : 2 * format.halves);
   const uint8_t *halves = block + (format.halves_last ? 4 * format.words : 0);
   for (int n = 0; n < format.words; n++) memcpy(packed + 4 * (n * lanes + lane), words + 4 * n, 4);
   if (type == Q5_0 || type == Q5_1) spread_fifth_bits(packed + 4 * lane);
   packed += 4 * format.words * lanes;
-  for (int n = 0; n < format.halves; n++) memcpy(packed + 2 * (n * lanes + lane), halves + 2 * n, 2);
+  for (int n = 0; n < format.halves; n++)
+    memcpy(packed + 2 * (n * lanes + lane), halves + 2 * n, 2);
 }
 
 void arriero_pack(const Kernels *kernels, int32_t type, int32_t rows, int32_t columns,

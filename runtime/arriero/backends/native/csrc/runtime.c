@@ -25,11 +25,11 @@ void arriero_destroy(Runtime *runtime) {
   free(runtime);
 }
 
-int32_t arriero_run(Runtime *runtime, const Op *ops, int32_t op_count, const Step *step) {
+int32_t arriero_run(Runtime *runtime, const Op *ops, int32_t count, const Step *step) {
   runtime->step = step;
   runtime->rows = step->token_count;
   bool ok = true;
-  for (int n = 0; ok && runtime->rows && n < op_count; n++)
+  for (int n = 0; ok && runtime->rows && n < count; n++)
     ok = runtime->kernels->operations[ops[n].kind](runtime, ops[n].arguments);
   pool_rest(runtime->pool);
   return ok ? 0 : ENOMEM;

@@ -43,11 +43,13 @@ INLINE void accumulate(int rows, Floats sums[][BLOCK_VECTORS], const float *x, i
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
       const uint16_t *at = columns[v] + (size_t)i * stride;
       cached[v] = load_halves(at);
-      if (v * LANES % PAGE_TOKENS == 0) __builtin_prefetch((const void *)((uintptr_t)at + ahead), 0, 2);
+      if (v * LANES % PAGE_TOKENS == 0)
+        __builtin_prefetch((const void *)((uintptr_t)at + ahead), 0, 2);
     }
     UNROLL for (int r = 0; r < rows; r++) {
       Floats factor = broadcast(x[(size_t)r * x_stride + i]);
-      UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) sums[r][v] = fma_of(factor, cached[v], sums[r][v]);
+      UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        sums[r][v] = fma_of(factor, cached[v], sums[r][v]);
     }
   }
 }
@@ -60,7 +62,8 @@ INLINE void score_keys(int rows, const Segment *segment, const float *queries, i
     Floats sums[BLOCK_ROWS][BLOCK_VECTORS];
     const uint16_t *columns[BLOCK_VECTORS];
     UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) {
-      columns[v] = segment->pages[key / PAGE_TOKENS + v * LANES / PAGE_TOKENS] + v * LANES % PAGE_TOKENS;
+      int page = key / PAGE_TOKENS + v * LANES / PAGE_TOKENS;
+      columns[v] = segment->pages[page] + v * LANES % PAGE_TOKENS;
       UNROLL for (int r = 0; r < rows; r++) sums[r][v] = (Floats){0};
     }
     accumulate(rows, sums, queries, size, columns, PAGE_TOKENS, size, 2 * PAGE_TOKENS * size);
@@ -70,7 +73,8 @@ INLINE void score_keys(int rows, const Segment *segment, const float *queries, i
 }
 
 // Turns scores[first:end] into weights. Only those from `seen` to `seen_end` are above 0.
-static void weigh_scores(float *scores, int first, int end, int seen, int seen_end, Partial *result) {
+static void weigh_scores(float *scores, int first, int end, int seen, int seen_end,
+                         Partial *result) {
   for (int key = first; key < MIN(seen, end); key++) scores[key] = -INFINITY;
   for (int key = MAX(seen_end, first); key < round_up(end, LANES); key++) scores[key] = -INFINITY;
   Floats peaks = broadcast(-1e30f), totals = {0};
@@ -97,7 +101,8 @@ INLINE void mix_values(int rows, const Segment *segment, float weights[][SEGMENT
       int page = key / PAGE_TOKENS, offset = key % PAGE_TOKENS;
       const uint16_t *values = segment->pages[page] + PAGE_TOKENS * size, *columns[BLOCK_VECTORS];
       // Past the end of a head these read other data, into sums that nothing uses.
-      UNROLL for (int v = 0; v < BLOCK_VECTORS; v++) columns[v] = values + offset * size + column + v * LANES;
+      UNROLL for (int v = 0; v < BLOCK_VECTORS; v++)
+        columns[v] = values + offset * size + column + v * LANES;
       uintptr_t ahead = (uintptr_t)segment->pages[SEGMENT_PAGES + page] - (uintptr_t)values;
       count = MIN(PAGE_TOKENS - offset, end - key);
       accumulate(rows, sums, (float *)weights + key, SEGMENT_KEYS, columns, size, count, ahead);
@@ -122,7 +127,8 @@ INLINE void attend_rows(int rows, const Segment *segment, const float *queries, 
 }
 
 // `queries` is [rows, head_dim], already scaled.
-static void attend_segment(int rows, const Segment *segment, const float *queries, Partial *results) {
+static void attend_segment(int rows, const Segment *segment, const float *queries,
+                           Partial *results) {
   switch (rows) {  // Each case makes `rows` a constant, so that the sums stay in registers.
     case 1: attend_rows(1, segment, queries, results); break;
     case 2: attend_rows(2, segment, queries, results); break;

@@ -44,7 +44,8 @@ INLINE float *head_of(const AttentionJob *job, Tensor tensor, const Tile *tile, 
 
 static void store_output(const AttentionJob *job, const Tile *tile, int head, int row,
                          const Partial *result) {
-  float *restrict output = head_of(job, job->op->output, tile, head, row), scale = 1 / result->total;
+  float *restrict output = head_of(job, job->op->output, tile, head, row);
+  float scale = 1 / result->total;
   for (int n = 0; n < job->op->head_dim; n++) output[n] = result->values[n] * scale;
 }
 
@@ -161,7 +162,8 @@ static bool attention(Runtime *runtime, const void *arguments) {
   job.tiles = reserve(runtime, 1, (runtime->rows + 1) * sizeof(Tile));
   if (!job.scratch || !job.tiles) return false;
   int64_t work = make_tiles(&job, runtime->step);
-  size_t partials = split_tiles(&job, threads > 1 ? work / threads / ATTENTION_TASKS_PER_THREAD : work);
+  int wanted_tasks = threads > 1 ? threads * ATTENTION_TASKS_PER_THREAD : 1;
+  size_t partials = split_tiles(&job, work / wanted_tasks);
   if (!(job.partials = reserve(runtime, 2, partials * partial_bytes(size)))) return false;
 
   pool_run(runtime->pool, attention_task, &job, job.kv_heads * job.head_tasks);

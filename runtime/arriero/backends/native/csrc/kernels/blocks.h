@@ -27,7 +27,8 @@ INLINE Floats half_at(WeightType type, const uint8_t *block, int n) {
 
 // In each byte, the `count` bits that start at bit `from`, moved to start at bit `to`.
 INLINE Words bit_field(Words v, int from, int count, int to) {
-  return (from > to ? v >> (from - to) : v << (to - from)) & (((1u << count) - 1) * 0x01010101 << to);
+  uint32_t mask = ((1u << count) - 1) * 0x01010101 << to;
+  return (from > to ? v >> (from - to) : v << (to - from)) & mask;
 }
 
 INLINE Floats unsigned_byte(Words v, int n) { return to_floats((Ints)(v >> 8 * n & 0xff)); }
@@ -41,8 +42,8 @@ INLINE void decode_small_block(WeightType type, const uint8_t *block, Group *gro
     if (fifth) group->quants[k] |= bit_field(word_at(block, 0), k, 1, 4);
   }
   group->scale[0] = half_at(type, block, 0);
-  bool has_offset = type == Q4_1 || type == Q5_1;
-  group->offset[0] = has_offset ? half_at(type, block, 1) : group->scale[0] * (fifth ? -16.f : -8.f);
+  if (type == Q4_1 || type == Q5_1) group->offset[0] = half_at(type, block, 1);
+  else group->offset[0] = group->scale[0] * (fifth ? -16.f : -8.f);
 }
 
 // One of the eight 6-bit scales (`which` 0) or minimums (1) in the first three words.

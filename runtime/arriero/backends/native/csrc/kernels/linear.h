@@ -79,8 +79,9 @@ static bool linear(Runtime *runtime, const void *arguments) {
   for (int n = 0; n < job.output_count; n++) panels += tiles * divide_up(op->parts[n].rows, LANES);
   int even = divide_up(panels, LINEAR_TASKS_PER_THREAD * runtime->threads);
   job.task_panels = MIN(even, MAX_TASK_ROWS / LANES);
+  int task_rows = job.task_panels * LANES;
   for (int n = 0; n < job.output_count; n++)
-    job.first_task[n + 1] = job.first_task[n] + divide_up(op->parts[n].rows, job.task_panels * LANES);
+    job.first_task[n + 1] = job.first_task[n] + divide_up(op->parts[n].rows, task_rows);
   pool_run(runtime->pool, linear_task, &job, tiles * job.first_task[job.output_count]);
   return true;
 }

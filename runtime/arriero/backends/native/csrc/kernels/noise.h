@@ -5,7 +5,7 @@
 
 #include "../runtime.h"
 
-// Value `n` of the Exp(1) stream for (seed, position): Philox 4x64-10, counting from 1 as numpy does.
+// Value `n` of the Exp(1) stream for (seed, position). Philox 4x64-10 counts from 1, as in numpy.
 static double exponential_noise(uint64_t seed, uint64_t position, int n) {
   uint64_t x[4] = {n / 4 + 1, 0, 0, 0};
   for (int round = 0; round < 10; round++) {

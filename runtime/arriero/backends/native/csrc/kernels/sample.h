@@ -117,7 +117,8 @@ static void filter(Candidates *c, const Draw *draw, const float *logits, int siz
   float total = 0, temperature = draw->temperature;
   if (0 < k && k < size) {
     // At least k tokens reach the k-th largest of the blocks' peaks.
-    gather(c, logits, size, peaks, k > blocks ? -INFINITY : threshold(peaks, blocks, k, false, c->spare));
+    float bound = k > blocks ? -INFINITY : threshold(peaks, blocks, k, false, c->spare);
+    gather(c, logits, size, peaks, bound);
     keep_at_least(c, threshold(c->values, c->count, k, false, c->spare));
     total = weigh_logits(c->values, c->count, peak, temperature, c->values);
   } else {
@@ -128,12 +129,14 @@ static void filter(Candidates *c, const Draw *draw, const float *logits, int siz
       least = MAX(least, (1 - draw->top_p) * total / size);
     }
     // Halved, so that rounding cannot lose a token. The exact cut follows.
-    gather(c, logits, size, peaks, least > 0 ? peak + temperature * logf(MIN(least, 1) / 2) : -INFINITY);
+    float bound = least > 0 ? peak + temperature * logf(MIN(least, 1) / 2) : -INFINITY;
+    gather(c, logits, size, peaks, bound);
     weigh_logits(c->values, c->count, peak, temperature, c->values);
   }
   float least = draw->min_p;
+  double nucleus = (double)draw->top_p * total;
   if (draw->top_p < 1)
-    least = fmaxf(least, threshold(c->values, c->count, (double)draw->top_p * total, true, c->spare));
+    least = fmaxf(least, threshold(c->values, c->count, nucleus, true, c->spare));
   if (least > 0) keep_at_least(c, MIN(least, 1));
 }
 
@@ -144,7 +147,8 @@ static int gumbel_max(const Candidates *c, const Draw *draw) {
   for (int first = 0, end; first < c->count; first = end) {
     int block = c->ids[first] / GUMBEL_BLOCK;
     float weight = 0;
-    for (end = first; end < c->count && c->ids[end] / GUMBEL_BLOCK == block;) weight += c->values[end++];
+    for (end = first; end < c->count && c->ids[end] / GUMBEL_BLOCK == block; end++)
+      weight += c->values[end];
     double score = weight / exponential_noise(draw->seed, draw->position, GUMBEL_BLOCK + block);
     if (score > best) best = score, best_first = first, best_end = end;
   }

@@ -9,7 +9,7 @@
 //   store_group(p, v)             GROUP integers from -127 to 127, as bytes
 //   dot_unsigned(w, x, count, bits), dot_signed(w, x)
 //       In each lane, the sum over k of w[k]'s four bytes times x[4k] to x[4k + 3]. The weights
-//       have `bits` bits, or are int8. dot_signed takes 8 words, and adds SIGNED_BIAS to each weight.
+//       have `bits` bits, or are int8. dot_signed takes 8 words, and adds SIGNED_BIAS to each.
 #pragma once
 
 #include <math.h>
