@@ -8,6 +8,8 @@ import pytest
 from arriero.errors import ModelError, OptionError
 from arriero.model.architectures.rope import Rope, RopeOverride
 from arriero.model.checkpoint import open_checkpoint
+from arriero.model.facts import read_facts
+from arriero.model.weights import weights_of
 from tests.support.checkpoints import (
     TOKENS,
     copy_with,
@@ -101,6 +103,21 @@ def test_a_gguf_carries_llama3_scaling_as_a_tensor_alone(tiny, tmp_path, models)
     assert distance(token_logprobs(path, models), Oracle(folder).token_logprobs(TOKENS)) < SAME
     with pytest.raises(OptionError, match="serve the safetensors checkpoint"):
         token_logprobs(path, models, rope=RopeOverride(factor=2))
+
+
+def test_scaling_that_is_declared_beside_that_tensor_keeps_its_type(tiny, tmp_path, models):
+    folder = with_rope(tiny, tmp_path / "m", rope_scaling={"type": "llama3", **LLAMA3, **FROM_64})
+    path = to_gguf(folder, tmp_path / "m.gguf")
+
+    def declaring(kind):
+        keys = {"llama.rope.scaling.type": kind, "llama.rope.scaling.factor": 4.0}
+        return open_checkpoint(str(rewrite_gguf(path, tmp_path / f"{kind}.gguf", keys)), models)
+
+    plain = weights_of(open_checkpoint(str(path), models)).rope_frequencies()
+    assert weights_of(declaring("none")).rope_frequencies() == plain
+    slowed = [frequency / 4 for frequency in plain]
+    assert weights_of(declaring("linear")).rope_frequencies() == pytest.approx(slowed)
+    assert read_facts(declaring("yarn")).llamacpp_only == "yarn on top of llama3 scaling"
 
 
 @pytest.mark.parametrize("form", ["safetensors", "gguf"])

@@ -33,6 +33,8 @@ CROSS_PACKAGES = "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
 SANITIZED = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Under qemu, pages that fault stand in for AddressSanitizer, whose shadow memory is slow there.
 TRAPPING = "-Og -g1 -fsanitize=undefined -fsanitize-undefined-trap-on-error"
+# So that short contexts reach what only the longest do in the real library.
+SMALL_LIMITS = "-DMAX_SCRATCH_BYTES=100000"
 PORTABLE = f"-include {shlex.quote(str(HARNESS / 'portable_avx512.h'))} -Wno-psabi"
 
 
@@ -85,7 +87,7 @@ class Toolchain:
 
     def library(self, instruction_sets, flags):
         kernels = [
-            self.compile(CSRC / "kernels.c", f"-DISA={name} {own} {flags}")
+            self.compile(CSRC / "kernels.c", f"-DISA={name} {own} {flags} {SMALL_LIMITS}")
             for name, own in instruction_sets.items()
         ]
         # Every instruction set was compiled to run here, so dispatch.c must offer them all.

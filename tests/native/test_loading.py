@@ -83,6 +83,7 @@ def test_a_tensor_whose_size_lies_is_refused(field, value, message, tiny, tmp_pa
         ("Q3_K_M", {}, "llamacpp"),
         ("Q3_K_M", {"general.file_type": int(gguf.LlamaFileType.MOSTLY_Q4_K_M)}, "llamacpp"),
         ("Q8_0", {"llama.attention.causal": False}, "llamacpp"),
+        ("Q8_0", {"prism.hadamard.version": 1}, "llamacpp"),
     ],
 )
 def test_a_gguf_is_chosen_by_its_tensors_and_keys(weight_type, keys, backend, tmp_path):

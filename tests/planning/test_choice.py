@@ -85,6 +85,11 @@ def test_a_cpu_takes_native_and_leaves_the_rest_to_llamacpp(more, backend):
     assert choose(None, **asked).backend.name == backend
 
 
+def test_a_demanded_backend_that_the_cpu_cannot_run_is_named():
+    with pytest.raises(PlanError, match=r"native backend cannot be used.*another backend"):
+        choose(None, backend="native", unusable=["native"])
+
+
 @pytest.mark.parametrize("facts", [FACTS_8B, FACTS_Q4, facts_of(LLAMA31_8B | {"vocab_size": 999})])
 def test_native_fits_a_pod_that_an_earlier_operator_sized_for_llamacpp(facts):
     ours, theirs = (choose(None, facts, backend=name).needs for name in ("native", "llamacpp"))

@@ -91,6 +91,12 @@ class GgufWeights:
         for key, value in _ASSUMED.items():
             if checkpoint.metadata.get(f"{family}.{key}", value) != value:
                 raise self._unsupported(f"its own {key}")
+        # Such a file's matrices expect a rotated input, and only its metadata says so.
+        if any(key.startswith("prism.hadamard.") for key in checkpoint.metadata):
+            raise self._unsupported("Hadamard-folded weights")
+        declared = checkpoint.metadata.get(f"{family}.rope.scaling.type")
+        if _ROPE_FREQS in stored and declared == "yarn":
+            raise self._unsupported("yarn on top of llama3 scaling")
         # llama.cpp multiplies the RoPE type's attention scale by this factor.
         factor = checkpoint.number("rope.scaling.attn_factor", 1.0)
         if factor != 1 and rope.type != "yarn":

@@ -32,6 +32,7 @@ def requested_weight_type(options: PlanOptions) -> str | None:
 def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selection:
     errors: list[PlanError] = []
     notes: list[str] = []
+    skipped: list[str] = []
     for backend in _candidates(facts, hardware, options):
         error = _load_error(backend, facts, hardware)
         error = error or _weight_type_error(backend, facts, hardware, options)
@@ -39,6 +40,7 @@ def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selec
             errors.append(error)
         elif backend.name in hardware.unavailable:
             notes.append(hardware.unavailable[backend.name])
+            skipped.append(backend.name)
         else:
             weight_type = requested_weight_type(options)
             if weight_type is None:
@@ -47,6 +49,9 @@ def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selec
                     weight_type = "F16"
                     notes.append("the GPU has no bfloat16")
             return Selection(backend, weight_type, tuple(notes))
+    if notes and hardware.kind == "cpu":
+        cause = f"the {' and '.join(skipped)} backend cannot be used, as {' and '.join(notes)}"
+        raise PlanError(Reason.BACKEND_UNAVAILABLE, [cause], ["fix that, or use another backend"])
     if notes:
         remedy: list[Part] = ["fix that, or set ", Setting("device", "cpu")]
         cause = f"the {hardware.kind.upper()} cannot be used, as {' and '.join(notes)}"

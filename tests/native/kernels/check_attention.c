@@ -195,6 +195,7 @@ static const Case CASES[] = {
     {2, 1, 1, 0, {{15, 1}}, false},  // The last value of the cache.
     {66, 2, 1, 0, {{0, 16}}, false},
     {64, 1, 3, 0, {{1100, 1}}, false},  // One decode, which threads split.
+    {64, 5, 8, 0, {{1100, 3}}, false},  // With SMALL_LIMITS, waves of 2, 2 and 1 KV heads.
     {256, 1, 2, 0, {{255, 2}, {0, 3}}, false},
     {10, 2, 3, 0, {{255, 1}, {0, 37}, {256, 1}, {505, 18}}, false},
     {6, 1, 1, 0, {{0, 150}, {770, 1}}, false},

@@ -43,7 +43,7 @@ class Program:
 
     def ops(self) -> ctypes.Array[library.Op]:
         kinds = library.OP_KINDS
-        ops = [(kinds.index(type(each)), ctypes.addressof(each)) for each in self._operations]
+        ops = [library.Op(kinds.index(type(op)), ctypes.addressof(op)) for op in self._operations]
         return (library.Op * len(ops))(*ops)
 
     def tensor(self, width: int) -> Tensor:

@@ -112,9 +112,9 @@ def write_gguf(
     ):
         file.seek(0, os.SEEK_END)  # Mode "ab" would recreate a deleted file, without its header.
         done = 0
-        for _, _, jobs in outputs.values():
+        for _, _, tensor_jobs in outputs.values():
             writer.write_padding(file, file.tell())
-            for block in _results(jobs, pool, ahead=2 * threads):
+            for block in _results(tensor_jobs, pool, ahead=2 * threads):
                 done += file.write(block)
                 report(done)
         writer.write_padding(file, file.tell())

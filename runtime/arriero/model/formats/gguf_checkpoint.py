@@ -82,7 +82,7 @@ class GgufCheckpoint:
                 f"RoPE scaling {kind!r} in {self._label} is not supported; use another file."
             )
         if "rope_freqs.weight" in self._header.tensors:
-            kind = "llama3"
+            kind, factor = "llama3", 1.0 if kind == "none" else factor
         elif "rope_factors_long.weight" in self._header.tensors:
             kind = "longrope"
         elif kind == "none" or (factor == 1 and kind != "longrope"):

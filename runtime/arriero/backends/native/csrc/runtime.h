@@ -22,6 +22,11 @@ typedef struct {
 
 enum { SCRATCHES = 3 };
 
+// What attention or sampling may take to spread their work, however many threads there are.
+#ifndef MAX_SCRATCH_BYTES
+#define MAX_SCRATCH_BYTES (16 << 20)
+#endif
+
 struct Runtime {
   const Kernels *kernels;
   Pool *pool;

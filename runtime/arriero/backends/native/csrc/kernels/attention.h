@@ -3,15 +3,12 @@
 // A task is one KV head of a tile, which is a few consecutive tokens of one sequence. If that would
 // leave threads idle, as in a decode of one long context, each segment of the keys is a task.
 // Segments start at fixed positions and are merged in order, so the result is the same either way.
+// The KV heads run in waves if their segments' results would not fit in memory together.
 #pragma once
 
 #include "attend.h"
 
-enum {
-  TILE_ROWS = 8 * BLOCK_ROWS,
-  ATTENTION_TASKS_PER_THREAD = 4,
-  MAX_SPLIT_BYTES = 32 << 20,  // For the results of split tiles, until they are merged.
-};
+enum { TILE_ROWS = 8 * BLOCK_ROWS, ATTENTION_TASKS_PER_THREAD = 4 };
 
 typedef struct {
   const int32_t *pages;
@@ -19,7 +16,7 @@ typedef struct {
   int first_segment, segments;
   int first_task;       // Among the tasks of one KV head.
   bool is_split;
-  size_t first_partial;  // Of its [KV head, segment, row] results, if it is split.
+  size_t first_partial;  // Of its [segment, row] results among one KV head's, if it is split.
 } Tile;
 
 typedef struct {
@@ -27,7 +24,8 @@ typedef struct {
   int kv_heads, group;  // `group` is the query heads of each KV head.
   Tile *tiles;
   int tile_count, tile_rows;
-  int head_tasks;
+  int head_tasks, first_head;  // `first_head` is that of the current wave.
+  size_t head_partials;
   Partial *partials;
   char *scratch;
   size_t scratch_bytes;  // For each thread: a tile's results, one block's, and the queries.
@@ -75,14 +73,15 @@ static void attend_tile(const AttentionJob *job, const Tile *tile, int head, int
 }
 
 INLINE Partial *split_results(const AttentionJob *job, const Tile *tile, int head, int segment) {
-  size_t n = ((size_t)head * tile->segments + segment) * tile->tokens * job->group;
-  return partial_at(job->partials, tile->first_partial + n, job->op->head_dim);
+  size_t n = (head - job->first_head) * job->head_partials + tile->first_partial;
+  n += (size_t)segment * tile->tokens * job->group;
+  return partial_at(job->partials, n, job->op->head_dim);
 }
 
 static void attention_task(const void *argument, int task, int thread) {
   const AttentionJob *job = argument;
   const Attention *op = job->op;
-  int head = task / job->head_tasks, size = op->head_dim;
+  int head = job->first_head + task / job->head_tasks, size = op->head_dim;
   const Tile *tile = job->tiles;
   for (task %= job->head_tasks; task >= tile[1].first_task;) tile++;
 
@@ -107,7 +106,7 @@ static void merge_task(const void *argument, int task, int thread) {
   (void)thread;
   const AttentionJob *job = argument;
   const Tile *tile = &job->tiles[task % job->tile_count];
-  int head = task / job->tile_count, size = job->op->head_dim;
+  int head = job->first_head + task / job->tile_count, size = job->op->head_dim;
   for (int row = 0; tile->is_split && row < tile->tokens * job->group; row++) {
     Partial *result = partial_at(split_results(job, tile, head, 0), row, size);
     for (int n = 1; n < tile->segments; n++)
@@ -134,20 +133,21 @@ static int64_t make_tiles(AttentionJob *job, const Step *step) {
   return work;
 }
 
-// Splits the tiles whose tasks would have more than `most_work`. Returns the Partials they need.
-static size_t split_tiles(AttentionJob *job, int64_t most_work) {
-  size_t partials = 0, most_partials = MAX_SPLIT_BYTES / partial_bytes(job->op->head_dim);
+// Splits the tiles whose tasks would have more than `most_work`. Returns the KV heads of a wave.
+static int split_tiles(AttentionJob *job, int64_t most_work) {
+  size_t most_partials = MAX_SCRATCH_BYTES / partial_bytes(job->op->head_dim);
   for (Tile *tile = job->tiles; tile < job->tiles + job->tile_count; tile++) {
     int64_t work = (int64_t)tile->tokens * tile->segments;
-    size_t needed = work * job->group * job->kv_heads;
-    tile->is_split = tile->segments > 1 && work > most_work && partials + needed <= most_partials;
-    tile->first_partial = partials;
+    size_t end = job->head_partials + work * job->group;
+    tile->is_split = tile->segments > 1 && work > most_work && end <= most_partials;
+    tile->first_partial = job->head_partials;
     tile->first_task = job->head_tasks;
-    partials += tile->is_split ? needed : 0;
+    if (tile->is_split) job->head_partials = end;
     job->head_tasks += tile->is_split ? tile->segments : 1;
   }
   job->tiles[job->tile_count].first_task = job->head_tasks;
-  return partials;
+  if (!job->head_partials) return job->kv_heads;
+  return MIN(job->kv_heads, (int)(most_partials / job->head_partials));
 }
 
 static bool attention(Runtime *runtime, const void *arguments) {
@@ -163,10 +163,14 @@ static bool attention(Runtime *runtime, const void *arguments) {
   if (!job.scratch || !job.tiles) return false;
   int64_t work = make_tiles(&job, runtime->step);
   int wanted_tasks = threads > 1 ? threads * ATTENTION_TASKS_PER_THREAD : 1;
-  size_t partials = split_tiles(&job, work / wanted_tasks);
-  if (!(job.partials = reserve(runtime, 2, partials * partial_bytes(size)))) return false;
+  int wave = split_tiles(&job, work / wanted_tasks);
+  job.partials = reserve(runtime, 2, wave * job.head_partials * partial_bytes(size));
+  if (!job.partials) return false;
 
-  pool_run(runtime->pool, attention_task, &job, job.kv_heads * job.head_tasks);
-  if (partials) pool_run(runtime->pool, merge_task, &job, job.kv_heads * job.tile_count);
+  for (; job.first_head < job.kv_heads; job.first_head += wave) {
+    int heads = MIN(wave, job.kv_heads - job.first_head);
+    pool_run(runtime->pool, attention_task, &job, heads * job.head_tasks);
+    if (job.head_partials) pool_run(runtime->pool, merge_task, &job, heads * job.tile_count);
+  }
   return true;
 }

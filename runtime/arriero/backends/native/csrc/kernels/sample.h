@@ -20,8 +20,9 @@ typedef struct {
 typedef struct {
   Tensor logits;
   Draw *draws;
+  int draw_count, tasks;
   float *scratch;
-  size_t array_floats;  // Each thread has four arrays of this size.
+  size_t array_floats;  // Each task has four arrays of this size.
 } SampleJob;
 
 // Vector `n` of `count` values, with `filler` past their end.
@@ -160,12 +161,9 @@ static int gumbel_max(const Candidates *c, const Draw *draw) {
   return token;
 }
 
-static void sample_task(const void *argument, int task, int thread) {
-  const SampleJob *job = argument;
-  Draw *draw = &job->draws[task];
+static void sample_row(const SampleJob *job, Draw *draw, float *peaks) {
   const float *logits = row_of(job->logits, draw->row);
   size_t array = job->array_floats;
-  float *peaks = job->scratch + 4 * thread * array;
   float peak = find_block_peaks(logits, job->logits.width, peaks);
   Candidates candidates = {(int32_t *)(peaks + array), peaks + 2 * array, peaks + 3 * array, 0};
   if (!isfinite(peak)) {
@@ -179,10 +177,21 @@ static void sample_task(const void *argument, int task, int thread) {
   }
 }
 
+static void sample_task(const void *argument, int task, int thread) {
+  (void)thread;
+  const SampleJob *job = argument;
+  for (int n = task; n < job->draw_count; n += job->tasks)
+    sample_row(job, &job->draws[n], job->scratch + 4 * task * job->array_floats);
+}
+
 static bool sample(Runtime *runtime, const void *arguments) {
   const Sample *op = arguments;
-  SampleJob job = {op->logits, runtime->step->draws, .array_floats = op->logits.stride};
-  job.scratch = reserve(runtime, 2, 4 * runtime->threads * job.array_floats * sizeof(float));
-  if (job.scratch) pool_run(runtime->pool, sample_task, &job, runtime->step->draw_count);
+  SampleJob job = {op->logits, runtime->step->draws, .draw_count = runtime->step->draw_count,
+                   .array_floats = op->logits.stride};
+  size_t task_bytes = 4 * job.array_floats * sizeof(float);
+  int most_tasks = MIN(runtime->threads, MAX(1, (int)(MAX_SCRATCH_BYTES / task_bytes)));
+  job.tasks = MIN(job.draw_count, most_tasks);
+  job.scratch = reserve(runtime, 2, most_tasks * task_bytes);
+  if (job.scratch) pool_run(runtime->pool, sample_task, &job, job.tasks);
   return job.scratch;
 }
