@@ -90,17 +90,17 @@ def plan_beside_a_gpu(models, unusable, **options):
 
 
 @pytest.mark.parametrize(
-    ("unusable", "options", "kind"),
-    [((), {"quantize": "Q8_0"}, "gpu"), (("torch", "llamacpp"), {}, "cpu")],
+    ("unusable", "options", "backend", "kind"),
+    [((), {"quantize": "Q8_0"}, "llamacpp", "gpu"), (("torch", "llamacpp"), {}, "native", "cpu")],
 )
 def test_a_gpu_host_needs_no_safetensors_to_serve_a_conversion(
-    hub, models, unusable, options, kind
+    hub, models, unusable, options, backend, kind
 ):
     token_logprobs("org/tiny", models)
     (models.hub / "org--tiny" / COMMIT / "model.safetensors").unlink()
     hub.transfers.clear()
     plan = plan_beside_a_gpu(models, unusable, **options)
-    assert (plan.backend.name, plan.hardware.kind, plan.weight_type) == ("llamacpp", kind, "Q8_0")
+    assert (plan.backend.name, plan.hardware.kind, plan.weight_type) == (backend, kind, "Q8_0")
     assert not hub.transfers
 
 

@@ -91,10 +91,13 @@ def test_a_slow_load_is_not_ready_and_a_signal_ends_it(q8_gguf, tmp_path, number
             assert "Traceback" not in server.log
 
 
-def test_one_allowed_core_means_one_thread(q8_gguf):
+@pytest.mark.parametrize(
+    ("backend", "threads"), [("native", "1\n"), ("llamacpp", "1 for decoding, 1 for batches")]
+)
+def test_one_allowed_core_means_one_thread(backend, threads, q8_gguf):
     launcher = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)), BIN / "arriero")
-    with Serving(q8_gguf, launcher=launcher) as server:
-        assert "Threads: 1 for decoding, 1 for batches" in server.log
+    with Serving(q8_gguf, "--backend", backend, launcher=launcher) as server:
+        assert f"Threads: {threads}" in server.log
 
 
 def test_llama_cpps_controls_reach_it(q8_gguf):

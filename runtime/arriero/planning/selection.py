@@ -79,6 +79,8 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
     expected = BACKENDS.get(told.backend) if told else None
     if expected and not _load_error(expected, facts, hardware):
         candidates = [expected, *(backend for backend in candidates if backend is not expected)]
+    if kind != "cpu":  # There a stray option is refused, as llama.cpp would be a quiet step down.
+        return candidates
     return [each for each in candidates if options.given.issubset(each.options)] or candidates
 
 
