@@ -45,9 +45,9 @@ CANDIDATES = {
 }
 BEST = {
     "single": "-np 1 -bs",
-    "distinct": f"{_EIGHT} -kvu",
+    "distinct": f"{_EIGHT} -kvu -ub 128",
     "shared-prefix": f"-np 1 {_EAGER_DRAFTS}",
-    "conversations": _SIXTEEN,  # Ties with 8 slots, and is faster with AVX2.
+    "conversations": _SIXTEEN,
     "rewrite": f"-np 1 {_DRAFTS}",
     "long-prompt": "-np 1 -fa on -ub 256",
 }
