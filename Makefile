@@ -53,7 +53,7 @@ test-tpu: setup ## Install libtpu, and compile the JAX step for real TPUs with i
 	$(SYNC) --extra tpu
 	$(BIN)/pytest $(PARALLEL) -m libtpu $(ARGS)
 
-# It is niced, so that the cluster tests can run beside it.
+# At low priority, so that it does not slow the cluster tests that CI runs beside it.
 test-xla: .venv-xla/.everything ## Run the torch backend's tests on torch_xla, which pins its own torch
 	TEST_TORCH=torch-xla nice .venv-xla/bin/pytest $(PARALLEL) tests/backends/test_conformance.py \
 	  tests/backends/test_device_samplers.py tests/torch_backend/test_numerics.py tests/xla $(ARGS)

@@ -33,7 +33,7 @@ CROSS_PACKAGES = "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
 SANITIZED = "-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 # Under qemu, pages that fault stand in for AddressSanitizer, whose shadow memory is slow there.
 TRAPPING = "-Og -g1 -fsanitize=undefined -fsanitize-undefined-trap-on-error"
-# So that short contexts reach what only the longest do in the real library.
+# With so little scratch memory, even a short context runs its KV heads in waves.
 SMALL_LIMITS = "-DMAX_SCRATCH_BYTES=100000"
 PORTABLE = f"-include {shlex.quote(str(HARNESS / 'portable_avx512.h'))} -Wno-psabi"
 

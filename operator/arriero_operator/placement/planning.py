@@ -51,9 +51,8 @@ def plan_for(
 ) -> Plan:
     """Raises `PlanError`. A `departure` replaces the spec's backend and weight type."""
     limits = RequestedLimits(slots=spec.limits.max_batch_size or DEFAULT_SLOTS)
-    options = PlanOptions(spec.backend, spec.model.quantization, limits=limits)
-    # So that llama.cpp's flags choose it with no failed start first.
-    options = replace(options, given=_backend_options_in(spec.args))
+    given = _backend_options_in(spec.args)  # So that they choose llama.cpp with no failed start.
+    options = PlanOptions(spec.backend, spec.model.quantization, limits=limits, given=given)
     if departure:
         as_stored = facts.format == "gguf" and departure.weight_type == facts.weight_type
         quantize = None if as_stored else departure.weight_type

@@ -32,7 +32,6 @@ def requested_weight_type(options: PlanOptions) -> str | None:
 def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selection:
     errors: list[PlanError] = []
     notes: list[str] = []
-    skipped: list[str] = []
     for backend in _candidates(facts, hardware, options):
         error = _load_error(backend, facts, hardware)
         error = error or _weight_type_error(backend, facts, hardware, options)
@@ -40,7 +39,6 @@ def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selec
             errors.append(error)
         elif backend.name in hardware.unavailable:
             notes.append(hardware.unavailable[backend.name])
-            skipped.append(backend.name)
         else:
             weight_type = requested_weight_type(options)
             if weight_type is None:
@@ -49,14 +47,17 @@ def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selec
                     weight_type = "F16"
                     notes.append("the GPU has no bfloat16")
             return Selection(backend, weight_type, tuple(notes))
-    if notes and hardware.kind == "cpu":
-        cause = f"the {' and '.join(skipped)} backend cannot be used, as {' and '.join(notes)}"
-        raise PlanError(Reason.BACKEND_UNAVAILABLE, [cause], ["fix that, or use another backend"])
-    if notes:
-        remedy: list[Part] = ["fix that, or set ", Setting("device", "cpu")]
-        cause = f"the {hardware.kind.upper()} cannot be used, as {' and '.join(notes)}"
-        raise PlanError(Reason.BACKEND_UNAVAILABLE, [cause], remedy)
-    raise errors[0]
+    raise _unavailable_error(hardware, notes) if notes else errors[0]
+
+
+def _unavailable_error(hardware: Hardware, reasons: list[str]) -> PlanError:
+    subject = hardware.kind.upper()
+    remedy: list[Part] = ["fix that, or set ", Setting("device", "cpu")]
+    if hardware.kind == "cpu":
+        subject = f"{' and '.join(hardware.unavailable)} backend"
+        remedy = ["fix that, or use another backend"]
+    cause = f"the {subject} cannot be used, as {' and '.join(reasons)}"
+    return PlanError(Reason.BACKEND_UNAVAILABLE, [cause], remedy)
 
 
 def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> list[BackendSpec]:
@@ -79,7 +80,8 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
     expected = BACKENDS.get(told.backend) if told else None
     if expected and not _load_error(expected, facts, hardware):
         candidates = [expected, *(backend for backend in candidates if backend is not expected)]
-    if kind != "cpu":  # There a stray option is refused, as llama.cpp would be a quiet step down.
+    # On an accelerator, a stray llama.cpp option is refused later. It must not displace torch.
+    if kind != "cpu":
         return candidates
     return [each for each in candidates if options.given.issubset(each.options)] or candidates
 

@@ -22,7 +22,7 @@ typedef struct {
 
 enum { SCRATCHES = 3 };
 
-// What attention or sampling may take to spread their work, however many threads there are.
+// The most memory that attention or sampling takes to spread its work. The tests set it lower.
 #ifndef MAX_SCRATCH_BYTES
 #define MAX_SCRATCH_BYTES (16 << 20)
 #endif

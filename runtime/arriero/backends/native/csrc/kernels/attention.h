@@ -25,7 +25,7 @@ typedef struct {
   Tile *tiles;
   int tile_count, tile_rows;
   int head_tasks, first_head;  // `first_head` is that of the current wave.
-  size_t head_partials;
+  size_t head_partials;        // The Partials that one KV head's split tiles need.
   Partial *partials;
   char *scratch;
   size_t scratch_bytes;  // For each thread: a tile's results, one block's, and the queries.
@@ -133,7 +133,8 @@ static int64_t make_tiles(AttentionJob *job, const Step *step) {
   return work;
 }
 
-// Splits the tiles whose tasks would have more than `most_work`. Returns the KV heads of a wave.
+// Splits the tiles whose tasks would have more than `most_work`. Returns how many KV heads fit
+// in one wave.
 static int split_tiles(AttentionJob *job, int64_t most_work) {
   size_t most_partials = MAX_SCRATCH_BYTES / partial_bytes(job->op->head_dim);
   for (Tile *tile = job->tiles; tile < job->tiles + job->tile_count; tile++) {
