@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help run setup test test-quick test-arm test-hosts test-tpu test-xla lint format protos bench bench-divergence bench-draft bench-neighbours bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help run setup test test-quick test-arm test-clients test-hosts test-tpu test-xla lint format pin-clients protos bench bench-divergence bench-draft bench-neighbours bench-overheads bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -45,6 +45,10 @@ test-quick: setup ## Run the fast tests, with no model to download, in a minute 
 test-arm: setup ## Run the NEON kernels under QEMU. As root, it installs that and a cross compiler
 	$(BIN)/python -m devcluster.tools gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user-static
 	$(BIN)/pytest -m arm tests/native/test_kernels.py $(ARGS)
+
+# The server runs from .venv. tests/conftest.py is left out, as it imports the runtime.
+test-clients: .venv/.native .venv-clients/.everything ## Run agent frameworks, SDKs and guidellm against the server
+	nice .venv-clients/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
 	$(BIN)/pytest $(PARALLEL) tests/multihost $(ARGS)
@@ -67,6 +71,12 @@ lint: setup ## Run ruff, mypy and import-linter
 format: setup ## Format the code and sort its imports
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
+
+# guidellm needs torch. At the version in uv.lock, uv links its gigabytes from the cache.
+pin-clients: | $(UV) ## Pin the newest releases of the clients in tests/clients/requirements.in
+	$(UV) export --frozen --extra torch --no-dev --no-hashes --no-annotate | grep -E '^(torch|triton|cuda-|nvidia-)' | \
+	  $(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --no-annotate --constraints - \
+	  --custom-compile-command 'make pin-clients' -o tests/clients/requirements.txt tests/clients/requirements.in
 
 protos: setup ## Regenerate the Python modules of the shard API's .proto files
 	$(BIN)/python scripts/generate_protos.py runtime
@@ -172,4 +182,10 @@ $(UV):
 	UV_PROJECT_ENVIRONMENT=.venv-xla $(SYNC) --no-dev --extra llamacpp --extra xla --group xla-tests \
 	  --no-install-package libtpu
 	wheel=$$($(LLAMA_WHEEL)) && $(UV) pip install --python .venv-xla --no-deps --reinstall "$$wheel"
+	@touch $@
+
+# The clients have an environment of their own, so that their pins never hold back the runtime's.
+.venv-clients/.everything: tests/clients/requirements.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(TOOLS)/bin/python .venv-clients
+	$(UV) pip sync --python .venv-clients $<
 	@touch $@
