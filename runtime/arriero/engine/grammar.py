@@ -5,7 +5,7 @@ import json
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,10 +13,10 @@ from typing import Any, Self
 
 import llguidance
 
+from arriero.engine.json_schema import check_shape, enforceable, levels
 from arriero.errors import GenerationError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
-MAX_SCHEMA_DEPTH = 64
 MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_REFERENCES = 500
 MAX_PROPERTIES = 1000  # Compile time grows faster than linearly with them.
@@ -48,15 +48,6 @@ class GrammarError(RequestError, GenerationError):
     """A fault of the request's grammar that shows only in the middle of its output."""
 
 
-def _levels(schema: Any) -> Iterator[list[Any]]:
-    """The objects and arrays at each depth."""
-    level = [schema] if isinstance(schema, dict | list) else []
-    while level:
-        yield level
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for group in children for child in group if isinstance(child, dict | list)]
-
-
 def _property_count(node: dict[str, Any]) -> int:
     """Counts the properties, including names that appear only in `required`."""
     groups = (node.get(key) for key in ("properties", "patternProperties", "required"))
@@ -71,7 +62,7 @@ def _pattern_count(node: dict[str, Any]) -> int:
 
 def _longest_lexeme(node: dict[str, Any]) -> float:
     """Estimates the length of the longest name or value that this schema node forces."""
-    literals = _levels([list(node), node.get("const"), node.get("enum"), node.get("required")])
+    literals = levels([list(node), node.get("const"), node.get("enum"), node.get("required")])
     groups = (group for level in literals for group in level)
     items = (item for g in groups for item in ((*g, *g.values()) if isinstance(g, dict) else g))
     lengths: list[float] = [len(item) for item in items if isinstance(item, str)]
@@ -93,13 +84,12 @@ def _may_force_too_much(nodes: list[dict[str, Any]]) -> bool:
 
 def json_rule(schema: Any, param: str) -> str:
     """A Lark expression that matches the JSON values of a schema."""
-    if schema is True:
-        schema = {}
-    if not isinstance(schema, dict):
-        raise RequestError(f"The schema in {param} must be a JSON object.", param)
-    if sum(1 for _ in _levels(schema)) > MAX_SCHEMA_DEPTH:
-        raise RequestError(f"The schema in {param} nests over {MAX_SCHEMA_DEPTH} deep.", param)
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE})}"
+    return f"%json {json.dumps(check_shape(schema, param) | {'x-guidance': _JSON_STYLE})}"
+
+
+def nested(source: str) -> str:
+    """A Lark expression for a whole grammar, which may fix any amount of text."""
+    return f"%lark {{\n{source}\n{_NO_FORCING}\n}}"
 
 
 @dataclass(frozen=True)
@@ -107,11 +97,14 @@ class Grammar:
     """A grammar in llguidance's dialect of Lark."""
 
     start: str
+    """For an answer, an expression that needs no `rules`, so that a larger grammar can hold it."""
     param: str
     """The request's field that it came from."""
     rules: tuple[str, ...] = ()
     schemas: tuple[Any, ...] = field(default=(), compare=False)
     """Every JSON Schema in the grammar. The size limits apply to their total."""
+    markers: frozenset[int] = frozenset()
+    """Special tokens that it matches by their text, like ordinary ones. End tokens stay special."""
 
     def __post_init__(self) -> None:
         if len(self.source.encode()) > MAX_GRAMMAR_BYTES:
@@ -135,25 +128,31 @@ class Grammar:
     @cached_property
     def nodes(self) -> list[dict[str, Any]]:
         """Every object in its schemas."""
-        levels = _levels(list(self.schemas))
-        return [node for level in levels for node in level if isinstance(node, dict)]
+        found = levels(list(self.schemas))
+        return [node for level in found for node in level if isinstance(node, dict)]
 
     @property
     def source(self) -> str:
         return "\n".join((f"start: {self.start}", *self.rules))
 
     @classmethod
-    def from_schema(cls, schema: Any, param: str) -> Self:
+    def from_schema(cls, schema: Any, param: str, strict: bool = False) -> Self:
         if isinstance(schema, str):
             try:
                 schema = json.loads(schema)
             except (ValueError, RecursionError) as error:
                 raise RequestError(f"The schema in {param} is not valid JSON.", param) from error
+        schema = enforceable(schema, strict=strict, param=param, subject=param)
         return cls(json_rule(schema, param), param, schemas=(schema,))
 
     @classmethod
     def from_regex(cls, pattern: str, param: str) -> Self:
-        return cls(f"/{llguidance.regex_to_lark(pattern, '')}/", param)
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # It would escape the closing slash.
+            raise RequestError(f"{param} ends with a lone backslash; double it.", param)
+        start = f"/{llguidance.regex_to_lark(pattern, '')}/" if pattern else '""'
+        if _longest_lexeme({"pattern": pattern}) > _MAX_FORCED_LEXEME:
+            start = nested(f"start: {start}")
+        return cls(start, param)
 
 
 class Matcher:
@@ -185,17 +184,19 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._trie: llguidance.LLTokenizer | None = None
+        self._tries: dict[frozenset[int], llguidance.LLTokenizer] = {}
 
     def compile(self, grammar: Grammar) -> Matcher:
         """Call this off the event loop: it is slow, especially the first time."""
         if not self._tokenizer.end_ids:
             raise RequestError("This model has no end token, so it cannot follow a grammar.")
+        ends = self._tokenizer.end_ids
+        markers = grammar.markers - ends
         with self._lock:
-            if self._trie is None:
-                view = llguidance.TokenizerWrapper(_TokenizerView(self._tokenizer))
-                self._trie = llguidance.LLTokenizer(view, eos_token=sorted(self._tokenizer.end_ids))
-            trie = self._trie
+            if markers not in self._tries:
+                view = llguidance.TokenizerWrapper(_TokenizerView(self._tokenizer, markers))
+                self._tries[markers] = llguidance.LLTokenizer(view, eos_token=sorted(ends))
+            trie = self._tries[markers]
         return _on_large_stack(lambda: self._compile(trie, grammar))
 
     @staticmethod
@@ -241,16 +242,25 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
 class _TokenizerView:
     """Our tokenizer, in the shape that llguidance's wrapper reads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, markers: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self.eos_token_id = min(tokenizer.end_ids)
         self.bos_token_id = tokenizer.bos_id
         self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
-        self.special_token_ids = sorted(tokenizer.special_ids)
+        self.special_token_ids = sorted(tokenizer.special_ids - markers)
+        self._markers = {self.tokens[t].decode(errors="replace"): t for t in markers}
+        longest_first = sorted(filter(None, self._markers), key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._byte_tokens = {p[0]: token for token, p in enumerate(self.tokens) if len(p) == 1}
 
     def __call__(self, text: str) -> list[int]:
         """Tokens that spell exactly `text`, which the grammar is about to force."""
+        tokens: list[int] = []
+        for part in filter(None, self._marker.split(text)):
+            tokens += [self._markers[part]] if part in self._markers else self._ordinary(part)
+        return tokens
+
+    def _ordinary(self, text: str) -> list[int]:
         encode, data = self._tokenizer.vocabulary.encode, text.encode()
         # SentencePiece puts a space before a text, but not after a line break.
         for tokens in (encode(text), encode(f"\n{text}")[len(encode("\n")) :]):
