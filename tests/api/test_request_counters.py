@@ -5,7 +5,6 @@ import re
 import grpc
 import pytest
 
-from arriero.api.openai import chat
 from tests.support.process import wait_until
 from tests.support.raw_http import ask, connect, post
 from tests.support.router import Shard
@@ -53,8 +52,8 @@ def test_a_body_that_finds_no_memory_is_counted(serve):
 
 
 def test_a_client_that_leaves_before_its_request_starts_is_dropped(serve, monkeypatch):
-    server, gate = serve(), Gate(lambda _: "Hello")
-    monkeypatch.setattr(chat, "render_prompt", lambda *_: gate([]))
+    server, gate = serve(), Gate(lambda _: ["Hello"])
+    monkeypatch.setattr(server.model.chat_format, "render", lambda *_: gate([]))
     try:
         with connect(server.port, post({"messages": ASK}, path="/v1/chat/completions")):
             assert gate.reached.wait(60)

@@ -13,10 +13,8 @@ from arriero.api import prompts
 from arriero.api.executor import SerialExecutor
 from arriero.api.http import context
 from arriero.api.http.bodies import parse
-from arriero.api.openai import chat as chat_route
 from arriero.api.openai import convert
 from arriero.api.openai.schema import ChatBody
-from arriero.chat.render import render_prompt
 from arriero.net.memory_estimate import estimate_memory
 from tests.support.process import wait_until
 from tests.support.raw_http import PATIENCE_SECONDS, ask, connect, is_open, post, reply_on
@@ -39,12 +37,14 @@ def test_many_large_bodies_get_429_and_leave_room_for_small_ones(serve, monkeypa
     server = serve()
     slow = Gate(lambda _: None)
 
-    def render_slowly(template, conversation, tools):
-        if len(conversation.messages[0].content) > 100:
-            slow([])
-        return render_prompt(template, conversation, tools)
+    render = server.model.chat_format.render
 
-    monkeypatch.setattr(chat_route, "render_prompt", render_slowly)
+    def render_slowly(request):
+        if len(request.conversation.messages[0].content) > 100:
+            slow([])
+        return render(request)
+
+    monkeypatch.setattr(server.model.chat_format, "render", render_slowly)
     large = post(chat("word " * 380_000), path=CHAT)
     with contextlib.ExitStack() as stack:
         stack.callback(slow.open.set)
@@ -107,8 +107,7 @@ def test_tokens_count_while_their_request_runs(serve):
 def test_the_estimate_covers_parsing_and_rendering(server, body):
     def prepare(data):
         parsed = parse(data, ChatBody)
-        conversation, tools = convert.to_conversation(parsed), convert.to_tool_config(parsed)
-        return render_prompt(server.model.chat_template, conversation, tools)
+        return server.model.chat_format.render(convert.to_chat_request(parsed))
 
     data = json.dumps(body, separators=(",", ":"), ensure_ascii=False).encode()
     prepare(json.dumps(chat()).encode())

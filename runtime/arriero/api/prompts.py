@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from arriero.model.tokenizer.base import Tokenizer
 MAX_WORD_CHARACTERS = 256 * 1024  # A run with no word break must be tokenized whole.
 
 _INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
+_CHARACTERS_PER_CALL = 32  # A call of the tokenizer costs as much as this many.
 _SLICE_CHARACTERS = 32 * 1024
 _COUNTED_EXCESS = 32 * 1024  # A text within this many tokens of its limit is counted exactly.
 _TOKENS_PER_CUT = 64  # Far more than a cut in mid-word adds.
@@ -46,17 +47,40 @@ class PromptEncoder:
     async def encode_prompt(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         """Tokenizes without blocking the event loop, and charges the request's memory for it."""
         work = partial(self.encode, text, self._max_input_tokens, add_bos, keep_last)
-        tokens = await self.run(text, work)
-        if memory := current_request_memory.get():
-            memory.reserve_tokens(len(tokens))
-        return tokens
+        return _charged(await self.run(text, work))
+
+    async def encode_pieces(
+        self, pieces: Sequence[str], limit: int | None = None, add_bos: bool = True
+    ) -> list[int]:
+        """Like `encode_prompt` for the joined pieces, except that no token spans two of them."""
+        work = partial(self._encode_pieces, pieces, limit or self._max_input_tokens, add_bos)
+        size = sum(map(len, pieces)) + _CHARACTERS_PER_CALL * len(pieces)
+        return _charged(await self._run(size, work))
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
         """Runs `work`, which tokenizes `text`, on the thread that suits its length."""
-        if len(text) <= _INLINE_CHARACTERS:
+        return await self._run(len(text), work)
+
+    async def _run(self, characters: int, work: Callable[[], T]) -> T:
+        if characters <= _INLINE_CHARACTERS:
             return work()
-        executor = self._long_texts if len(text) > _SLICE_CHARACTERS else self._medium_texts
+        executor = self._long_texts if characters > _SLICE_CHARACTERS else self._medium_texts
         return await executor.run(work)
+
+    def _encode_pieces(self, pieces: Sequence[str], limit: int, add_bos: bool) -> list[int]:
+        if len(pieces) == 1:
+            return self.encode(pieces[0], limit, add_bos)
+        # SentencePiece puts a space before a text, but not after a line break.
+        line_break = len(self._tokenizer.vocabulary.encode("\n"))
+        tokens: list[int] = []
+        for index, piece in enumerate(pieces):
+            if len(tokens) > limit + _COUNTED_EXCESS:
+                raise PromptOverflowError(len(tokens), limit)
+            self._reject_early(piece, limit)
+            tokens += (
+                self._encode_all(f"\n{piece}")[line_break:] if index else self._encode_all(piece)
+            )
+        return self._as_prompt(tokens, limit, add_bos, 0)
 
     def encode(self, text: str, limit: int, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         """Returns the same ids as `Tokenizer.encode`, or raises if there are more than `limit`."""
@@ -65,6 +89,9 @@ class PromptEncoder:
         else:
             self._reject_early(text, limit)
             tokens = self._encode_all(text)
+        return self._as_prompt(tokens, limit, add_bos, keep_last)
+
+    def _as_prompt(self, tokens: list[int], limit: int, add_bos: bool, keep_last: int) -> list[int]:
         tokens = self._tokenizer.as_prompt(tokens, add_bos=add_bos, keep_last=keep_last)
         if len(tokens) > limit:
             raise PromptTooLongError(len(tokens), limit)
@@ -131,6 +158,12 @@ class PromptEncoder:
                 return encode(text[:_INLINE_CHARACTERS])[:1] + tail  # The first may be a BOS.
             previous, size = tail, (len(text) - start) * 3 // 2
         return self._encode_all(text)
+
+
+def _charged(tokens: list[int]) -> list[int]:
+    if memory := current_request_memory.get():
+        memory.reserve_tokens(len(tokens))
+    return tokens
 
 
 def _break_before(text: str, position: int) -> int:

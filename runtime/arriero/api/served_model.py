@@ -10,6 +10,7 @@ from arriero.api.metrics import Metrics
 from arriero.api.prompts import PromptEncoder
 from arriero.api.tracing import Tracing
 from arriero.backends.contract import Sampling, Watermark
+from arriero.chat.format import ChatFormat
 from arriero.engine.engine import SHUTTING_DOWN, Engine
 from arriero.errors import UnavailableError
 from arriero.model.generation_config import GenerationConfig
@@ -31,11 +32,14 @@ class ServedModel:
     watermark: Watermark = field(default_factory=Watermark)
     api_key: str | None = field(default=None, repr=False)
     tracing: Tracing = field(default_factory=Tracing)
+    parse_special_tokens: bool = False
+    """Whether special tokens that are written in a chat's messages count as such."""
     draining: bool = False
 
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.name, self.engine, self.limits.max_total_tokens)
         self.encoder = PromptEncoder(self.tokenizer, self.limits.max_input_tokens)
+        self.chat_format = ChatFormat(self.chat_template, self.tokenizer, self.parse_special_tokens)
         self.grammars = AsyncGrammarCompiler(self.tokenizer)
         # These parse bodies and render templates. A small request never waits for a large one.
         self.small_executor = SerialExecutor("small-requests")

@@ -57,7 +57,11 @@ class StopMatcher:
         self._stops = [stop for stop in stops if stop]
         self._searches = [_Search(stop) for stop in self._stops]
         self._held = ""  # Shorter than the longest stop string.
-        self.stopped = False
+        self.found: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def push(self, text: str) -> str:
         if not self._searches:
@@ -67,7 +71,7 @@ class StopMatcher:
         if found:
             # The stop string that ends first wins, however the text was split into tokens.
             end, back = min(found)
-            self.stopped = True
+            self.found = text[before + end + back : before + end]
             self.flush()
             return text[: before + end + back]
         safe = len(text) - max(search.matched for search in self._searches)
@@ -76,7 +80,8 @@ class StopMatcher:
 
     def push_special(self, text: str) -> None:
         """A special token is never shown, but clients do name them as stop strings."""
-        self.stopped = self.stopped or text in self._stops
+        if text in self._stops:
+            self.found = text
 
     def flush(self) -> str:
         for search in self._searches:

@@ -149,6 +149,7 @@ class Engine:
         if not request.prompt:
             raise RequestError("The prompt is empty; give at least one token.", "prompt")
         self._check_ids(request.sampling.logit_bias, "logit_bias")
+        self._check_ids(request.stop_token_ids, "stop_token_ids")
         self._check_ids(request.resumed_tokens or (), "said")
         if not 0 <= request.max_new_tokens <= self.capacity.sequence_tokens - len(request.prompt):
             raise RequestError(f"The request exceeds {self.capacity.sequence_tokens} tokens.")

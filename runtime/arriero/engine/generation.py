@@ -68,7 +68,16 @@ class Generation(SequenceState):
         )
         if scheduled.draw and request.constraint:
             chunk.allowed = request.constraint.allowed()
+        if scheduled.draw and self.output_length < request.min_tokens:
+            chunk.allowed = self._without_endings(chunk.allowed)
         return chunk
+
+    def _without_endings(self, allowed: bytes | None) -> bytes | None:
+        """Takes the tokens that would end the output from a mask, unless they are all it has."""
+        mask = bytearray(allowed or b"\xff" * -(-self._tokenizer.size // 8))
+        for token in self._tokenizer.end_ids | self.request.stop_token_ids:
+            mask[token // 8] &= ~(1 << token % 8)
+        return allowed if mask.count(0) == len(mask) else bytes(mask)
 
     def advance(self, chunk: Chunk, result: ChunkResult) -> Update | None:
         """Applies a step's result. Returns an update if the client should get one."""
@@ -120,6 +129,7 @@ class Generation(SequenceState):
                 queue_seconds=started - self._arrived,
                 inference_seconds=time.monotonic() - started,
                 first_token_seconds=(self._first_token or started) - self._arrived,
+                stop_string=self._stops.found,
             )
 
     def _append(self, choice: Choice, update: Update) -> Literal["eos", "stop"] | None:
@@ -127,14 +137,20 @@ class Generation(SequenceState):
         special = token in self._tokenizer.special_ids
         text = self._detokenizer.push(token)
         self.tokens.append(token)
-        update.tokens.append(Token(token, text, special, choice.logprob, choice.top))
+        update.tokens.append(output := Token(token, text, special, choice.logprob, choice.top))
         # A grammar allows an end token only when it is complete, and nothing after it.
         if token in self._tokenizer.end_ids and (request.constraint or not request.ignore_eos):
             return "eos"
+        if token in request.stop_token_ids:
+            return "stop"
         if request.constraint:
             request.constraint.accept(token)
-        if special:
+        hidden = special and token not in request.visible_tokens
+        if self.output_length <= request.min_tokens:
+            output.released = "" if hidden else text
+        elif hidden:
             self._stops.push_special(text)
         else:
-            update.text += self._stops.push(text)
+            output.released = self._stops.push(text)
+        update.text += output.released
         return "stop" if self._stops.stopped else None

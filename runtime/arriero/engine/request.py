@@ -1,6 +1,6 @@
 """The engine's input and output types."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -39,6 +39,11 @@ class Request:
     """A lower value goes first."""
     cache_salt: str = field(default="", repr=False)
     """Prefixes are shared only between requests with the same salt."""
+    min_tokens: int = 0
+    """Until the output is this long, no end token is drawn and no stop string counts."""
+    stop_token_ids: frozenset[int] = frozenset()
+    visible_tokens: Set[int] = frozenset()
+    """Special tokens that stay in the text."""
 
 
 @dataclass(slots=True)
@@ -49,6 +54,8 @@ class Token:
     special: bool
     logprob: float | None
     top: Sequence[tuple[int, float]]
+    released: str = ""
+    """What this token added to `Update.text`. A stop string's start is held back until later."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,7 @@ class Finish:
     inference_seconds: float
     first_token_seconds: float
     """Time to first token, including the time in the queue."""
+    stop_string: str | None = None
 
 
 @dataclass(slots=True)

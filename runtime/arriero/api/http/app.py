@@ -1,4 +1,4 @@
-"""The HTTP application: both APIs, health, metrics and the OpenAPI document."""
+"""The HTTP application: the APIs, health, metrics and the OpenAPI document."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from arriero import __version__
-from arriero.api import metrics
+from arriero.api import metrics, tokenize
+from arriero.api.anthropic import routes as anthropic_routes
 from arriero.api.http.bodies import openapi_body
 from arriero.api.http.context import InFlight, RequestContext
 from arriero.api.http.middleware import BodyLimits, RequestMiddleware
@@ -21,6 +22,7 @@ from arriero.api.served_model import ServedModel
 from arriero.api.tgi import routes as tgi_routes
 from arriero.errors import UnavailableError
 
+_APIS = (openai_routes, anthropic_routes, tgi_routes, tokenize)
 _operations = APIRouter(tags=["Operations"])
 
 
@@ -50,7 +52,7 @@ def create_app(
     model: ServedModel, in_flight: InFlight, limits: BodyLimits, cors_origins: Sequence[str]
 ) -> FastAPI:
     app = FastAPI(redoc_url=None, redirect_slashes=False)
-    routers = (openai_routes.router, tgi_routes.router, _operations)
+    routers = (*(api.router for api in _APIS), _operations)
     for router in routers:
         app.include_router(router)
     paths = {route.path for r in routers for route in r.routes if isinstance(route, Route)}
@@ -73,7 +75,7 @@ def _document(app: FastAPI, model: ServedModel) -> dict[str, Any]:
     document = get_openapi(title="Arriero", version=__version__, routes=app.routes)
     components = document.setdefault("components", {})
     schemas = components.setdefault("schemas", {})
-    for path, body_type in (openai_routes.BODIES | tgi_routes.BODIES).items():
+    for path, body_type in (item for api in _APIS for item in api.BODIES.items()):
         document["paths"][path]["post"]["requestBody"] = openapi_body(body_type, schemas)
     if model.api_key:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}

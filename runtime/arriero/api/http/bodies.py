@@ -1,6 +1,8 @@
 """Reads JSON bodies into typed models, whatever their Content-Type says."""
 
 import codecs
+import functools
+import logging
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic
@@ -9,6 +11,8 @@ from starlette.exceptions import HTTPException
 
 from arriero.api.limits import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from arriero.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 MAX_FIELDS = 256  # In one object.
 
@@ -38,6 +42,12 @@ StopStrings = Annotated[
 ]
 
 
+@functools.cache
+def note_ignored(option: str) -> None:
+    """Logs it the first time. `option` must be one of a fixed set, and not the client's text."""
+    log.info("A request has sent %s, which is accepted and has no effect here", option)
+
+
 class Body(pydantic.BaseModel):
     """Null means "not given". An unsupported option is rejected by name."""
 
@@ -52,11 +62,15 @@ class Body(pydantic.BaseModel):
         if not isinstance(data, dict):
             return data
         check_entries(data, MAX_FIELDS)
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None and cls.ignored_defaults.get(key) not in (..., value)
-        }
+        kept = {}
+        for key, value in data.items():
+            if value is None:
+                continue
+            if cls.ignored_defaults.get(key) in (..., value):
+                note_ignored(key)
+            else:
+                kept[key] = value
+        return kept
 
 
 B = TypeVar("B", bound=Body)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from starlette.responses import Response
 
 from arriero.api.http.context import RequestContext
+from arriero.api.http.sequences import start_sequences, ticket_for
 from arriero.api.openai import common
 from arriero.api.openai.common import Json
 from arriero.api.openai.schema import CompletionBody
@@ -24,9 +25,9 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
             await model.encoder.encode_prompt(p) if isinstance(p, str) else p for p in body.prompt
         ]
 
-    ticket = await common.ticket_for(model, body, "cmpl", len(body.prompt), encode)
+    ticket = await ticket_for(model, body, "cmpl-", len(body.prompt), encode)
     prompts = ticket.prompts
-    grammar = body.response_format.grammar("response_format")
+    grammar = body.answer_grammar()
     prompt_logprobs = body.echo and body.logprobs is not None
     scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
     if body.echo and scores > MAX_PROMPT_LOGPROBS:
@@ -35,7 +36,7 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
             f"keep it within {MAX_PROMPT_LOGPROBS}.",
             "logprobs" if prompt_logprobs else "echo",
         )
-    await common.start_sequences(context, body, ticket, grammar, body.logprobs, prompt_logprobs)
+    await start_sequences(context, body, ticket, grammar, body.logprobs, prompt_logprobs)
     writers = [
         _ChoiceWriter(model.tokenizer, body, given, tokens)
         for given, tokens in zip(body.prompt, prompts, strict=True)
@@ -74,6 +75,7 @@ class _ChoiceWriter:
     ) -> None:
         self._tokenizer = tokenizer
         self._with_logprobs = body.logprobs is not None
+        self._skip_special = body.skip_special_tokens
         self._to_echo = given if body.echo else None
         self._prompt = prompt
         self._offset = 0
@@ -85,7 +87,7 @@ class _ChoiceWriter:
             # An end token keeps its entry: lm-eval always drops the last one.
             for token in update.tokens:
                 logprobs.add(token.id, token.logprob, token.top, self._offset)
-                self._offset += 0 if token.special else len(token.text)
+                self._offset += 0 if token.special and self._skip_special else len(token.text)
         if text or logprobs or update.finish:
             yield {
                 "index": update.index,

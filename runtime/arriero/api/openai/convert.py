@@ -1,44 +1,55 @@
 """Converts a chat request's body to the protocol-neutral types of `arriero.chat`."""
 
-import pydantic_core
+from collections.abc import Collection, Sequence
 
 from arriero.api.openai import schema
 from arriero.chat.messages import Conversation, Message, ToolCall
-from arriero.chat.tools import NamedTool, Tool, ToolConfig
+from arriero.chat.request import ChatRequest
+from arriero.chat.tools import NamedTool, Tool, ToolChoice, ToolConfig
+from arriero.errors import RequestError
 
 
-def to_conversation(body: schema.ChatBody) -> Conversation:
-    return Conversation(
+def to_chat_request(body: schema.ChatInput) -> ChatRequest:
+    conversation = Conversation(
         [_message(message) for message in body.messages],
         body.add_generation_prompt,
         body.continue_final_message,
         body.chat_template_kwargs,
+        body.reasoning_effort,
     )
+    answer = body.answer_grammar() if isinstance(body, schema.ChatBody) else None
+    return ChatRequest(conversation, _tool_config(body), answer)
 
 
-def to_tool_config(body: schema.ChatBody) -> ToolConfig:
-    functions, choice = (tool.function for tool in body.tools), body.tool_choice
-    return ToolConfig(
-        [Tool(f.name, f.description, f.parameters, f.strict) for f in functions],
-        NamedTool(choice.function.name) if isinstance(choice, schema.Tool) else choice,
-        body.parallel_tool_calls,
-    )
+def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:
+    """The tools that a `tool_choice` of the type allowed_tools leaves."""
+    if missing := set(names).difference(tool.name for tool in tools):
+        raise RequestError(
+            f"tool_choice allows {min(missing)}, which is not in tools.", "tool_choice"
+        )
+    return [tool for tool in tools if tool.name in names]
+
+
+def _tool_config(body: schema.ChatInput) -> ToolConfig:
+    functions = (tool.function for tool in body.tools)
+    tools = [Tool(f.name, f.description, f.parameters, f.strict) for f in functions]
+    given = body.tool_choice
+    choice: ToolChoice
+    if isinstance(given, schema.AllowedToolsChoice):
+        tools = allowed_tools(tools, {tool.function.name for tool in given.allowed_tools.tools})
+        choice = given.allowed_tools.mode
+    else:
+        choice = NamedTool(given.function.name) if isinstance(given, schema.Tool) else given
+    return ToolConfig(tools, choice, body.parallel_tool_calls)
 
 
 def _message(message: schema.Message) -> Message:
     calls = tuple(
-        ToolCall(call.function.name, _decode_arguments(call.function.arguments), call.id)
+        ToolCall.decoded(call.function.name, call.function.arguments, call.id)
         for call in message.tool_calls
     )
     role = "system" if message.role == "developer" else message.role
-    return Message(role, message.content, calls, message.model_extra or {})
-
-
-def _decode_arguments(arguments: object) -> object:
-    if not isinstance(arguments, str):
-        return arguments
-    try:
-        # Unlike json.loads, this rejects half a surrogate pair, which no tokenizer accepts.
-        return pydantic_core.from_json(arguments or "{}")
-    except ValueError:
-        return arguments  # The model itself may have written invalid JSON.
+    extra = message.model_extra or {}
+    thoughts = (extra.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
+    reasoning = next((text for text in thoughts if text and isinstance(text, str)), "")
+    return Message(role, message.content, calls, extra, reasoning)

@@ -1,96 +1,62 @@
 """Request bodies."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 from pydantic import Field
-from pydantic.json_schema import SkipJsonSchema
 
-from arriero.api.http.bodies import Body, StopStrings, TokenIds, check_entries, max_items
-from arriero.api.http.grammar_spec import GrammarSpec
+from arriero.api.http.bodies import Body, TokenIds, max_items
+from arriero.api.http.grammar_spec import StructuredOptions
+from arriero.api.http.options import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    GenerationOptions,
+    TemplateVariables,
+    ToolName,
+)
 from arriero.api.limits import MAX_SEQUENCES, MAX_TOP_TOKENS
-from arriero.api.openai.resume import Resume
-from arriero.backends.contract import MAX_LOGIT_BIASES
-from arriero.engine.request import MAX_CACHE_SALT
 
-MAX_MESSAGES = 4096
-MAX_TOOLS = 128
-
-_Penalty = Annotated[float, Field(ge=-2, le=2)]
-_Probability = Annotated[float, Field(ge=0, le=1)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class StreamOptions(Body):
-    ignored_defaults: ClassVar = {"include_obfuscation": False, "continuous_usage_stats": False}
+    ignored_defaults: ClassVar = {"include_obfuscation": ...}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = Field(False, description="With include_usage: in each chunk")
 
 
-class Options(Body):
-    """The options of both routes. Sampling values that are not given are the model's defaults."""
+class Options(GenerationOptions, StructuredOptions):
+    """The options of both completion routes."""
 
     ignored_defaults: ClassVar = {
-        # Bookkeeping and hints, which cannot change an answer.
-        **dict.fromkeys(("user", "metadata", "safety_identifier", "service_tier"), ...),
-        **dict.fromkeys(("prompt_cache_key", "prompt_cache_retention", "request_id"), ...),
-        "cache_prompt": True,
-        "store": False,
+        **StructuredOptions.ignored_defaults,
+        **GenerationOptions.ignored_defaults,
+        **dict.fromkeys(("store", "verbosity", "prediction"), ...),
         "best_of": 1,
         "suffix": "",
-        "min_tokens": 0,
-        "length_penalty": 1,
-        "use_beam_search": False,
-        "skip_special_tokens": True,
-        "include_stop_str_in_output": False,
-        "stop_token_ids": [],
         "modalities": ["text"],
     }
 
-    model: str | None = Field(None, description="Any name selects the one served model")
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: int | None = Field(None, ge=-1, description="-1 or absent: until the context ends")
+    max_tokens: int | None = Field(
+        None,
+        ge=-1,
+        description="-1 or absent: until the context ends",
+        validation_alias=pydantic.AliasChoices("max_tokens", "n_predict"),
+    )
     max_completion_tokens: int | None = Field(None, ge=0, description="Overrides max_tokens")
     n: int = Field(1, ge=1, le=MAX_SEQUENCES)
-    stop: StopStrings = []
-    seed: int | None = None
-    temperature: float | None = Field(None, ge=0, le=1000)
-    top_p: _Probability | None = None
-    top_k: int | None = Field(None, ge=-1, description="-1 or 0: off")
-    min_p: _Probability | None = None
-    typical_p: _Probability | None = None
-    frequency_penalty: _Penalty = 0
-    presence_penalty: _Penalty = 0
-    repetition_penalty: float | None = Field(
-        None,
-        gt=0,
-        validation_alias=pydantic.AliasChoices("repetition_penalty", "repeat_penalty"),
-    )
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        {}, max_length=MAX_LOGIT_BIASES
-    )
-    ignore_eos: bool = False
-    priority: int = Field(0, ge=-(1 << 63), lt=1 << 63, description="Lower values are served first")
-    cache_salt: str | None = Field(None, min_length=1, max_length=MAX_CACHE_SALT)
-    response_format: GrammarSpec = GrammarSpec(type="text")
-    arriero_resume: SkipJsonSchema[Resume | None] = None
-
-    @pydantic.field_validator("logit_bias", mode="before")
-    @classmethod
-    def _count_biases(cls, value: object) -> object:
-        return check_entries(value, MAX_LOGIT_BIASES)
-
-    @pydantic.model_validator(mode="after")
-    def _resume_only_streams(self) -> Self:
-        if self.arriero_resume and not self.stream:
-            raise ValueError("arriero_resume needs stream to be true")
-        return self
 
     @property
     def token_limit(self) -> int | None:
         if self.max_completion_tokens is not None:
             return self.max_completion_tokens
         return None if self.max_tokens == -1 else self.max_tokens
+
+    @property
+    def choices(self) -> int:
+        return self.n
 
 
 def _as_prompts(value: object) -> object:
@@ -116,15 +82,27 @@ class CompletionBody(Options):
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: ToolName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
 class Tool(Body):
+    ignored_defaults: ClassVar = {"cache_control": ...}
+
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Annotated[list[Tool], max_items(MAX_TOOLS)]
+
+
+class AllowedToolsChoice(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class CalledFunction(Body):
@@ -144,11 +122,14 @@ class ToolCall(Body):
 def _joined_parts(content: object) -> object:
     if not isinstance(content, list):
         return content
+    texts = []
     for part in content:
-        if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+        if not isinstance(text, str):
             kind = str(part.get("type"))[:40] if isinstance(part, dict) else "this"
             raise ValueError(f"Only text parts are supported, not {kind}")
-    return "\n".join(part["text"] for part in content)
+        texts.append(text)
+    return "\n".join(texts)
 
 
 class Message(Body):
@@ -167,23 +148,29 @@ def _as_tool_choice(value: object) -> object:
     return value
 
 
-class ChatBody(Options):
+class ChatInput(Body):
+    """The fields that decide a chat's prompt."""
+
     messages: Annotated[list[Message], max_items(MAX_MESSAGES), Field(min_length=1)]
-    logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
     tools: Annotated[list[Tool], max_items(MAX_TOOLS)] = []
     tool_choice: Annotated[
-        Literal["none", "auto", "required"] | Tool, pydantic.BeforeValidator(_as_tool_choice)
+        Literal["none", "auto", "required"] | Tool | AllowedToolsChoice,
+        pydantic.BeforeValidator(_as_tool_choice),
     ] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: TemplateVariables = {}
 
-    @pydantic.field_validator("chat_template_kwargs")
-    @classmethod
-    def _reject_reserved_names(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        for name in ("messages", "tools", "add_generation_prompt", "continue_final_message"):
-            if name in variables:
-                raise ValueError(f"{name} is a field of the request; move it there")
-        return variables
+
+class ChatBody(Options, ChatInput):
+    ignored_defaults: ClassVar = Options.ignored_defaults | {
+        "echo": False,
+        "add_special_tokens": False,
+        "reasoning_format": "auto",
+    }
+
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
+    include_reasoning: bool = True

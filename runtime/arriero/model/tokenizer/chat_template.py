@@ -1,6 +1,7 @@
 """Renders chat templates as transformers does, without the seconds that importing it takes."""
 
 import json
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -34,24 +35,63 @@ def _raise(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    if isinstance(
+        value, Iterator
+    ):  # Such as the result of `map`, which llama.cpp takes for a list.
+        value = list(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class ChatTemplate:
-    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer) -> None:
-        self._sources = sources
-        # Templates come with the model, so they run in the sandbox.
-        self._environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+class _Given(list[Any]):
+    """A list from the request."""
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Templates come with the model, so they run in a sandbox."""
+
+    def __init__(self, sources: dict[str, str]) -> None:
+        super().__init__(
             loader=jinja2.DictLoader(sources),
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_GenerationTag, jinja2.ext.loopcontrols],
         )
-        self._environment.filters["tojson"] = _to_json
-        self._environment.globals["raise_exception"] = _raise
-        self._environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        self.filters["tojson"] = _to_json
+        self.globals["raise_exception"] = _raise
+        self.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Templates that were written for llama.cpp, such as Kimi's, keep queues of their own.
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+class ChatTemplate:
+    def __init__(
+        self,
+        sources: dict[str, str],
+        tokenizer: Tokenizer,
+        response_template: dict[str, Any] | None = None,
+    ) -> None:
+        self.response_template = response_template
+        """transformers' description of the model's replies, if the model ships one."""
+        self._sources = sources
+        self._environment = _Sandbox(sources)
         for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
             self._environment.globals[name] = "" if token is None else tokenizer.decode([token])
+
+    @staticmethod
+    def check_syntax(source: str) -> None:
+        """Raises jinja2.TemplateSyntaxError, which has the line."""
+        _Sandbox({}).compile(source)
+
+    @property
+    def is_missing(self) -> bool:
+        return "default" not in self._sources
+
+    @property
+    def sources(self) -> Iterable[str]:
+        return self._sources.values()
 
     @property
     def tool_source(self) -> str:
@@ -80,8 +120,8 @@ class ChatTemplate:
         try:
             text = self._environment.get_template(name).render(
                 {"documents": None} | (variables or {}),
-                messages=messages,
-                tools=tools or None,
+                messages=_Given(messages),
+                tools=_Given(tools) if tools else None,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
             )
         except Exception as error:  # A template is a program, and can fail in any way.

@@ -1,0 +1,9 @@
+"""Routes."""
+
+from fastapi import APIRouter
+
+from arriero.api.http.bodies import Body
+
+router = APIRouter(tags=["Anthropic"])
+
+BODIES: dict[str, type[Body]] = {}
