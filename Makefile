@@ -47,7 +47,7 @@ test-arm: setup ## Run the NEON kernels under QEMU. As root, it installs that an
 	$(BIN)/pytest -m arm tests/native/test_kernels.py $(ARGS)
 
 # The server runs from .venv. tests/conftest.py is left out, as it imports the runtime.
-test-clients: .venv/.native .venv-clients/.everything ## Run agent frameworks, SDKs and guidellm against the server
+test-clients: setup .venv-clients/.everything ## Run agent frameworks, SDKs and guidellm against the server
 	nice .venv-clients/bin/pytest --confcutdir=tests/clients tests/clients $(ARGS)
 
 test-hosts: setup ## Run a model over several processes, as over several hosts
