@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import random
 from functools import cache
 
@@ -15,6 +16,7 @@ from arriero.errors import ModelError, OptionError
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import load_tokenizer, open_checkpoint
 from arriero.model.formats.gguf_header import END_IDS_KEY
+from arriero.model.tokenizer import gguf_special_tokens
 from arriero.model.tokenizer.sentencepiece_vocabulary import BYTE_TEXTS
 from tests.support.checkpoints import CORPUS, ONE_THREAD, rewrite_gguf
 from tests.support.no_llamacpp import without_llamacpp
@@ -87,7 +89,7 @@ def load_without_llamacpp(checkpoint):
         return load_tokenizer(checkpoint, lambda: gguf_tokenizer(checkpoint))[0]
 
 
-def assert_same_as_llamacpp(checkpoint, specials):
+def assert_same_as_llamacpp(checkpoint, specials, texts=300):
     ours = load_without_llamacpp(checkpoint)
     with contextlib.closing(Model(checkpoint.fetch(), ONE_THREAD, vocab_only=True)) as model:
         theirs = model.tokenizer()
@@ -95,8 +97,9 @@ def assert_same_as_llamacpp(checkpoint, specials):
             assert getattr(ours, name) == getattr(theirs, name), name
         for token in range(ours.size + 1):
             assert ours.piece(token) == theirs.piece(token)
-        for text in random_texts(specials):
+        for text in random_texts(specials, texts):
             assert ours.encode(text) == theirs.encode(text), text
+    return ours
 
 
 @pytest.mark.parametrize(
@@ -113,6 +116,71 @@ def test_sentencepiece(changes, with_keys):
 def test_byte_level(pre, with_keys):
     checkpoint = with_keys({"pre": pre, "add_bos_token": None})
     assert_same_as_llamacpp(checkpoint, ["<|begin_of_text|>", "<|eot_id|>", "<|eot_id"])
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def with_tokens(request, with_keys, tiny_gguf):
+    """Adds tokens to each kind of vocabulary, and compares it with llama.cpp's reading of it."""
+    base = sentencepiece_keys()
+    if request.param == "gpt2":
+        metadata = open_checkpoint(str(tiny_gguf), Cache()).metadata
+        base = {key: metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type")}
+        base["pre"] = "qwen2"
+
+    def load(texts, kind=Kind.NORMAL, **roles):
+        # llama.cpp takes any one of several spellings of a role, so the base must offer none.
+        tokens = [text.replace("<PRE>", "<x>") for text in base["tokens"]]
+        texts = [text for text in texts if text not in tokens]
+        tokens += texts
+        keys = base | {"tokens": tokens, "scores": None}
+        keys["token_type"] = [*base["token_type"], *[int(kind)] * len(texts)]
+        for role, token in roles.items():
+            keys[f"{role}_token_id"] = tokens.index(token) if isinstance(token, str) else token
+        ours = assert_same_as_llamacpp(with_keys(keys), texts, texts=20)
+        return ours, {tokens[token] for token in ours.end_ids} & {*texts}
+
+    return load
+
+
+QWEN_CODER = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>"]
+QWEN_CODER_ENDS = ["<|fim_pad|>", "<|repo_name|>", "<|file_sep|>", "<|endoftext|>"]
+HARMONY = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
+
+
+@pytest.mark.parametrize("kind", [Kind.USER_DEFINED, Kind.CONTROL, Kind.NORMAL, Kind.UNUSED])
+def test_a_coders_padding_and_separators_end_a_reply(kind, with_tokens):
+    ours, ends = with_tokens([*QWEN_CODER, *QWEN_CODER_ENDS], kind)
+    assert ends == {*QWEN_CODER_ENDS}
+    assert ours.special_ids >= {*ours.encode("".join(QWEN_CODER), add_bos=False)}
+
+
+def test_a_key_wins_over_a_spelling(with_tokens):
+    texts = [*QWEN_CODER, *QWEN_CODER_ENDS, "<a>", "<b>", "<c>", "<d>"]
+    roles = {"fim_pad": "<a>", "fim_rep": 9999, "fim_sep": "<b>", "eom": "<c>"}
+    ours, ends = with_tokens(texts, prefix="<d>", fim_suf="<d>", padding="<d>", **roles)
+    assert ends == {"<a>", "<b>", "<c>", "<|repo_name|>", "<|endoftext|>"}
+    assert ours.named_tokens == {"pad_token": "<d>"}
+
+
+@pytest.mark.parametrize("ends", [{"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}])
+def test_the_end_of_one_harmony_message_is_not_the_end_of_the_reply(ends, with_tokens):
+    ours, found = with_tokens([*HARMONY, *sorted(ends)], Kind.CONTROL, eot="<|end|>")
+    assert found == ends
+    assert ours.special_ids.isdisjoint(ours.encode("".join(HARMONY), add_bos=False))
+    assert with_tokens([*HARMONY, min(ends)])[1] == {"<|end|>", min(ends)}
+
+
+@pytest.mark.parametrize("marker", ["<|tool_response>", "<|plamo:eos|>", '<rfl:parameter name="'])
+def test_the_closing_strike_tag_is_text_in_some_families(marker, with_tokens):
+    ours, _ = with_tokens(["</s>", marker], Kind.CONTROL, eos=marker)
+    assert b"</s>" not in map(ours.piece, ours.special_ids)
+
+
+def test_every_spelling_that_we_know_means_the_same_to_llamacpp(with_tokens):
+    roles = [role.texts.split() for role in gguf_special_tokens._ROLES]
+    ends = gguf_special_tokens._END_TEXTS
+    for texts in itertools.zip_longest(*roles, ends[::2], ends[1::2]):
+        with_tokens([text for text in texts if text])
 
 
 @pytest.mark.parametrize("kind", ["pre-tokenizer", "Phi-3", "no byte fallback"])

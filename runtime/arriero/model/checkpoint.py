@@ -61,11 +61,10 @@ def load_tokenizer(
     """`llamacpp_tokenizer` is called for a GGUF tokenizer that only llama.cpp can load."""
     if isinstance(checkpoint, SafetensorsCheckpoint):
         files = checkpoint.tokenizer_files()
-        tokenizer, templates = files.tokenizer(), files.chat_templates()
-    else:
-        tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpp_tokenizer)
-        templates = chat_templates_from_gguf(checkpoint.metadata)
-    return tokenizer, ChatTemplate(templates, tokenizer)
+        tokenizer = files.tokenizer()
+        return tokenizer, ChatTemplate(files.chat_templates(), tokenizer, files.response_template())
+    tokenizer = tokenizer_from_gguf(checkpoint.metadata, fallback=llamacpp_tokenizer)
+    return tokenizer, ChatTemplate(chat_templates_from_gguf(checkpoint.metadata), tokenizer)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:

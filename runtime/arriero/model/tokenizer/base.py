@@ -1,7 +1,7 @@
 """The tokenizer interface that all file formats and libraries share."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 # Some models flag these as special. They are part of the answer, so they must stay in its text.
@@ -42,6 +42,8 @@ class Tokenizer:
         adds_bos: bool,
         eos_id: int | None,
         end_ids: Iterable[int],
+        named_tokens: Mapping[str, str] | None = None,
+        spelling: Callable[[int], str] | None = None,
     ) -> None:
         self.vocabulary = vocabulary
         self.piece = vocabulary.piece
@@ -56,6 +58,10 @@ class Tokenizer:
         self.special_ids = self.end_ids | {
             token for token in vocabulary.special_ids if self.piece(token) not in _VISIBLE_MARKERS
         }
+        self.named_tokens = dict(named_tokens or {})
+        """What chat templates know by name beside the BOS and EOS, such as `pad_token`."""
+        self.spelling = spelling or (lambda token: self.decode([token]))
+        """A token as the model's files write it, such as `Ġthe`."""
 
     def encode(self, text: str, *, add_bos: bool = True, keep_last: int | None = None) -> list[int]:
         """Token ids, with one BOS if the model wants it, whether or not the text spells it out."""

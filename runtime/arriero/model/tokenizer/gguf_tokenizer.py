@@ -11,6 +11,7 @@ from arriero.errors import ModelError
 from arriero.model.formats.gguf_header import END_IDS_KEY
 from arriero.model.tokenizer.base import Tokenizer, Vocabulary
 from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
+from arriero.model.tokenizer.gguf_special_tokens import kinds_and_end_ids, named_tokens
 from arriero.model.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from arriero.model.tokenizer.sentencepiece_vocabulary import (
     BYTE_TEXTS,
@@ -18,18 +19,6 @@ from arriero.model.tokenizer.sentencepiece_vocabulary import (
     SentencePieceVocabulary,
 )
 from arriero.planning.architectures import NATIVE_FAMILIES
-
-_END_TEXTS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<end_of_turn>",
-}
-# In a SentencePiece vocabulary, llama.cpp takes these for control tokens whatever their type.
-_SENTENCEPIECE_END_TEXTS = _END_TEXTS | {"</s>", "<|end|>", "<EOT>", "<PAD>", "[PAD]"}
-_SENTENCEPIECE_CONTROL_TEXTS = _SENTENCEPIECE_END_TEXTS | {"▁<PRE>", "▁<SUF>", "▁<MID>"}
 
 
 def needs_llamacpp(metadata: dict[str, Any]) -> bool:
@@ -53,7 +42,6 @@ def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokeniz
     if needs_llamacpp(metadata):
         tokenizer = fallback()
     else:
-        keys["token_type"] = keys.get("token_type") or [TokenType.NORMAL] * len(keys["tokens"])
         try:
             tokenizer = _sentencepiece(keys) if keys["model"] == "llama" else _byte_level(keys)
         except Exception as error:  # The tokenizers library raises nothing narrower.
@@ -66,7 +54,9 @@ def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokeniz
         bos_id=tokenizer.bos_id,
         adds_bos=tokenizer.adds_bos,
         eos_id=tokenizer.eos_id,
-        end_ids=metadata.get(END_IDS_KEY) or tokenizer.end_ids,
+        end_ids=[*tokenizer.end_ids, *metadata.get(END_IDS_KEY, ())],
+        named_tokens=named_tokens(keys),
+        spelling=keys["tokens"].__getitem__,
     )
 
 
@@ -74,21 +64,11 @@ def _tokenizer_keys(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
 
-def _end_ids(keys: dict[str, Any], texts: set[str]) -> list[int]:
-    return [
-        *(keys[key] for key in ("eot_token_id", "eom_token_id") if key in keys),
-        *(token for token, text in enumerate(keys["tokens"]) if text in texts),
-    ]
-
-
 def _sentencepiece(keys: dict[str, Any]) -> Tokenizer:
     """A key that is missing or out of range has llama.cpp's default."""
     tokens = keys["tokens"]
     scores = list(map(float, keys.get("scores") or [0] * len(tokens)))
-    kinds = [
-        TokenType.CONTROL if text in _SENTENCEPIECE_CONTROL_TEXTS else kind
-        for text, kind in zip(tokens, keys["token_type"], strict=True)
-    ]
+    kinds, end_ids = kinds_and_end_ids(keys)
     bos, eos = keys.get("bos_token_id", 1), keys.get("eos_token_id", 2)
     return Tokenizer(
         SentencePieceVocabulary(tokens, scores, kinds, bool(keys.get("add_space_prefix", True))),
@@ -96,19 +76,20 @@ def _sentencepiece(keys: dict[str, Any]) -> Tokenizer:
         bos_id=bos if bos < len(tokens) else 1,
         adds_bos=keys.get("add_bos_token", True),
         eos_id=eos if eos < len(tokens) else 2,
-        end_ids=_end_ids(keys, _SENTENCEPIECE_END_TEXTS),
+        end_ids=end_ids,
     )
 
 
 def _byte_level(keys: dict[str, Any]) -> Tokenizer:
     pre = PRE_TOKENIZERS[keys["pre"]]
+    kinds, end_ids = kinds_and_end_ids(keys)
     return Tokenizer(
-        _rebuild(keys["tokens"], keys["token_type"], keys["merges"], pre),
+        _rebuild(keys["tokens"], kinds, keys["merges"], pre),
         size=len(keys["tokens"]),
         bos_id=keys.get("bos_token_id"),
         adds_bos=keys.get("add_bos_token", pre.adds_bos),
         eos_id=keys.get("eos_token_id"),
-        end_ids=_end_ids(keys, _END_TEXTS),
+        end_ids=end_ids,
     )
 
 

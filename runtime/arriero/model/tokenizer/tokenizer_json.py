@@ -11,6 +11,7 @@ import tokenizers
 
 from arriero.errors import ModelError
 from arriero.model.sources.base import TEMPLATE_FOLDER, ModelFiles, read_json, read_text
+from arriero.model.tokenizer.added_tokens import AddedTokens
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
 
@@ -42,19 +43,20 @@ class TokenizerFiles:
             )
         self._files = files
         self._vocab_size = vocab_size
-        self._config = read_json(files, "special_tokens_map.json") | read_json(
-            files, "tokenizer_config.json"
-        )
+        self._added = AddedTokens(files)
+        self._config = self._added.settings
 
     @cached_property
     def fast(self) -> tokenizers.Tokenizer:
         text = read_text(self._files, "tokenizer.json")
         try:
-            return tokenizers.Tokenizer.from_str(text)
+            fast = tokenizers.Tokenizer.from_str(text)
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(
                 f"tokenizer.json in {self._files.label} cannot be read ({error}); replace it."
             ) from error
+        self._added.add_to(fast, self._vocab_size)
+        return fast
 
     @cached_property
     def byte_level(self) -> bool:
@@ -77,11 +79,26 @@ class TokenizerFiles:
             bos_id=added.ids[0] if adds_bos else self._special_id("bos"),
             adds_bos=adds_bos,
             eos_id=self._special_id("eos"),
-            end_ids=[*self._ids("config.json", "eos"), *self._ids("generation_config.json", "eos")],
+            end_ids=self._end_ids(),
+            named_tokens={
+                name: text
+                for name, text in self._added.named.items()
+                if name not in ("bos_token", "eos_token")
+            },
+            spelling=lambda token: self.fast.id_to_token(token) or "",
         )
 
+    def _end_ids(self) -> Iterator[int]:
+        for file in ("config.json", "generation_config.json"):
+            yield from self._ids(file, "eos")
+        for file in ("tokenizer_config.json", "special_tokens_map.json"):
+            if (token := self._id_of(read_json(self._files, file).get("eos_token"))) is not None:
+                yield token
+
     def named_token(self, role: str) -> int | None:
-        entry = self._config.get(f"{role}_token")
+        return self._id_of(self._config.get(f"{role}_token"))
+
+    def _id_of(self, entry: object) -> int | None:
         text = entry.get("content") if isinstance(entry, dict) else entry
         return self.fast.token_to_id(text) if isinstance(text, str) else None
 
@@ -93,14 +110,21 @@ class TokenizerFiles:
         return next(iter(self._ids("config.json", role)), None) if token is None else token
 
     def _ids(self, file: str, role: str) -> list[int]:
-        value = read_json(self._files, file).get(f"{role}_token_id")
-        try:
-            ids = _IDS.validate_python(value if isinstance(value, list) else [value])
-        except pydantic.ValidationError as error:
-            raise ModelError(
-                f"{role}_token_id in {file} is {value!r}; make it a token id, or a list of them."
-            ) from error
+        config, key, ids = read_json(self._files, file), f"{role}_token_id", []
+        for section in (config, config.get("text_config")):
+            value = section.get(key) if isinstance(section, dict) else None
+            try:
+                ids += _IDS.validate_python(value if isinstance(value, list) else [value])
+            except pydantic.ValidationError as error:
+                raise ModelError(
+                    f"{key} in {file} is {value!r}; make it a token id, or a list of them."
+                ) from error
         return [token for token in ids if token is not None and token >= 0]
+
+    def response_template(self) -> dict[str, Any] | None:
+        """transformers' description of how to parse the model's replies."""
+        template = self._config.get("response_template")
+        return template if isinstance(template, dict) else None
 
     def chat_templates(self) -> dict[str, str]:
         """The chat templates by name, looked for in the same order as in transformers."""
