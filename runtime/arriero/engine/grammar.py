@@ -13,11 +13,11 @@ from typing import Any, Self
 
 import llguidance
 
-from arriero.engine.json_schema import check_shape, enforceable, levels
+from arriero.engine.json_schema import MAX_GRAMMAR_BYTES, check_shape, enforceable, levels
+from arriero.engine.schemas.probe import MAX_OPERATORS, operator_count
 from arriero.errors import GenerationError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
-MAX_GRAMMAR_BYTES = 256 * 1024
 MAX_REFERENCES = 500
 MAX_PROPERTIES = 1000  # Compile time grows faster than linearly with them.
 MAX_PATTERN_PROPERTIES = 200  # Each is checked against the others: 1,000 take minutes.
@@ -149,6 +149,10 @@ class Grammar:
     def from_regex(cls, pattern: str, param: str) -> Self:
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # It would escape the closing slash.
             raise RequestError(f"{param} ends with a lone backslash; double it.", param)
+        if (count := operator_count(pattern)) > MAX_OPERATORS:
+            raise RequestError(
+                f"{param} has {count} groups and repeats; keep them within {MAX_OPERATORS}.", param
+            )
         start = f"/{llguidance.regex_to_lark(pattern, '')}/" if pattern else '""'
         if _longest_lexeme({"pattern": pattern}) > _MAX_FORCED_LEXEME:
             start = nested(f"start: {start}")

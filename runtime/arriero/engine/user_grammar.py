@@ -6,16 +6,19 @@ nothing that names a token, sets an option, or closes the grammar that it is nes
 
 import contextlib
 import graphlib
+import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from arriero.engine.grammar import MAX_GRAMMAR_BYTES, Grammar, json_rule, nested
-from arriero.engine.json_schema import enforceable
+from arriero.engine.grammar import Grammar, json_rule, nested
+from arriero.engine.json_schema import MAX_GRAMMAR_BYTES, enforceable
+from arriero.engine.schemas.probe import MAX_OPERATORS, operator_count
 from arriero.errors import RequestError
 
 MAX_RULES = 1000
+MAX_PARTS = 4000  # Names, groups and repeats. One step of the parser may take their square.
 
 _COUNT = r"\{ *(?:[0-9]+ *(?:, *[0-9]* *)?|, *[0-9]+ *)\}"
 _GBNF = re.compile(
@@ -25,8 +28,8 @@ _GBNF = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _LARK = re.compile(
-    rf"""(?P<skip>[ \t]+|(?:\#|//)[^\n]*) | (?P<options>%llguidance\s*\{{\s*\}}) | (?P<json>%json\s*)
-    | %(?:import|ignore)\b | "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\])+/[imslux]*
+    rf"""(?P<skip>[ \t]+|(?:\#|//)[^\n]*) | (?P<options>%llguidance\s*\{{\s*\}})
+    | (?P<json>%json\s*) | %(?:import|ignore)\b | "(?:\\.|[^"\\\n])*"i? | /(?:\\.|[^/\\])+/[imslux]*
     | (?P<head>(?<![^\s])[?!]{{1,2}}(?=\w)) | \w[\w-]* | ~[ ]*[0-9]+ | {_COUNT.replace(" ", "[ ]")}
     | -> | \.\. | :(?!:) | [\n()\[\]|*+?.,&]""",
     re.VERBOSE | re.ASCII,
@@ -68,9 +71,12 @@ def _next_token(syntax: re.Pattern[str], text: str, position: int) -> re.Match[s
     raise ValueError(f"line {line} has {rest!r}, which is not supported in {language}; rewrite it")
 
 
-def _check_count(rules: int) -> None:
+def _check_size(rules: int, parts: Iterable[str]) -> None:
     if rules > MAX_RULES:
         raise ValueError(f"it has {rules} rules; keep them within {MAX_RULES}")
+    count = sum(part[0].isalnum() or part[0] in "_-[" or _own_size(part) for part in parts)
+    if count > MAX_PARTS:
+        raise ValueError(f"it has {count} names, groups and repeats; keep them within {MAX_PARTS}")
 
 
 def _lark(text: str, param: str, schemas: list[Any]) -> str:
@@ -88,10 +94,49 @@ def _lark(text: str, param: str, schemas: list[Any]) -> str:
             parts.append(json_rule(schemas[-1], param))
         elif token.lastgroup is None:  # A rule's ? and ! only shape Lark's parse tree.
             parts.append(token[0])
-    _check_count(parts.count(":"))
+    _check_size(parts.count(":"), parts)
+    _check_terminals(parts)
+    if schemas and "%ignore" in parts:  # llguidance loses its place between the two.
+        raise ValueError("%ignore does not work beside %json; write the spaces into the rules")
     if "start" not in parts:
         raise ValueError("it has no first rule; add `root ::=` in GBNF, or `start:` in Lark")
     return " ".join(parts)
+
+
+def _check_terminals(parts: list[str]) -> None:
+    rules: dict[str, list[str]] = {}
+    body: list[str] = []
+    for part, following in itertools.pairwise([*parts, ""]):
+        if following == ":" or part == "%ignore":
+            body = rules.setdefault(part, [])
+        else:
+            body.append(part)
+    sizes = _sizes(rules)
+    for name, body in rules.items():
+        lexemes = map(_own_size, body)
+        whole = sizes.get(name, 0) if name.isupper() or name in ("]", "%ignore") else 0
+        if max(whole, *lexemes, 0) > MAX_OPERATORS:
+            raise ValueError(
+                f"a terminal has over {MAX_OPERATORS} groups, repeats and names once it is "
+                "written out; make it a rule, with a name in lower case"
+            )
+
+
+def _own_size(part: str) -> int:
+    return part == '""' if part.startswith(('"', "%")) else operator_count(part)
+
+
+def _sizes(rules: dict[str, list[str]]) -> dict[str, int]:
+    """For each rule that reaches no recursion, its operators and names once it is written out."""
+    order = graphlib.TopologicalSorter({n: rules.keys() & body for n, body in rules.items()})
+    with contextlib.suppress(graphlib.CycleError):  # It still gives what reaches no cycle.
+        order.prepare()
+    sizes: dict[str, int] = {}
+    while ready := order.get_ready():
+        for name in ready:
+            sizes[name] = sum(1 + sizes[p] if p in sizes else _own_size(p) for p in rules[name])
+        order.done(*ready)
+    return sizes
 
 
 def _gbnf(text: str) -> str:
@@ -106,34 +151,51 @@ def _gbnf(text: str) -> str:
             body = rules[token["head"]] = []
         elif not token["skip"]:
             body.append(token)
-    _check_count(len(rules))
-    uses = {name: [t["name"] for t in body if t["name"]] for name, body in rules.items()}
-    for name in ("root", *(name for names in uses.values() for name in names)):
-        if name not in rules:
+    for name in ("root", *(token["name"] for body in rules.values() for token in body)):
+        if name and name not in rules:
             raise ValueError(f"it has no rule {name[:40]}; define it")
-    # A rule without recursion becomes a terminal, which the lexer matches far faster.
-    regular = set(_without_recursion(uses))
-    names = {name: f"{'R' if name in regular else 'r'}{n}" for n, name in enumerate(rules)}
+    written = {name: list(map(_lark_token, body)) for name, body in rules.items()}
+    _check_size(len(written), itertools.chain(*written.values()))
+    terminals = _choose_terminals(written)
+    names = {name: f"{'R' if name in terminals else 'r'}{n}" for n, name in enumerate(written)}
     lines = (
-        f"{names[name]}: {' '.join(_lark_token(token, names) for token in body)}"
-        for name, body in rules.items()
+        f"{names[n]}: {' '.join(names.get(p, p) for p in body)}" for n, body in written.items()
     )
     return "\n".join((f"start: {names['root']}", *lines))
 
 
-def _without_recursion(uses: dict[str, list[str]]) -> Iterator[str]:
-    order = graphlib.TopologicalSorter(uses)
-    with contextlib.suppress(graphlib.CycleError):  # It still gives what reaches no cycle.
-        order.prepare()
-    while ready := order.get_ready():
-        yield from ready
-        order.done(*ready)
+def _choose_terminals(rules: dict[str, list[str]]) -> set[str]:
+    """The rules for the lexer, which is far faster than the parser. It may add some to `rules`.
+
+    The lexer never gives text back. So below a recursive rule, a terminal must end plainly:
+    one that ends in optional white space would swallow the line break that is to follow it.
+    """
+    regular = [name for name, size in _sizes(rules).items() if size <= MAX_OPERATORS]
+    if "root" in regular:
+        return set(regular)
+    terminals: set[str] = set()
+    for name in regular:  # Each comes after those that it uses.
+        body, depth, end = rules[name], 0, 0
+        for index, (part, following) in enumerate(itertools.pairwise([*body, ""])):
+            depth += (part == "(") - (part == ")")
+            if part in rules and part not in terminals:
+                break
+            if part == "|" and depth == 0:
+                end = len(body) * all(p[0] in '"/|' or p in terminals for p in body)
+                break
+            if part[0] in '"/' and depth == 0 and not following.startswith(tuple("?*+{")):
+                end = index + 1
+        if end == len(body):
+            terminals.add(name)
+        elif end:
+            head = f"{name} head"  # No name of the user's has a space.
+            rules[head], rules[name] = body[:end], [head, *body[end:]]
+            terminals.add(head)
+    return terminals
 
 
-def _lark_token(token: re.Match[str], names: dict[str, str]) -> str:
+def _lark_token(token: re.Match[str]) -> str:
     match token.lastgroup:
-        case "name":
-            return names[token[0]]
         case "any":
             return "/(?s:.)/"
         case "text":
@@ -159,7 +221,7 @@ def _character_set(body: str) -> str:
         if len(rest) > 1 and rest[-1] == "-":
             rest.pop()
             ends.append(rest.pop())
-        parts.append("-".join(rf"\x{{{ord(_character(end)):x}}}" for end in ends))
+        parts.append("-".join(rf"\U{ord(_character(end)):08x}" for end in ends))
     if not parts:
         return "/(?s:.)/"
     return f"/[{'^' * body.startswith('^')}{''.join(parts)}]/"

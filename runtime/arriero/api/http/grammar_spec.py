@@ -1,4 +1,4 @@
-"""The request fields for structured output, in OpenAI's, TGI's, vLLM's and llama-server's formats."""
+"""The request fields for structured output: OpenAI's, TGI's, vLLM's and llama-server's."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal
