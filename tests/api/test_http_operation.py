@@ -63,6 +63,20 @@ def test_the_key_guards_http_and_tcp_but_not_probes_or_the_socket(serve):
             assert shard.Info().device_type == "cpu"
 
 
+def test_either_header_may_hold_the_key(serve):
+    server = serve(api_key="Secret")
+    for bearer, key, status in (
+        ("", "Secret", 200),
+        ("Bearer other", "Secret", 200),
+        ("Bearer Secret", "other", 200),
+        ("", "secret", 401),
+        ("", "Bearer Secret", 401),
+        ("", "é".encode(), 401),
+    ):
+        headers = {"Authorization": bearer, "x-api-key": key}
+        assert post(server, headers=headers).status_code == status
+
+
 def test_a_full_server_answers_429_and_health_still_answers(serve):
     gate = Gate()
     server = serve(gate, limits={"max_concurrent_requests": 2})

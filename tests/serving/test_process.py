@@ -151,11 +151,13 @@ def test_logs_and_traces_have_the_request_but_no_prompt_or_key(q8_gguf):
                 body = {"prompt": "vicuna"} | extra
                 reply = server.http.post("/v1/completions?vicuna", json=body, headers=headers)
                 assert reply.status_code == status
-            server.http.get("/vicuna", headers=headers)
+            server.http.get("/absent?vicuna", headers=headers)
             server.popen.terminate()
             assert server.wait() == 0
     messages = [json.loads(line)["message"] for line in server.log.splitlines()]
     assert any(message.startswith("POST /v1/completions 200") for message in messages)
+    assert any(message.startswith("GET /absent 404") for message in messages)
+    assert "absent" not in str(collector.spans)
     service, span = collector.spans[0]
     assert (service, span.name, span.trace_id.hex()) == ("mine", "POST /v1/completions", trace_id)
     assert {a.key: a.value.int_value for a in span.attributes}["gen_ai.usage.output_tokens"] == 2

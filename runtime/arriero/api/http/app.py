@@ -14,6 +14,7 @@ from starlette.routing import Route
 from arriero import __version__
 from arriero.api import metrics, tokenize
 from arriero.api.anthropic import routes as anthropic_routes
+from arriero.api.http import pages
 from arriero.api.http.bodies import openapi_body
 from arriero.api.http.context import InFlight, RequestContext
 from arriero.api.http.middleware import BodyLimits, RequestMiddleware
@@ -26,18 +27,35 @@ _APIS = (openai_routes, anthropic_routes, tgi_routes, tokenize)
 _operations = APIRouter(tags=["Operations"])
 
 
+def _problem(model: ServedModel) -> str | None:
+    try:
+        model.check_available()
+    except UnavailableError as error:
+        return str(error)
+    return None
+
+
 @_operations.head("/health", include_in_schema=False)
-@_operations.get("/", include_in_schema=False)
 @_operations.get("/ping", include_in_schema=False)
 @_operations.get("/health")
 async def health(request: Request) -> Response:
     """200 when a request would be served. 503 when draining, or the engine is dead or stuck."""
-    try:
-        RequestContext.of(request).model.check_available()
-    except UnavailableError as error:
-        body = {"error": "unhealthy", "error_type": "healthcheck", "reason": str(error)}
+    if problem := _problem(RequestContext.of(request).model):
+        body = {"error": "unhealthy", "error_type": "healthcheck", "reason": problem}
         return JSONResponse(body, 503)
     return Response()
+
+
+@_operations.get("/", include_in_schema=False)
+async def home(request: Request) -> Response:
+    """A page for a browser, and /health for any other client. The status is the same."""
+    if "text/html" in request.headers.get("accept", ""):
+        model = RequestContext.of(request).model
+        response: Response = pages.home_page(model, _problem(model))
+    else:
+        response = await health(request)
+    response.headers["Vary"] = "Accept"
+    return response
 
 
 @_operations.get("/metrics")
@@ -51,7 +69,7 @@ async def prometheus_metrics(request: Request) -> Response:
 def create_app(
     model: ServedModel, in_flight: InFlight, limits: BodyLimits, cors_origins: Sequence[str]
 ) -> FastAPI:
-    app = FastAPI(redoc_url=None, redirect_slashes=False)
+    app = FastAPI(docs_url=None, redoc_url=None, redirect_slashes=False)
     routers = (*(api.router for api in _APIS), _operations)
     for router in routers:
         app.include_router(router)
@@ -67,6 +85,12 @@ def create_app(
     )
     document = functools.cache(lambda: _document(app, model))  # It is slow, and needs no key.
     app.openapi = document  # type: ignore[method-assign]
+    reference = functools.cache(lambda: pages.docs_page(document()))
+
+    async def docs(request: Request) -> Response:
+        return pages.html(reference())
+
+    app.add_route("/docs", docs, include_in_schema=False)
     return app
 
 
@@ -78,6 +102,9 @@ def _document(app: FastAPI, model: ServedModel) -> dict[str, Any]:
     for path, body_type in (item for api in _APIS for item in api.BODIES.items()):
         document["paths"][path]["post"]["requestBody"] = openapi_body(body_type, schemas)
     if model.api_key:
-        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-        document["security"] = [{"key": []}]
+        components["securitySchemes"] = {
+            "key": {"type": "http", "scheme": "bearer"},
+            "x-api-key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+        }
+        document["security"] = [{name: []} for name in components["securitySchemes"]]
     return document

@@ -10,8 +10,10 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from arriero.api.auth import is_authorized
+from arriero.api.auth import has_key
 from arriero.api.http.context import InFlight, RequestContext
+from arriero.api.http.errors import Failure
+from arriero.api.http.request_log import RouteNames, failure_reason, unknown_path
 from arriero.api.http.serving import connection_of
 from arriero.api.request_memory import RequestMemory, current_request_memory
 from arriero.api.served_model import ServedModel
@@ -25,6 +27,9 @@ log = logging.getLogger(__name__)
 
 _PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # No key for a GET.
 _CLIENT_CLOSED = 499  # nginx's code, for the log.
+_KEY_ADVICE = (
+    "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class BodyLimits:
     size: int
     seconds: float
     budget: Budget
+
+
+class _LoggedContext(RequestContext):
+    reason: str | None = None
+    """Why the request failed. The error itself is not kept, as its traceback holds the body."""
+
+    def fail(self, error: Exception) -> Failure:
+        self.reason = failure_reason(error)
+        return super().fail(error)
 
 
 class RequestMiddleware:
@@ -47,12 +61,12 @@ class RequestMiddleware:
         self._model = model
         self._in_flight = in_flight
         self._limits = limits
-        self._routes = routes
+        self._routes = RouteNames(routes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._limits.budget.lease() as lease:
             memory = RequestMemory(lease, max_request_memory(self._limits.size))
-            context = scope["arriero.context"] = RequestContext(
+            context = scope["arriero.context"] = _LoggedContext(
                 self._model, self._in_flight, memory, scope["path"], Headers(scope=scope)
             )
             try:
@@ -68,7 +82,7 @@ class RequestMiddleware:
                 context.body = b""
 
     async def _handle(
-        self, context: RequestContext, scope: Scope, receive: Receive, send: Send
+        self, context: _LoggedContext, scope: Scope, receive: Receive, send: Send
     ) -> None:
         status = None
 
@@ -83,9 +97,10 @@ class RequestMiddleware:
                 message = {"type": "http.response.body"}
             await send(message)
 
-        # Any other path is the client's own text, which stays out of logs.
-        name = f"{scope['method']} {scope['path'] if scope['path'] in self._routes else '?'}"
-        with self._model.tracing.span(name, context.headers) as attributes:
+        method, route = scope["method"], self._routes.of(scope["path"])
+        name = f"{method} {route or unknown_path(scope['path'], self._model.api_key)}"
+        # A span's name must be one of a fixed set.
+        with self._model.tracing.span(f"{method} {route or '?'}", context.headers) as attributes:
             try:
                 context.body = await self._read_body(context, receive)
                 await self._run_until_disconnect(scope, receive, tracked_send)
@@ -102,9 +117,8 @@ class RequestMiddleware:
 
     async def _read_body(self, context: RequestContext, receive: Receive) -> bytes:
         headers, limits, lease = context.headers, self._limits, context.memory.lease
-        if not is_authorized(headers.get("authorization", ""), self._model.api_key):
-            advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+        if not has_key(headers, self._model.api_key):
+            raise HTTPException(401, _KEY_ADVICE, {"WWW-Authenticate": "Bearer"})
         return await read_body(_body_chunks(receive), headers, limits.size, limits.seconds, lease)
 
     async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -139,7 +153,7 @@ async def _body_chunks(receive: Receive) -> AsyncIterator[bytes]:
         yield message["body"]
 
 
-def _report(name: str, status: int, context: RequestContext, attributes: Attributes) -> None:
+def _report(name: str, status: int, context: _LoggedContext, attributes: Attributes) -> None:
     attributes["http.response.status_code"] = status
     if context.failure:
         attributes["error.type"] = context.failure.metric
@@ -151,4 +165,6 @@ def _report(name: str, status: int, context: RequestContext, attributes: Attribu
         attributes["gen_ai.usage.input_tokens"] = prompt
         attributes["gen_ai.usage.output_tokens"] = output
         usage = f", {prompt} tokens in, {output} out"
-    log.info("%s %d in %.2f s%s", name, status, time.monotonic() - context.arrived, usage)
+    reason = context.reason or ("The client went away" if status == _CLIENT_CLOSED else None)
+    seconds = time.monotonic() - context.arrived
+    log.info("%s %d in %.2f s%s%s", name, status, seconds, usage, f": {reason}" if reason else "")
