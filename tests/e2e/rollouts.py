@@ -48,7 +48,7 @@ def a_new_pod_crashes(ns):
 def make_typos_and_undo_them(ns, name):
     """Needs two seats. The pod that crashes holds one of them each time."""
     with a_new_pod_crashes(ns):
-        ns.edit(name, {"args": ["--max-model-len=1024"]})
+        ns.edit(name, {"args": ["--max-model-length=1024"]})
     with a_new_pod_crashes(ns):
         ns.kubectl("rollout", "undo", f"deployment/{name}")
     with a_new_pod_crashes(ns):
@@ -72,8 +72,8 @@ def undo_to_the_typo(ns, name):
 def have_a_typo_refused(ns, name):
     """Needs a node with one seat."""
     healthy = serving(ns)
-    ns.edit(name, {"args": ["--max-model-len=1024"]})
-    assert "No such option: --max-model-len" in ns.wait_for(name, "Stalled", "InvalidSpec")
+    ns.edit(name, {"args": ["--max-model-length=1024"]})
+    assert "No such option: --max-model-length" in ns.wait_for(name, "Stalled", "InvalidSpec")
     assert {pod["metadata"]["name"] for pod in servers(ns)} == serving(ns) == healthy
 
 
@@ -85,6 +85,6 @@ def have_a_typo_rolled_back(ns, name):
     eventually(lambda: serving(ns) - healthy, lambda: ns.kubectl("get", "aisvc,pods", "-owide"))
     message = ns.wait_for(name, "Stalled", "RuntimeFailed")
     assert "the last one that served" in message
-    assert "No such option: --max-model-len" in message
+    assert "No such option: --max-model-length" in message
     assert ("Warning", "RolledBack") in ns.events(name)
     assert ns.get("aisvc", name)["spec"] == asked

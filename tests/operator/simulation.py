@@ -30,14 +30,14 @@ _NOWHERE = {"labelSelector": {"matchLabels": {"app": "absent"}}, "topologyKey": 
 _AFFINITY = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_NOWHERE]}}
 # Edits whose pods never serve. A check can find only the first two.
 FAULTS = {
-    "typo": {"args": ["--max-model-len=1024"]},
+    "typo": {"args": ["--max-model-length=1024"]},
     "image": {"podTemplate": {"spec": {"containers": [{"name": "runtime", "image": "absent"}]}}},
     "crash": {"args": ["--generation-config=/absent"]},
     "hang": {"args": ["--cache-dir=/frozen"]},
     "pending": {"podTemplate": {"spec": {"affinity": _AFFINITY}}},
 }
 CHECKABLE = ("typo", "image")
-_SIGNS = {"typo": "max-model-len", "image": '"image": "absent"', "crash": "=/absent"}
+_SIGNS = {"typo": "max-model-length", "image": '"image": "absent"', "crash": "=/absent"}
 _SIGNS |= {"hang": "/frozen", "pending": '"app": "absent"'}
 
 
@@ -193,7 +193,9 @@ class Simulation:
     def _status_of(self, pod, age):
         fault, ready, phase = fault_of(pod), False, "Running"
         container = {"name": "runtime", "image": "image", "state": {}, "restartCount": 0}
-        words = "No such option: --max-model-len" if fault == "typo" else "/absent does not exist"
+        words = (
+            "No such option: --max-model-length" if fault == "typo" else "/absent does not exist"
+        )
         if fault == "image":
             container["state"] = {"waiting": {"reason": "ImagePullBackOff"}}
         elif pods.is_server(pod):

@@ -64,8 +64,10 @@ def test_a_log_is_not_a_report(message):
 
 def test_a_usage_error_is_reported_too(termination_log):
     with pytest.raises(SystemExit, match="2"):
-        main.app(["serve", "--max-model-len=1", "model"])
-    assert "No such option: --max-model-len" in decode_error(termination_log.read_text()).parts[0]
+        main.app(["serve", "--max-model-length=1", "model"])
+    assert (
+        "No such option: --max-model-length" in decode_error(termination_log.read_text()).parts[0]
+    )
 
 
 @pytest.mark.parametrize("text", ["torch", "{}", "[]"])

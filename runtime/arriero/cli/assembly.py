@@ -1,5 +1,6 @@
 """Builds the served model from the options: checks them, makes a plan and loads the backend."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,14 @@ from arriero.backends import hardware, host
 from arriero.backends.contract import Watermark
 from arriero.backends.group.group import Group
 from arriero.backends.llamacpp.entrypoint import gguf_tokenizer
-from arriero.backends.loading import LoadRequest, entrypoint_of
-from arriero.cli import entry
+from arriero.backends.loading import Loaded, LoadRequest, entrypoint_of
+from arriero.cli import aliases, entry
 from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.check import check_options
 from arriero.cli.draft import load_draft, plan_draft
 from arriero.cli.options import SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.cli.planning import backend_options, check_device, plan_checkpoint
+from arriero.cli.template_file import read_template
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
@@ -27,6 +29,7 @@ from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import read_json
 from arriero.model.sources.folder import FolderFiles
+from arriero.model.tokenizer.chat_template import ChatTemplate
 from arriero.planning.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -35,12 +38,17 @@ log = logging.getLogger(__name__)
 def build_served_model(options: ServeOptions, group: Group | None = None) -> ServedModel:
     """Blocks while the model is downloaded, converted and loaded. A follower never returns."""
     check_options(options)
+    options = aliases.before_planning(options)
+    template = None
+    if options.chat_template and (group is None or group.leads):
+        template = read_template(options.chat_template)
     accelerator = None if options.device == "cpu" else hardware.find_accelerator()
     check_device(options.device, accelerator)  # Before any use of the network.
     cache = Cache(options.cache_dir)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
     checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
     plan = plan_checkpoint(checkpoint, cache, options, accelerator)
+    options, plan = aliases.after_planning(options, plan)
     defaults = _generation_config(options.generation_config, checkpoint)
     draft_checkpoint = None
     if options.draft_model:
@@ -78,17 +86,38 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
             loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
         ),
         tokenizer=loaded.tokenizer,
-        chat_template=loaded.chat_template,
+        chat_template=_chat_template(template, loaded),
         limits=Limits(
             options.max_input_tokens or context - 1, context, cap, options.max_concurrent_requests
         ),
         defaults=defaults,
         revision=checkpoint.files.revision,
-        identity=plan.source.identity,
+        identity=_identity(plan, template, options),
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_key=options.api_key and clean_key(options.api_key),
+        parse_special_tokens=options.parse_special_tokens,
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
     )
+
+
+def _chat_template(text: str | None, loaded: Loaded) -> ChatTemplate:
+    if text is not None:
+        log.info("The chat template is that of --chat-template")
+        return ChatTemplate({"default": text}, loaded.tokenizer)
+    if loaded.chat_template.is_missing:
+        log.warning(
+            "The model has no chat template, so chat requests will be refused; give one with "
+            "--chat-template (in an InferenceService, model.chatTemplate), or use /v1/completions"
+        )
+    return loaded.chat_template
+
+
+def _identity(plan: Plan, template: str | None, options: ServeOptions) -> str:
+    """A stream must not be resumed on a server that makes another prompt of its messages."""
+    if template is None and not options.parse_special_tokens:
+        return plan.source.identity
+    parts = plan.source.identity, template, options.parse_special_tokens
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
 def _group_settings(plan: Plan, options: ServeOptions) -> dict[str, object]:

@@ -1,10 +1,12 @@
 """Finds what `arriero serve` would refuse, with no device and no weights: `arriero check`."""
 
 import json
+import logging
 from dataclasses import replace
 
 from arriero.api_key import clean_key
 from arriero.backends.loading import entrypoint_of
+from arriero.cli.aliases import after_planning
 from arriero.cli.options import ServeOptions
 from arriero.cli.planning import (
     check_backend_options,
@@ -12,6 +14,7 @@ from arriero.cli.planning import (
     plan_options,
     without_limits,
 )
+from arriero.cli.template_file import MissingTemplateError, read_template
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
 from arriero.planning.draft import check_hosts, with_draft
@@ -19,6 +22,8 @@ from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.plan import make_plan
 from arriero.planning.selection import requested_weight_type
+
+log = logging.getLogger(__name__)
 
 _ANY_CONTEXT = 2**31 - 1
 
@@ -45,6 +50,17 @@ def check_options(options: ServeOptions) -> None:
     RopeOverride.of(options.rope_scaling, options.rope_factor)
     requested_weight_type(plan_options(options))
     _check_draft_options(options)
+
+
+def check_template(options: ServeOptions, must_exist: bool) -> None:
+    """The file may be on a volume that only the server mounts."""
+    try:
+        if options.chat_template:
+            read_template(options.chat_template)
+    except MissingTemplateError:
+        if must_exist:
+            raise
+        log.warning("%s does not exist here, so it is not checked", options.chat_template)
 
 
 def _check_draft_options(options: ServeOptions) -> None:
@@ -76,7 +92,7 @@ def check_model(
     check_backend_options(plan, options)
     if departure_error(plan):
         return  # The operator will choose other sizes, and check those.
-    plan = make_plan(facts, hardware, requested)
+    options, plan = after_planning(options, make_plan(facts, hardware, requested))
     if options.draft_model and draft_facts:
         plan = with_draft(plan, draft_facts)
     if memory_bytes is not None:

@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from arriero.cli import logs
+from arriero.cli.help import Command, write_help
 from arriero.errors import ArrieroError, OptionError
 from arriero.planning.reports import encode_error, sentence_of
 
@@ -26,11 +27,27 @@ class _Commands(TyperGroup):
             write_termination_message(OptionError(error.format_message()))
             raise
 
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        rows = [
+            (name, (command.help or "").partition("\n\n")[0])
+            for name, command in self.commands.items()
+            if not command.hidden
+        ]
+        write_help(self, ctx, formatter, {"Commands": rows})
+
+
+class _App(typer.Typer):
+    def command(self, *args: Any, **options: Any) -> Any:
+        options.setdefault("cls", Command)
+        return super().command(*args, **options)
+
 
 def new_app(about: str) -> typer.Typer:
     # Rich tracebacks can show local variables, and those include keys.
-    return typer.Typer(
+    return _App(
         cls=_Commands,
+        context_settings={"help_option_names": ["-h", "--help"]},
+        rich_markup_mode=None,
         help=about,
         no_args_is_help=True,
         add_completion=False,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import logging
 import os
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,8 +12,12 @@ import typer
 from arriero import __version__
 from arriero.cli import entry, logs
 from arriero.cli import options as o
+from arriero.cli.aliases import ServeCommand
 from arriero.cli.bench import bench
 from arriero.errors import ModelError, OptionError
+from arriero.planning.reports import REQUIRE_FILES_VARIABLE
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_CONVERSION = "Q8_0"
 
@@ -35,7 +40,7 @@ def _root(
 
 
 def serve(**values: Any) -> None:
-    """Serves MODEL over OpenAI's and TGI's HTTP APIs and TGI's shard gRPC API.
+    """Serves MODEL over OpenAI's, Anthropic's and TGI's HTTP APIs and TGI's shard gRPC API.
 
     Each option is also ARRIERO_<NAME> in the environment.
     """
@@ -43,6 +48,8 @@ def serve(**values: Any) -> None:
 
     options = _with_key(o.ServeOptions(**values))
     logs.set_up_logging(options.log_level, options.json_output)
+    for note in options.flag_note or ():
+        log.info("%s", note)
     serve(options)
 
 
@@ -56,7 +63,7 @@ def _with_key(options: o.ServeOptions) -> o.ServeOptions:
 # The dataclass is the one list of these options; typer reads it as the command's signature.
 serve.__signature__ = inspect.signature(o.ServeOptions)  # type: ignore[attr-defined]
 serve.__annotations__ = dict(o.ServeOptions.__annotations__)
-app.command(context_settings=o.ENVIRONMENT)(serve)
+app.command(cls=ServeCommand, context_settings=o.ENVIRONMENT)(serve)
 
 
 def serve_options(model: str, **given: Any) -> o.ServeOptions:
@@ -71,7 +78,10 @@ def serve_options(model: str, **given: Any) -> o.ServeOptions:
 
 def parse_serve_arguments(arguments: list[str]) -> o.ServeOptions:
     parser = typer.Typer(add_completion=False)
-    parser.command(context_settings=o.ENVIRONMENT, add_help_option=False)(o.ServeOptions)
+    command = parser.command(
+        cls=ServeCommand, context_settings=o.ENVIRONMENT, add_help_option=False
+    )
+    command(o.ServeOptions)
     options: o.ServeOptions = parser(arguments, standalone_mode=False)
     return options
 
@@ -97,6 +107,14 @@ def check(
     output: Annotated[
         Path | None, typer.Option(help="Also writes any error to this file, as JSON.")
     ] = None,
+    require_files: Annotated[
+        bool,
+        typer.Option(
+            "--require-files",
+            help="Fails if the file of --chat-template is not here, instead of passing over it.",
+            envvar=REQUIRE_FILES_VARIABLE,
+        ),
+    ] = False,
 ) -> None:
     """Fails if `arriero serve` would refuse these arguments. It opens no model and no device."""
     from arriero.cli import check, inspection
@@ -108,6 +126,7 @@ def check(
             raise OptionError(error.format_message()) from None
         logs.set_up_logging(options.log_level, options.json_output)
         check.check_options(options)
+        check.check_template(options, require_files)
         if facts:
             draft = check.parse_facts(draft_facts, "--draft-facts") if draft_facts else None
             check.check_model(options, check.parse_facts(facts), memory, devices, draft)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
+from arriero.planning.aliases import MAX_GPU_LAYERS
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS
 from arriero.planning.options import DEFAULT_SLOTS, DEFAULT_STEP_TOKENS
 from arriero.planning.weight_types import GGUF_TYPES
@@ -76,7 +77,10 @@ DEFAULT_URL = "http://127.0.0.1:8080"
 Url = Annotated[str, typer.Option(help="The base URL of any OpenAI-compatible server.")]
 ServerKey = Annotated[str | None, typer.Option(help="The server's API key, if it has one.")]
 ServerModel = Annotated[
-    str | None, typer.Option(help="The model's name. Default: the first that the server lists.")
+    str | None,
+    typer.Option(
+        "--model", "-m", help="The model's name. Default: the first that the server lists."
+    ),
 ]
 
 
@@ -98,12 +102,29 @@ class ServeOptions:
     quantize: Quantize = None
     dtype: Annotated[
         Literal["float16", "bfloat16", "float32"] | None,
-        _model("Keeps the weights unquantized, in this type."),
+        _model("Keeps the weights unquantized, in this type. auto is the default."),
     ] = None
     num_shard: Annotated[
         int | None,
         _model(
             "On torch, the tensor-parallel size on each host. Default: all its GPUs.", min=1, max=64
+        ),
+    ] = None
+    tensor_parallel_size: Annotated[
+        int | None,
+        _model(
+            "The devices to split over, on all hosts together. Only torch can be told another "
+            "number than it would use.",
+            min=1,
+            max=1 << 16,
+        ),
+    ] = None
+    gpu_layers: Annotated[
+        int | None,
+        _model(
+            "The most layers to keep on a GPU, if there is one. 0 runs on the CPU.",
+            min=0,
+            max=MAX_GPU_LAYERS,
         ),
     ] = None
     trust_remote_code: Annotated[
@@ -114,6 +135,18 @@ class ServeOptions:
     generation_config: Annotated[
         str, _model("Where sampling defaults come from: auto (the model), none, or a folder.")
     ] = "auto"
+    chat_template: Annotated[
+        Path | None,
+        _model("A Jinja file that replaces the model's chat templates.", metavar="FILE"),
+    ] = None
+    parse_special_tokens: Annotated[
+        bool,
+        _model(
+            "Special tokens written in messages, tools and results count as real tokens, "
+            "not as text.",
+            "--parse-special-tokens",
+        ),
+    ] = False
     draft_model: Annotated[
         str | None,
         _model(
@@ -130,6 +163,10 @@ class ServeOptions:
     plan: Annotated[
         str | None, _model("The plan that the operator sized this pod for.", hidden=True)
     ] = None
+    # The parser sets this one, as it runs before logging is set up.
+    flag_note: Annotated[
+        list[str] | None, _model("What became of another server's flag.", hidden=True)
+    ] = None
 
     host: Annotated[str, _network("The address for HTTP and gRPC.")] = "127.0.0.1"
     port: Annotated[int, _network("The HTTP port. 0 takes a free one.", min=0, max=65535)] = 8080
@@ -141,7 +178,9 @@ class ServeOptions:
     )
     api_key: Annotated[
         str | None,
-        _network("A key that clients must send as a bearer token, over HTTP and TCP gRPC."),
+        _network(
+            "A key for HTTP and TCP gRPC. Clients send it as a bearer token, or in x-api-key."
+        ),
     ] = None
     cors_allow_origin: Annotated[
         list[str] | None,
@@ -228,7 +267,8 @@ class ServeOptions:
         int, _llama("The micro-batch size in tokens (n_ubatch).", min=1, max=1 << 20)
     ] = DEFAULT_STEP_TOKENS
     n_gpu_layers: Annotated[
-        int | None, _llama("Layers to offload to the GPU. Default: all that fit.", min=0, max=9999)
+        int | None,
+        _llama("Layers to offload to the GPU. Default: all that fit.", min=0, max=MAX_GPU_LAYERS),
     ] = None
     split_mode: Annotated[
         str, _llama("How to split over GPUs: layer, row, or the number of one GPU to use.")

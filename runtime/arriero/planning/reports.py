@@ -15,6 +15,7 @@ from arriero.planning.options import ExpectedPlan
 __all__ = ["Part", "Reason", "Setting"]  # The operator imports nothing outside of planning.
 
 PLAN_VARIABLE = "ARRIERO_PLAN"
+REQUIRE_FILES_VARIABLE = "ARRIERO_REQUIRE_FILES"  # The check has the same files as the server.
 
 # Kubernetes cuts a termination message at 4 KiB, which would break the JSON.
 _MAX_SENTENCE_BYTES = 1000
