@@ -123,6 +123,35 @@ spec:
                       rule: self.matches(r'^(?:(?i:F32|F16|BF16|Q8_0|Q6_K|Q5_K_M|Q5_K_S|Q5_1|Q5_0|Q4_K_M|Q4_K_S|Q4_1|Q4_0|Q3_K_L|Q3_K_M|Q3_K_S|Q2_K|INT8))$')
                     description: The weight type that safetensors are converted to, such as Q4_K_M, or
                       int8 on JAX.
+                  chatTemplate:
+                    properties:
+                      configMapKeyRef:
+                        properties:
+                          name:
+                            description: The ConfigMap, in this namespace.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: 'must name an object: use lower-case letters, digits, ''-'' and
+                                ''.'''
+                              rule: self.matches(r'^(?:[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*)$')
+                          key:
+                            description: The entry of the ConfigMap that holds the value.
+                            maxLength: 253
+                            type: string
+                            x-kubernetes-validations:
+                            - message: 'must be a ConfigMap''s key: use letters, digits, ''-'', ''_'',
+                                ''.'''
+                              rule: self.matches(r'^(?:\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*)$')
+                        required:
+                        - name
+                        - key
+                        type: object
+                        description: The template's Jinja text. A pod reads it once, as it starts.
+                    required:
+                    - configMapKeyRef
+                    type: object
+                    description: A chat template that replaces the model's own.
                   draft:
                     properties:
                       source:
@@ -320,7 +349,7 @@ spec:
                 required:
                 - name
                 type: object
-                description: A key that HTTP and gRPC clients must send as a bearer token.
+                description: A key that HTTP and gRPC clients must send, as a bearer token or in x-api-key.
               cache:
                 properties:
                   claimName:
@@ -423,6 +452,8 @@ spec:
                     rule: '!self.matches(r''^(?:--((host|port|grpc-port)(=.*)?)?)$'')'
                   - message: remove this argument, and set hosts in hardware
                     rule: '!self.matches(r''^(?:--(hosts|host-index|coordinator)(=.*)?)$'')'
+                  - message: remove this argument, and set model.source
+                    rule: '!self.matches(r''^(?:(-m|--model|-mu|--model[-_]url|-hf|-hfr|--hf[-_]repo|-hff|--hf[-_]file)(=.*)?)$'')'
                   - message: keep the key in a Secret, and name it in apiKeySecretRef
                     rule: '!self.matches(r''^(?:--api-key(=.*)?)$'')'
                 maxItems: 64
@@ -460,6 +491,9 @@ spec:
             - message: 'remove model.draft or hardware''s hosts: a model with a draft cannot span hosts'
               rule: '!has(self.model.draft) || !has(self.hardware) || self.hardware.all(option, !has(option.hosts)
                 || option.hosts == 1)'
+            - message: 'remove model.chatTemplate or tgiRouter: TGI''s router renders the model''s own
+                template'
+              rule: '!has(self.model.chatTemplate) || !has(self.tgiRouter)'
           status:
             description: The state of the service, as the operator last observed it.
             properties:

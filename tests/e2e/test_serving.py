@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
+from arriero_operator.objects import pods
 from devcluster.common import MODEL_VARIABLE, REGISTRY, ROOT, TAG, run
 from tests.e2e import rollouts
 from tests.e2e.cluster import SOURCE, eventually, manifest
@@ -126,7 +127,11 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
         path.chmod(0o777)
     ns.kubectl("create", "secret", "generic", "key", "--from-literal=token=open-sesame")
     spec = {
-        "model": {"source": "pvc://models/smol", "quantization": "f16"},
+        "model": {
+            "source": "pvc://models/smol",
+            "quantization": "f16",
+            "chatTemplate": {"configMapKeyRef": {"name": "templates", "key": "chat.jinja"}},
+        },
         "cache": {"claimName": "cache"},
         "apiKeySecretRef": {"name": "key"},
     }
@@ -134,12 +139,20 @@ def test_a_model_on_a_claim_is_served_behind_a_key_and_converted_once(ns, tmp_pa
     ns.wait_for("llm", "Stalled", "ClaimNotFound")
     ns.bind_claim("models", models)
     ns.bind_claim("cache", cache)
+    missing = 'the key "chat.jinja" of the ConfigMap "templates", which does not exist'
+    eventually(lambda: missing in pods.condition(ns.get("aisvc", "llm"), "Ready")["message"])
+    template = "--from-literal=chat.jinja={{ messages[0].content }}"
+    ns.kubectl("create", "configmap", "templates", template)
     ns.wait_for("llm", "Ready", "Serving")
 
     http = client(ns, "llm")
     with pytest.raises(httpx.HTTPStatusError, match="401"):
         complete(http)
     assert "Paris" in complete(http, headers={"Authorization": "Bearer open-sesame"})
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
+    reply = http.post("/v1/chat/completions", json=chat, headers={"x-api-key": "open-sesame"})
+    assert reply.json()["usage"]["prompt_tokens"] == 1  # The model's own template adds dozens.
+    assert "<h1>API reference" in http.get("/docs").text
     assert "open-sesame" not in ns.kubectl("logs", "deployment/llm")
     mounts = ns.kubectl("exec", "deployment/llm", "--", "cat", "/proc/mounts").splitlines()
     modes = {line.split()[1]: line.split()[3][:2] for line in mounts}

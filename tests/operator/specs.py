@@ -9,6 +9,10 @@ def on(**option):
     return {**model(), "hardware": [option]}
 
 
+def templated(name="templates", key="chat.jinja"):
+    return model(chatTemplate={"configMapKeyRef": {"name": name, "key": key}})
+
+
 GOOD = {
     "hub": model(),
     "hub without owner": model("hf://gpt2"),
@@ -20,6 +24,8 @@ GOOD = {
     "draft": model(
         "pvc://models", draft={"source": "hf://org/small"}, tokenSecretRef={"name": "hf"}
     ),
+    "chat template": templated("my.templates", ".Chat_2.jinja"),
+    "aliases": {**model(), "args": ["-c", "4096", "--max-num-seqs=4", "--model-draft=org/small"]},
     "free text": model(servedName="Org/Llama 3.1 $(HOME) 🦙"),
     "everything": {
         **model(tokenSecretRef={"name": "hf", "key": "HF_TOKEN"}, quantization="F16"),
@@ -110,6 +116,14 @@ BAD = {
     ),
     "port": ({**model(), "args": ["--port=9000"]}, "spec.args", "the operator sets"),
     "second model": ({**model(), "args": ["--", "other"]}, "spec.args", "the operator sets"),
+    "model flag": ({**model(), "args": ["-m", "other"]}, "spec.args", "set model.source"),
+    "repo flag": ({**model(), "args": ["--hf_repo=a/b"]}, "spec.args", "set model.source"),
+    "template key": (templated(key=".."), "spec.model.chatTemplate", "a ConfigMap's key"),
+    "template behind a router": (
+        templated() | {"tgiRouter": {"image": "tgi"}},
+        "spec",
+        "remove model.chatTemplate or tgiRouter",
+    ),
     "key in the clear": ({**model(), "args": ["--api-key", "k"]}, "spec.args", "apiKeySecretRef"),
     "kind": (on(kind="fpga"), "spec.hardware", "gpu"),
     "gpu type": (on(kind="gpu", type="v5e"), "spec.hardware", "t4, l4"),

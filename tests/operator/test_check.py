@@ -71,6 +71,9 @@ def _logging_stays(monkeypatch):
         (l4(), {"window": 4096, "args": ["--quantize=Q4_K_M"]}),  # It departs, and is resized.
         (SHARED, {"args": ["--max-batch-total-tokens=300000"]}),
         (l4(), {"backend": "llamacpp", "args": ["--n-gpu-layers=9"]}),
+        (cpu(), {"args": ["-ngl", "99", "-c", "0", "-tp=1", "--jinja", "--dtype", "auto"]}),
+        (cpu(), {"args": ["--chat-template-file", "/mnt/model/on-a-claim.jinja"]}),
+        (tpu("v5e", 4), {"args": ["--tensor-parallel-size=4"]}),
         (tpu("v5e", 4), {}),
         (tpu("v6e", 1), {"backend": "torch-xla"}),
     ],
@@ -82,7 +85,7 @@ def test_what_would_start_passes(tmp_path, node, spec):
 @pytest.mark.parametrize(
     ("node", "spec", "words"),
     [
-        (cpu(), {"args": ["--max-model-len=1024"]}, "No such option: --max-model-len"),
+        (cpu(), {"args": ["--max-model-length=1024"]}, "No such option: --max-model-length"),
         (cpu(), {"args": ["--help"]}, "No such option: --help"),
         (cpu(), {"args": ["--max-batch-size=many"]}, "--max-batch-size"),
         (cpu(), {"args": ["stray"]}, "extra argument"),
@@ -94,6 +97,8 @@ def test_what_would_start_passes(tmp_path, node, spec):
         (cpu(), {"window": 8192, "args": ["--max-total-tokens=16384"]}, "the model's is 8192"),
         (cpu(), {"args": ["--max-batch-total-tokens=512"]}, "cannot hold one context"),
         (cpu(), LIMITED | {"args": ["--max-batch-total-tokens=99999"]}, "12.0 GiB is available"),
+        (cpu(), {"args": ["--max-model-len=200k"]}, "the model's is 131072"),
+        (tpu("v5e", 4), {"args": ["-tp", "2"]}, "the jax backend uses 4 TPUs"),
         (l4(), {"args": ["--use-mlock"]}, "is for llamacpp"),
         (l4(), {"args": ["--max-batch-total-tokens=99999"]}, "is available"),
         (

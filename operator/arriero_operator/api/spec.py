@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import pydantic
 from pydantic import Field
 
+from arriero.planning import aliases
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS, WEIGHT_TYPES
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.pod_template import PodTemplate
@@ -26,6 +27,10 @@ _CLAIM_SOURCE = rf"pvc://{_OBJECT_NAME}(/{_PRINTABLE}*)?"
 _URL_SOURCE = rf"https://[-A-Za-z0-9.:\[\]]+/[!-~]*{_GGUF}(\?[!-~]*)?"
 _GGUF_SOURCE = rf"https://.*|hf://[^:]*:.*|.*{_GGUF}"
 _QUANTITY = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[mkMGTPE]|[eE][0-9]{1,2})?"
+_MODEL_FLAGS = "|".join(
+    re.sub(r"\b-", "[-_]", flag)
+    for flag in (*aliases.MODEL_FLAGS, *aliases.REPO_FLAGS, *aliases.FILE_FLAGS)
+)
 _MAX_INT32 = 2**31 - 1
 _CONCURRENT_REQUESTS = 128  # The default of the runtime, and of TGI's router.
 
@@ -72,6 +77,7 @@ Argument = Annotated[
     not_matching(
         "--(hosts|host-index|coordinator)(=.*)?", "remove this argument, and set hosts in hardware"
     ),
+    not_matching(f"({_MODEL_FLAGS})(=.*)?", "remove this argument, and set model.source"),
     not_matching("--api-key(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"),
 ]
 
@@ -85,6 +91,25 @@ class SecretKey(Model):
         matching("[-._a-zA-Z0-9]+", "must be a Secret's key: use letters, digits, '-', '_', '.'"),
     ] = "token"
     """The entry of the Secret that holds the value."""
+
+
+class ConfigMapKey(Model):
+    name: ObjectName
+    """The ConfigMap, in this namespace."""
+    key: Annotated[
+        str,
+        Field(max_length=253),
+        matching(
+            r"\.?[-_a-zA-Z0-9][-._a-zA-Z0-9]*",
+            "must be a ConfigMap's key: use letters, digits, '-', '_', '.'",
+        ),
+    ]
+    """The entry of the ConfigMap that holds the value."""
+
+
+class ChatTemplate(Model):
+    config_map_key_ref: ConfigMapKey
+    """The template's Jinja text. A pod reads it once, as it starts."""
 
 
 def _claim_and_path(source: str) -> tuple[str, str] | None:
@@ -114,6 +139,8 @@ class ModelSpec(Model):
     """The model's name in the APIs. Defaults to this resource's name."""
     quantization: Quantization | None = None
     """The weight type that safetensors are converted to, such as Q4_K_M, or int8 on JAX."""
+    chat_template: ChatTemplate | None = None
+    """A chat template that replaces the model's own."""
     draft: Draft | None = None
     """A small model with the same vocabulary, which proposes tokens for speculative decoding."""
 
@@ -240,7 +267,7 @@ class Spec(Model):
     autoscaling: Autoscaling | None = None
     """Has the gateway scale the pods by their load. Then replicas is ignored."""
     api_key_secret_ref: SecretKey | None = None
-    """A key that HTTP and gRPC clients must send as a bearer token."""
+    """A key that HTTP and gRPC clients must send, as a bearer token or in x-api-key."""
     cache: Cache | None = None
     """A volume that keeps downloads and conversions from one pod to the next."""
     resources: Resources = Resources()
@@ -272,6 +299,11 @@ class Spec(Model):
             " || self.hardware.all(option, !has(option.hosts) || option.hosts == 1)",
             lambda self: not self.model.draft or all((o.hosts or 1) == 1 for o in self.hardware),
             "remove model.draft or hardware's hosts: a model with a draft cannot span hosts",
+        ),
+        Rule(
+            "!has(self.model.chatTemplate) || !has(self.tgiRouter)",
+            lambda self: not (self.model.chat_template and self.tgi_router),
+            "remove model.chatTemplate or tgiRouter: TGI's router renders the model's own template",
         ),
     )
 

@@ -1,12 +1,17 @@
 """Words the runtime's errors for a status, with spec fields in place of flags and variables."""
 
+import re
 from collections.abc import Iterable, Sequence
 
+from arriero.planning.aliases import as_our_flags
 from arriero.planning.reports import Part, Setting
+
+CONFIG_MAPS_PATH = "/mnt/configmaps"  # A key's file is NAME/KEY in it.
 
 _FIELDS = {
     "backend": "spec.backend",
     "cache_dir": "cache.claimName",
+    "chat_template": "model.chatTemplate",
     "device": "hardware.kind",
     "draft_model": "model.draft",
     "hosts": "hardware.hosts",
@@ -22,11 +27,13 @@ _FIELDS = {
 
 def in_spec_terms(parts: Iterable[Part], args: Sequence[str] = ()) -> str:
     """A setting stays a flag if it has no field, or if the spec's `args` are what set it."""
-    flags = {argument.partition("=")[0] for argument in args}
+    flags = {argument.partition("=")[0] for argument in as_our_flags(args)}
 
     def word(setting: Setting) -> str:
         if setting.name not in _FIELDS or Setting(setting.name).as_flag() in flags:
             return setting.as_flag()
         return _FIELDS[setting.name] + ("" if setting.value is None else f": {setting.value}")
 
-    return " ".join("".join(p if isinstance(p, str) else word(p) for p in parts).split())
+    text = " ".join("".join(p if isinstance(p, str) else word(p) for p in parts).split())
+    file = rf"{CONFIG_MAPS_PATH}/([-.\w]+)/([-.\w]+)"
+    return re.sub(file, r'the key "\2" of the ConfigMap "\1"', text)

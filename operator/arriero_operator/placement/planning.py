@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from arriero.planning.aliases import as_our_flags
 from arriero.planning.backends import BACKENDS
 from arriero.planning.draft import with_draft
 from arriero.planning.facts import ModelFacts
@@ -27,11 +28,11 @@ def context_tokens(limits: Limits, model_context: int) -> int:
 
 def extends_context(spec: Spec) -> bool:
     """Whether args scale RoPE. Only the runtime can tell how long a context that allows."""
-    return any(argument.startswith("--rope-") for argument in spec.args)
+    return any(argument.startswith("--rope-") for argument in as_our_flags(spec.args))
 
 
 def _backend_options_in(args: list[str]) -> frozenset[str]:
-    flags = {argument.partition("=")[0] for argument in args}
+    flags = {argument.partition("=")[0] for argument in as_our_flags(args)}
     known = (name for backend in BACKENDS.values() for name in backend.options)
     return frozenset(name for name in known if Setting(name).as_flag() in flags)
 

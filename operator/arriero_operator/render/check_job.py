@@ -2,7 +2,10 @@
 
 import json
 
+from arriero.planning.aliases import as_our_flags
+from arriero.planning.reports import REQUIRE_FILES_VARIABLE
 from arriero_operator.api.records import InspectedModel, Pool
+from arriero_operator.api.wording import CONFIG_MAPS_PATH
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json
 from arriero_operator.objects.patch import merge
@@ -43,7 +46,7 @@ def render_check_job(owner: Json, template: Json, model: InspectedModel, pool: P
     if nodes := pod.get("affinity", {}).get("nodeAffinity"):
         spec["affinity"] = {"nodeAffinity": nodes}
     spec |= {
-        "containers": [merge(container, {"env": [common.NO_GPU]})],
+        "containers": [merge(container, {"env": [common.NO_GPU, *_file_variables(runtime)]})],
         # Claims are not mounted: one may be attached elsewhere, and its first pod decides its zone.
         "volumes": [
             {"name": volume["name"], "emptyDir": {}} if _CLAIMS & volume.keys() else volume
@@ -56,6 +59,14 @@ def render_check_job(owner: Json, template: Json, model: InspectedModel, pool: P
     checker = merge(checker, {"metadata": common.managed_metadata(owner["name"], checker, "check")})
     job = {"backoffLimit": 2**31 - 1, "template": checker}
     return common.child("batch/v1", "Job", owner, job, SUFFIX)
+
+
+def _file_variables(runtime: Json) -> list[Json]:
+    """Our own chat template must be there. One that `args` name may be on a claim, which is not."""
+    flags = as_our_flags([str(each) for each in runtime["args"]])
+    named = [flag for flag in flags if flag.partition("=")[0] == "--chat-template"]
+    is_ours = named and named[-1].startswith(f"--chat-template={CONFIG_MAPS_PATH}/")
+    return [{"name": REQUIRE_FILES_VARIABLE, "value": "1"}] if is_ours else []
 
 
 def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:

@@ -5,6 +5,8 @@ import math
 from arriero.planning.options import DEFAULT_SLOTS
 from arriero.planning.reports import PLAN_VARIABLE, encode_plan
 from arriero_operator.api.records import Pool
+from arriero_operator.api.spec import ConfigMapKey, Spec
+from arriero_operator.api.wording import CONFIG_MAPS_PATH
 from arriero_operator.config import Config
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json
@@ -64,6 +66,8 @@ def render_pod(
         shared = {"medium": "Memory", "sizeLimit": to_quantity("memory", size.shared_memory_bytes)}
         pod["volumes"].append({"name": "shm", "emptyDir": shared})
         runtime["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
+    if chat_template := spec.model.chat_template:
+        _mount_chat_template(pod, chat_template.config_map_key_ref)
     if pool.kind == "gpu" and config.gpu_runtime_class:
         pod["runtimeClassName"] = config.gpu_runtime_class
     if spec.tgi_router:
@@ -81,6 +85,25 @@ def render_pod(
     return merge(template, {"metadata": metadata})
 
 
+def _chat_template_path(spec: Spec) -> str | None:
+    if not spec.model.chat_template:
+        return None
+    source = spec.model.chat_template.config_map_key_ref
+    return f"{CONFIG_MAPS_PATH}/{source.name}/{source.key}"
+
+
+def _mount_chat_template(pod: Json, source: ConfigMapKey) -> None:
+    # Optional, so that the runtime starts and reports what is missing. A pod that waits for a
+    # volume says why only in Events, and the operator may read neither those nor ConfigMaps.
+    items = [{"key": source.key, "path": source.key}]
+    config_map = {"name": source.name, "items": items, "optional": True}
+    pod["volumes"].append({"name": "chat-template", "configMap": config_map})
+    path = f"{CONFIG_MAPS_PATH}/{source.name}"
+    pod["containers"][0]["volumeMounts"].append(
+        {"name": "chat-template", "mountPath": path, "readOnly": True}
+    )
+
+
 def _arguments(
     name: str, request: PlacementRequest, pool: Pool, size: Size, config: Config
 ) -> list[str]:
@@ -91,6 +114,7 @@ def _arguments(
         served_model_name=spec.model.served_name or name,
         revision=request.facts.revision,
         quantize=spec.model.quantization,
+        chat_template=_chat_template_path(spec),
         draft_model=common.draft_source(spec),
         draft_revision=request.draft_facts and request.draft_facts.revision,
         backend=spec.backend,
