@@ -8,6 +8,7 @@ from arriero.api.grammars import AsyncGrammarCompiler
 from arriero.api.limits import Limits
 from arriero.api.metrics import Metrics
 from arriero.api.prompts import PromptEncoder
+from arriero.api.response_store import ResponseStore, store_bytes
 from arriero.api.tracing import Tracing
 from arriero.backends.contract import Sampling, Watermark
 from arriero.chat.format import ChatFormat
@@ -41,6 +42,7 @@ class ServedModel:
         self.encoder = PromptEncoder(self.tokenizer, self.limits.max_input_tokens)
         self.chat_format = ChatFormat(self.chat_template, self.tokenizer, self.parse_special_tokens)
         self.grammars = AsyncGrammarCompiler(self.tokenizer)
+        self.responses = ResponseStore(store_bytes(self.engine.description.device == "cpu"))
         # These parse bodies and render templates. A small request never waits for a large one.
         self.small_executor = SerialExecutor("small-requests")
         self.large_executor = SerialExecutor("large-requests")

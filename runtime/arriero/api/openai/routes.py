@@ -10,14 +10,20 @@ from arriero.api.http.responses import json_response
 from arriero.api.openai.chat import chat
 from arriero.api.openai.common import Json
 from arriero.api.openai.completions import complete
+from arriero.api.openai.responses.create import count_input_tokens, create
+from arriero.api.openai.responses.history import no_such_response
+from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
 from arriero.api.openai.schema import ChatBody, CompletionBody
 from arriero.api.served_model import ServedModel
+from arriero.errors import RequestError
 
 router = APIRouter(prefix="/v1", tags=["OpenAI"])
 
 BODIES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponseBody,
+    "/v1/responses/input_tokens": ResponseInput,
 }
 
 _STARTED = int(time.time())
@@ -37,6 +43,41 @@ async def completions(request: Request) -> Response:
     context = RequestContext.of(request)
     context.admit()
     return await complete(context, await context.parsed(CompletionBody))
+
+
+@router.post("/responses")
+async def responses(request: Request) -> Response:
+    """Answers a text or a list of items, as one JSON object or as server-sent events."""
+    context = RequestContext.of(request)
+    context.admit()
+    return await create(context)
+
+
+@router.post("/responses/input_tokens")
+async def input_tokens(request: Request) -> Response:
+    """Counts the tokens of a response's prompt."""
+    context = RequestContext.of(request)
+    context.acquire()
+    return await count_input_tokens(context)
+
+
+@router.get("/responses/{response_id}")
+async def retrieve_response(request: Request, response_id: str) -> Response:
+    """A finished response, while this replica has it stored."""
+    if request.query_params.get("stream", "false").lower() != "false":
+        raise RequestError("stream is not supported for a stored response; leave it out.", "stream")
+    stored = RequestContext.of(request).model.responses.get("response", response_id)
+    if stored is None:
+        raise no_such_response()
+    return Response(stored, media_type="application/json")
+
+
+@router.delete("/responses/{response_id}")
+async def delete_response(request: Request, response_id: str) -> Response:
+    """Removes a response and its items from this replica's store."""
+    if not RequestContext.of(request).model.responses.delete(response_id):
+        raise no_such_response()
+    return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
 @router.get("/models")
