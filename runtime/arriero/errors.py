@@ -74,16 +74,22 @@ class GroupError(ArrieroError):
 class RequestError(ArrieroError):
     """The request is at fault, and would fail again."""
 
+    status = 400
+    code: str | None = None
+    """The HTTP status and the error code under /v1. A subclass may set its own."""
+
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
 
 
 class PromptTooLongError(RequestError):
+    code = "context_length_exceeded"
+    # LiteLLM, LangChain and Anthropic's clients know this error by its words, up to the semicolon.
+    wording = "The prompt is too long: {} tokens > {} maximum; shorten it."
+
     def __init__(self, tokens: int, limit: int) -> None:
-        super().__init__(
-            f"The prompt has {tokens} tokens and this server takes at most {limit}; shorten it."
-        )
+        super().__init__(self.wording.format(tokens, limit))
         self.tokens = tokens
         self.limit = limit
 

@@ -29,10 +29,7 @@ class PromptOverflowError(PromptTooLongError):
     """Counting stopped early, so `tokens` is a lower bound."""
 
     def __str__(self) -> str:
-        return (
-            f"The prompt has at least {self.tokens} tokens and this server takes at most "
-            f"{self.limit}; shorten it."
-        )
+        return self.wording.format(f"at least {self.tokens}", self.limit)
 
 
 class PromptEncoder:

@@ -231,8 +231,8 @@ class Connection(asyncio.BufferedProtocol):
         if transport is None or transport.is_closing():
             return
         if self._responding or not framing.in_body:  # Otherwise the request has had its reply.
-            path = framing.request_line.partition(b" ")[2].decode("latin-1")
-            body = self._owner.error_body(error, path)
+            target = framing.request_line.partition(b" ")[2].partition(b" ")[0]
+            body = self._owner.error_body(error, target.partition(b"?")[0].decode("latin-1"))
             head = (
                 f"HTTP/1.1 {error.status} {http.HTTPStatus(error.status).phrase}\r\n"
                 f"content-type: application/json\r\ncontent-length: {len(body)}\r\n"

@@ -1,4 +1,4 @@
-"""Maps errors to HTTP responses, in OpenAI's format under /v1 and in TGI's elsewhere."""
+"""Maps errors to HTTP responses, in OpenAI's or Anthropic's format under /v1, else in TGI's."""
 
 import logging
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from arriero import errors
 from arriero.api.metrics import FailureKind
 from arriero.api.prompts import PromptOverflowError
+from arriero.net.error_formats import ApiError
 from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
 
@@ -19,32 +20,26 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class _Kind:
     metric: FailureKind
-    openai_status: int
-    openai_type: str
+    v1_status: int
     tgi_status: int
     tgi_type: str
     tgi_prefix: str = ""
     headers: dict[str, str] = field(default_factory=dict)
 
 
-_INVALID, _SERVER = "invalid_request_error", "server_error"
 _RETRY = {"Retry-After": "1"}
 _KINDS: dict[type, _Kind] = {
-    errors.ChatTemplateError: _Kind("template", 400, _INVALID, 422, "template_error"),
-    errors.RequestError: _Kind(
-        "validation", 400, _INVALID, 422, "validation", "Input validation error: "
-    ),
-    errors.OverloadedError: _Kind(
-        "overloaded", 429, "rate_limit_error", 429, "overloaded", headers=_RETRY
-    ),
+    errors.ChatTemplateError: _Kind("template", 400, 422, "template_error"),
+    errors.RequestError: _Kind("validation", 400, 422, "validation", "Input validation error: "),
+    errors.OverloadedError: _Kind("overloaded", 429, 429, "overloaded", headers=_RETRY),
     # Closing the connection sends the retry to another replica.
     errors.UnavailableError: _Kind(
-        "generation", 503, _SERVER, 503, "unavailable", headers=_RETRY | {"Connection": "close"}
+        "generation", 503, 503, "unavailable", headers=_RETRY | {"Connection": "close"}
     ),
     errors.GenerationError: _Kind(
-        "generation", 500, _SERVER, 424, "generation", "Request failed during generation: "
+        "generation", 500, 424, "generation", "Request failed during generation: "
     ),
-    Exception: _Kind("generation", 500, _SERVER, 500, "incomplete_generation"),
+    Exception: _Kind("generation", 500, 500, "incomplete_generation"),
 }
 _CODES = {401: "invalid_api_key", 413: "request_too_large"}
 _HEADERS = {408: {"Connection": "close"}, 415: {"Accept-Encoding": ENCODINGS}}
@@ -72,28 +67,23 @@ def describe(error: Exception, path: str) -> Failure:
     if isinstance(error, HTTPException):
         status, message, code = error.status_code, error.detail, _CODES.get(error.status_code)
         headers = dict(error.headers or {})
-        kind = _Kind("validation", status, _INVALID, status, code or "validation", headers=headers)
+        kind = _Kind("validation", status, status, code or "validation", headers=headers)
     else:
         kind = next(_KINDS[base] for base in type(error).__mro__ if base in _KINDS)
         if not isinstance(error, errors.ArrieroError):
             log.error("A request has failed", exc_info=error)
             message = "An internal error has occurred; the server's log has the cause."
 
-    too_long = error if isinstance(error, errors.PromptTooLongError) else None
     if path.startswith("/v1/"):
-        details = {
-            "message": message,
-            "type": kind.openai_type,
-            "param": getattr(error, "param", None),
-            "code": "context_length_exceeded" if too_long else code,
-        }
-        return Failure(kind.openai_status, {"error": details}, kind.headers, kind.metric)
-    if too_long:  # TGI's clients match this text.
+        status, param = kind.v1_status, None
+        if isinstance(error, errors.RequestError):
+            status, code, param = error.status, error.code, error.param
+        details = ApiError(status, message, code, param)
+        return Failure(status, details.body(path), kind.headers, kind.metric)
+    if isinstance(error, errors.PromptTooLongError):  # TGI's clients match this text.
         given = (
-            f"at least {too_long.tokens}"
-            if isinstance(error, PromptOverflowError)
-            else too_long.tokens
+            f"at least {error.tokens}" if isinstance(error, PromptOverflowError) else error.tokens
         )
-        message = f"`inputs` must have less than {too_long.limit} tokens. Given: {given}"
+        message = f"`inputs` must have less than {error.limit} tokens. Given: {given}"
     body = {"error": kind.tgi_prefix + message, "error_type": kind.tgi_type}
     return Failure(kind.tgi_status, body, kind.headers, kind.metric)

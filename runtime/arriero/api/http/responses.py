@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping
+from typing import Any
 
 import pydantic_core
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from arriero.api.http.context import RequestContext
+from arriero.net.error_formats import error_event
 
 _KEEP_ALIVE_SECONDS = 15  # Proxies drop a silent connection, and a queue or prefill can be long.
 
@@ -18,6 +20,11 @@ def _to_json(content: object) -> bytes:
 
 def event(content: object) -> bytes:
     return b"data: " + _to_json(content) + b"\n\n"
+
+
+def named_event(content: Mapping[str, Any]) -> bytes:
+    """An event whose name is its `type`, as in the Responses and Messages APIs."""
+    return b"event: %b\n%b" % (content["type"].encode(), event(content))
 
 
 def json_response(content: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -44,7 +51,7 @@ class EventStream(Response):
         self._ending = ending
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        silent = True
+        silent, latest = True, b""
 
         async def write(data: bytes, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": more})
@@ -62,9 +69,10 @@ class EventStream(Response):
         try:
             async for events in self._events:
                 silent = False
+                latest = latest if events.startswith(b":") else events
                 await write(events)
         except Exception as error:
-            await write(event(self._context.fail(error).body))
+            await write(error_event(self._context.fail(error).body, scope["path"], latest))
         finally:
             pinger.cancel()
         await write(self._ending, more=False)
