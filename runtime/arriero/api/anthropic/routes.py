@@ -1,9 +1,40 @@
-"""Routes."""
+"""The routes under /v1/messages."""
 
-from fastapi import APIRouter
+from functools import partial
 
+from fastapi import APIRouter, Request, Response
+
+from arriero.api.anthropic.convert import to_chat_request
+from arriero.api.anthropic.messages import create_message
+from arriero.api.anthropic.schema import CountBody, MessagesBody
+from arriero.api.chat import encode_chat, off_loop
 from arriero.api.http.bodies import Body
+from arriero.api.http.context import RequestContext
+from arriero.api.http.responses import json_response
 
-router = APIRouter(tags=["Anthropic"])
+MAX_COUNTED_TOKENS = 1 << 18  # Or the longest prompt that is served, if that is more.
 
-BODIES: dict[str, type[Body]] = {}
+router = APIRouter(prefix="/v1", tags=["Anthropic"])
+
+BODIES: dict[str, type[Body]] = {
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
+}
+
+
+@router.post("/messages")
+async def messages(request: Request) -> Response:
+    """Answers a conversation, as one JSON object or as server-sent events."""
+    context = RequestContext.of(request)
+    context.admit()
+    return await create_message(context, await context.parsed(MessagesBody))
+
+
+@router.post("/messages/count_tokens")
+async def count_tokens(request: Request) -> Response:
+    """Counts the tokens of a conversation's prompt, even one that is too long to answer."""
+    context = RequestContext.of(request)
+    context.acquire()
+    chat = await off_loop(context, partial(to_chat_request, await context.parsed(CountBody)))
+    limit = max(MAX_COUNTED_TOKENS, context.model.limits.max_input_tokens)
+    return json_response({"input_tokens": len(await encode_chat(context, chat, limit))})
