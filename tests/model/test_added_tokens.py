@@ -5,6 +5,7 @@ import json
 import pytest
 import tokenizers
 import transformers
+from huggingface_hub import constants
 
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
@@ -130,6 +131,25 @@ def test_a_conversion_that_was_cached_without_a_token_is_used_and_has_it(declari
     with running(folder, cache) as loaded:
         assert loaded.tokenizer.encode("<x>", add_bos=False) == [NEXT]
     assert list(cache.converted.rglob("*.gguf")) == [cached]
+
+
+def test_a_download_without_added_tokens_json_opens_offline(
+    declaring, hub, tmp_path, monkeypatch, caplog
+):
+    hub.repos["org/older"], cache = declaring({ADDED: {"<x>": NEXT}}), Cache(tmp_path / "cache")
+
+    def tokens():
+        tokenizer = open_checkpoint("org/older", cache).tokenizer_files().tokenizer()
+        return tokenizer.encode("<special><x>", add_bos=False)
+
+    open_checkpoint("org/older", cache).fetch()
+    assert tokens() == [SPECIAL, NEXT]
+    [downloaded] = (tmp_path / "cache").rglob(ADDED)
+    downloaded.unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert tokens()[0] == SPECIAL
+    assert NEXT not in tokens()
+    assert f"only {ADDED} declares" in caplog.text
 
 
 @pytest.mark.parametrize(

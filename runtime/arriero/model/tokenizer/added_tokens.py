@@ -1,12 +1,15 @@
 """The tokens that a checkpoint declares outside tokenizer.json, read as transformers reads them."""
 
+import logging
 from typing import Any, TypeVar
 
 import pydantic
 import tokenizers
 
-from arriero.errors import ModelError
+from arriero.errors import ArrieroError, ModelError
 from arriero.model.sources.base import ModelFiles, read_json
+
+log = logging.getLogger(__name__)
 
 _CONFIG, _MAP, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _STANDARD_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
@@ -32,6 +35,17 @@ class _Entry(pydantic.BaseModel):
         return tokenizers.AddedToken(**fields)
 
 
+def _read_added(files: ModelFiles) -> dict[str, Any]:
+    """Earlier releases did not download this file, and their caches must open with no network."""
+    try:
+        if _ADDED in files.names:
+            files.fetch(_ADDED)
+    except ArrieroError as error:
+        log.warning("Going on without any tokens that only %s declares: %s", _ADDED, error)
+        return {}
+    return read_json(files, _ADDED)
+
+
 class AddedTokens:
     def __init__(self, files: ModelFiles) -> None:
         self._files = files
@@ -46,7 +60,7 @@ class AddedTokens:
             named, unnamed = self._special_tokens(mapping, _MAP)
             self._named |= named
             self._unnamed += unnamed
-            ids = self._parse(dict[str, int], read_json(files, _ADDED), _ADDED)
+            ids = self._parse(dict[str, int], _read_added(files), _ADDED)
             self._numbered = {token: _Entry(content=text) for text, token in ids.items()}
         self.settings = config | mapping if self._is_legacy else mapping | config
         """The config and the map as one."""
