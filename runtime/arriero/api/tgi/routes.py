@@ -7,11 +7,8 @@ from arriero.api.http.bodies import Body
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
 from arriero.api.limits import MAX_SEQUENCES, MAX_STOP_STRINGS
-from arriero.api.served_model import ServedModel
 from arriero.api.tgi.generate import generate
-from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody, TokenizeBody
-
-MAX_TOKENIZED = 65_536  # Or the longest prompt, if that is more.
+from arriero.api.tgi.schema import MAX_BEST_OF, GenerateBody
 
 router = APIRouter(tags=["TGI"])
 
@@ -19,7 +16,6 @@ BODIES: dict[str, type[Body]] = {
     "/": GenerateBody,
     "/generate": GenerateBody,
     "/generate_stream": GenerateBody,
-    "/tokenize": TokenizeBody,
 }
 
 
@@ -46,27 +42,6 @@ async def generate_compatibly(request: Request) -> Response:
     """Like /generate_stream if `stream` is true. Otherwise like /generate, in a list of one."""
     context, body = await _admitted(request)
     return await generate(context, body, body.stream, compatible=True)
-
-
-@router.post("/tokenize")
-async def tokenize(request: Request) -> Response:
-    """The tokens of a text, with their spans in UTF-8 bytes."""
-    context = RequestContext.of(request)
-    context.acquire()
-    text = (await context.parsed(TokenizeBody)).inputs
-    return await context.model.encoder.run(text, lambda: _tokenized(context.model, text))
-
-
-def _tokenized(model: ServedModel, text: str) -> Response:
-    tokens = model.encoder.encode(text, max(MAX_TOKENIZED, model.limits.max_input_tokens))
-    spans, data = model.encoder.offsets(text), text.encode()
-    spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS has an empty span.
-    return json_response(
-        [
-            {"id": token, "text": data[a:b].decode(errors="replace"), "start": a, "stop": b}
-            for token, (a, b) in zip(tokens, spans, strict=True)
-        ]
-    )
 
 
 @router.get("/info")
