@@ -24,7 +24,7 @@ from arriero.errors import RequestError
 B = TypeVar("B", bound=ResponseInput)
 
 _COPIES = 4  # No text is estimated at less than this many times its size.
-_WHY = "is not stored on this replica, or no longer"
+_WHY = "is not in this replica's store"
 
 
 class NotStoredError(RequestError):
