@@ -84,6 +84,7 @@ PYDANTIC = {
     "set of bool": (frozenset[bool], [True, False], [True, True]),
     "dict": (Annotated[dict[str, int], Field(min_length=1)], {"a": 1}, {}),
     "enum keys": (dict[Wool, Llama], {"coarse": LLAMA}, {"silk": LLAMA}),
+    "int enum keys": (dict[enum.IntEnum("Rank", "LEAD REAR"), int], {"2": 1}, {"3": 1}),
     "literal keys": (dict[Literal["a", "b"], int], {"b": 1}, {"b": "1"}),
     "uuid keys": (dict[uuid.UUID, int], {ID: 1}, {"a": 1}),
     "short keys": (dict[Annotated[str, Field(max_length=2)], int], {"ab": 1}, {"abc": 1}),

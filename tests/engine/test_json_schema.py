@@ -35,6 +35,8 @@ def for_tool(schema, strict):
         ("then", OBJECT | {"if": {"required": ["a"]}, "then": {"required": ["b"]}}, {}, []),
         ("dependentRequired", OBJECT | {"dependentRequired": {"a": ["b"]}}, {"b": 1}, {"b": ""}),
         ("minProperties", OBJECT | {"minProperties": 1}, {"b": 1}, {"b": ""}),
+        ("minProperties", OBJECT | {"anyOf": [{"minProperties": 1}]}, {"b": 1}, {"b": ""}),
+        ("maxProperties", {"allOf": [OBJECT], "maxProperties": 1}, {"b": 1}, {"b": ""}),
         ("propertyNames", OBJECT | {"propertyNames": {"maxLength": 1}}, {"c": ""}, {"a": ""}),
         ("patternProperties", OVERLAPPING, {"ab": 1}, {"ab": ""}),
         ("multipleOf", INTEGER | {"multipleOf": 10**12, "minimum": 1}, 10**12, 0),

@@ -36,6 +36,7 @@ _LIMITS = llguidance.LLParserLimits(
     verbose_errors=False,  # Verbose errors quote the generated text.
 )
 _OVER_A_LIMIT = re.compile(r"Current row has|too many|too big|too large|symbols\.len|fuel", re.I)
+_POSITIONS = re.compile(r"^((at )?\d+\(\d+\): )+")  # In our source, which the client never sees.
 
 # At each step llguidance expands all the text that the grammar forces next, to tokenize it.
 # It bounds the count of lexemes in that text, but not their length.
@@ -233,8 +234,9 @@ def _reason(matcher: llguidance.LLMatcher) -> str:
     # A syntax error puts its cause on a later line, after quoting the source.
     causes = [line.removeprefix("error: ") for line in lines if line.startswith("error: ")]
     cause = (causes or lines or ["no reason given"])[0][:300]
+    cause = _POSITIONS.sub("", cause)
     if cause == "NoExtensionBias":
-        return "no text can satisfy it; look for a $ref that leads only to itself."
+        return "no text can satisfy it; look for a $ref or a rule that leads only to itself."
     if _OVER_A_LIMIT.search(cause):
         return (
             f"it is too complex ({cause.partition(';')[0]}); "

@@ -61,6 +61,7 @@ class _Rewriter:
         self._deadline = time.thread_time() + _MAX_SECONDS
         self._references = References(root)
         self._shapes = Shapes(self._references, self._check_time)
+        self._enclosing: list[tuple[str, Json]] = []  # With their paths.
         self._names: dict[tuple[int, _Tags], str] = {}
         # A queue, as a chain of references may be longer than Python's stack is deep.
         self._pending: deque[tuple[str, Any, str, _Tags]] = deque()
@@ -126,8 +127,10 @@ class _Rewriter:
                 node.setdefault(plain, node.pop(f"unevaluated{name}"))
         self._give_up([key for key in keywords.UNSUPPORTED if key in node], path)
         node = {key: value for key, value in node.items() if key not in keywords.UNSUPPORTED}
+        self._enclosing.append((path, given))
         self._rewrite_children(given, node, path, tags)
         self._give_up(self._fit(given, node, path), path)
+        self._enclosing.pop()
         if "properties" in node:
             self._require(node, given, tags)
         # llguidance cannot follow a recursive $ref that has a keyword beside it.
@@ -215,7 +218,9 @@ class _Rewriter:
             yield from containers.fit_property_names(node, names, value)
         if "patternProperties" in node:
             yield from containers.fit_pattern_properties(node)
-        yield from containers.fit_property_counts(node)
+        if node.keys() & {"minProperties", "maxProperties"}:
+            whole = self._shapes.of({"allOf": [n for at, n in self._enclosing if at == path]})
+            yield from containers.fit_property_counts(node, whole)
 
 
 def _fit_not(node: Json, types: list[str]) -> bool:

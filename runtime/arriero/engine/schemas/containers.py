@@ -1,6 +1,7 @@
 """The keywords of arrays and objects. Each function edits a node, and yields what it gave up."""
 
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,6 +46,7 @@ def fit_property_names(node: Json, names: Shape, any_value: Any) -> Iterator[str
     """`any_value` is the schema of a property that is not listed."""
     listed = node.get("properties", {})
     beyond = any(_BEYOND_PATTERNS & part.keys() for part in names.parts)
+    beyond = beyond or "string" not in names.types
     patterns = names.keyword("pattern", str) or [
         _NAME_FORMATS[name] for name in names.keyword("format", str) if name in _NAME_FORMATS
     ]
@@ -56,7 +58,8 @@ def fit_property_names(node: Json, names: Shape, any_value: Any) -> Iterator[str
         if names.values is None and not (patterns or beyond):
             return
     elif names.values is not None:
-        allowed = [name for name in names.values.values() if isinstance(name, str)]
+        # pydantic lists the keys of an IntEnum as numbers, and reads them from their text.
+        allowed = [v if isinstance(v, str) else json.dumps(v) for v in names.values.values()]
         if len(allowed) <= _MAX_LISTED_NAMES:
             kept = {name: value for name, value in listed.items() if name in allowed}
             node["properties"] = kept | {name: any_value for name in allowed if name not in kept}
@@ -90,10 +93,13 @@ def fit_pattern_properties(node: Json) -> Iterator[str]:
     yield "patternProperties"
 
 
-def fit_property_counts(node: Json) -> Iterator[str]:
+def fit_property_counts(node: Json, whole: Shape) -> Iterator[str]:
+    """`whole` includes what applies beside the node, which llguidance merges before it counts."""
     listed, required = node.get("properties", {}), node.get("required", [])
     closed = node.get("additionalProperties") is False and "patternProperties" not in node
-    bare = {"type": "object", "properties": dict.fromkeys(listed, True), "required": required}
+    groups = [listed, *whole.keyword("properties", dict)]
+    possible = {name: value is not False for group in groups for name, value in group.items()}
+    bare = {"type": "object", "properties": possible, "required": [*{*required, *whole.required}]}
     for key, always_met in (
         ("minProperties", node.get("minProperties", 0) <= len(set(required))),
         ("maxProperties", closed and node.get("maxProperties", 0) >= len(listed)),
