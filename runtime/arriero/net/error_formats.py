@@ -4,6 +4,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+THREAD_UNSUPPORTED = "thread_unsupported_request"
+"""The one code of ours that Anthropic's SDK acts on: it sends the whole conversation instead."""
+
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -28,7 +31,10 @@ class ApiError:
         kind = "invalid_request_error"
         if f"{path}/".startswith(f"{_MESSAGES}/"):
             kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else kind)
-            return {"type": "error", "error": {"type": kind, "message": self.message}}
+            error: dict[str, Any] = {"type": kind, "message": self.message}
+            if self.code == THREAD_UNSUPPORTED:
+                error["details"] = {"error_code": self.code}
+            return {"type": "error", "error": error}
         if self.status >= 500 or self.status == 429:
             kind = "rate_limit_error" if self.status == 429 else "server_error"
         details = {"message": self.message, "type": kind, "param": self.param, "code": self.code}

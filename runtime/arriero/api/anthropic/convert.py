@@ -18,6 +18,7 @@ from arriero.chat.request import ChatRequest
 from arriero.chat.tools import NamedTool, Tool, ToolChoice, ToolConfig
 from arriero.engine.grammar import Grammar
 from arriero.errors import RequestError
+from arriero.net.error_formats import THREAD_UNSUPPORTED
 
 # Claude Code starts its system prompt with this line. It differs in each request, so it would
 # keep the whole conversation out of the prefix cache.
@@ -25,7 +26,13 @@ _BILLING = "x-anthropic-billing-header:"
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
 
 
+class ThreadError(RequestError):
+    code = THREAD_UNSUPPORTED
+
+
 def to_chat_request(body: schema.CountBody) -> ChatRequest:
+    if body.thread is not None:  # If it were ignored, the next request would have no history.
+        raise ThreadError("thread is not supported; send the whole conversation.", "thread")
     if body.context_management:
         note_ignored("context_management")
     messages = list(_messages(body))

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
 from pydantic import Field
+from pydantic.json_schema import SkipJsonSchema
 
 from arriero.api.anthropic.blocks import AssistantBlocks, TextBlocks, UserBlocks
 from arriero.api.http.bodies import Body, StopStrings, max_items
@@ -21,7 +22,9 @@ class _Message(Body):
     model_config = pydantic.ConfigDict(extra="ignore")  # Clients replay whole replies.
 
 
-class SystemMessage(_Message):
+class SystemMessage(Body):
+    ignored_defaults: ClassVar = {"cache_control": ..., "clear_at": "never"}
+
     role: Literal["system"]
     content: TextBlocks
 
@@ -76,10 +79,10 @@ class ToolChoice(Body):
 
 
 class Thinking(Body):
-    ignored_defaults: ClassVar = {"budget_tokens": ...}
+    ignored_defaults: ClassVar = {"budget_tokens": ..., "block_binding": ...}
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "updates", "titles", "omitted"] = "summarized"
 
 
 class OutputFormat(Body):
@@ -135,6 +138,7 @@ class CountBody(GenerationOptions):
     chat_template_kwargs: TemplateVariables = {}
     max_tokens: int | None = Field(None, ge=0)
     stop_sequences: StopStrings = []
+    thread: SkipJsonSchema[Any] = None
 
     @property
     def token_limit(self) -> int | None:
