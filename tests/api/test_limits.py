@@ -102,7 +102,7 @@ def test_a_huge_text_is_refused_from_its_start(server, monkeypatch, path, body):
 
 
 def test_a_long_prompt_is_refused_with_both_numbers(server):
-    assert re.search("has 20000 tokens.* 1023", refusal(complete(server, prompt=" word" * 20_000)))
+    assert "20000 tokens > 1023" in refusal(complete(server, prompt=" word" * 20_000))
 
 
 def test_truncate_reads_only_the_tail(server, monkeypatch):

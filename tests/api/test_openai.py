@@ -90,7 +90,7 @@ def test_asking_for_more_than_the_cap_or_the_context_ends_with_length(serve):
 
 
 def test_a_prompt_past_the_context_is_refused_before_the_stream_with_both_numbers(serve):
-    with pytest.raises(openai.BadRequestError, match=r"300 tokens.*at most 255") as caught:
+    with pytest.raises(openai.BadRequestError, match="300 tokens > 255") as caught:
         complete(serve(context=256), [7] * 300, stream=True)
     assert caught.value.code == "context_length_exceeded"
 

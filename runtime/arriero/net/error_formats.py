@@ -10,7 +10,6 @@ THREAD_UNSUPPORTED = "thread_unsupported_request"
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
-    403: "permission_error",
     404: "not_found_error",
     408: "timeout_error",
     413: "request_too_large",

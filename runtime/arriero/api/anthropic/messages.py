@@ -17,7 +17,7 @@ from arriero.engine.request import Finish, Update
 async def create_message(context: RequestContext, body: MessagesBody) -> Response:
     ticket, [reply] = await start_chat(context, body, partial(to_chat_request, body), "msg_")
     content, started = ContentWriter(reply, body.thinking), False
-    opening = {
+    opening: Json = {
         "id": ticket.id,
         "type": "message",
         "role": "assistant",
