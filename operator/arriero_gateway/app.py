@@ -15,7 +15,7 @@ from arriero_gateway.catalog import Catalog, Model, StaticCatalog
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.hold_budget import HoldBudget
 from arriero_gateway.proxy import Proxy
-from arriero_gateway.request import ProxyRequest, forwarded_headers, read_request
+from arriero_gateway.request import models_request, read_request, stored_response_request
 from arriero_gateway.response_writer import ClientDisconnectedError, ResponseWriter
 from arriero_gateway.settings import Settings
 
@@ -23,6 +23,12 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's code, for the log and the metrics.
 _SLOW_UPLOAD_SECONDS = 1
+_POSTS = (
+    *("/v1/chat/completions", "/v1/completions"),
+    *("/v1/responses", "/v1/responses/input_tokens"),
+    *("/v1/messages", "/v1/messages/count_tokens"),
+)
+_STORED = "/v1/responses/{response:resp_[A-Za-z0-9_-]+}"
 
 
 class Gateway:
@@ -33,13 +39,14 @@ class Gateway:
         self._metrics = metrics.Metrics(catalog)
         self._deadlines: set[asyncio.Timeout] = set()  # One for each request in flight.
         self._draining = False
-        self.app = web.Application(middlewares=[_openai_errors])
+        self.app = web.Application(middlewares=[_api_errors])
         # With static upstreams, only a replica knows the model's name and whether it needs a key.
         models = self._proxy if isinstance(catalog, StaticCatalog) else self._models
         self.app.add_routes(
             [
-                web.post("/v1/chat/completions", self._proxy),
-                web.post("/v1/completions", self._proxy),
+                *(web.post(path, self._proxy) for path in _POSTS),
+                web.get(_STORED, self._proxy, allow_head=False),
+                web.delete(_STORED, self._proxy),
                 web.get("/v1/models", models),
                 web.get("/v1/models/{id:.+}", models),
                 web.get("/health", self._health),
@@ -77,17 +84,20 @@ class Gateway:
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
         started, writer = time.monotonic(), ResponseWriter(request)
         model, status = None, _CLIENT_CLOSED_REQUEST
-        # Use the route's fixed path, to keep client input out of logs and the replica's URL.
-        path = request.path if request.method == "POST" else "/v1/models"
+        # Use the route's fixed path, to keep client input out of logs.
+        stored = "response" in request.match_info
+        path = "/v1/responses/ID" if stored else "/v1/models"
+        path = request.path if request.method == "POST" else path
         try:
             with contextlib.suppress(ClientDisconnectedError), self._buffers.lease() as lease:
                 try:
                     async with self._admitted():
                         if request.method == "POST":
                             proxied = await read_request(request, self._settings, lease)
+                        elif stored:
+                            proxied = stored_response_request(request)
                         else:
-                            suffix = "/any" if request.match_info else ""
-                            proxied = ProxyRequest(path + suffix, forwarded_headers(request))
+                            proxied = models_request(request)
                         model = self._catalog.find(proxied.model)
                         proxy = Proxy(
                             model, proxied, writer, lease, self._hold_budget, self._settings
@@ -136,13 +146,13 @@ def _shutting_down() -> GatewayError:
 
 
 @web.middleware
-async def _openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _api_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except GatewayError as error:
-        return error.response()
+        return error.response(request.path)
     except web.HTTPClientError as error:
-        routes = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        routes = f"POST {', '.join(_POSTS)}; GET and DELETE /v1/responses/ID; and GET /v1/models"
         rejection = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
         headers = {"Allow": error.headers["Allow"]} if error.status == 405 else None
-        return rejection.response(headers)
+        return rejection.response(request.path, headers)

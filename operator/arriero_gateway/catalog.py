@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -21,7 +21,7 @@ class Model:
     retries: int = 0
     statuses: Counter[int] = field(default_factory=Counter)
 
-    async def check_key(self, authorization: str) -> None:
+    async def check_key(self, headers: Mapping[str, str]) -> None:
         """Checks the API key before a request is held. Replicas check all other requests."""
 
     def check_replica_expected(self) -> None:

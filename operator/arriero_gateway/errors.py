@@ -1,4 +1,4 @@
-"""The gateway's own errors, in OpenAI's error format."""
+"""The gateway's own errors, in the format of the API that was called."""
 
 import json
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from typing import Self
 
 from aiohttp import web
 
+from arriero.net.error_formats import ApiError, error_event, has_named_events
 from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
 
-_TYPES = {429: "rate_limit_error", 502: "server_error", 503: "server_error"}
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
     415: {"Accept-Encoding": ENCODINGS},
@@ -24,21 +24,26 @@ class GatewayError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = _TYPES.get(status, "invalid_request_error")
-        error = {"message": message, "type": kind, "param": param, "code": code}
-        self.body = json.dumps({"error": error}).encode()
+        self._error = ApiError(status, message, code, param)
 
     @classmethod
     def of(cls, rejection: HttpError) -> Self:
         code = "request_too_large" if rejection.status == 413 else None
         return cls(rejection.status, str(rejection), code)
 
-    def response(self, headers: Mapping[str, str] | None = None) -> web.Response:
+    def body(self, path: str) -> bytes:
+        return json.dumps(self._error.body(path)).encode()
+
+    def response(self, path: str, headers: Mapping[str, str] | None = None) -> web.Response:
         headers = headers or _HEADERS.get(self.status)
         return web.Response(
-            body=self.body, status=self.status, headers=headers, content_type="application/json"
+            body=self.body(path),
+            status=self.status,
+            headers=headers,
+            content_type="application/json",
         )
 
-    def as_final_events(self) -> bytes:
+    def as_final_events(self, path: str, latest: bytes) -> bytes:
         """The error as server-sent events, for a stream whose headers have been sent."""
-        return b"data: %b\n\ndata: [DONE]\n\n" % self.body
+        ending = b"" if has_named_events(path) else b"data: [DONE]\n\n"
+        return error_event(self._error.body(path), path, latest) + ending

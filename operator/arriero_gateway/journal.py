@@ -5,12 +5,17 @@ are forwarded only once that comment has arrived, so the journal matches what th
 wherever the connection breaks. The events' JSON is never parsed.
 """
 
+import re
+
 HEADER = "Arriero-Resume"
 VERSION = "1"
 FIELD = "arriero_resume"
 KEEP_ALIVE = b":\n\n"
 
-_DONE = b"data: [DONE]"
+# A completion ends in [DONE], even after an error. The other APIs have named events.
+_LAST_EVENT = re.compile(
+    rb"data: \[DONE\]$|event: (error|message_stop|response\.(completed|incomplete|failed))\n"
+)
 _MAX_CHOICES = 256
 
 
@@ -93,7 +98,7 @@ class Journal:
             self._record_tokens(value)
         else:
             self._events += event + b"\n\n"
-            self.done = event == _DONE
+            self.done = bool(_LAST_EVENT.match(event))
             if self._resumable and not self.done:
                 return b""
         ready = bytes(self._events)

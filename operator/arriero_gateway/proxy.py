@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncIterator
 
@@ -80,9 +81,12 @@ class Proxy:
     async def _hold(self) -> None:
         """Waits until the model has a replica that is up."""
         model, settings = self._model, self._settings
+        if self._request.stored and not model.replicas.urls:
+            message = f"{model.id} has no replica, and so no stored response; create it again."
+            raise GatewayError(404, message)
         reservation: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if not self._writer.started:  # A started stream has been admitted already.
-            await model.check_key(self._request.headers.get("Authorization", ""))
+            await model.check_key(self._request.headers)
             if model.held >= settings.max_held:
                 raise GatewayError(
                     429, f"{model.held} requests already wait for {model.id}; retry."
@@ -103,10 +107,11 @@ class Proxy:
         self._hold_seconds_left = deadline - time.monotonic()
 
     async def _on_all_rejected(self) -> web.Response | None:
-        """Returns the last rejection. A started stream cannot get that, so it waits to retry."""
+        """Returns a rejection. A started stream cannot get one, so it waits to retry."""
         rejections, self._rejections = list(self._rejections.values()), {}
         if not self._writer.started:
-            return rejections[-1]
+            # A busy replica may have what the others lack, so the client should retry.
+            return next((each for each in rejections if each.status == 429), rejections[-1])
         if self._journal.discard_ticket():  # The ticket may not suit their model or limits.
             return None
         if not any(rejection.status == 429 for rejection in rejections):
@@ -124,7 +129,7 @@ class Proxy:
         try:
             async with self._timeout_if_stalled(url):
                 upstream = await self._model.replicas.session.request(
-                    "GET" if request.body is None else "POST",
+                    request.method,
                     url + request.path,
                     data=request.body and self._journal.request(request.body),
                     headers=request.headers,
@@ -175,7 +180,7 @@ class Proxy:
         response = web.Response(
             body=body, status=upstream.status, headers=forwarded_headers(upstream)
         )
-        if upstream.status == 429 or self._writer.started:
+        if upstream.status == 429 or _is_miss(upstream.status, body) or self._writer.started:
             self._rejections[url] = response
             return None
         if len(body) < _MAX_BUFFERED_BYTES:
@@ -216,6 +221,14 @@ class Proxy:
             log.drop_resume_state()
             if not self._lease.resize(body + log.size):
                 raise GatewayError(503, "The gateway's buffers are full; retry.")
+
+
+def _is_miss(status: int, body: bytes) -> bool:
+    """Whether a replica lacks a stored response or, being of an older release, the route."""
+    if status == 400:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            return bool(json.loads(body)["error"]["code"] == "previous_response_not_found")
+    return status == 404
 
 
 def _replica_lost(why: str) -> GatewayError:

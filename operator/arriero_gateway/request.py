@@ -14,24 +14,39 @@ from arriero_gateway import affinity, journal
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.settings import Settings
 
-_FORWARDED = ("Authorization", "Traceparent", "Tracestate", "User-Agent")
+_FORWARDED = ("Authorization", "X-Api-Key", "Traceparent", "Tracestate", "User-Agent")
 
 
 @dataclass(frozen=True)
 class ProxyRequest:
+    method: str
     path: str
-    headers: dict[str, str]
+    headers: dict[str, str] = field(repr=False)
     body: bytes | None = field(default=None, repr=False)
     model: object = None
     stream: bool = False
     key: bytes = b""
     """The hash that picks a replica: see `affinity.prefix_key`."""
     follow_up: bool = False
+    stored: bool = False
+    """Whether it is for a stored response, which a replica that has yet to start cannot have."""
 
 
-def forwarded_headers(request: web.Request) -> dict[str, str]:
+def _forwarded_headers(request: web.Request) -> dict[str, str]:
     received = ((name, request.headers.get(name, "")) for name in _FORWARDED)
     return {name: value for name, value in received if value and value.isascii()}
+
+
+def models_request(request: web.Request) -> ProxyRequest:
+    path = "/v1/models/any" if request.match_info else "/v1/models"
+    return ProxyRequest("GET", path, _forwarded_headers(request))
+
+
+def stored_response_request(request: web.Request) -> ProxyRequest:
+    """The query names the model. Asking every model would show the API key to other tenants."""
+    path = str(request.rel_url.without_query_params("model"))
+    headers, model = _forwarded_headers(request), request.query.get("model")
+    return ProxyRequest(request.method, path, headers, model=model, stored=True)
 
 
 async def read_request(request: web.Request, settings: Settings, lease: Lease) -> ProxyRequest:
@@ -46,11 +61,11 @@ async def read_request(request: web.Request, settings: Settings, lease: Lease) -
     if journal.FIELD in fields:
         message = f"{journal.FIELD} is the gateway's own field; leave it out."
         raise GatewayError(400, message, param=journal.FIELD)
-    headers = forwarded_headers(request)
+    headers = _forwarded_headers(request)
     headers |= {"Content-Type": "application/json", journal.HEADER: journal.VERSION}
     model, stream = fields.get("model"), fields.get("stream") is True
     key, follow_up = affinity.prefix_key(fields), affinity.is_follow_up(fields)
-    return ProxyRequest(request.path, headers, body, model, stream, key, follow_up)
+    return ProxyRequest("POST", request.path, headers, body, model, stream, key, follow_up)
 
 
 async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> bytes:

@@ -31,6 +31,7 @@ class ResponseWriter:
         self._request = request
         self.response = web.StreamResponse()
         self._written_at = 0.0
+        self._latest = b""  # An error event is numbered after the last event in this.
 
     @property
     def started(self) -> bool:
@@ -49,6 +50,7 @@ class ResponseWriter:
 
     async def write(self, data: bytes) -> None:
         self._written_at = time.monotonic()
+        self._latest = data if data.strip(KEEP_ALIVE) else self._latest
         try:
             # The listener drops a client that reads nothing for too long.
             await self.response.prepare(self._request)
@@ -72,9 +74,9 @@ class ResponseWriter:
 
     async def fail(self, error: GatewayError) -> web.StreamResponse:
         if not self.started:
-            return error.response()
+            return error.response(self._request.path)
         if self.response.content_type == "text/event-stream":
-            await self.write(error.as_final_events())
+            await self.write(error.as_final_events(self._request.path, self._latest))
         else:
             self.abort()  # Otherwise a truncated JSON body would look complete.
         return self.response

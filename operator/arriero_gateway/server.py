@@ -43,7 +43,7 @@ async def serving(
         max_connections,
         deadlines,
         protocol_for=lambda _: server(),
-        error_body=lambda error, _: GatewayError.of(error).body,
+        error_body=lambda error, path: GatewayError.of(error).body(path),
     )
     try:
         with listener.accepting():

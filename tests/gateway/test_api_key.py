@@ -1,12 +1,14 @@
-"""How the gateway caches an API key's Secret when the API server fails or refuses."""
+"""How the gateway checks an API key, and caches its Secret when the API server fails."""
 
 import asyncio
 import base64
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 
 from arriero_gateway.cluster import api_key
+from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import ApiError
 
 SECRET = {"data": {"token": base64.b64encode(b"\xef\xbb\xbfsesame\r\n")}}
@@ -47,3 +49,21 @@ def test_an_outage_changes_nothing_and_a_lost_key_blocks_scale_to_zero(
 ):
     monkeypatch.setattr(api_key, "_CACHE_SECONDS", -1)
     assert key_after(*answers) == expected
+
+
+@pytest.mark.parametrize(
+    ("headers", "passes"),
+    [
+        ({"Authorization": "bearer sesame"}, True),
+        ({"X-Api-Key": "sesame"}, True),
+        ({"Authorization": "Bearer other", "X-Api-Key": "sesame"}, True),
+        ({"Authorization": "Bearer sesame", "X-Api-Key": "other"}, True),
+        ({"Authorization": "Basic sesame"}, False),
+        ({"X-Api-Key": "other"}, False),
+        ({}, False),
+    ],
+)
+def test_either_header_may_have_the_key(headers, passes):
+    key = api_key.ApiKey(SimpleNamespace(get=lambda *_: SECRET), "team", {"name": "key"})
+    with contextlib.nullcontext() if passes else pytest.raises(GatewayError, match="x-api-key"):
+        asyncio.run(key.check(headers))

@@ -58,6 +58,33 @@ def test_the_key_is_the_prompts_start(first, second, same):
     assert (prefix_key(first) == prefix_key(second)) == same
 
 
+def blocks(*texts, **more):
+    return [{"type": "text", "text": text} | more for text in texts]
+
+
+def test_an_anthropic_conversation_keeps_its_key_while_its_hints_change():
+    def body(turn, system="Be brief", question="Why?"):
+        content = blocks("a" * 2000, question, cache_control=turn or None)
+        later = [{"role": "assistant", "content": "So."}, {"role": "user", "content": "Oh"}] * turn
+        return {
+            "system": blocks(f"x-anthropic-billing-header: cch={turn};", system),
+            "messages": [{"role": "user", "content": content}, *later],
+        }
+
+    assert prefix_key(body(0)) == prefix_key(body(1))
+    assert len({prefix_key(b) for b in (body(0), body(0, "Be long"), body(0, question="?"))}) == 3
+
+
+def test_a_conversation_of_responses_keeps_its_key():
+    first = {"instructions": "Be brief", "input": "Why?"}
+    items = [{"role": "user", "content": blocks("Why?")}, {"type": "function_call"}]
+    later = first | {"input": items}
+    assert prefix_key(first) == prefix_key(later)
+    assert (is_follow_up(first), is_follow_up(later)) == (False, True)
+    others = first | {"instructions": "Be long"}, first | {"input": "How?"}
+    assert len({prefix_key(body) for body in (first, *others)}) == 3
+
+
 def simulate(loads, current=1, limits=LIMITS, starts=(0,), ready_after=0):
     """Returns the replica count at each second. A gateway pod joins at each of `starts`."""
     policies, counts, started_at = [], [], 0

@@ -6,6 +6,7 @@ import codecs
 import hmac
 import logging
 import time
+from collections.abc import Mapping
 
 from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import ApiError, Kube
@@ -14,6 +15,9 @@ from arriero_operator.objects.names import Json
 logger = logging.getLogger(__name__)
 
 _CACHE_SECONDS = 10  # So that callers with a wrong key cannot flood the API server.
+_ADVICE = (
+    "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+)
 
 
 class ApiKey:
@@ -38,19 +42,20 @@ class ApiKey:
         """Scaling from zero needs the key. An API server outage alone starts no replica."""
         return await self.value() is None and (has_replicas or not self._outage)
 
-    async def check(self, authorization: str) -> None:
-        scheme, _, received = authorization.partition(" ")
-        if scheme.lower() == "bearer":
+    async def check(self, headers: Mapping[str, str]) -> None:
+        """Either header may have the key, as on a replica."""
+        scheme, _, token = headers.get("Authorization", "").partition(" ")
+        offers = token if scheme.lower() == "bearer" else "", headers.get("X-Api-Key", "")
+        if any(offers):
             if (key := await self.value()) is None:
                 raise GatewayError(
                     503,
                     "No replica is ready, and the gateway cannot read the model's API key to hold "
                     "the request; grant its Secret in the chart's gateway.apiKeySecrets.",
                 )
-            if hmac.compare_digest(received.strip().encode(), key):
+            if any(hmac.compare_digest(offer.strip().encode(), key) for offer in offers):
                 return
-        advice = "The API key is missing or wrong; send it as `Authorization: Bearer KEY`."
-        raise GatewayError(401, advice, "invalid_api_key")
+        raise GatewayError(401, _ADVICE, "invalid_api_key")
 
     def _read(self) -> None:
         name, entry = self.reference["name"], self.reference.get("key", "token")

@@ -47,7 +47,8 @@ class ClusterCatalog:
 
     def find(self, name: object) -> Model:
         if not isinstance(name, str) or not name:
-            raise GatewayError(400, "Give model as namespace/name.", param="model")
+            message = "Give model as namespace/name, in the body or, with no body, in the query."
+            raise GatewayError(400, message, param="model")
         namespace, qualified, bare = name.partition("/")
         key = (namespace, bare) if qualified else (self._default_namespace, name)
         if model := self._models.get(key):

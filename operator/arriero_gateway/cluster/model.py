@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -96,9 +96,9 @@ class ClusterModel(Model):
             self._autoscaler.cancel()
             self._autoscaler = None
 
-    async def check_key(self, authorization: str) -> None:
+    async def check_key(self, headers: Mapping[str, str]) -> None:
         if self._key:
-            await self._key.check(authorization)
+            await self._key.check(headers)
 
     def check_replica_expected(self) -> None:
         if self._workload is None:
