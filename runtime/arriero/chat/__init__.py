@@ -1,5 +1,5 @@
-"""Chat for every protocol: a conversation becomes a prompt, and the output becomes tool calls.
+"""Chat for every protocol: a conversation becomes a prompt, and the output thoughts and calls.
 
-An API converts its request to the types in `messages` and `tools`, then calls `render_prompt`,
-`build_grammar` and `create_parser`. Nothing here knows a wire format or HTTP.
+An API converts its body to a `ChatRequest`, and gives that to the model's `ChatFormat`. Nothing
+here knows a wire format or HTTP.
 """

@@ -1,21 +1,8 @@
-"""The tools that a request offers, and the format in which a model calls them."""
+"""The tools that a request offers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
-
-from arriero.model.tokenizer.chat_template import ChatTemplate
-
-OPEN_TAG = "<tool_call>"
-CLOSE_TAG = "</tool_call>"
-
-ToolStyle = Literal["llama", "tagged", "prompted"]
-"""How a model is told about tools, and how it calls them.
-
-llama: its template lists the tools, and it writes bare JSON, as Llama 3.1 does.
-tagged: its template lists the tools, and it writes JSON in <tool_call> tags, as Hermes does.
-prompted: its template has neither format, so we list the tools in the prompt and ask for tags.
-"""
 
 
 @dataclass(frozen=True)
@@ -49,13 +36,3 @@ class ToolConfig:
     def offered(self) -> Sequence[Tool]:
         """The tools that the model is told about."""
         return () if self.choice == "none" else self.tools
-
-
-def tool_style(template: ChatTemplate) -> ToolStyle:
-    """Detects the style from the template's source, as no model file states it."""
-    source = template.tool_source
-    if "tools" in source and OPEN_TAG in source and "<function=" not in source:
-        return "tagged"
-    if "tools" in source and ("ipython" in source or '"parameters": ' in source):
-        return "llama"
-    return "prompted"

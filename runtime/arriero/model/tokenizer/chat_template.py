@@ -93,11 +93,6 @@ class ChatTemplate:
     def sources(self) -> Iterable[str]:
         return self._sources.values()
 
-    @property
-    def tool_source(self) -> str:
-        """The text of the template that is used when there are tools."""
-        return self._sources.get(self._name(with_tools=True), "")
-
     def render(
         self,
         messages: list[Message],
@@ -107,7 +102,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
     ) -> str:
-        name = self._name(with_tools=bool(tools))
+        name = "tool_use" if tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise ChatTemplateError(
                 "This model has no chat template; use /v1/completions, or an instruct model."
@@ -138,6 +133,3 @@ class ChatTemplate:
             if not rest.startswith(" "):
                 return text.rstrip()
         return text
-
-    def _name(self, with_tools: bool) -> str:
-        return "tool_use" if with_tools and "tool_use" in self._sources else "default"

@@ -1,0 +1,1 @@
+"""Splits a reply into thoughts, content and calls as it streams."""

@@ -1,0 +1,119 @@
+"""Keeps users' text from becoming special tokens, such as one that opens a system turn.
+
+A random mark goes into each such token's text before rendering. The prompt is then cut at the
+marks, and its pieces are tokenized apart. That works through any template and any tokenizer.
+"""
+
+import dataclasses
+import itertools
+import re
+import secrets
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, TypeVar, cast
+
+from arriero.chat.markup import TAG
+from arriero.chat.messages import Conversation, Message
+from arriero.chat.tools import Tool
+from arriero.errors import ChatTemplateError, RequestError
+from arriero.model.tokenizer.base import Tokenizer
+
+MAX_SPECIAL_TEXTS = 65_536  # In one request.
+_MAX_LENGTH = 128  # Characters. A longer token is found by its start.
+
+T = TypeVar("T")
+
+
+def single_token(tokenizer: Tokenizer, text: str) -> int | None:
+    """The token that stands for all of `text` where it is written, if there is one."""
+    tokens = tokenizer.vocabulary.encode(text)
+    return next((token for token in tokens if tokenizer.piece(token) == text.encode()), None)
+
+
+class SpecialText:
+    def __init__(self, tokenizer: Tokenizer, template_sources: Iterable[str]) -> None:
+        # Some models do not flag even the tokens that open their turns, so the template's count.
+        tags = {tag for source in template_sources for tag in TAG.findall(source)}
+        texts = {tag for tag in tags if single_token(tokenizer, tag) is not None}
+        texts.update(tokenizer.decode([token]).strip() for token in tokenizer.special_ids)
+        texts = {text[:_MAX_LENGTH] for text in texts if len(text) > 1}
+        self._pattern = re.compile(f"(?=({_any_of(sorted(texts))}))." if texts else "(?!)")
+
+    def as_text(self, text: str) -> list[str]:
+        """Pieces that spell `text`, none of which holds a special token."""
+        marker = _Marker(self._pattern)
+        return marker.marked(text).split(marker.mark)
+
+    def render(
+        self,
+        render: Callable[[Conversation, Sequence[Tool]], str],
+        conversation: Conversation,
+        tools: Sequence[Tool],
+        assistant_may_write: Container[str],
+    ) -> list[str]:
+        """The prompt, in pieces whose special tokens are all the template's own."""
+        marker = _Marker(self._pattern)
+
+        def protected(message: Message) -> Message:
+            kept = assistant_may_write if message.role == "assistant" else ()
+            return marker.marked(message, kept)
+
+        conversation = dataclasses.replace(
+            conversation,
+            messages=[protected(message) for message in conversation.messages],
+            template_variables=marker.marked(conversation.template_variables),
+        )
+        try:
+            return render(conversation, marker.marked(list(tools))).split(marker.mark)
+        except ChatTemplateError as error:  # It may quote a message.
+            raise ChatTemplateError(str(error).replace(marker.mark, ""), error.param) from None
+
+
+class _Marker:
+    def __init__(self, pattern: re.Pattern[str]) -> None:
+        # Digits, which no filter of a template escapes or changes.
+        self.mark = f"1{secrets.randbelow(10**20):020}2"
+        self._pattern = pattern
+        self._count = 0
+
+    def marked(self, value: T, kept: Container[str] = ()) -> T:
+        """Any JSON value or dataclass with its strings marked. It is copied only if one changes."""
+        return cast(T, self._marked(value, kept))
+
+    def _marked(self, value: Any, kept: Container[str]) -> Any:
+        if isinstance(value, str):
+            return self._pattern.sub(lambda found: self._after(found, kept), value)
+        if isinstance(value, dict):
+            old = [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            old = list(value)
+        elif dataclasses.is_dataclass(value):
+            old = [getattr(value, field.name) for field in dataclasses.fields(value)]
+        else:
+            return value
+        new = [self._marked(item, kept) for item in old]
+        if all(a is b for a, b in zip(old, new, strict=True)):
+            return value
+        if isinstance(value, dict):
+            return dict(zip(new[: len(value)], new[len(value) :], strict=True))
+        return new if isinstance(value, list | tuple) else type(value)(*new)
+
+    def _after(self, found: re.Match[str], kept: Container[str]) -> str:
+        if found[1] in kept:
+            return found[0]
+        self._count += 1
+        if self._count > MAX_SPECIAL_TEXTS:
+            raise RequestError(
+                f"The text spells special tokens over {MAX_SPECIAL_TEXTS} times; shorten it."
+            )
+        return found[0] + self.mark
+
+
+def _any_of(texts: list[str]) -> str:
+    """A pattern for any of the sorted texts. It is a trie, as a vocabulary may have thousands."""
+    if "" in texts:
+        return ""
+    branches = [
+        re.escape(first) + _any_of([text[1:] for text in group])
+        for first, group in itertools.groupby(texts, lambda text: text[0])
+    ]
+    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
