@@ -109,7 +109,7 @@ def test_a_tool_choice_takes_effect(server):
 
 
 def test_only_a_schema_that_is_marked_strict_is_refused(server):
-    name = {"type": "string", "pattern": "^(?!x).*$"}
+    name = {"type": "string", "pattern": r"^(.+)\1$"}  # No grammar can match a back-reference.
     schema = {"type": "object", "properties": {"name": name}}
     tool = {"type": "function", "name": "find", "parameters": schema}
     format = {"type": "json_schema", "name": "found", "schema": schema}

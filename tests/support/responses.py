@@ -1,11 +1,14 @@
 """Reads the Responses API's answers as a strict client does."""
 
 import json
+import typing
 
-import pydantic
 from openai.types.responses import Response, ResponseStreamEvent
 
-_EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
+_EVENTS = {
+    typing.get_args(model.model_fields["type"].annotation)[0]: model
+    for model in typing.get_args(typing.get_args(ResponseStreamEvent)[0])
+}
 _TEXT_OF = {
     "message": lambda item: item["content"][0]["text"],
     "reasoning": lambda item: item["summary"][0]["text"],
@@ -21,7 +24,7 @@ def events_of(data):
             name, payload = block.split(b"\n")
             events.append(json.loads(payload.removeprefix(b"data: ")))
             assert name.decode() == f"event: {events[-1]['type']}"
-            _EVENT.validate_python(events[-1])
+            _EVENTS[events[-1]["type"]].model_validate(events[-1])
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
     created, in_progress, *middle, last = events
     assert (created["type"], in_progress["type"]) == ("response.created", "response.in_progress")

@@ -80,8 +80,7 @@ class _Message(_Draft):
 
     def delta(self, text: str, tokens: Sequence[Token]) -> Event:
         self._tokens += tokens
-        logprobs = [logprob_entry(self._tokenizer, token) for token in tokens]
-        return "output_text.delta", self._place | {"delta": text, "logprobs": logprobs}
+        return "output_text.delta", self._place | {"delta": text, "logprobs": self._scores(tokens)}
 
     def end(self, text: str, status: str) -> tuple[Json, list[Event]]:
         part = self._part(text)
@@ -91,8 +90,14 @@ class _Message(_Draft):
         ]
 
     def _part(self, text: str) -> Json:
-        logprobs = [logprob_entry(self._tokenizer, token) for token in self._tokens]
+        logprobs = self._scores(self._tokens)
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
+
+    def _scores(self, tokens: Sequence[Token]) -> list[Json]:
+        """Empty if some tokens were replayed, and so not scored: a partial list would mislead."""
+        if any(token.logprob is None for token in tokens):
+            return []
+        return [logprob_entry(self._tokenizer, token) for token in tokens]
 
     def _item(self, status: str, content: list[Json]) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant"}
