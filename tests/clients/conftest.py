@@ -34,9 +34,9 @@ def only_loopback():
 @pytest.fixture(scope="session")
 def running(tmp_path_factory):
     record = tmp_path_factory.mktemp("server") / "prompts.jsonl"
-    command = (ROOT / ".venv/bin/python", "-m", "tests.clients.server", record)
-    env = dict.fromkeys(os.environ, "") | OWN_ENVIRONMENT
-    with Process(*command, env=env, cwd=ROOT, stdin=subprocess.PIPE) as process:
+    unset = [f"-u{name}" for name in os.environ.keys() - OWN_ENVIRONMENT.keys()]
+    command = ("env", *unset, ROOT / ".venv/bin/python", "-m", "tests.clients.server", record)
+    with Process(*command, env=OWN_ENVIRONMENT, cwd=ROOT, stdin=subprocess.PIPE) as process:
         folder, url = process.wait_for(r"Serving (.+) on (\S+)\n").groups()
         os.environ.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=API_KEY)
         os.environ.update(ANTHROPIC_BASE_URL=url, ANTHROPIC_API_KEY=API_KEY)

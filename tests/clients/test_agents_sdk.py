@@ -49,4 +49,4 @@ def test_an_agent(harbour, loop, api, stream, structured):
     assert result.final_output == (FORECAST if structured else ANSWER)
     harbour.check_loop(thoughts_replayed=api != "chat")
     items = [item.raw_item for item in result.new_items if isinstance(item, ReasoningItem)]
-    assert [(item.content or item.summary)[0].text for item in items] == THOUGHTS
+    assert [item.summary[0].text for item in items] == THOUGHTS

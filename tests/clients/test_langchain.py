@@ -45,7 +45,7 @@ def test_an_agent(harbour, model, api, stream, structured):
     assert state.get("structured_response") == (FORECAST if structured else None)
     # ChatOpenAI drops the thoughts of a chat completion.
     harbour.check_loop(thoughts_replayed=api != "chat")
-    if api == "messages":
+    if api != "chat":
         assert [reply.content_blocks[0]["reasoning"] for reply in replies] == THOUGHTS
 
 

@@ -18,7 +18,11 @@ from tests.clients.tides import (
 
 TOOL = {"name": "tide", "description": DESCRIPTION, "parameters": PARAMETERS}
 
-pytestmark = pytest.mark.parametrize("provider", ["openai", "openai/responses", "anthropic"])
+pytestmark = [
+    pytest.mark.parametrize("provider", ["openai", "openai/responses", "anthropic"]),
+    # pydantic remarks on LiteLLM's own types.
+    pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier", "ignore:Pydantic serializer"),
+]
 
 
 def complete(provider, stream, **request):
@@ -36,6 +40,7 @@ def test_completion(harbour, provider, stream, structured):
     for call in first.tool_calls:
         height = harbour.tide(**json.loads(call.function.arguments))
         messages.append({"role": "tool", "tool_call_id": call.id, "content": str(height)})
+    # Only now, as for Anthropic's API LiteLLM turns a format into a forced call.
     last = complete(provider, stream, response_format=Forecast if structured else None, **request)
 
     if structured:

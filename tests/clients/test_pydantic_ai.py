@@ -29,9 +29,7 @@ async def run(agent, stream, prompt):
 
 
 def thoughts_in(messages):
-    parts = [part for m in messages for part in m.parts if isinstance(part, ThinkingPart)]
-    # From the Responses API, it keeps thoughts that are no summary among the provider's details.
-    return [part.content or "".join(part.provider_details["raw_content"]) for part in parts]
+    return [part.content for m in messages for part in m.parts if isinstance(part, ThinkingPart)]
 
 
 def test_an_agent(harbour, provider, stream, structured):
