@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.utils.chat_template_utils import render_jinja_template
+import jinja2
 
 from arriero.api.openai.convert import to_chat_request
 from arriero.api.openai.schema import ChatInput
@@ -89,6 +89,10 @@ class Report:
 
 
 def check(source: str) -> Report:
+    try:
+        ChatTemplate.check_syntax(source)
+    except jinja2.TemplateSyntaxError as error:
+        return Report(f"FAILED: line {error.lineno}: {error.message}", "none", "none")
     chat = ChatFormat(ChatTemplate({"default": source}, TOKENIZER), TOKENIZER)
     return Report(
         _check_prompts(source, chat), _check_thoughts(source, chat), _check_calls(source, chat)
@@ -100,12 +104,12 @@ def _conversations() -> Iterator[tuple[str, list[Json], bool]]:
     system, ask = {"role": "system", "content": "zSystem"}, {"role": "user", "content": "zAsk"}
     answer, more = {"role": "assistant", "content": "zAnswer"}, {"role": "user", "content": "zMore"}
     calls = [
-        {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-        for c in CALLS
+        {"id": c.id, "type": "function", "function": {"name": name, "arguments": c.arguments}}
+        for c, name in zip(CALLS, ("zFirst", "zSecond"), strict=True)
     ]
     results = [{"role": "tool", "content": f"zResult{c.id}", "tool_call_id": c.id} for c in CALLS]
     caller: Json = {"role": "assistant", "content": ""}
-    one = [ask, caller | {"tool_calls": calls[:1]}, results[0]]
+    one: list[Json] = [ask, caller | {"tool_calls": calls[:1]}, results[0]]
     yield "a question", [ask], False
     yield "a chat", [system, ask, answer, more], False
     yield "tools", [system, ask], True
@@ -116,6 +120,8 @@ def _conversations() -> Iterator[tuple[str, list[Json], bool]]:
 
 
 def _check_prompts(source: str, chat: ChatFormat) -> str:
+    from transformers.utils.chat_template_utils import render_jinja_template  # It takes seconds.
+
     functions = (
         {"name": t.name, "description": t.description, "parameters": t.parameters} for t in TOOLS
     )
@@ -124,7 +130,7 @@ def _check_prompts(source: str, chat: ChatFormat) -> str:
     for name, messages, with_tools in _conversations():
         tools = offered if with_tools else None
         try:
-            [expected], _ = render_jinja_template(
+            rendered = render_jinja_template(
                 conversations=[messages],
                 tools=tools,  # type: ignore[arg-type]
                 chat_template=source,
@@ -134,10 +140,10 @@ def _check_prompts(source: str, chat: ChatFormat) -> str:
             )
         except Exception:  # transformers cannot render it, so there is nothing to equal.
             continue
+        expected = rendered[0][0]  # The prompts come first, and there is one.
         given = json.dumps([messages, tools], ensure_ascii=False)
         texts = re.findall(r"z[A-Z]\w+|Coruña|Looks it up", given)
-        second_call_lost = name == "two calls" and expected.count("tide_table") < 2
-        if second_call_lost or not all(text in expected for text in texts):
+        if not all(text in expected for text in texts):
             continue
         body = ChatInput.model_validate({"messages": messages, "tools": tools})
         try:

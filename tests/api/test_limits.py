@@ -61,7 +61,8 @@ def spy(monkeypatch, owner, name):
 @pytest.mark.parametrize(
     ("make", "most", "word"), [(chain, MAX_REFERENCES, "$ref"), (optional, MAX_PROPERTIES, "prop")]
 )
-def test_a_grammars_schemas_share_its_limits(server, make, most, word):
+def test_a_grammars_schemas_share_its_limits(serve, make, most, word):
+    server = serve(context=32768, pool=32768)  # The prompt describes the tool.
     assert word in refusal(with_schema(server, make(most + 1)))
     half = make(most // 2 + 1)
     body = {

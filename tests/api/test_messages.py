@@ -2,7 +2,7 @@
 
 import pytest
 
-from arriero.api.anthropic import routes
+from arriero.api import chat
 from tests.support.messages import THINKER, TOOLS, comparable, message_of
 from tests.support.scripted import ScriptedServer
 from tests.support.tool_calls import CITY, IN_TAGS
@@ -265,5 +265,5 @@ def test_a_prompt_that_is_too_long_to_serve_is_counted(server, monkeypatch):
     assert tokens == count(1000).json()["input_tokens"] + 2000
     refused = post(server, messages=[user(text(" a" * 3000))])
     assert f"{tokens} tokens > 2047 maximum" in refused.text
-    monkeypatch.setattr(routes, "MAX_COUNTED_TOKENS", 2500)
+    monkeypatch.setattr(chat, "MAX_COUNTED_TOKENS", 2500)
     assert f"{tokens} tokens > 2500 maximum" in count(3000).text

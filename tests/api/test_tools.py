@@ -1,5 +1,6 @@
 """Tool calls in Llama 3.1's format and the <tool_call> one."""
 
+import functools
 import json
 
 import pytest
@@ -134,11 +135,17 @@ def test_a_strict_tool_cannot_be_called_in_another_styles_form(serve, style, rep
     assert ask(server, tools=strict) == (unchecked, [], "stop")
 
 
-@pytest.mark.parametrize("arguments", ["{n: five}}", '{"n": NaN}}', '{"n": 5} oops}', '{"n": '])
-def test_invalid_json_in_a_whole_reply_is_content(server, arguments):
-    server.say(text := f'{{"name": "time", "arguments": {arguments}')
-    choice = server.openai.chat.completions.create(model="", messages=ASK, tools=TOOLS).choices[0]
-    assert (choice.message.content, choice.message.tool_calls) == (text, None)
+@pytest.mark.parametrize("arguments", ["{n: five}", '{"n": NaN}', '{"n": '])
+def test_invalid_arguments_are_the_same_whole_and_streamed_and_are_taken_back(server, arguments):
+    server.say(f'{{"name": "time", "arguments": {arguments}')
+    create = functools.partial(server.openai.chat.completions.create, model="", tools=TOOLS)
+    message = create(messages=ASK).choices[0].message
+    [call] = message.tool_calls
+    deltas = [chunk.choices[0].delta for chunk in create(messages=ASK, stream=True)]
+    streamed = "".join(c.function.arguments for delta in deltas for c in delta.tool_calls or ())
+    assert (message.content, call.function.arguments, streamed) == (None, arguments, arguments)
+    create(messages=[*ASK, message, {"role": "tool", "tool_call_id": call.id, "content": "Bad"}])
+    assert json.dumps(arguments) in server.tokenizer.decode(server.prompts[-1])
 
 
 def test_replayed_arguments_may_hold_half_a_surrogate_pair(server):

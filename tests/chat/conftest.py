@@ -1,28 +1,32 @@
+import functools
+
 import pytest
 
-
-class ByteTokenizer:
-    """One token for each byte, and an end token, so that these tests need no model."""
-
-    size = 257
-    bos_id = None
-    eos_id = 256
-    end_ids = special_ids = frozenset({256})
-
-    @property
-    def vocabulary(self):
-        return self
-
-    def encode(self, text):
-        return list(text.encode())
-
-    def piece(self, token):
-        return b"</s>" if token == self.eos_id else bytes([token])
-
-    def decode(self, tokens):
-        return b"".join(map(self.piece, tokens)).decode()
+from arriero.chat.format import ChatFormat
+from arriero.engine.grammar import GrammarCompiler
+from arriero.model.tokenizer.chat_template import ChatTemplate
+from scripts.check_templates import TOKENIZER
+from tests.support.tool_calls import TEMPLATES
 
 
 @pytest.fixture(scope="session")
 def tokenizer():
-    return ByteTokenizer()
+    """One token for each byte, and an end token, so that these tests need no model."""
+    return TOKENIZER
+
+
+@pytest.fixture(scope="session")
+def chat_format(tokenizer):
+    """The format that is learned from one of our templates, or from a template's source."""
+
+    @functools.cache
+    def learn(template):
+        source = TEMPLATES.get(template, template)
+        return ChatFormat(ChatTemplate({"default": source}, tokenizer), tokenizer)
+
+    return learn
+
+
+@pytest.fixture(scope="session")
+def compiler(tokenizer):
+    return GrammarCompiler(tokenizer)

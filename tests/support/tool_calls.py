@@ -1,4 +1,9 @@
-"""Chat templates in two tool styles, a tool's schema, and a call of it in each style."""
+"""Chat templates of our own making, a tool's schema, and a call of it in two formats."""
+
+from pathlib import Path
+
+TEMPLATE_FOLDER = Path(__file__).with_name("templates")
+TEMPLATES = {path.stem: path.read_text() for path in sorted(TEMPLATE_FOLDER.iterdir())}
 
 # Like Llama 3.1's, it tests for the key, refuses any count but one, and encodes the arguments.
 LLAMA = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
@@ -9,7 +14,7 @@ LLAMA = """{% if tools %}Environment: ipython {{ tools | tojson }}{% endif %}
 {"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
 {% else %}{{ m.content | trim }}{% endif %}
 {% endfor %}[assistant]"""
-TAGGED = "{% if tools %}{{ tools | tojson }} in <tool_call>{% endif %}{{ messages | tojson }}:"
+TAGGED = TEMPLATES["json_in_tags"].replace("think>", "")  # With no tags, it has no thoughts.
 
 CITY = {
     "type": "object",

@@ -9,6 +9,7 @@ from arriero.api.http.context import RequestContext
 from arriero.api.http.options import GenerationOptions
 from arriero.api.http.resume import Ticket
 from arriero.api.http.sequences import start_sequences, ticket_for
+from arriero.api.limits import MAX_COUNTED_TOKENS
 from arriero.chat.format import ReplyPlan
 from arriero.chat.parts import Part, ToolCallDelta
 from arriero.chat.request import ChatRequest
@@ -38,7 +39,7 @@ class Reply:
             self.reasoning_tokens += was_thinking or parser.thinking
             released += len(token.released)
         if update.finish:
-            parts += parser.finish(update.text[released:], cut=update.finish.reason != "eos")
+            parts += parser.finish(update.text[released:], cut=update.finish.reason == "length")
         self.calls += sum(isinstance(p, ToolCallDelta) and p.name is not None for p in parts)
         return parts
 
@@ -65,6 +66,12 @@ async def encode_chat(
     return await model.encoder.encode_pieces(pieces, limit, add_bos)
 
 
+async def count_chat(context: RequestContext, convert: Callable[[], ChatRequest]) -> int:
+    """The length of a prompt. A client may count one to learn that it is too long."""
+    limit = max(MAX_COUNTED_TOKENS, context.model.limits.max_input_tokens)
+    return len(await encode_chat(context, await off_loop(context, convert), limit))
+
+
 async def start_chat(
     context: RequestContext,
     options: GenerationOptions,
@@ -77,13 +84,14 @@ async def start_chat(
     A resumed request's prompt comes from its ticket, so its earlier messages are not read.
     """
     model = context.model
-    request = await off_loop(context, convert)
+    request = await off_loop(context, convert) if context.memory.is_large else convert()
 
     async def encode() -> list[list[int]]:
         return [await encode_chat(context, request)]
 
     ticket = await ticket_for(model, options, id_prefix, 1, encode)
-    plan = await off_loop(context, partial(model.chat_format.plan, request, ticket.prompts[0]))
+    work = partial(model.chat_format.plan, request, ticket.prompts[0])
+    plan = await (model.grammars.build(work) if request.is_constrained else off_loop(context, work))
     await start_sequences(
         context, options, ticket, plan.grammar, top_logprobs, visible_tokens=plan.visible_tokens
     )

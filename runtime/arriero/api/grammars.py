@@ -1,11 +1,15 @@
 """Compiles requests' grammars off the event loop."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from arriero.api.request_memory import current_request_memory
 from arriero.engine.grammar import Grammar, GrammarCompiler, Matcher
 from arriero.model.tokenizer.base import Tokenizer
+
+T = TypeVar("T")
 
 
 class AsyncGrammarCompiler:
@@ -13,6 +17,10 @@ class AsyncGrammarCompiler:
         self._compiler = GrammarCompiler(tokenizer)
         # Not the default executor, so that a slow grammar delays only other grammars.
         self._threads = ThreadPoolExecutor(2, "grammar")
+
+    async def build(self, work: Callable[[], T]) -> T:
+        """Runs what makes a `Grammar`, as a hard schema takes seconds before it is compiled."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def matchers(self, grammar: Grammar | None, count: int) -> list[Matcher | None]:
         """Returns a matcher for each of `count` sequences, charged to the request's memory."""
@@ -25,4 +33,4 @@ class AsyncGrammarCompiler:
             first = self._compiler.compile(grammar)
             return [first, *(first.copy() for _ in range(count - 1))]
 
-        return await asyncio.get_running_loop().run_in_executor(self._threads, compile_all)
+        return await self.build(compile_all)

@@ -7,6 +7,7 @@ from arriero.errors import PromptTooLongError, RequestError
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # Characters.
 MAX_TOP_TOKENS = 20
+MAX_COUNTED_TOKENS = 1 << 18  # Or the longest prompt that is served, if that is more.
 MAX_SEQUENCES = 256  # In one HTTP request: prompts times choices.
 
 

@@ -91,7 +91,7 @@ class Parameters:
                 pending += [self._target(node.get("$ref")), *more][: _MAX_BRANCHES - len(pending)]
 
     def _target(self, reference: object) -> object:
-        if not isinstance(reference, str) or not reference.startswith("#"):
+        if not isinstance(reference, str) or not reference.startswith(("#", "/")):
             return None
         node: object = self._root
         for step in reference.split("/")[1:]:

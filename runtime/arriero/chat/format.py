@@ -73,14 +73,15 @@ class ChatFormat:
     def plan(self, request: ChatRequest, prompt: list[int]) -> ReplyPlan:
         """It reads the prompt's tokens, as they are all that a resumed request has of it."""
         start = self._start(request.conversation, prompt)
-        grammar = build_grammar(request.tools, self.syntax, request.answer, start, self._markers)
+        answer = request.answer() if request.answer else None
+        grammar = build_grammar(request.tools, self.syntax, answer, start, self._markers)
         new_parser = partial(
             ReplyParser,
             self.syntax,
             request.tools,
             start,
             constrained=grammar is not None,
-            has_answer_grammar=request.answer is not None,
+            has_answer_grammar=answer is not None,
         )
         all_markers = grammar or request.tools.offered
         visible = self._markers if all_markers else self._markers_without_calls

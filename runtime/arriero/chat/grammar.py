@@ -23,7 +23,8 @@ from arriero.errors import RequestError
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY, _SPACE = "(?s:.*)", r"[ \t\r\n]*"
-_GAP = r"/[ \n]{1,4}/?"  # Bounded, or a model could pad its reply until the token limit.
+_BOUNDED_SPACE = r"[ \n]{0,4}"  # Or a model could pad its reply until the token limit.
+_GAP = f"/{_BOUNDED_SPACE}/"
 _ID = "/[A-Za-z0-9]{1,16}/"
 
 
@@ -42,10 +43,9 @@ def build_grammar(
     tools, choice = config.offered, config.choice
     if isinstance(choice, NamedTool):
         tools = [tool for tool in tools if tool.name == choice.name]
-    forced = choice not in ("none", "auto")
-    if forced and not tools:
+    if config.is_forced and not tools:
         raise RequestError("tool_choice asks for a tool that is not in tools.", "tool_choice")
-    if not (forced or answer or any(tool.strict for tool in tools)):
+    if not (answer or config.is_constrained):
         return None
     thoughts = syntax.thoughts if start in ("undecided", "thinking") else None
     if answer and not (tools or thoughts or syntax.content_openings):
@@ -53,7 +53,7 @@ def build_grammar(
 
     builder = _Builder(tools, several=config.parallel_calls and not isinstance(choice, NamedTool))
     opened = _pattern(thoughts.opening) if thoughts and start == "undecided" else ""
-    if forced:
+    if config.is_forced:
         body = builder.calls(syntax.calls[0])
     elif answer:
         builder.schemas += answer.schemas
@@ -104,8 +104,8 @@ class _Builder:
         alternatives = ["TEXT?"]
         self.rules.append(f"TEXT: /(?s:.+)/{limit}")
         for opening, group in by_opening.items():
-            if group[0].leads:
-                head = f"{_GAP} {_literal(opening.lstrip())}"
+            if group[0].leads:  # One lexeme, or TEXT would take the space and go on.
+                head = f"/{_BOUNDED_SPACE}{_escaped(opening.lstrip())}/" if words(opening) else _GAP
             else:
                 head = self.rule(f"/{_ANY}{_pattern(opening)}/{limit}", lazy=True)
                 head += f" {_literal(opening[len(opening.rstrip()) :])}"
@@ -152,7 +152,8 @@ class _Builder:
             given, strict=tool.strict, param="tools", subject=f"the tool {tool.name}"
         )
         if not isinstance(body, TaggedArguments | LiteralArguments):
-            return self._json(schema)
+            self.schemas.append(schema)
+            return self.rule(json_rule(schema, "tools"))
         parameters = Parameters(schema)
         if tool.strict and parameters.is_union:
             raise RequestError(
@@ -228,6 +229,7 @@ class _Builder:
         )
 
     def _json(self, schema: Any) -> str:
+        """Many arguments have the same schema, which is compiled and counted once."""
         count, name = len(self.rules), self.rule(json_rule(schema, "tools"))
         if len(self.rules) > count:
             self.schemas.append(schema)

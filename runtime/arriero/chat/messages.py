@@ -27,7 +27,7 @@ class ToolCall:
             # The model itself may have written invalid JSON.
             with contextlib.suppress(ValueError):
                 # Unlike json.loads, this rejects half a surrogate pair, which no tokenizer accepts.
-                arguments = pydantic_core.from_json(arguments or "{}")
+                arguments = pydantic_core.from_json(arguments or "{}", allow_inf_nan=False)
         return cls(name, arguments, id)
 
 

@@ -1,5 +1,6 @@
 """What a protocol asks of `arriero.chat`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from arriero.chat.messages import Conversation
@@ -11,5 +12,9 @@ from arriero.engine.grammar import Grammar
 class ChatRequest:
     conversation: Conversation
     tools: ToolConfig = field(default_factory=ToolConfig)
-    answer: Grammar | None = None
-    """The grammar of a reply that calls no tool. It starts after any thoughts."""
+    answer: Callable[[], Grammar | None] | None = None
+    """Builds the grammar of a reply that calls no tool, which may take seconds."""
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.answer is not None or self.tools.is_constrained

@@ -50,9 +50,8 @@ def template_messages(
         messages = [_result_as_user(message) for message in messages]
     if shape.call_ids != "given":
         messages = list(_with_other_ids(messages, shape.call_ids))
-    messages = _merged(messages, shape)
     in_blocks = shape.thoughts_in == "blocks" and any(message.reasoning for message in messages)
-    return [_as_json(message, shape, in_blocks) for message in messages]
+    return [_as_json(message, shape, in_blocks) for message in _merged(messages, shape)]
 
 
 def _arguments(call: ToolCall) -> Json:
@@ -124,27 +123,29 @@ def _short_id(given: str) -> str:
     return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
 
 
-def _merged(messages: Sequence[Message], shape: MessageShape) -> list[Message]:
-    runs: list[list[Message]] = []
+def _merged(messages: Sequence[Message], shape: MessageShape) -> Iterator[Message]:
+    run: list[Message] = []
     for message in messages:
-        last = runs[-1][0].role if runs else None
+        last = run[0].role if run else None
         if message.role == "system" and shape.system != "anywhere":
             if shape.system == "nowhere" or last not in (None, "system"):
                 message = dataclasses.replace(message, role="user")
             joins = last == message.role
         else:
             repeats = shape.alternates and last == message.role and last in ("user", "assistant")
-            joins = repeats and not runs[-1][-1].tool_calls
-        if joins or (
-            last in _RESULT_ROLES and message.role == "user" and not shape.user_after_result
-        ):
-            runs[-1].append(message)
-        else:
-            runs.append([message])
-    return [run[0] if len(run) == 1 else _as_one(run) for run in runs]
+            joins = repeats and not run[-1].tool_calls
+        if last in _RESULT_ROLES and message.role == "user":
+            joins = not shape.user_after_result
+        if run and not joins:
+            yield _as_one(run)
+            run = []
+        run.append(message)
+    yield _as_one(run)
 
 
 def _as_one(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
     return dataclasses.replace(
         run[0],
         content="\n\n".join(message.content for message in run if message.content),

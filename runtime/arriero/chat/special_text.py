@@ -54,8 +54,11 @@ class SpecialText:
         marker = _Marker(self._pattern)
 
         def protected(message: Message) -> Message:
-            kept = assistant_may_write if message.role == "assistant" else ()
-            return marker.marked(message, kept)
+            if message.role != "assistant":
+                return marker.marked(message)
+            rest = marker.marked(dataclasses.replace(message, content=""))
+            content = marker.marked(message.content, assistant_may_write)
+            return dataclasses.replace(rest, content=content)
 
         conversation = dataclasses.replace(
             conversation,
@@ -87,7 +90,7 @@ class _Marker:
         elif isinstance(value, list | tuple):
             old = list(value)
         elif dataclasses.is_dataclass(value):
-            old = [getattr(value, field.name) for field in dataclasses.fields(value)]
+            old = [getattr(value, name) for name in value.__dataclass_fields__]
         else:
             return value
         new = [self._marked(item, kept) for item in old]

@@ -36,3 +36,11 @@ class ToolConfig:
     def offered(self) -> Sequence[Tool]:
         """The tools that the model is told about."""
         return () if self.choice == "none" else self.tools
+
+    @property
+    def is_forced(self) -> bool:
+        return self.choice not in ("none", "auto")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.is_forced or any(tool.strict for tool in self.offered)

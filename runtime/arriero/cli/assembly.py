@@ -80,7 +80,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         log.info("Every output is capped at %d tokens, by %s", cap, origin)
     if values := defaults.sampling_defaults():
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
-    return ServedModel(
+    model = ServedModel(
         name=options.served_model_name or checkpoint.name,
         engine=Engine(
             loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
@@ -98,12 +98,17 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         parse_special_tokens=options.parse_special_tokens,
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
     )
+    if not model.chat_template.is_missing:
+        log.info("In chats, %s", model.chat_format.describe())
+    return model
 
 
 def _chat_template(text: str | None, loaded: Loaded) -> ChatTemplate:
     if text is not None:
         log.info("The chat template is that of --chat-template")
-        return ChatTemplate({"default": text}, loaded.tokenizer)
+        return ChatTemplate(
+            {"default": text}, loaded.tokenizer, loaded.chat_template.response_template
+        )
     if loaded.chat_template.is_missing:
         log.warning(
             "The model has no chat template, so chat requests will be refused; give one with "

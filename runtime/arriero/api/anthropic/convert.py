@@ -2,7 +2,8 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from arriero.api.anthropic import schema
 from arriero.api.anthropic.blocks import (
@@ -51,7 +52,7 @@ def to_chat_request(body: schema.CountBody) -> ChatRequest:
         reasoning_effort=body.output_config.effort,
         thinking=body.thinking.type != "disabled" if body.thinking else None,
     )
-    return ChatRequest(conversation, _tool_config(body), _answer_grammar(body))
+    return ChatRequest(conversation, _tool_config(body), _answer(body))
 
 
 def _messages(body: schema.CountBody) -> Iterator[Message]:
@@ -103,7 +104,7 @@ def _description(tool: schema.Tool) -> str | None:
     return "\n".join(filter(None, [tool.description, *examples])) if examples else tool.description
 
 
-def _answer_grammar(body: schema.CountBody) -> Grammar | None:
+def _answer(body: schema.CountBody) -> Callable[[], Grammar] | None:
     current, older = body.output_config.format, body.output_format
     if current and older and current != older:
         raise RequestError(
@@ -112,4 +113,4 @@ def _answer_grammar(body: schema.CountBody) -> Grammar | None:
     if not (given := current or older):
         return None
     param = "output_config.format" if current else "output_format"
-    return Grammar.from_schema(given.json_schema, param)
+    return partial(Grammar.from_schema, given.json_schema, param)

@@ -7,12 +7,10 @@ from fastapi import APIRouter, Request, Response
 from arriero.api.anthropic.convert import to_chat_request
 from arriero.api.anthropic.messages import create_message
 from arriero.api.anthropic.schema import CountBody, MessagesBody
-from arriero.api.chat import encode_chat, off_loop
+from arriero.api.chat import count_chat
 from arriero.api.http.bodies import Body
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
-
-MAX_COUNTED_TOKENS = 1 << 18  # Or the longest prompt that is served, if that is more.
 
 router = APIRouter(prefix="/v1", tags=["Anthropic"])
 
@@ -35,6 +33,5 @@ async def count_tokens(request: Request) -> Response:
     """Counts the tokens of a conversation's prompt, even one that is too long to answer."""
     context = RequestContext.of(request)
     context.acquire()
-    chat = await off_loop(context, partial(to_chat_request, await context.parsed(CountBody)))
-    limit = max(MAX_COUNTED_TOKENS, context.model.limits.max_input_tokens)
-    return json_response({"input_tokens": len(await encode_chat(context, chat, limit))})
+    convert = partial(to_chat_request, await context.parsed(CountBody))
+    return json_response({"input_tokens": await count_chat(context, convert)})

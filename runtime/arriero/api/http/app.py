@@ -81,7 +81,7 @@ def create_app(
 
     app.add_middleware(RequestMiddleware, model, in_flight, limits, paths)
     app.add_middleware(
-        CORSMiddleware, cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        CORSMiddleware, cors_origins, allow_methods=["GET", "POST", "DELETE"], allow_headers=["*"]
     )
     document = functools.cache(lambda: _document(app, model))  # It is slow, and needs no key.
     app.openapi = document  # type: ignore[method-assign]

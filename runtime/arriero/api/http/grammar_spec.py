@@ -1,6 +1,7 @@
 """The request fields for structured output: OpenAI's, TGI's, vLLM's and llama-server's."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
@@ -20,6 +21,10 @@ class GrammarSpec(Body):
     type: Literal["text", "json_object", "json", "json_schema", "regex"]
     json_schema: dict[str, Any] | None = pydantic.Field(None, description="{name, schema, strict}")
     value: Any = pydantic.Field(None, validation_alias=pydantic.AliasChoices("value", "schema"))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.type == "text" and self.json_schema is None and self.value is None
 
     def grammar(self, param: str) -> Grammar | None:
         if self.json_schema is not None and self.type != "json_schema":
@@ -87,12 +92,12 @@ class StructuredOptions(Body):
     grammar: str | None = pydantic.Field(None, description="GBNF or Lark")
     json_schema: Any = pydantic.Field(None, description="A JSON Schema, or its text")
 
-    def answer_grammar(self) -> Grammar | None:
+    def answer_builder(self) -> Callable[[], Grammar | None] | None:
+        """What builds the answer's grammar, if one is asked for. That may take seconds."""
         outputs, spec = self.structured_outputs, self.response_format
         any_object = _ANY_OBJECT if outputs.json_object else None
-        plain = spec == GrammarSpec(type="text")
         ways: dict[str, tuple[Any, Callable[[Any, str], Grammar | None]]] = {
-            "response_format": (None if plain else spec, GrammarSpec.grammar),
+            "response_format": (None if spec.is_plain else spec, GrammarSpec.grammar),
             "structured_outputs.json": (outputs.json_schema, Grammar.from_schema),
             "structured_outputs.regex": (outputs.regex, Grammar.from_regex),
             "structured_outputs.choice": (outputs.choice, user_grammar.from_choices),
@@ -114,4 +119,4 @@ class StructuredOptions(Body):
                 f"{given[0]} and {given[1]} both constrain the answer; give only one.", given[1]
             )
         value, build = ways[given[0]]
-        return build(value, given[0])
+        return partial(build, value, given[0])

@@ -27,7 +27,8 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
 
     ticket = await ticket_for(model, body, "cmpl-", len(body.prompt), encode)
     prompts = ticket.prompts
-    grammar = body.answer_grammar()
+    answer = body.answer_builder()
+    grammar = await model.grammars.build(answer) if answer else None
     prompt_logprobs = body.echo and body.logprobs is not None
     scores = sum(map(len, prompts)) * body.n * ((body.logprobs or 0) + 1)
     if body.echo and scores > MAX_PROMPT_LOGPROBS:

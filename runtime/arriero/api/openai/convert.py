@@ -1,12 +1,15 @@
 """Converts a chat request's body to the protocol-neutral types of `arriero.chat`."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from arriero.api.openai import schema
 from arriero.chat.messages import Conversation, Message, ToolCall
 from arriero.chat.request import ChatRequest
 from arriero.chat.tools import NamedTool, Tool, ToolChoice, ToolConfig
 from arriero.errors import RequestError
+
+_NO_KEYS: dict[str, Any] = {}  # Shared, as a request may have thousands of messages.
 
 
 def to_chat_request(body: schema.ChatInput) -> ChatRequest:
@@ -17,7 +20,7 @@ def to_chat_request(body: schema.ChatInput) -> ChatRequest:
         body.chat_template_kwargs,
         body.reasoning_effort,
     )
-    answer = body.answer_grammar() if isinstance(body, schema.ChatBody) else None
+    answer = body.answer_builder() if isinstance(body, schema.ChatBody) else None
     return ChatRequest(conversation, _tool_config(body), answer)
 
 
@@ -49,7 +52,7 @@ def _message(message: schema.Message) -> Message:
         for call in message.tool_calls
     )
     role = "system" if message.role == "developer" else message.role
-    extra = message.model_extra or {}
+    extra = message.model_extra or _NO_KEYS
     thoughts = (extra.get(key) for key in ("reasoning_content", "reasoning", "thinking"))
     reasoning = next((text for text in thoughts if text and isinstance(text, str)), "")
     return Message(role, message.content, calls, extra, reasoning)

@@ -132,12 +132,15 @@ def _joined_parts(content: object) -> object:
     return "\n".join(texts)
 
 
+TextParts = Annotated[str, pydantic.BeforeValidator(_joined_parts)]
+
+
 class Message(Body):
     # Clients replay whole messages, and templates read keys such as reasoning_content.
     model_config = pydantic.ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "ipython"]
-    content: Annotated[str, pydantic.BeforeValidator(_joined_parts)] = ""
+    content: TextParts = ""
     tool_calls: Annotated[list[ToolCall], max_items(MAX_TOOLS)] = []
 
 

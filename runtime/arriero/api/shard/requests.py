@@ -51,7 +51,9 @@ async def to_engine_request(
         prompt_text(request), add_bos, keep_last=request.truncate
     )
     limit = model.limits.output_limit(prompt, max_new_tokens)
-    [constraint] = await model.grammars.matchers(_grammar(request.parameters), 1)
+    p = request.parameters
+    grammar = await model.grammars.build(lambda: _grammar(p)) if p.grammar else None
+    [constraint] = await model.grammars.matchers(grammar, 1)
     return Request(
         prompt,
         limit,
@@ -88,9 +90,7 @@ def _sampling(model: ServedModel, p: pb.NextTokenChooserParameters, top_n_tokens
     )
 
 
-def _grammar(p: pb.NextTokenChooserParameters) -> Grammar | None:
-    if not p.grammar:
-        return None
+def _grammar(p: pb.NextTokenChooserParameters) -> Grammar:
     if p.grammar_type == pb.GRAMMAR_TYPE_JSON:
         return Grammar.from_schema(p.grammar, "grammar")
     if p.grammar_type == pb.GRAMMAR_TYPE_REGEX:

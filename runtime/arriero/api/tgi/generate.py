@@ -62,6 +62,9 @@ async def generate(
     _check(p, sampling, stream, model.limits.max_input_tokens)
     prompt = await model.encoder.encode_prompt(body.inputs, keep_last=p.truncate or 0)
     limit = model.limits.output_limit(prompt, p.max_new_tokens)
+    grammar = None
+    if not p.grammar.is_plain:
+        grammar = await model.grammars.build(lambda: p.grammar.grammar("grammar"))
     context.start(
         [
             Request(
@@ -76,7 +79,7 @@ async def generate(
                 output_kind="stream" if stream else "final_only",
                 cache_salt=p.cache_salt or "",
             )
-            for constraint in await model.grammars.matchers(p.grammar.grammar("grammar"), p.best_of)
+            for constraint in await model.grammars.matchers(grammar, p.best_of)
         ]
     )
     full_text = compatible if p.return_full_text is None else p.return_full_text

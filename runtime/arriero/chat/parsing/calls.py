@@ -57,7 +57,7 @@ class CallReader:
     ) -> None:
         self.count = 0
         self.not_a_call_until = 0
-        """Where the last thing that looked like a call ends. Reading it again would be quadratic."""
+        """The end of what only looked like a call. To read it again would be quadratic."""
         self._scanner = scanner
         self._schemas = {tool.name: tool.parameters for tool in tools.offered}
         self._parallel = tools.parallel_calls
@@ -70,9 +70,9 @@ class CallReader:
             if (yield from self._call_after(syntax.opening, syntax)):
                 while syntax.separator and (yield from self._call_after(syntax.separator, syntax)):
                     pass
-                if self._scanner.cut and self._scanner.ran_out:
-                    self._scanner.skip_rest()
                 yield from self._scanner.skip_any_of(syntax.closing)
+                if self._scanner.cut_short:
+                    self._scanner.skip_rest()
                 return True
         return False
 
@@ -152,7 +152,7 @@ class CallReader:
         given = (
             call[key] for key in (envelope.arguments_key, "arguments", "parameters") if key in call
         )
-        arguments = next(given, {} if len(call) == 1 else None)
+        arguments: object = next(given, {} if len(call) == 1 else None)
         if not isinstance(name, str) or name not in self._schemas or arguments is None:
             return False
         self._emit(name, arguments if isinstance(arguments, str) else _to_json(arguments))

@@ -137,9 +137,7 @@ class ReplyParser:
     def _is_cut_markup(self) -> bool:
         """Whether the limit cut what could still have become markup, and is unlike plain text."""
         scanner = self._scanner
-        if not (scanner.cut and scanner.ran_out):
-            return False
-        return bool(self._calls.count or TAG.match(scanner.rest()))
+        return scanner.cut_short and bool(self._calls.count or TAG.match(scanner.rest()))
 
 
 def _first_characters(*markups: str | None) -> set[str]:

@@ -30,6 +30,11 @@ class Scanner:
         """Set when a reader looks past the end."""
         self._characters: list[str] = []
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether a reader has wanted text that the token limit kept from it."""
+        return self.cut and self.ran_out
+
     def feed(self, text: str) -> None:
         self._characters += text
 

@@ -47,7 +47,7 @@ class TaggedArgumentsReader:
                 types = {"string"}
             if not (yield from self._value(key, types)):
                 return
-        if not (scanner.cut and scanner.ran_out):
+        if not scanner.cut_short:
             self._emit("}")
 
     def _key(self) -> Reader[str]:
@@ -86,7 +86,7 @@ class TaggedArgumentsReader:
                 yield from scanner.exactly(newline)
                 if (yield from self._ends_value(on_new_line=scanner.position > start)):
                     return True
-                if scanner.cut and scanner.ran_out:
+                if scanner.cut_short:
                     break
                 scanner.position = start
             take(scanner.run(stops))

@@ -38,6 +38,8 @@ class References:
         if not isinstance(node.get("$ref"), str):
             return None
         base, (address, _, fragment) = self._bases.get(id(node), ""), node["$ref"].partition("#")
+        if address.startswith("/$defs/"):  # LiteLLM leaves out the # for Anthropic's API.
+            address, fragment = "", address
         try:
             base, fragment = urljoin(base, address) if address else base, unquote(fragment)
             if fragment and not fragment.startswith("/"):

@@ -31,7 +31,8 @@ class _Entry(pydantic.BaseModel):
         return {"content": value} if isinstance(value, str) else value
 
     def token(self, special: bool) -> tokenizers.AddedToken:
-        fields = self.model_dump(exclude_none=True) | {"special": special or self.special}
+        fields = self.model_dump(exclude_none=True)
+        fields["special"] = special or self.special
         return tokenizers.AddedToken(**fields)
 
 

@@ -77,6 +77,7 @@ class ChatTemplate:
         """transformers' description of the model's replies, if the model ships one."""
         self._sources = sources
         self._environment = _Sandbox(sources)
+        self._environment.globals.update(tokenizer.named_tokens)
         for name, token in (("bos_token", tokenizer.bos_id), ("eos_token", tokenizer.eos_id)):
             self._environment.globals[name] = "" if token is None else tokenizer.decode([token])
 

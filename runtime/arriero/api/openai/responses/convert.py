@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from arriero.api.openai.convert import allowed_tools
 from arriero.api.openai.responses import schema
@@ -34,7 +35,11 @@ def to_chat_request(body: schema.ResponseInput, items: Sequence[Item]) -> ChatRe
         template_variables=body.chat_template_kwargs,
         reasoning_effort=body.reasoning.effort,
     )
-    return ChatRequest(conversation, _tool_config(body), _answer(body.text.format))
+    format = body.text.format
+    plain = format.type == "text" and format.json_schema is None
+    return ChatRequest(
+        conversation, _tool_config(body), None if plain else partial(_answer, format)
+    )
 
 
 def _is_assistants(item: Item) -> bool:
@@ -80,7 +85,7 @@ def _tool_config(body: schema.ResponseInput) -> ToolConfig:
     return ToolConfig(tools, choice, body.parallel_tool_calls)
 
 
-def _answer(format: schema.TextFormat) -> Grammar | None:
+def _answer(format: schema.TextFormat) -> Grammar:
     param = "text.format"
     if format.type == "json_schema":
         if format.json_schema is None:
@@ -90,4 +95,4 @@ def _answer(format: schema.TextFormat) -> Grammar | None:
         raise RequestError(
             f"{param}.schema has no effect with type {format.type}; use type json_schema.", param
         )
-    return Grammar.from_schema({"type": "object"}, param) if format.type == "json_object" else None
+    return Grammar.from_schema({"type": "object"}, param)

@@ -8,7 +8,7 @@ from functools import partial
 import pydantic_core
 from starlette.responses import Response
 
-from arriero.api.chat import encode_chat, off_loop, start_chat
+from arriero.api.chat import count_chat, start_chat
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response, named_event
 from arriero.api.http.resume import Ticket
@@ -20,8 +20,6 @@ from arriero.api.openai.responses.output import Event, Output
 from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
 from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
-
-_MAX_COUNTED_TOKENS = 1 << 18  # A client may count a prompt to learn that it is too long.
 
 
 async def create(context: RequestContext) -> Response:
@@ -79,10 +77,8 @@ async def create(context: RequestContext) -> Response:
 
 async def count_input_tokens(context: RequestContext) -> Response:
     body, history = await read_request(context, ResponseInput)
-    request = await off_loop(context, partial(to_chat_request, body, history.items))
-    limit = max(_MAX_COUNTED_TOKENS, context.model.limits.max_input_tokens)
-    tokens = await encode_chat(context, request, limit)
-    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+    count = await count_chat(context, partial(to_chat_request, body, history.items))
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
 def _encoded(kind: str, number: int, fields: Json) -> bytes:

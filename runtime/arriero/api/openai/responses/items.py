@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from arriero.api.http.bodies import Body
+from arriero.api.openai.schema import TextParts
 
 _SEAL = "arriero1."
 
@@ -25,22 +26,6 @@ def _unsealed(text: object) -> str:
     return ""
 
 
-def _joined_parts(content: object) -> object:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
-        if not isinstance(text, str):
-            kind = str(part.get("type"))[:40] if isinstance(part, dict) else "this"
-            raise ValueError(f"Only text parts are supported, not {kind}")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-_Text = Annotated[str, pydantic.BeforeValidator(_joined_parts)]
-
-
 class _Item(Body):
     # Clients replay whole items, with ids, statuses and keys of their own.
     model_config = pydantic.ConfigDict(extra="ignore")
@@ -49,12 +34,12 @@ class _Item(Body):
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Text
+    content: TextParts
 
 
 class ReasoningItem(_Item):
     type: Literal["reasoning"]
-    content: _Text = ""
+    content: TextParts = ""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -74,7 +59,7 @@ class CallItem(_Item):
 class CallOutputItem(_Item):
     type: Literal["function_call_output"]
     call_id: str = ""
-    output: _Text
+    output: TextParts
 
 
 class ItemReference(_Item):
