@@ -6,13 +6,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from arriero.net.phrases import BILLING_PREFIX
+
 _MESSAGE_CHARACTERS = 1024
 _PROMPT_CHARACTERS = 256  # Fewer, as a prompt grows with each turn and only its start is stable.
 _PROMPT_TOKENS = 64
 _OPENING_MESSAGES = 16
 _OPENING_PARTS = 16  # Of one message.
 _REPLY_ITEMS = ("function_call", "reasoning", "item_reference")
-_BILLING = "x-anthropic-billing-header:"  # Claude Code's line, which differs in each request.
 _LOAD_FACTOR = 1.25
 _SLACK = 3  # Replicas batch, so a few more requests cost less than a cold prefix does.
 _FOLLOW_UP_SLACK = 6  # Moving a later turn to another replica recomputes its whole history.
@@ -58,7 +59,7 @@ def _texts(content: object) -> list[str]:
     return [
         text[:_MESSAGE_CHARACTERS]
         for text in texts
-        if isinstance(text, str) and not text.startswith(_BILLING)
+        if isinstance(text, str) and not text.startswith(BILLING_PREFIX)
     ]
 
 

@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Mapping
 
+from arriero.net.phrases import KEY_ADVICE
 from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import ApiError, Kube
 from arriero_operator.objects.names import Json
@@ -15,9 +16,6 @@ from arriero_operator.objects.names import Json
 logger = logging.getLogger(__name__)
 
 _CACHE_SECONDS = 10  # So that callers with a wrong key cannot flood the API server.
-_ADVICE = (
-    "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-)
 
 
 class ApiKey:
@@ -55,7 +53,7 @@ class ApiKey:
                 )
             if any(hmac.compare_digest(offer.strip().encode(), key) for offer in offers):
                 return
-        raise GatewayError(401, _ADVICE, "invalid_api_key")
+        raise GatewayError(401, KEY_ADVICE, "invalid_api_key")
 
     def _read(self) -> None:
         name, entry = self.reference["name"], self.reference.get("key", "token")

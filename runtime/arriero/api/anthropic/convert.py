@@ -20,10 +20,8 @@ from arriero.chat.tools import NamedTool, Tool, ToolChoice, ToolConfig
 from arriero.engine.grammar import Grammar
 from arriero.errors import RequestError
 from arriero.net.error_formats import THREAD_UNSUPPORTED
+from arriero.net.phrases import BILLING_PREFIX
 
-# Claude Code starts its system prompt with this line. It differs in each request, so it would
-# keep the whole conversation out of the prefix cache.
-_BILLING = "x-anthropic-billing-header:"
 _CHOICES: dict[str, ToolChoice] = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -71,7 +69,7 @@ def _messages(body: schema.CountBody) -> Iterator[Message]:
 
 
 def _is_billing(text: str) -> bool:
-    return text.startswith(_BILLING) and "\n" not in text.rstrip()
+    return text.startswith(BILLING_PREFIX) and "\n" not in text.rstrip()
 
 
 def _text(blocks: Iterable[object]) -> str:

@@ -21,15 +21,13 @@ from arriero.api.tracing import Attributes
 from arriero.net.budget import Budget
 from arriero.net.connection import WRITE_BUFFER_BYTES
 from arriero.net.memory_estimate import max_request_memory
+from arriero.net.phrases import KEY_ADVICE
 from arriero.net.upload import read_body
 
 log = logging.getLogger(__name__)
 
 _PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # No key for a GET.
 _CLIENT_CLOSED = 499  # nginx's code, for the log.
-_KEY_ADVICE = (
-    "The API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key: KEY`."
-)
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class RequestMiddleware:
     async def _read_body(self, context: RequestContext, receive: Receive) -> bytes:
         headers, limits, lease = context.headers, self._limits, context.memory.lease
         if not has_key(headers, self._model.api_key):
-            raise HTTPException(401, _KEY_ADVICE, {"WWW-Authenticate": "Bearer"})
+            raise HTTPException(401, KEY_ADVICE, {"WWW-Authenticate": "Bearer"})
         return await read_body(_body_chunks(receive), headers, limits.size, limits.seconds, lease)
 
     async def _run_until_disconnect(self, scope: Scope, receive: Receive, send: Send) -> None:
