@@ -193,6 +193,15 @@ def test_thinking_and_effort_reach_the_template(serve):
     assert prompt_for(server, thinking={"type": "disabled"}).startswith("False")
 
 
+def test_an_output_format_cannot_continue_a_message(server):
+    messages = [*BODY["messages"], {"role": "assistant", "content": "{"}]
+    output = {"format": {"type": "json_schema", "schema": {"type": "object"}}}
+    reply = server.http.post(
+        "/v1/messages", json=BODY | {"messages": messages, "output_config": output}
+    )
+    assert (reply.status_code, "cannot continue" in reply.text) == (400, True)
+
+
 def test_omitted_thoughts_come_back_through_their_signature(server):
     server.say("<think>It is high.</think>Cold")
     omitted = {"type": "adaptive", "display": "omitted"}

@@ -161,6 +161,26 @@ def test_a_value_may_lack_its_closing_tag(chat_format):
     )
 
 
+def test_a_call_may_lack_its_outer_tag_or_its_id(chat_format):
+    vigo, inner = ("tide", {"port": "Vigo"}), xml(port="Vigo").removeprefix("<tool_call>\n")
+    syntax = chat_format("xml").syntax
+    assert parse(syntax, f"Well.\n{inner}") == ("", "Well.", [vigo])
+    one_block = f"<tool_call>\n{inner.removesuffix('</tool_call>')}{inner}"
+    assert parse(syntax, one_block) == ("", "", [vigo, vigo])
+    without_id = '[CALL]tide[ARGS]{"port": "Vigo"}'
+    assert parse(chat_format("short_ids").syntax, without_id) == ("", "", [vigo])
+
+
+def test_none_is_a_string_where_the_markup_or_the_schema_says_so(chat_format):
+    syntax = chat_format("typed_attributes").syntax
+    for value in ("None", "null", None):
+        calls = [("tide", {"note": value})]
+        assert parse(syntax, syntax.calls[0].write(calls))[2] == calls
+    tools = ToolConfig([Tool("tide", parameters={"properties": {"a": {"enum": ["None", None]}}})])
+    calls = parse(chat_format("xml").syntax, xml(a="None"), tools=tools)[2]
+    assert calls == [("tide", {"a": "None"})]
+
+
 def test_a_long_string_in_tags_streams(chat_format):
     parser = ReplyParser(chat_format("xml").syntax, TOOLS)
     [delta] = parser.push('<tool_call>\n<function=tide>\n<parameter=port>\nA "b"\nc')
@@ -176,13 +196,14 @@ def test_a_long_string_in_tags_streams(chat_format):
         " to=functions.weather<|channel|>commentary <|constrain|>json",
     ],
 )
-def test_each_order_of_a_channels_header_is_read(header):
+@pytest.mark.parametrize("constrained", [False, True])
+def test_each_order_of_a_channels_header_is_read(header, constrained):
     following = "<|end|><|start|>assistant"
     reply = f"<|channel|>analysis<|message|>Hm.{following}"
     reply += (
         f'<|channel|>commentary<|message|>Wait.{following}{header}<|message|>{{"city": "Cusco"}}'
     )
-    assert parse(conventions.HARMONY, reply) == ("Hm.", "Wait.", [CUSCO])
+    assert parse(conventions.HARMONY, reply, constrained=constrained) == ("Hm.", "Wait.", [CUSCO])
 
 
 @pytest.mark.parametrize("template", TEMPLATES)

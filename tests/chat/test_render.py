@@ -107,6 +107,36 @@ def test_every_template_takes_an_agents_history_and_loses_none_of_it(render, tem
     assert ("La Paz" in prompt) == bool(tools)
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [Message("assistant", "zHello"), Message("user", "zAsk")],
+        [Message("system", "zRules"), Message("assistant", "zHello"), Message("user", "zAsk")],
+        [AGENT[2], Message("assistant", tool_calls=[call("1", "zVigo")]), Message("user", "zStop")],
+    ],
+    ids=["greeting", "rules and greeting", "unanswered call"],
+)
+def test_every_template_takes_turns_that_are_out_of_order(render, template, messages):
+    texts = re.compile(r"\bz[A-Z]\w+").findall
+    assert texts(render(template, messages)) == texts(str(messages))
+
+
+def test_a_system_message_stays_where_a_template_would_drop_it_after_a_result(render):
+    source = TEMPLATES["short_ids"].replace("'[RULES]' ~ m.content", "''")
+    rules = "(messages[0].content ~ '\\n\\n' if loop.last and not loop.first else '')"
+    source = source.replace("'[ASK]' ~", f"'[ASK]' ~ {rules} ~")
+    asked = [Message("system", "Be brief."), MESSAGES[0]]
+    assert render(source, asked).endswith("[ASK]Be brief.\n\nWeather?[/ASK]")
+    assert render(source, asked + MESSAGES[1:]).startswith(render(source, asked))
+
+
+def test_a_message_with_thoughts_in_parts_is_continued(render):
+    begun = [MESSAGES[0], Message("assistant", "It is", reasoning="Hm.")]
+    prompt = render("short_ids", begun, continue_final_message=True)
+    assert prompt.endswith("[/ASK][THINK]Hm.[/THINK]It is")
+
+
 @pytest.mark.parametrize("template", ["bare_json", "channels"])
 def test_with_one_call_to_a_turn_each_is_followed_by_its_own_result(render, template):
     found = re.findall(r"zVigo\w*|zCadiz\w*", render(template, AGENT))

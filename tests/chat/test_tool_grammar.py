@@ -117,6 +117,42 @@ def test_no_thoughts_are_allowed_once_the_prompt_has_closed_them():
     assert build_grammar(ToolConfig(), THINKING, ANSWER, "answering") is ANSWER
 
 
+def test_thoughts_may_open_again_before_text_or_a_strict_call(allows):
+    config = ToolConfig([Tool("weather", parameters=CITY, strict=True)])
+    reply = "<think>Or <tool_call>? No.</think>Sunny."
+    assert allows(build_grammar(config, THINKING, start="answering"), reply)
+    parser = ReplyParser(THINKING, config, "answering", constrained=True)
+    assert parser.finish(reply) == [Thought("Or <tool_call>? No."), Content("Sunny.")]
+
+
+def test_a_reply_cannot_be_padded_before_its_thoughts(allows):
+    grammar, reply = (
+        build_grammar(ToolConfig(), THINKING, ANSWER),
+        '<think></think>{"city": "Cusco"}',
+    )
+    assert allows(grammar, "\n" + reply)
+    assert not allows(grammar, "\n" * 20 + reply)
+
+
+def test_literals_may_be_sorted_and_have_their_own_quotes_in_a_list(chat_format, allows):
+    texts = {"type": "array", "items": {"type": "string"}, "description": "Which."}
+    schema = {"properties": {"port": {"type": "string"}, "kinds": texts}, "required": ["port"]}
+    syntax = chat_format("bare_keys").syntax
+    config = ToolConfig([Tool("tide", parameters=schema)], "required")
+    reply = "<|use>call:tide{kinds:[<|q|>a<|q|>,<|q|>b<|q|>],port:<|q|>Vigo<|q|>}<use|>"
+    assert allows(build_grammar(config, syntax), reply)
+    assert not allows(build_grammar(config, syntax), reply.replace(",port:<|q|>Vigo<|q|>", ""))
+    [call] = ReplyParser(syntax, config, constrained=True).finish(reply)
+    assert call.arguments == '{"kinds": ["a", "b"], "port": "Vigo"}'
+
+
+def test_arguments_in_tags_are_held_to_additional_properties(chat_format, allows):
+    syntax, schema = chat_format("xml").syntax, {"additionalProperties": {"type": "integer"}}
+    grammar = build_grammar(ToolConfig([Tool("add", parameters=schema)], "required"), syntax)
+    assert allows(grammar, syntax.calls[0].write([("add", {"a": 1, "b": 2})]))
+    assert not allows(grammar, syntax.calls[0].write([("add", {"a": [1]})]))
+
+
 class Place(pydantic.BaseModel, extra="forbid"):
     depth: int = pydantic.Field(ge=0, le=99)
     within: "Place | None" = None

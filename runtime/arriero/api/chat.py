@@ -39,9 +39,21 @@ class Reply:
             self.reasoning_tokens += was_thinking or parser.thinking
             released += len(token.released)
         if update.finish:
-            parts += parser.finish(update.text[released:], cut=update.finish.reason == "length")
+            cut = update.finish.reason == "length"
+            if update.finish.reason == "stop":
+                cut = not parser.closes_calls(update.finish.stop_string or update.tokens[-1].text)
+            parts += parser.finish(update.text[released:], cut)
         self.calls += sum(isinstance(p, ToolCallDelta) and p.name is not None for p in parts)
         return parts
+
+    @property
+    def ends_in_call(self) -> bool:
+        """Whether the limit or a stop has left the last call unfinished."""
+        return self._parser.has_cut_call
+
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self.calls) and not self.ends_in_call
 
     def item_id(self, prefix: str, index: int) -> str:
         """A unique id for a call or an item, which another replica would give it too."""
@@ -93,6 +105,12 @@ async def start_chat(
     work = partial(model.chat_format.plan, request, ticket.prompts[0])
     plan = await (model.grammars.build(work) if request.is_constrained else off_loop(context, work))
     await start_sequences(
-        context, options, ticket, plan.grammar, top_logprobs, visible_tokens=plan.visible_tokens
+        context,
+        options,
+        ticket,
+        plan.grammar,
+        top_logprobs,
+        visible_tokens=plan.visible_tokens,
+        thinking_budget=plan.thinking_budget,
     )
     return ticket, [Reply(plan, f"{ticket.id} {index}") for index in range(options.choices)]

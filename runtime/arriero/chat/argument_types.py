@@ -33,6 +33,8 @@ class Parameters:
         for node in self._nodes:
             if isinstance(properties := node.get("properties"), dict):
                 self.properties = properties | self.properties
+        others = (node.get("additionalProperties") for node in self._nodes)
+        self._others = next((schema for schema in others if isinstance(schema, dict)), {})
 
     @property
     def is_union(self) -> bool:
@@ -40,7 +42,11 @@ class Parameters:
 
     @property
     def is_closed(self) -> bool:
-        return any(node.get("additionalProperties") is False for node in self._nodes)
+        """Whether some keys that it does not list are forbidden, or have rules of their own."""
+        return any(
+            node.get("additionalProperties") is False or "patternProperties" in node
+            for node in self._nodes
+        )
 
     @property
     def required(self) -> list[str]:
@@ -50,7 +56,7 @@ class Parameters:
     def types(self, key: str) -> set[str]:
         """The JSON types that an argument may have. Empty if the schema does not say."""
         found: set[str] = set()
-        for node in self._branches(self.properties.get(key)):
+        for node in self._branches(self.properties.get(key, self._others)):
             named = node.get("type")
             names = named if isinstance(named, list) else [named]
             found.update(name for name in names if isinstance(name, str))
@@ -59,14 +65,14 @@ class Parameters:
 
     def is_free_text(self, key: str) -> bool:
         """Whether it takes any string, and nothing else but null."""
-        nodes = self._branches(self.properties.get(key))
+        nodes = self._branches(self.properties.get(key, self._others))
         limited = any(limit in node for node in nodes for limit in _STRING_LIMITS)
         return self.types(key) - {"null"} == {"string"} and not limited
 
     def choices(self, key: str) -> list[str | None]:
         """Its only values, if it lists them and each is a string or null. Otherwise empty."""
         values: list[Any] = []
-        for node in self._branches(self.properties.get(key)):
+        for node in self._branches(self.properties.get(key, self._others)):
             listed = [None] if node.get("type") == "null" else _listed_values(node)
             if not listed and "type" in node:
                 return []
@@ -75,7 +81,7 @@ class Parameters:
 
     def schema_of(self, key: str) -> Any:
         """An argument's schema, standing alone. The tool's must refer only to its `$defs`."""
-        schema = self.properties.get(key, {})
+        schema = self.properties.get(key, self._others)
         if '"$ref"' not in json.dumps(schema):
             return schema
         return schema | {"$defs": self._root.get("$defs", {})}

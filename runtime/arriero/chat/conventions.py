@@ -49,11 +49,12 @@ HARMONY_THOUGHTS = Thoughts("<|channel|>analysis<|message|>", _NEXT_MESSAGE)
 HARMONY = ReplySyntax(
     HARMONY_THOUGHTS,
     tuple(
-        CallSyntax(opening, JsonArguments(), "<|call|>", None, channel + rest, leads=bool(channel))
+        CallSyntax(opening, JsonArguments(), "<|call|>", None, channel + rest, opening[0] == " ")
         for opening, channel in (
             ("<|channel|>commentary to=functions.", ""),
             ("<|channel|>analysis to=functions.", ""),
             (" to=functions.", "<|channel|>commentary"),
+            (f"{_NEXT_MESSAGE} to=functions.", "<|channel|>commentary"),
         )
         for rest in _TO_BODY
     ),

@@ -13,6 +13,7 @@ from arriero.chat.request import ChatRequest
 from arriero.chat.special_text import SpecialText, single_token
 from arriero.chat.syntax import ReplySyntax, Start
 from arriero.engine.grammar import Grammar
+from arriero.engine.thinking_budget import ThinkingBudget
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
 
@@ -27,6 +28,7 @@ class ReplyPlan:
     visible_tokens: frozenset[int]
     """The special tokens that the parser must see."""
     new_parser: Callable[[], ReplyParser]
+    thinking_budget: ThinkingBudget | None
 
 
 class ChatFormat:
@@ -62,7 +64,7 @@ class ChatFormat:
         if self._parse_special_tokens:
             return [self.renderer.render(conversation, tools)]
         # Clients replay thoughts inside content too, where templates look for them.
-        thoughts = self.syntax.thoughts
+        thoughts = None if self.syntax.section_break else self.syntax.thoughts
         own = (thoughts.opening, thoughts.closing) if thoughts else ()
         return self._special_text.render(self.renderer.render, conversation, tools, own)
 
@@ -85,7 +87,15 @@ class ChatFormat:
         )
         all_markers = grammar or request.tools.offered
         visible = self._markers if all_markers else self._markers_without_calls
-        return ReplyPlan(grammar, visible, new_parser)
+        return ReplyPlan(grammar, visible, new_parser, self._budget(request.thinking_budget, start))
+
+    def _budget(self, tokens: int | None, start: Start) -> ThinkingBudget | None:
+        thoughts = self.syntax.thoughts
+        # Where calls are made in thoughts, the closing tag could fall inside one.
+        if tokens is None or thoughts is None or thoughts.hold_calls or start == "continuing":
+            return None
+        opening = "" if start == "thinking" else thoughts.opening
+        return ThinkingBudget(tokens, opening, thoughts.closing)
 
     def _start(self, conversation: Conversation, prompt: list[int]) -> Start:
         thoughts, last = self.syntax.thoughts, conversation.messages[-1]

@@ -14,6 +14,8 @@ class ChatRequest:
     tools: ToolConfig = field(default_factory=ToolConfig)
     answer: Callable[[], Grammar | None] | None = None
     """Builds the grammar of a reply that calls no tool, which may take seconds."""
+    thinking_budget: int | None = None
+    """The most tokens of thoughts."""
 
     @property
     def is_constrained(self) -> bool:

@@ -23,6 +23,8 @@ class MessageShape:
     system: Literal["anywhere", "first", "nowhere"] = "anywhere"
     alternates: bool = False
     """Whether it refuses two user or two assistant messages in a row."""
+    user_first: bool = False
+    """Whether it refuses a conversation that the assistant opens."""
     lists_tools: bool = True
     writes_calls: bool = True
     writes_results: bool = True
@@ -32,6 +34,8 @@ class MessageShape:
     call_ids: Literal["given", "short", "named"] = "given"
     parallel_calls: bool = True
     user_after_result: bool = True
+    system_with_results: bool = True
+    """Mistral Nemo writes the system message only before a user's message that is the last."""
     thoughts_in: str = "reasoning_content"
     """A message's key, or "parts" or "blocks" of its content."""
     thoughts_beside_content: bool = True
@@ -48,10 +52,18 @@ def template_messages(
         messages = list(_one_call_per_turn(messages))
     if not shape.writes_results:
         messages = [_result_as_user(message) for message in messages]
+    elif shape.alternates and not shape.user_after_result:
+        messages = list(_with_calls_answered(messages))
     if shape.call_ids != "given":
         messages = list(_with_other_ids(messages, shape.call_ids))
     in_blocks = shape.thoughts_in == "blocks" and any(message.reasoning for message in messages)
-    return [_as_json(message, shape, in_blocks) for message in _merged(messages, shape)]
+    turns = list(_merged(messages, shape))
+    first = next((at for at, turn in enumerate(turns) if turn.role != "system"), 0)
+    if shape.user_first and turns[first].role == "assistant":
+        turns.insert(first, Message("user"))
+    if first and not shape.system_with_results and turns[-1].role in _RESULT_ROLES:
+        turns = _with_system_in_last_question(turns)
+    return [_as_json(message, shape, in_blocks) for message in turns]
 
 
 def _arguments(call: ToolCall) -> Json:
@@ -75,6 +87,28 @@ def _result_as_user(message: Message) -> Message:
     if message.role not in _RESULT_ROLES:
         return message
     return Message("user", f"<tool_response>\n{message.content}\n</tool_response>")
+
+
+def _with_calls_answered(messages: Sequence[Message]) -> Iterator[Message]:
+    """What a user writes in place of a result becomes the result."""
+    calls: Sequence[ToolCall] = ()
+    for message in messages:
+        if calls and message.role == "user":
+            yield Message("tool", message.content, extra={"tool_call_id": calls[0].id})
+        else:
+            yield message
+        calls = message.tool_calls
+
+
+def _with_system_in_last_question(turns: list[Message]) -> list[Message]:
+    system, *rest = turns
+    for at in reversed(range(len(rest))):
+        if rest[at].role == "user":
+            rest[at] = dataclasses.replace(
+                rest[at], content=_join(system.content, rest[at].content)
+            )
+            return rest
+    return turns
 
 
 def _one_call_per_turn(messages: Sequence[Message]) -> Iterator[Message]:

@@ -11,6 +11,7 @@ from arriero.engine.prompt import Prompt
 from arriero.engine.request import Finish, Request, Token, Update
 from arriero.engine.sequence import SequenceGroup, SequenceState
 from arriero.engine.spec_decode.ngram_proposer import AcceptanceStats, NgramProposer
+from arriero.engine.thinking_budget import ThoughtCloser
 from arriero.errors import GenerationError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
 
@@ -38,6 +39,8 @@ class Generation(SequenceState):
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(request.stop)
+        budget = request.thinking_budget
+        self._closer = ThoughtCloser(budget, tokenizer) if budget else None
         self.proposer = NgramProposer(acceptance)
         self._prompt_logprobs: list[Choice] = []
         self._update = Update(
@@ -70,7 +73,24 @@ class Generation(SequenceState):
             chunk.allowed = request.constraint.allowed()
         if scheduled.draw and self.output_length < request.min_tokens:
             chunk.allowed = self._without_endings(chunk.allowed)
+        if scheduled.draw and self._closer:
+            chunk.allowed = self._within_budget(self._closer, chunk.allowed)
         return chunk
+
+    def max_drafts(self, limit: int) -> int:
+        """Drafts may not carry thoughts past their budget."""
+        if self._closer is None or self._closer.done:
+            return limit
+        return max(0, min(limit, self._closer.budget.tokens - self.output_length - 1))
+
+    def _within_budget(self, closer: ThoughtCloser, allowed: bytes | None) -> bytes | None:
+        if closer.done or self.output_length < closer.budget.tokens:
+            return allowed
+        token = closer.next_token(self.tokens[len(self.request.prompt) :])
+        # A grammar allows no tag until a character is whole.
+        if token is None or (allowed and not allowed[token // 8] >> token % 8 & 1):
+            return allowed
+        return (1 << token).to_bytes(-(-self._tokenizer.size // 8), "little")
 
     def _without_endings(self, allowed: bytes | None) -> bytes | None:
         """Takes the tokens that would end the output from a mask, unless they are all it has."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from arriero.backends.contract import Choice, Sampling
+from arriero.engine.thinking_budget import ThinkingBudget
 from arriero.errors import ArrieroError
 
 MAX_CACHE_SALT = 1024  # Characters.
@@ -44,6 +45,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     visible_tokens: Set[int] = frozenset()
     """Special tokens that stay in the text."""
+    thinking_budget: ThinkingBudget | None = None
 
 
 @dataclass(slots=True)

@@ -50,7 +50,13 @@ def to_chat_request(body: schema.CountBody) -> ChatRequest:
         reasoning_effort=body.output_config.effort,
         thinking=body.thinking.type != "disabled" if body.thinking else None,
     )
-    return ChatRequest(conversation, _tool_config(body), _answer(body))
+    answer, budget = _answer(body), body.thinking.budget_tokens if body.thinking else None
+    if prefill and answer:  # The schema would hold for the rest, and not for the whole message.
+        raise RequestError(
+            "An output format cannot continue an assistant's message; end with a user's.",
+            "messages",
+        )
+    return ChatRequest(conversation, _tool_config(body), answer, budget)
 
 
 def _messages(body: schema.CountBody) -> Iterator[Message]:

@@ -57,7 +57,7 @@ def _stop(finish: Finish, reply: Reply) -> Json:
     elif finish.stop_string is not None:
         reason = "stop_sequence"
     else:
-        reason = "tool_use" if reply.calls else "end_turn"
+        reason = "tool_use" if reply.awaits_results else "end_turn"
     return {"stop_reason": reason, "stop_sequence": finish.stop_string}
 
 

@@ -79,9 +79,10 @@ class ToolChoice(Body):
 
 
 class Thinking(Body):
-    ignored_defaults: ClassVar = {"budget_tokens": ..., "block_binding": ...}
+    ignored_defaults: ClassVar = {"block_binding": ...}
 
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
     display: Literal["summarized", "updates", "titles", "omitted"] = "summarized"
 
 

@@ -18,6 +18,7 @@ from arriero.api.limits import MAX_SEQUENCES
 from arriero.api.served_model import ServedModel
 from arriero.engine.grammar import Grammar
 from arriero.engine.request import Request, Update
+from arriero.engine.thinking_budget import ThinkingBudget
 from arriero.errors import RequestError, UnavailableError
 
 # Large and odd, so that seed 1's second choice is not seed 2's first.
@@ -58,6 +59,7 @@ async def start_sequences(
     top_logprobs: int | None,
     prompt_logprobs: bool = False,
     visible_tokens: Set[int] = frozenset(),
+    thinking_budget: ThinkingBudget | None = None,
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
     model, n, prompts = context.model, options.choices, ticket.prompts
@@ -75,6 +77,14 @@ async def start_sequences(
         logprobs="none" if top_logprobs is None else "raw",
         top_logprobs=top_logprobs,
     )
+    # In llama-server the window holds for all three. The model's own defaults may have a penalty.
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    if penalties != (1, 0, 0) and 0 <= options.repeat_last_n < model.limits.max_total_tokens:
+        raise RequestError(
+            "repeat_last_n is not supported with a penalty, the request's or the model's own; "
+            "leave it out, or set repetition_penalty to 1 and the other penalties to 0.",
+            "repeat_last_n",
+        )
     if not options.skip_special_tokens:
         visible_tokens = model.tokenizer.special_ids
     resumed = options.arriero_resume.said if options.arriero_resume else {}
@@ -96,6 +106,7 @@ async def start_sequences(
             min_tokens=options.min_tokens,
             stop_token_ids=frozenset(options.stop_token_ids),
             visible_tokens=visible_tokens,
+            thinking_budget=thinking_budget,
         )
         for index, constraint in enumerate(constraints)
     ]

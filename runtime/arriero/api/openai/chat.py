@@ -45,7 +45,7 @@ class _ChoiceWriter:
 
     def write(self, update: Update) -> Iterator[Json]:
         message, reason = self._message(self._reply.read(update)), common.finish_reason(update)
-        if reason == "stop" and self._reply.calls:
+        if reason == "stop" and self._reply.awaits_results:
             reason = "tool_calls"
         logprobs = None
         if self._body.logprobs:

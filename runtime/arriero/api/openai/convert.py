@@ -21,7 +21,7 @@ def to_chat_request(body: schema.ChatInput) -> ChatRequest:
         body.reasoning_effort,
     )
     answer = body.answer_builder() if isinstance(body, schema.ChatBody) else None
-    return ChatRequest(conversation, _tool_config(body), answer)
+    return ChatRequest(conversation, _tool_config(body), answer, body.thinking_token_budget)
 
 
 def allowed_tools(tools: Sequence[Tool], names: Collection[str]) -> list[Tool]:

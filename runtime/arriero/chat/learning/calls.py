@@ -44,7 +44,7 @@ def learn_calls(probe: Probe, syntax: ReplySyntax) -> tuple[CallSyntax, ...]:
 
 def _rendered(probe: Probe, reply: Message, syntax: ReplySyntax) -> str:
     text = probe.past_thoughts(reply, syntax.thoughts)
-    [given] = template_messages([reply], probe.renderer.shape, probe.renderer.calls)
+    given = template_messages([reply], probe.renderer.shape, probe.renderer.calls)[-1]
     for call in given["tool_calls"]:
         if not call["id"].startswith("functions."):  # Kimi's id is where the name stands.
             text = text.replace(call["id"], SLOT)

@@ -1,6 +1,7 @@
 """Puts together what the probes, the response template and the vocabulary say."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 
 from arriero.chat import conventions
@@ -10,11 +11,12 @@ from arriero.chat.learning.probe import Probe
 from arriero.chat.learning.response_template import shipped_syntax
 from arriero.chat.learning.shape import learn_shape
 from arriero.chat.learning.thoughts import learn_thoughts, with_content_markup
+from arriero.chat.markup import SLOT, TAG
 from arriero.chat.parsing.parser import ReplyParser
 from arriero.chat.parts import ToolCallDelta, joined
 from arriero.chat.render import Renderer
 from arriero.chat.special_text import single_token
-from arriero.chat.syntax import CallSyntax, ReplySyntax
+from arriero.chat.syntax import CallSyntax, ReplySyntax, TaggedArguments
 from arriero.chat.tools import ToolConfig
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
@@ -32,6 +34,7 @@ def learn(template: ChatTemplate, tokenizer: Tokenizer) -> tuple[Renderer, Reply
     # The template's comes first, as it has the very spacing that the model was trained on.
     calls = tuple(filter(_reads_itself, (*calls, *shipped.calls)))
     calls = calls or (_by_convention(probe, tokenizer),)
+    calls += tuple(slip for call in calls for slip in _slips(call))
     end_texts = [tokenizer.decode([token]) for token in tokenizer.end_ids]
     calls = tuple(dict.fromkeys(_before_end_token(call, end_texts) for call in calls))
     return replace(probe.renderer, calls=calls[0]), replace(syntax, calls=calls)
@@ -43,6 +46,17 @@ def _reads_itself(syntax: CallSyntax) -> bool:
     parser = ReplyParser(ReplySyntax(calls=(syntax,)), ToolConfig(p.TOOLS))
     parts = joined(parser.finish(syntax.write([(call.name, call.arguments)])))
     return parts == [ToolCallDelta(0, call.name, json.dumps(call.arguments))]
+
+
+def _slips(syntax: CallSyntax) -> Iterator[CallSyntax]:
+    """The forms that models write when they leave out a part that says nothing."""
+    outer = TAG.match(syntax.opening)
+    inner = syntax.opening[outer.end() :].lstrip() if outer else ""
+    if isinstance(syntax.body, TaggedArguments) and inner.startswith("<"):
+        yield replace(syntax, opening=inner)  # Qwen3-Coder's <function=, with no <tool_call>.
+    tag, has_id, rest = syntax.after_name.partition(SLOT)
+    if has_id and tag[-1:].strip() and rest:
+        yield replace(syntax, after_name=rest)  # Mistral's [ARGS], with no [CALL_ID].
 
 
 def _by_convention(probe: Probe, tokenizer: Tokenizer) -> CallSyntax:

@@ -43,7 +43,9 @@ def learn_shape(template: ChatTemplate) -> MessageShape:
         shape = replace(shape, system="nowhere")
     elif not shows(_SYSTEM, _MORE_SYSTEM, p.ASK, p.ANSWERS, _LATE_SYSTEM, _MORE):
         shape = replace(shape, system="first")
-    shape = replace(shape, alternates=not shows(p.ASK, _MORE))
+    shape = replace(
+        shape, alternates=not shows(p.ASK, _MORE), user_first=not shows(p.ANSWERS, p.ASK)
+    )
 
     for as_text, content, ids in itertools.product((False, True), _CONTENT_STYLES, _ID_STYLES):
         changes = {"arguments_as_text": as_text, "content_with_calls": content, "call_ids": ids}
@@ -59,6 +61,7 @@ def learn_shape(template: ChatTemplate) -> MessageShape:
         shape,
         parallel_calls=p.SECOND_NAME in two_calls,
         user_after_result=probe().shows(p.ASK, p.CALLS, p.RETURNS, _MORE),
+        system_with_results=probe().shows(_SYSTEM, p.ASK, p.CALLS, p.RETURNS),
     )
 
     carriers = (name for name in _THOUGHT_CARRIERS if turn_with_thoughts(probe(thoughts_in=name)))

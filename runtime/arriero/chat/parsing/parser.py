@@ -25,6 +25,7 @@ class ReplyParser:
         self.thinking = start == "thinking"
         self._syntax = syntax
         self._constrained = constrained
+        self._has_answer_grammar = has_answer_grammar
         self._parts: list[Part] = []
         self._scanner = Scanner()
         self._calls = CallReader(self._scanner, tools, constrained, self._parts.append)
@@ -50,9 +51,18 @@ class ReplyParser:
         return parts
 
     def finish(self, text: str = "", cut: bool = False) -> list[Part]:
-        """`cut` says that the token limit ended the reply, so unfinished markup is dropped."""
+        """`cut` says that the model did not end the reply, so unfinished markup is dropped."""
         self._scanner.ended, self._scanner.cut = True, cut
         return self.push(text)
+
+    @property
+    def has_cut_call(self) -> bool:
+        return self._calls.is_cut
+
+    def closes_calls(self, stop: str) -> bool:
+        """Whether a reply that stops at this text, such as </tool_call>, lacks nothing else."""
+        tags = TAG.findall(stop)[:1]
+        return any(tag in call.closing for tag in tags for call in self._leading_calls)
 
     def _reply(self, start: Start) -> Reader[None]:
         scanner, syntax, calls = self._scanner, self._syntax, self._calls
@@ -60,7 +70,7 @@ class ReplyParser:
         if thoughts and start == "thinking":
             yield from scanner.markup(thoughts.opening)  # Some models repeat it.
             yield from self._thoughts(thoughts)
-        may_think = start == "undecided" or (start == "answering" and not self._constrained)
+        may_think = start == "undecided" or (start == "answering" and not self._has_answer_grammar)
         at_start = start != "continuing"  # No text stands before this, in its section.
         after_markup = start in ("thinking", "answering")  # Space here belongs to that markup.
         has_content = False
@@ -135,7 +145,7 @@ class ReplyParser:
         return False
 
     def _is_cut_markup(self) -> bool:
-        """Whether the limit cut what could still have become markup, and is unlike plain text."""
+        """Whether a cut left what could still have become markup, and is unlike plain text."""
         scanner = self._scanner
         return scanner.cut_short and bool(self._calls.count or TAG.match(scanner.rest()))
 

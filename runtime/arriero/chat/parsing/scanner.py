@@ -25,14 +25,14 @@ class Scanner:
         self.position = 0
         self.ended = False
         self.cut = False
-        """Whether the token limit ended the text."""
+        """Whether the token limit or a stop ended the text."""
         self.ran_out = False
         """Set when a reader looks past the end."""
         self._characters: list[str] = []
 
     @property
     def cut_short(self) -> bool:
-        """Whether a reader has wanted text that the token limit kept from it."""
+        """Whether a reader has wanted text that a cut kept from it."""
         return self.cut and self.ran_out
 
     def feed(self, text: str) -> None:

@@ -31,7 +31,7 @@ class TaggedArgumentsReader:
         self._emit = emit
 
     def read(self) -> Reader[None]:
-        """Emits a JSON object, which stays open if the token limit cuts it."""
+        """Emits a JSON object, which stays open if the reply is cut in it."""
         scanner, syntax, comma = self._scanner, self._syntax, ""
         self._emit("{")
         while key := (yield from self._key()):
@@ -43,7 +43,8 @@ class TaggedArgumentsReader:
             self._emit(f"{comma}{_to_json(key)}: ")
             comma = ", "
             types = self._parameters.types(key)
-            if not types and marked_string and syntax.before_string != syntax.before_value:
+            says_string = marked_string and syntax.before_string != syntax.before_value
+            if says_string and (not types or "string" in types):
                 types = {"string"}
             if not (yield from self._value(key, types)):
                 return
@@ -72,7 +73,9 @@ class TaggedArgumentsReader:
         runs: list[str] = []
         whole = yield from self._text(runs.append)
         if whole:
-            self._emit(_to_json(_typed("".join(runs), types, quoted)))
+            text = "".join(runs)
+            is_listed = text in parameters.choices(key)
+            self._emit(_to_json(text if is_listed else _typed(text, types, quoted)))
         return whole
 
     def _text(self, take: Callable[[str], None]) -> Reader[bool]:
@@ -103,8 +106,10 @@ class TaggedArgumentsReader:
         if self._constrained or not on_new_line:
             return False
         # Models forget the tag now and then.
+        if not (yield from scanner.sees([syntax.before_key])):
+            return (yield from scanner.sees([self._closing]))
         keys = (syntax.before_key + k + syntax.before_string for k in self._parameters.properties)
-        return (yield from scanner.sees([self._closing, *keys]))
+        return (yield from scanner.sees(keys))
 
 
 def _typed(text: str, types: set[str], quoted: bool) -> object:

@@ -41,7 +41,7 @@ def _max_drafts(
 ) -> int:
     # A lock-step client gets one token for each call, unless the number of drafts is fixed.
     excluded = chunk.allowed or (budget and scheduled.sequence.lockstep)
-    return 0 if excluded else scheduled.draft_limit
+    return 0 if excluded else scheduled.sequence.max_drafts(scheduled.draft_limit)
 
 
 def _run_draft_model(

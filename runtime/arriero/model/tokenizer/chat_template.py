@@ -42,6 +42,17 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _with_end_marked(content: Any) -> Any:
+    """Marks the end of a text, or of the last one in parts or blocks."""
+    if content and isinstance(content, list):
+        return [*content[:-1], _with_end_marked(content[-1])]
+    if isinstance(content, dict):
+        key = "blocks" if "blocks" in content else "text"
+        return content | {key: _with_end_marked(content.get(key))}
+    # The space after the mark shows whether the template trims the message.
+    return f"{content or ''}{_END_OF_MESSAGE} "
+
+
 class _Given(list[Any]):
     """A list from the request."""
 
@@ -110,9 +121,7 @@ class ChatTemplate:
             )
         if continue_final_message:
             last = messages[-1]
-            # The space after the mark shows whether the template trims the message.
-            marked = f"{last.get('content') or ''}{_END_OF_MESSAGE} "
-            messages = [*messages[:-1], last | {"content": marked}]
+            messages = [*messages[:-1], last | {"content": _with_end_marked(last.get("content"))}]
         try:
             text = self._environment.get_template(name).render(
                 {"documents": None} | (variables or {}),

@@ -153,7 +153,7 @@ class Output:
         if update.finish is None:
             return
         self.status = "incomplete" if update.finish.reason == "length" else "completed"
-        yield from self._close(self.status)
+        yield from self._close("incomplete" if self._reply.ends_in_call else self.status)
         if self.status == "completed" and all(item["type"] == "reasoning" for item in self.items):
             yield from self._open(Content(""))  # Clients expect an answer, if only an empty one.
             yield from self._close(self.status)
@@ -197,11 +197,11 @@ class Output:
 
 def _by_token(update: Update) -> Iterator[Update]:
     """Splits an update, to learn which tokens each part comes from."""
-    for token in update.tokens:
+    earlier = update.tokens[:-1]
+    for token in earlier:
         yield Update(update.index, [token], token.released)
-    if update.finish:
-        released = sum(len(token.released) for token in update.tokens)
-        yield Update(update.index, [], update.text[released:], finish=update.finish)
+    released = sum(len(token.released) for token in earlier)
+    yield Update(update.index, update.tokens[-1:], update.text[released:], finish=update.finish)
 
 
 def _without_markup(tokens: list[Token], text: str) -> list[Token]:
