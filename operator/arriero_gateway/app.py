@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from arriero.net.budget import Budget
+from arriero.net.log_text import unknown_path
 from arriero_gateway import metrics
 from arriero_gateway.catalog import Catalog, Model, StaticCatalog
 from arriero_gateway.errors import GatewayError
@@ -84,17 +85,14 @@ class Gateway:
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
         started, writer = time.monotonic(), ResponseWriter(request)
         model, status = None, _CLIENT_CLOSED_REQUEST
-        # Use the route's fixed path, to keep client input out of logs.
-        stored = "response" in request.match_info
-        path = "/v1/responses/ID" if stored else "/v1/models"
-        path = request.path if request.method == "POST" else path
+        reason: str | None = "The client went away"
         try:
             with contextlib.suppress(ClientDisconnectedError), self._buffers.lease() as lease:
                 try:
                     async with self._admitted():
                         if request.method == "POST":
                             proxied = await read_request(request, self._settings, lease)
-                        elif stored:
+                        elif "response" in request.match_info:
                             proxied = stored_response_request(request)
                         else:
                             proxied = models_request(request)
@@ -106,18 +104,21 @@ class Gateway:
                         if self._draining:
                             response.force_close()
                         await writer.finish(response, lease)
-                    status = response.status
+                    status, reason = response.status, proxy.reason_for(response)
                 except GatewayError as error:
-                    status, response = error.status, await writer.fail(error)
+                    response = await writer.fail(error)
+                    status, reason = error.status, error.reason
                 if self._draining:
                     response.force_close()
                 return response
             return writer.response
+        except Exception as error:  # aiohttp logs its traceback.
+            status, reason = 500, f"Internal error ({type(error).__name__})"
+            raise
         finally:
             if model:
                 model.statuses[status] += 1
-            seconds, name = time.monotonic() - started, model.id if model else "-"
-            logger.info("%s %s %d in %.2f s", path, name, status, seconds)
+            _log(request, status, reason, model, time.monotonic() - started)
 
     @contextlib.asynccontextmanager
     async def _admitted(self) -> AsyncIterator[None]:
@@ -145,13 +146,38 @@ def _shutting_down() -> GatewayError:
     return GatewayError(503, "The gateway is shutting down; retry.")
 
 
+def _log(
+    request: web.Request,
+    status: int,
+    reason: str | None,
+    model: Model | None = None,
+    seconds: float = 0,
+) -> None:
+    name, ending = model.id if model else "-", f": {reason}" if reason else ""
+    path = _logged_path(request)
+    logger.info("%s %s %s %d in %.2f s%s", request.method, path, name, status, seconds, ending)
+
+
+def _logged_path(request: web.Request) -> str:
+    """A route's parameters are left out, as an id may give access to a conversation."""
+    if request.match_info.http_exception:
+        token = request.headers.get("Authorization", "").rpartition(" ")[2]
+        return unknown_path(request.path, token, request.headers.get("X-Api-Key"))
+    if "response" in request.match_info:
+        return "/v1/responses/ID"
+    return "/v1/models" if "id" in request.match_info else request.path
+
+
 @web.middleware
 async def _api_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except GatewayError as error:
+        if request.path != "/health":  # Probes would repeat it all through a drain.
+            _log(request, error.status, error.reason)
         return error.response(request.path)
     except web.HTTPClientError as error:
+        _log(request, error.status, error.reason)
         routes = f"POST {', '.join(_POSTS)}; GET and DELETE /v1/responses/ID; and GET /v1/models"
         rejection = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
         headers = {"Allow": error.headers["Allow"]} if error.status == 405 else None

@@ -20,10 +20,17 @@ _HEADERS = {
 
 class GatewayError(Exception):
     def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        reason: str | None = None,
     ) -> None:
+        """`reason` takes the message's place in the log, if that quotes the client."""
         super().__init__(message)
         self.status = status
+        self.reason = reason or message
         self._error = ApiError(status, message, code, param)
 
     @classmethod

@@ -16,12 +16,15 @@ KEEP_ALIVE = b":\n\n"
 _LAST_EVENT = re.compile(
     rb"data: \[DONE\]$|event: (error|message_stop|response\.(completed|incomplete|failed))\n"
 )
+_ERROR_EVENTS = (b'data: {"error"', b"event: error\n", b"event: response.failed\n")
 _MAX_CHOICES = 256
 
 
 class Journal:
     def __init__(self) -> None:
         self.done = False
+        self.failed = False
+        """Whether the stream has had the replica's own error event."""
         self.handed_over = False
         """Whether the replica has reported that it cannot finish, and that another may."""
         self.delivered = False
@@ -43,7 +46,7 @@ class Journal:
 
     def begin(self, resumable: bool) -> None:
         """Starts a connection, dropping what the previous one had not forwarded to the client."""
-        self._resumable, self.handed_over = resumable, False
+        self._resumable, self.handed_over, self.failed = resumable, False, False
         if not resumable:
             self.drop_resume_state()
         self._events.clear()
@@ -98,6 +101,7 @@ class Journal:
             self._record_tokens(value)
         else:
             self._events += event + b"\n\n"
+            self.failed |= event.startswith(_ERROR_EVENTS)
             self.done = bool(_LAST_EVENT.match(event))
             if self._resumable and not self.done:
                 return b""

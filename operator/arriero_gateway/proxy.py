@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 
@@ -46,6 +47,11 @@ class Proxy:
         self._journal = journal.Journal()
         self._hold_seconds_left = float(settings.hold_seconds)
         self._rejections: dict[str, web.Response] = {}
+        self._reasons: dict[int, str] = {}  # By status, as any of the rejections may be returned.
+
+    def reason_for(self, response: web.StreamResponse) -> str | None:
+        """For the log, if `run` has returned a replica's error. Its message may quote a prompt."""
+        return self._reasons.get(response.status)
 
     async def run(self) -> web.StreamResponse:
         replicas, losses, unavailable = self._model.replicas, 0, 0
@@ -180,7 +186,12 @@ class Proxy:
         response = web.Response(
             body=body, status=upstream.status, headers=forwarded_headers(upstream)
         )
-        if upstream.status == 429 or _is_miss(upstream.status, body) or self._writer.started:
+        code = _error_code(body) if upstream.status >= 400 else None
+        if upstream.status >= 400:
+            self._note_failure(upstream, f"answered {code or upstream.reason}")
+        # The replica lacks a stored response or, being of an older release, the route.
+        is_miss = upstream.status == 404 or code == "previous_response_not_found"
+        if upstream.status == 429 or is_miss or self._writer.started:
             self._rejections[url] = response
             return None
         if len(body) < _MAX_BUFFERED_BYTES:
@@ -209,11 +220,16 @@ class Proxy:
             if not data or log.handed_over:
                 raise _ReplicaLostError("it ended a stream early")
             self._resize_lease()
+        if log.failed:
+            self._note_failure(upstream, "ended the stream with an error")
         # Read to the end of the body, or aiohttp will not reuse the connection.
         with contextlib.suppress(aiohttp.ClientError, OSError):
             async with asyncio.timeout(_BUSY_PAUSE_SECONDS):
                 await upstream.content.readany()
         return writer.response
+
+    def _note_failure(self, upstream: aiohttp.ClientResponse, what: str) -> None:
+        self._reasons[upstream.status] = f"The replica {upstream.url.host_port_subcomponent} {what}"
 
     def _resize_lease(self) -> None:
         body, log = len(self._request.body or b""), self._journal
@@ -223,12 +239,11 @@ class Proxy:
                 raise GatewayError(503, "The gateway's buffers are full; retry.")
 
 
-def _is_miss(status: int, body: bytes) -> bool:
-    """Whether a replica lacks a stored response or, being of an older release, the route."""
-    if status == 400:
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            return bool(json.loads(body)["error"]["code"] == "previous_response_not_found")
-    return status == 404
+def _error_code(body: bytes) -> str | None:
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        if re.fullmatch("[a-z_]{1,40}", code := json.loads(body)["error"]["code"]):
+            return str(code)
+    return None
 
 
 def _replica_lost(why: str) -> GatewayError:

@@ -54,7 +54,7 @@ class ClusterCatalog:
         if model := self._models.get(key):
             return model
         message = f"There is no model {'/'.join(key)[:320]}; GET /v1/models lists them."
-        raise GatewayError(404, message, "model_not_found", "model")
+        raise GatewayError(404, message, "model_not_found", "model", "There is no such model")
 
     def models(self) -> list[Model]:
         return [self._models[key] for key in sorted(self._models)]

@@ -13,13 +13,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from arriero.api.auth import has_key
 from arriero.api.http.context import InFlight, RequestContext
 from arriero.api.http.errors import Failure
-from arriero.api.http.request_log import RouteNames, failure_reason, unknown_path
+from arriero.api.http.request_log import RouteNames, failure_reason
 from arriero.api.http.serving import connection_of
 from arriero.api.request_memory import RequestMemory, current_request_memory
 from arriero.api.served_model import ServedModel
 from arriero.api.tracing import Attributes
 from arriero.net.budget import Budget
 from arriero.net.connection import WRITE_BUFFER_BYTES
+from arriero.net.log_text import unknown_path
 from arriero.net.memory_estimate import max_request_memory
 from arriero.net.phrases import KEY_ADVICE
 from arriero.net.upload import read_body

@@ -10,7 +10,6 @@ import traceback
 from collections.abc import Iterable
 from http import HTTPStatus
 from typing import get_args
-from urllib.parse import quote
 
 import pydantic
 from pydantic_core.core_schema import ErrorType
@@ -20,9 +19,9 @@ from starlette.routing import compile_path
 from arriero import errors
 from arriero.api.http.bodies import Body
 from arriero.net.http_error import HttpError
+from arriero.net.log_text import GAP, MAX_PATH, cut
 
-_MAX_PATH, _MAX_SEGMENT, _MAX_REASON = 100, 24, 300
-_GAP = "..."
+_MAX_REASON = 300
 _WITHOUT_CLIENT_TEXT = (
     *(errors.PromptTooLongError, errors.OverloadedError, errors.UnavailableError),
     HttpError,
@@ -46,14 +45,6 @@ class RouteNames:
         return next((name for pattern, name in self._patterns if pattern.match(path)), None)
 
 
-def unknown_path(path: str, api_key: str | None) -> str:
-    """Enough to find a missing route. A long segment is left out, as it may be an id or a key."""
-    path = path.replace(api_key, _GAP) if api_key else path
-    segments = path.partition("?")[0].split("/", _MAX_PATH)
-    kept = "/".join(each if len(each) <= _MAX_SEGMENT else _GAP for each in segments)
-    return _cut(quote(kept, "/:", errors="replace"), _MAX_PATH)
-
-
 def failure_reason(error: Exception) -> str:
     if isinstance(error, _WITHOUT_CLIENT_TEXT):
         reason = str(error)
@@ -73,7 +64,7 @@ def failure_reason(error: Exception) -> str:
         reason = _our_words(error, str(error)) or "Generation failed"
     else:
         reason = f"Internal error ({type(error).__name__})"
-    return _cut(" ".join(reason.split()), _MAX_REASON)
+    return cut(" ".join(reason.split()), _MAX_REASON)
 
 
 def _our_words(error: BaseException, message: str) -> str:
@@ -90,7 +81,7 @@ def _our_words(error: BaseException, message: str) -> str:
     parts = re.split(f"({pattern})", message[:4096])  # Ours are at the odd places.
     if len(parts) == 1:
         return ""
-    return "".join(part if at % 2 or part in ("", ".") else _GAP for at, part in enumerate(parts))
+    return "".join(part if at % 2 or part in ("", ".") else GAP for at, part in enumerate(parts))
 
 
 def _invalid_field(error: pydantic.ValidationError) -> str:
@@ -106,7 +97,7 @@ def _invalid_field(error: pydantic.ValidationError) -> str:
 
 def _field_path(param: str) -> str:
     """Keeps the names that the APIs define, and places in lists."""
-    names = (part for part in re.split(r"[.\[\]]", param[:_MAX_PATH]) if part)
+    names = (part for part in re.split(r"[.\[\]]", param[:MAX_PATH]) if part)
     known = _field_names()
     return ".".join(n if n in known or re.fullmatch("[0-9]{1,4}", n) else "?" for n in names)
 
@@ -120,7 +111,3 @@ def _field_names() -> frozenset[str]:
         names |= {field.alias or name for name, field in body.model_fields.items()}
         names |= body.ignored_defaults.keys()
     return frozenset(names)
-
-
-def _cut(text: str, limit: int) -> str:
-    return text if len(text) <= limit else text[:limit] + _GAP
