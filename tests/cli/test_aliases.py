@@ -46,6 +46,13 @@ def parsed(line):
         ("a/b --chat-template-file t.jinja", "a/b --chat-template=t.jinja"),
         ("a/b -c 1 --ctx-size 2 --max-total-tokens 3 -c 4", "a/b --max-total-tokens=4"),
         ("a/b -c 4 --max-total-tokens 3", "a/b --max-total-tokens=3"),
+        ("a/b --dtype half --dtype auto -c 64 -c 0 -ngl 9 --n-gpu-layers auto", "a/b"),
+        ("a/b --max-total-tokens 3 --max-model-len auto --n-threads=2 -t -1", "a/b"),
+        ("a/b -c 0 -c 64 --dtype auto --dtype half", "a/b --max-total-tokens=64 --dtype=float16"),
+        ("a/b --n-gpu-layers 9 -ngl 5", "a/b --gpu-layers=5"),
+        ("a/b -fa off -fa on", "a/b"),
+        ("a/b -c 64 -np 4 --max-model-len auto", "a/b --max-batch-size=4"),
+        ("a/b -c 64 -np 4 --max-batch-size 2", "a/b --max-total-tokens=64 --max-batch-size=2"),
         ("a/b -c 64 -np 4 -kvu", "a/b --max-total-tokens=64 --max-batch-size=4"),
         (
             "--max-total-tokens=64 -np 4 -c 64 -- a/b",
@@ -55,6 +62,31 @@ def parsed(line):
 )
 def test_their_command_line_means_ours(theirs, ours):
     assert dataclasses.replace(parsed(theirs), flag_note=None) == parsed(ours)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "flag"),
+    [
+        ("DTYPE", "auto", "--dtype"),
+        ("DTYPE", "half", "--dtype"),
+        ("GENERATION_CONFIG", "vllm", "--generation-config"),
+        ("SPLIT_MODE", "none", "--split-mode"),
+        ("GPU_LAYERS", "all", "-ngl"),
+        ("N_GPU_LAYERS", "99", "-ngl"),
+    ],
+)
+def test_a_variable_takes_what_its_flag_takes(monkeypatch, name, value, flag):
+    expected = dataclasses.replace(parsed(f"a/b {flag} {value}"), flag_note=None)
+    monkeypatch.setenv(f"ARRIERO_{name}", value)
+    assert dataclasses.replace(parsed("a/b"), flag_note=None) == expected
+
+
+def test_a_flag_wins_over_its_variable_even_to_ask_for_the_default(monkeypatch):
+    monkeypatch.setenv("ARRIERO_DTYPE", "float32")
+    monkeypatch.setenv("ARRIERO_MAX_TOTAL_TOKENS", "9")
+    lines = "a/b --dtype auto -c 0", "a/b --dtype half -c 7", "a/b"
+    found = [(each.dtype, each.max_total_tokens) for each in map(parsed, lines)]
+    assert found == [(None, None), ("float16", 7), ("float32", 9)]
 
 
 def test_a_value_that_looks_like_an_alias_stays_a_value():
@@ -102,6 +134,9 @@ def planned(line, facts, found):
     [
         ("-ngl 99 -tp 1", LLAMA, None, ("native", "cpu", 1, None)),
         ("--n-gpu-layers 99", LLAMA, None, ("native", "cpu", 1, None)),
+        ("--n-gpu-layers 99 --device cpu", LLAMA, None, ("native", "cpu", 1, None)),
+        ("--n-gpu-layers 99 --device gpu", LLAMA, GPUS, ("torch", "gpu", 2, None)),
+        ("--n-gpu-layers 20 --device gpu", GGUF, GPUS, ("llamacpp", "gpu", 2, 20)),
         ("-ngl 0", LLAMA, GPUS, ("native", "cpu", 1, None)),
         ("-ngl 99", LLAMA, GPUS, ("torch", "gpu", 2, None)),
         ("-tp 1", LLAMA, GPUS, ("torch", "gpu", 1, None)),

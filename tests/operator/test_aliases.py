@@ -34,6 +34,8 @@ def test_no_alias_stands_for_a_flag_that_args_may_not_have(alias):
         (["--mlock"], "llamacpp"),
         (["-fa", "off"], "llamacpp"),
         (["-fa", "-ngl", "99"], "native"),
+        (["--n-gpu-layers=99"], "native"),
+        (["-tb", "4", "-tb", "-1", "-fa", "off", "-fa", "on"], "native"),
         (["-c"], "native"),  # The runtime refuses this.
     ],
 )
@@ -45,4 +47,5 @@ def test_an_alias_chooses_the_backend_that_the_runtime_will(args, backend):
 def test_an_error_blames_no_field_that_an_alias_has_overridden():
     parts = [Setting("max_total_tokens")]
     assert in_spec_terms(parts, ["-c", "9"]) == "--max-total-tokens"
-    assert in_spec_terms(parts, ["-c", "0"]) == "limits.maxTotalTokens"
+    assert in_spec_terms(parts, ["-c", "0"]) == "--max-total-tokens"
+    assert in_spec_terms(parts, ["-n", "9"]) == "limits.maxTotalTokens"

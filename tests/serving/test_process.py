@@ -175,7 +175,7 @@ def test_logs_and_traces_have_the_request_but_no_prompt_or_key(q8_gguf):
         (["--max-input-tokens=9"], {"ARRIERO_MAX_TOTAL_TOKENS": 9}, "must be below"),
         (["--quantize=awq"], {}, "Q4_K_M"),
         (["--quantize=q4_0"], {}, "leave out --quantize"),
-        (["--device=cpu", "--n-gpu-layers=9"], {}, "--n-gpu-layers needs a GPU"),
+        (["--device=cpu", "--split-mode=row"], {}, "--split-mode needs a GPU"),
         (["--generation-config=/nowhere"], {}, "does not exist"),
         (["--uds-path=/nowhere/socket"], {}, "--uds-path"),
         ([], {"ARRIERO_API_KEY": ""}, "API key is empty"),

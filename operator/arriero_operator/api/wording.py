@@ -27,7 +27,7 @@ _FIELDS = {
 
 def in_spec_terms(parts: Iterable[Part], args: Sequence[str] = ()) -> str:
     """A setting stays a flag if it has no field, or if the spec's `args` are what set it."""
-    flags = {argument.partition("=")[0] for argument in as_our_flags(args)}
+    flags = {argument.partition("=")[0] for argument in as_our_flags(args, with_defaults=True)}
 
     def word(setting: Setting) -> str:
         if setting.name not in _FIELDS or Setting(setting.name).as_flag() in flags:

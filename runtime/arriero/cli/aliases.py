@@ -1,6 +1,7 @@
 """Lets `arriero serve` take other servers' flags. `planning.aliases` has their table."""
 
 import logging
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +20,16 @@ class ServeCommand(Command):
         with_value = {
             name for option in options if not getattr(option, "is_flag", 0) for name in option.opts
         }
+        known = {name for option in options for name in option.opts}
+        # These take other servers' values, so their variables are translated as first flags.
+        shared = [name for alias in aliases.ALIASES for name in alias.theirs if name in known]
         try:
-            translation = aliases.translate(args, with_value)
+            translation = aliases.translate([*_from_environment(shared), *args], with_value)
         except OptionError as error:
             ctx.fail(str(error))
-        known = {name for option in options for name in option.opts}
+        for option in options:
+            if {*shared, *translation.defaults}.intersection(option.opts):
+                option.allow_from_autoenv = False  # type: ignore[attr-defined]
         for flag in translation.flags:
             # The parser would read -ts as -t and -s, and name the wrong one.
             if not flag.startswith("--") and flag not in known:
@@ -49,13 +55,15 @@ class ServeCommand(Command):
         return {"vLLM's and llama-server's flags": rows}
 
 
+def _from_environment(flags: list[str]) -> list[str]:
+    variables = {flag: f"ARRIERO_{flag[2:].replace('-', '_').upper()}" for flag in flags}
+    return [f"{flag}={value}" for flag, name in variables.items() if (value := os.getenv(name))]
+
+
 def before_planning(options: ServeOptions) -> ServeOptions:
-    """With no device named, a count of GPU layers is only a ceiling, as it is in llama-server."""
-    if options.device != "auto":
-        return options
-    if options.n_gpu_layers:
-        return replace(options, gpu_layers=options.n_gpu_layers, n_gpu_layers=None)
-    return replace(options, device="cpu") if options.gpu_layers == 0 else options
+    """With no device named, no layers on a GPU means the CPU, as it does in llama-server."""
+    on_cpu = options.device == "auto" and options.gpu_layers == 0
+    return replace(options, device="cpu") if on_cpu else options
 
 
 def after_planning(options: ServeOptions, plan: Plan) -> tuple[ServeOptions, Plan]:

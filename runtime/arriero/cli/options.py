@@ -266,10 +266,8 @@ class ServeOptions:
     max_physical_batch_total_tokens: Annotated[
         int, _llama("The micro-batch size in tokens (n_ubatch).", min=1, max=1 << 20)
     ] = DEFAULT_STEP_TOKENS
-    n_gpu_layers: Annotated[
-        int | None,
-        _llama("Layers to offload to the GPU. Default: all that fit.", min=0, max=MAX_GPU_LAYERS),
-    ] = None
+    # Its flag is an alias of --gpu-layers, which sets this once llama.cpp is chosen for a GPU.
+    n_gpu_layers: Annotated[int | None, _llama("Layers to offload.", hidden=True)] = None
     split_mode: Annotated[
         str, _llama("How to split over GPUs: layer, row, or the number of one GPU to use.")
     ] = "layer"

@@ -16,7 +16,6 @@ REPO_FLAGS = ("-hf", "-hfr", "--hf-repo")
 FILE_FLAGS = ("-hff", "--hf-file")
 
 _UNITS = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}  # As vLLM reads them.
-_ALL_LAYERS = {"all", "auto", "-1"}
 _SWITCH_VALUES = {"on", "off", "auto"}
 
 
@@ -57,7 +56,7 @@ ALIASES = (
     Alias("--max-batch-prefill-tokens", ("--max-num-batched-tokens", "-b", "--batch-size"), _size),
     Alias("--n-threads", ("-t", "--threads"), _size),
     Alias("--tensor-parallel-size", ("-tp", "--tensor-parallel-size")),
-    Alias("--gpu-layers", ("-ngl", "--gpu-layers"), _layers),
+    Alias("--gpu-layers", ("-ngl", "--gpu-layers", "--n-gpu-layers"), _layers),
     Alias("--n-threads-batch", ("-tb", "--threads-batch"), _size),
     Alias("--max-physical-batch-total-tokens", ("-ub", "--ubatch-size")),
     Alias("--split-mode", ("-sm", "--split-mode"), _words(none="0")),
@@ -69,7 +68,6 @@ ALIASES = (
     # These have our names, and values of their own.
     Alias("--dtype", ("--dtype",), _words(auto=None, half="float16", float="float32")),
     Alias("--generation-config", ("--generation-config",), _words(vllm="none")),
-    Alias("--n-gpu-layers", ("--n-gpu-layers",), lambda n: None if n in _ALL_LAYERS else n),
 )
 
 _ALWAYS, _LEARNED = "that is always so", "formats are learned from the chat template"
@@ -99,6 +97,8 @@ _SWITCHES = {*_BY_NAME, *IGNORED_SWITCHES, *_UNIFIED_KV, *_FLASH_ATTENTION} - _W
 class Translation:
     flags: list[str] = field(default_factory=list)
     """Our flags, in the order given. One with a value is a single `--name=value`."""
+    defaults: set[str] = field(default_factory=set)
+    """Our flags whose default was asked for, as by `-c 0`. A later flag may have set one again."""
     positional: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """A line for the log about each flag that was rewritten or that has no effect."""
@@ -124,8 +124,9 @@ def translate(arguments: Sequence[str], with_value: Collection[str] = ()) -> Tra
             argument = f"{spelled}={value}"
         elif equals and name in _SWITCHES and name not in _FLASH_ATTENTION:
             raise OptionError(f"{spelled} takes no value; give it alone, or leave it out.")
+        # The last one given wins, in whichever spelling.
+        given = {each: text for each, text in given.items() if _ours(each) != _ours(name)}
         if known:
-            given.pop(name, None)  # So that the last one given is last.
             given[name] = value
             _rewrite(name, value, result)
         else:
@@ -135,23 +136,32 @@ def translate(arguments: Sequence[str], with_value: Collection[str] = ()) -> Tra
     return result
 
 
-def as_our_flags(arguments: Sequence[str]) -> list[str]:
+def as_our_flags(arguments: Sequence[str], with_defaults: bool = False) -> list[str]:
     """Arguments that the runtime will refuse stay as they are."""
     try:
         translation = translate(arguments)
     except OptionError:
         return list(arguments)
-    return translation.flags
+    return [*translation.flags, *(translation.defaults if with_defaults else ())]
+
+
+def _ours(name: str) -> str:
+    return _BY_NAME[name].ours if name in _BY_NAME else name
 
 
 def _rewrite(name: str, value: str, result: Translation) -> None:
     def note(text: str) -> None:
         result.notes.append(f"{name} {value}".strip() + f" {text}")
 
+    def reset(ours: str) -> None:
+        result.flags = [flag for flag in result.flags if flag.partition("=")[0] != ours]
+        result.defaults.add(ours)
+        note(f"asks for the default of {ours}")
+
     if alias := _BY_NAME.get(name):
         ours = alias.convert(value) if alias.convert else ""
         if ours is None:
-            note(f"leaves {alias.ours} as it is")
+            reset(alias.ours)
             return
         result.flags.append(f"{alias.ours}={ours}" if alias.convert else alias.ours)
         if name != alias.ours:  # Errors use our name. The value stays out, as a URL may be signed.
@@ -164,7 +174,7 @@ def _rewrite(name: str, value: str, result: Translation) -> None:
         if value == "off":
             result.flags.append("--disable-flash-attention")
         else:
-            note("has no effect, as it is the default")
+            reset("--disable-flash-attention")
     elif name == "--reasoning-format":
         if value not in ("auto", "deepseek"):
             raise OptionError(f"Thoughts always come apart from the content; leave out {name}.")

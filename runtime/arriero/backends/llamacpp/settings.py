@@ -33,8 +33,8 @@ class LlamaCppSettings:
                 Setting("split_mode", self.split_mode),
                 " is unknown; use layer, row or a GPU's number.",
             )
-        if not self.use_gpu and (self.n_gpu_layers or self.split_mode != "layer"):
-            setting = Setting("n_gpu_layers" if self.n_gpu_layers else "split_mode")
+        if not self.use_gpu and self.split_mode != "layer":
+            setting = Setting("split_mode")
             raise OptionError(setting, " needs a GPU, and none is in use; leave it out.")
         if not self.flash_attention and self.type_v.startswith(("Q", "IQ")):
             raise OptionError(
