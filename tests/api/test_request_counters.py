@@ -45,6 +45,21 @@ def test_tokenizing_is_in_no_counter(serve):
     assert counters(server) == {}
 
 
+def test_a_miss_in_the_store_is_in_no_counter(serve):
+    server = serve()
+    reference = {"type": "item_reference", "id": "msg_0"}
+    replies = [
+        server.http.post("/v1/responses", json={"input": "a", "previous_response_id": "resp_0"}),
+        server.http.post("/v1/responses", json={"input": [reference]}),
+        server.http.get("/v1/responses/resp_0"),
+        server.http.delete("/v1/responses/resp_0"),
+    ]
+    assert [reply.status_code for reply in replies] == [400, 404, 404, 404]
+    assert counters(server) == {}
+    assert server.http.post("/v1/responses", json={"input": 1}).status_code == 400
+    assert counters(server) == {"count": 1, "validation": 1}
+
+
 def test_a_body_that_finds_no_memory_is_counted(serve):
     server = serve(settings={"request_memory": 1 << 16})
     assert ask(server.port, post(b" " * 70_000)).status == 429

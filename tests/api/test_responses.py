@@ -167,6 +167,27 @@ def test_the_count_of_input_tokens_is_the_prompts_even_if_that_is_too_long(serve
         assert error["code"] == "context_length_exceeded"
 
 
+def test_counting_takes_the_fields_that_cannot_change_the_count(server):
+    def count(**fields):
+        return server.http.post("/v1/responses/input_tokens", json={"input": "a"} | fields).json()
+
+    assert count(user="u", metadata={"a": "b"}, store=False, temperature=0) == count()
+    assert count(conversation="c")["error"]["param"] == "conversation"
+
+
+def test_metadata_has_openais_limits(server):
+    most = {f"{n:064}": "🦙" * 512 for n in range(16)}
+    assert respond(server, metadata=most, max_output_tokens=1)["metadata"] == most
+    for metadata, words in (
+        (most | {"a": ""}, "within 16"),
+        ({"k" * 65: ""}, "at most 64 characters"),
+        ({"k": "v" * 513}, "at most 512 characters"),
+        ({"k": ["v"]}, "valid string"),
+    ):
+        error = refusal(server, metadata=metadata)
+        assert (error["param"].split(".")[0], words in error["message"]) == ("metadata", True)
+
+
 def test_hints_are_accepted(server):
     server.say("Yes.")
     hints = {

@@ -48,6 +48,7 @@ class RequestContext:
         self._in_flight = in_flight
         self._path = path
         self._acquired = False
+        self._generates = False
         self._counted = False  # In tgi_request_count.
         self._generations: list[Generation] = []
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
@@ -59,9 +60,12 @@ class RequestContext:
 
     def admit(self) -> None:
         """Admits a generation request. Call it before parsing, so that rejection is cheap."""
-        self._counted = True
-        self.model.metrics.requests.inc()
+        self._generates = True
         self.acquire()
+
+    def count_as_lookup(self) -> None:
+        """Keeps a miss in the store out of the metrics, as the gateway asks each replica."""
+        self._generates = False
 
     def acquire(self) -> None:
         """Takes a place among the requests in flight, or raises if the server is full."""
@@ -100,6 +104,7 @@ class RequestContext:
     def _start(self, requests: Sequence[Request], generations: list[Generation]) -> None:
         self._generations = self.model.engine.start(generations)
         self.requests = requests
+        self._count()
         self.memory.release_body()
         self._in_flight.sequences += len(requests)
         self.validation_seconds = time.monotonic() - self.arrived
@@ -136,14 +141,19 @@ class RequestContext:
         if self._acquired:
             self._in_flight.requests -= 1
             self._in_flight.sequences -= len(self.requests)
-        self._acquired = self._counted = False
+        self._acquired = self._generates = False
+
+    def _count(self) -> None:
+        if not self._counted:
+            self._counted = True
+            self.model.metrics.requests.inc()
 
     def _count_outcome(self) -> None:
         metrics, failure = self.model.metrics, self.failure
-        if failure and failure.status == 429 and not self._acquired:
-            metrics.requests.inc()  # Its body found no memory, so it never reached `admit`.
-        elif not self._counted:
+        # A request whose body found no memory never reached `admit`.
+        if not (self._generates or (failure and failure.status == 429 and not self._acquired)):
             return
+        self._count()
         if failure:
             metrics.count_failure(failure.metric)
         elif self.requests and len(self.finishes) == len(self.requests):

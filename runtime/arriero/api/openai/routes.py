@@ -12,7 +12,7 @@ from arriero.api.openai.common import Json
 from arriero.api.openai.completions import complete
 from arriero.api.openai.responses.create import count_input_tokens, create
 from arriero.api.openai.responses.history import no_such_response
-from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
+from arriero.api.openai.responses.schema import ResponseBody
 from arriero.api.openai.schema import ChatBody, CompletionBody
 from arriero.api.served_model import ServedModel
 from arriero.errors import RequestError
@@ -23,7 +23,7 @@ BODIES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponseBody,
-    "/v1/responses/input_tokens": ResponseInput,
+    "/v1/responses/input_tokens": ResponseBody,
 }
 
 _STARTED = int(time.time())

@@ -17,14 +17,14 @@ from arriero.api.openai.common import Json
 from arriero.api.openai.responses.convert import to_chat_request
 from arriero.api.openai.responses.history import read_request, save
 from arriero.api.openai.responses.output import Event, Output
-from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
+from arriero.api.openai.responses.schema import ResponseBody
 from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
 
 
 async def create(context: RequestContext) -> Response:
     model = context.model
-    body, history = await read_request(context, ResponseBody)
+    body, history = await read_request(context)
     to_request = partial(to_chat_request, body, history.items)
     top_logprobs = body.top_logprobs if body.logprobs else None
     ticket, [reply] = await start_chat(context, body, to_request, "resp_", top_logprobs)
@@ -76,7 +76,8 @@ async def create(context: RequestContext) -> Response:
 
 
 async def count_input_tokens(context: RequestContext) -> Response:
-    body, history = await read_request(context, ResponseInput)
+    """Takes all that `create` does, as some clients send the same body to both."""
+    body, history = await read_request(context)
     count = await count_chat(context, partial(to_chat_request, body, history.items))
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from arriero.api.chat import off_loop
 from arriero.api.http.context import RequestContext
@@ -20,8 +19,6 @@ from arriero.api.openai.responses.items import (
 from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
 from arriero.api.response_store import Kind, ResponseStore
 from arriero.errors import RequestError
-
-B = TypeVar("B", bound=ResponseInput)
 
 _COPIES = 4  # No text is estimated at less than this many times its size.
 _WHY = "is not in this replica's store"
@@ -55,10 +52,10 @@ class History:
     """False for a resumed request that refers to what another replica had stored."""
 
 
-async def read_request(context: RequestContext, body_type: type[B]) -> tuple[B, History]:
+async def read_request(context: RequestContext) -> tuple[ResponseBody, History]:
     """Stored items count toward the limits as if the client had sent them."""
     sent = context.body
-    body = await context.parsed(body_type)
+    body = await context.parsed(ResponseBody)
     wanted: list[tuple[Kind, str, int]] = []
     if body.previous_response_id:
         wanted.append(("history", body.previous_response_id, -1))
@@ -70,10 +67,11 @@ async def read_request(context: RequestContext, body_type: type[B]) -> tuple[B, 
     for kind, id, position in wanted:
         if data := context.model.responses.get(kind, id):
             stored[position] = data
-        elif isinstance(body, ResponseBody) and body.arriero_resume:
+        elif body.arriero_resume:
             # The ticket has the prompt, so any message can stand for the conversation.
             return body, History([MessageItem(role="user", content="")], whole=False)
         else:
+            context.count_as_lookup()
             raise _missing(kind, position)
     if not stored:
         return body, History(_resolved(body, stored))

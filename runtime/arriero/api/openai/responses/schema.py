@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic
 from pydantic import Field
 
-from arriero.api.http.bodies import Body, max_items
+from arriero.api.http.bodies import Body, check_entries, max_items
 from arriero.api.http.options import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -18,6 +18,13 @@ from arriero.api.openai.responses.items import InputItem
 from arriero.api.openai.schema import ReasoningEffort
 
 _MAX_INCLUDES = 32
+_MAX_METADATA_KEYS = 16
+
+_Metadata = Annotated[  # With OpenAI's limits.
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]],
+    Field(max_length=_MAX_METADATA_KEYS),
+    pydantic.BeforeValidator(lambda value: check_entries(value, _MAX_METADATA_KEYS)),
+]
 
 
 class NamedFunction(Body):
@@ -130,7 +137,7 @@ class ResponseBody(GenerationOptions, ResponseInput):
     store: bool = True
     include: Annotated[list[str], max_items(_MAX_INCLUDES)] = []
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_TOKENS)
-    metadata: dict[str, Any] = {}
+    metadata: _Metadata = {}
 
     @property
     def token_limit(self) -> int | None:
