@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from arriero.api.http.bodies import note_ignored
+from arriero.model.generation_config import GenerationConfig
 from tests.support.scripted import noisy
 from tests.support.streams import events_of
 
@@ -54,6 +55,15 @@ def test_special_tokens_are_shown_on_request(server):
         ({"stop_token_ids": [-1]}, "stop_token_ids"),
         ({"tfs_z": 0.5}, "tfs_z"),
         ({"dry_multiplier": 0.8, "dry_base": 1.75}, "dry_multiplier"),
+        ({"repeat_last_n": 64, "repeat_penalty": 1.1}, "repeat_last_n"),
+        ({"repeat_last_n": 0, "presence_penalty": 1}, "repeat_last_n"),
+        ({"top_n_sigma": 1}, "top_n_sigma"),
+        ({"functions": [{"name": "tide"}]}, "functions"),
+        ({"function_call": {"name": "tide"}}, "function_call"),
+        ({"return_progress": True}, "return_progress"),
+        ({"reasoning_format": "none"}, "reasoning_format"),
+        ({"n_predict": 1, "max_tokens": 2}, "max_tokens and n_predict are one option"),
+        ({"repeat_penalty": 1, "repetition_penalty": 2}, "and repeat_penalty are one option"),
         ({"reasoning_effort": "vast"}, "reasoning_effort"),
     ],
 )
@@ -70,6 +80,40 @@ def test_hints_and_neutral_values_are_accepted_with_one_line_in_the_log(server, 
             body = {"messages": ASK, "max_tokens": 1} | options
             assert server.http.post("/v1/chat/completions", json=body).status_code == 200
     assert [caplog.text.count(f"sent {name},") for name in options] == [1] * len(options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repeat_last_n": 64},
+        {"repeat_last_n": 0, "repeat_penalty": 1},
+        {"repeat_last_n": -1, "repeat_penalty": 1.1},
+        {"repeat_last_n": 1024, "repeat_penalty": 1.1},  # The whole context.
+        {"top_n_sigma": 0},
+        {"top_n_sigma": -1},
+        {"functions": [], "function_call": "none"},
+        {"function_call": "auto"},
+        {"return_progress": False},
+        {"reasoning_format": "deepseek"},
+        {"reasoning_format": "auto"},
+        {"n_predict": 1},
+        {"repeat_penalty": 1.1, "repetition_penalty": 1.1},
+    ],
+    ids=str,
+)
+def test_a_neutral_value_is_accepted(server, options):
+    body = {"messages": ASK, "max_tokens": 1} | options
+    assert server.http.post("/v1/chat/completions", json=body).status_code == 200
+    assert complete(server, max_tokens=1, add_special_tokens=True, **options)[2] == 1
+
+
+def test_a_window_is_refused_for_the_models_own_penalty_too(serve):
+    server = serve(defaults=GenerationConfig(repetition_penalty=1.1))
+    body = {"prompt": "a", "max_tokens": 1, "repeat_last_n": 64}
+    for stream in (False, True):
+        reply = server.http.post("/v1/completions", json=body | {"stream": stream})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "repeat_last_n")
+    assert complete(server, **body, repetition_penalty=1)[2] == 1
 
 
 def test_the_seed_minus_one_is_a_random_one(server):

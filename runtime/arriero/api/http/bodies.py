@@ -54,7 +54,10 @@ class Body(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
     ignored_defaults: ClassVar[dict[str, Any]] = {}
-    """Other servers' options, each with the value at which it is ignored. `...` is any value."""
+    """Other servers' options, each with the value, or the tuple of values, at which it is ignored.
+
+    `...` is any value.
+    """
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -66,11 +69,22 @@ class Body(pydantic.BaseModel):
         for key, value in data.items():
             if value is None:
                 continue
-            if cls.ignored_defaults.get(key) in (..., value):
+            neutral = cls.ignored_defaults.get(key)
+            if neutral is ... or value in (neutral if isinstance(neutral, tuple) else (neutral,)):
                 note_ignored(key)
             else:
                 kept[key] = value
+        for ours, theirs in _synonyms(cls):
+            if ours in kept and theirs in kept and kept.pop(theirs) != kept[ours]:
+                raise ValueError(f"{ours} and {theirs} are one option, and differ; give only one")
         return kept
+
+
+@functools.cache
+def _synonyms(body_type: type[Body]) -> list[list[Any]]:
+    """The names of each field that has two. Given both, pydantic would call the second unknown."""
+    aliases = (field.validation_alias for field in body_type.model_fields.values())
+    return [alias.choices for alias in aliases if isinstance(alias, pydantic.AliasChoices)]
 
 
 B = TypeVar("B", bound=Body)

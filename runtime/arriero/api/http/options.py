@@ -53,9 +53,12 @@ class GenerationOptions(Body):
         **dict.fromkeys(("dry_sequence_breakers", "dynatemp_exponent"), ...),
         **dict.fromkeys(("min_keep", "n_probs", "n_keep", "top_a"), 0),
         "tfs_z": 1,
-        "top_n_sigma": -1,
-        "repeat_last_n": -1,
-        "timings_per_token": False,
+        "top_n_sigma": (-1, 0),
+        # llama-server's other options, at their neutral values.
+        **dict.fromkeys(("timings_per_token", "return_progress", "return_tokens"), False),
+        "post_sampling_probs": False,
+        "reasoning_format": ("auto", "deepseek"),
+        "lora": [],
     }
 
     model: str | None = Field(None, description="Any name selects the one served model")
@@ -78,6 +81,7 @@ class GenerationOptions(Body):
         gt=0,
         validation_alias=pydantic.AliasChoices("repetition_penalty", "repeat_penalty"),
     )
+    repeat_last_n: int = Field(-1, ge=-1, description="With a penalty, only -1: the whole context")
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
         {}, max_length=MAX_LOGIT_BIASES
     )

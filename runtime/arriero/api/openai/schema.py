@@ -36,6 +36,8 @@ class Options(GenerationOptions, StructuredOptions):
         "best_of": 1,
         "suffix": "",
         "modalities": ["text"],
+        "functions": [],
+        "function_call": ("none", "auto"),
     }
 
     stream_options: StreamOptions = StreamOptions()
@@ -72,6 +74,8 @@ def _one_prompt(value: object, validate: pydantic.ValidatorFunctionWrapHandler) 
 
 
 class CompletionBody(Options):
+    ignored_defaults: ClassVar = Options.ignored_defaults | {"add_special_tokens": True}
+
     prompt: Annotated[
         list[Annotated[str | TokenIds, pydantic.WrapValidator(_one_prompt)]],
         max_items(MAX_SEQUENCES),
@@ -162,6 +166,7 @@ class ChatInput(Body):
     ] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
+    thinking_token_budget: int | None = Field(None, ge=0, description="Thoughts are closed here")
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: TemplateVariables = {}
@@ -171,7 +176,6 @@ class ChatBody(Options, ChatInput):
     ignored_defaults: ClassVar = Options.ignored_defaults | {
         "echo": False,
         "add_special_tokens": False,
-        "reasoning_format": "auto",
     }
 
     logprobs: bool = False
