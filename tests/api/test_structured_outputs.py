@@ -66,6 +66,10 @@ def test_with_no_schema_the_answer_is_any_object(server, fields):
         ({"structured_outputs": {"disable_additional_properties": True}}, "additional_properties"),
         ({"guided_choice": []}, "guided_choice"),
         ({"guided_json": 7}, "guided_json must be a JSON object"),
+        ({"guided_json": r'{"const": "\ud800"}'}, "guided_json is not valid JSON"),
+        ({"guided_json": '{"items":' * 65 + "{}" + "}" * 65}, "nests over 64"),
+        ({"guided_json": '{"items":' * 999 + "{}" + "}" * 999}, "nests over 64"),
+        ({"guided_grammar": r'start: %json {"const": "\ud800"}'}, "is not valid JSON"),
         ({"grammar": "root ::= <|im_start|>"}, "names a token"),
         (wrapped(type="integer"), "schema is missing"),
         (wrapped(schema={}, strict="yes"), "true or false"),
@@ -75,6 +79,11 @@ def test_with_no_schema_the_answer_is_any_object(server, fields):
 def test_a_refusal_names_the_field(server, fields, message):
     reply = ask(server, fields)
     assert (reply.status_code, message in reply.text) == (400, True)
+
+
+def test_a_schema_as_text_may_be_as_deep_as_an_object(server):
+    text = '{"const": 7, "default": ' + "[" * 63 + "]" * 63 + "}"
+    assert [answer(ask(server, {"guided_json": s})) for s in (text, json.loads(text))] == ["7"] * 2
 
 
 def test_a_schema_that_is_not_strict_is_relaxed(server):

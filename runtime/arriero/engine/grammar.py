@@ -12,8 +12,15 @@ from functools import cached_property
 from typing import Any, Self
 
 import llguidance
+import pydantic_core
 
-from arriero.engine.json_schema import MAX_GRAMMAR_BYTES, check_shape, enforceable, levels
+from arriero.engine.json_schema import (
+    MAX_GRAMMAR_BYTES,
+    MAX_SCHEMA_DEPTH,
+    check_shape,
+    enforceable,
+    levels,
+)
 from arriero.engine.schemas.probe import MAX_OPERATORS, operator_count
 from arriero.errors import GenerationError, RequestError
 from arriero.model.tokenizer.base import Tokenizer
@@ -140,8 +147,12 @@ class Grammar:
     def from_schema(cls, schema: Any, param: str, strict: bool = False) -> Self:
         if isinstance(schema, str):
             try:
-                schema = json.loads(schema)
-            except (ValueError, RecursionError) as error:
+                # Unlike json.loads, this rejects half a surrogate pair, which nothing can encode.
+                schema = pydantic_core.from_json(schema)
+            except ValueError as error:
+                if "recursion limit" in str(error):  # The parser's own, which is above ours.
+                    message = f"The schema of {param} nests over {MAX_SCHEMA_DEPTH} deep."
+                    raise RequestError(message, param) from error
                 raise RequestError(f"The schema in {param} is not valid JSON.", param) from error
         schema = enforceable(schema, strict=strict, param=param, subject=param)
         return cls(json_rule(schema, param), param, schemas=(schema,))

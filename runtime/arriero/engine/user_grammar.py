@@ -88,6 +88,7 @@ def _lark(text: str, param: str, schemas: list[Any]) -> str:
         if token.lastgroup == "json":
             try:
                 schema, position = json.JSONDecoder().raw_decode(text, position)
+                json.dumps(schema, ensure_ascii=False).encode()  # Fails on half a surrogate pair.
             except (ValueError, RecursionError):
                 raise ValueError("what follows %json is not valid JSON") from None
             schemas.append(enforceable(schema, strict=False, param=param, subject=param))
