@@ -47,13 +47,13 @@ class Reply:
         return parts
 
     @property
-    def ends_in_call(self) -> bool:
+    def has_cut_call(self) -> bool:
         """Whether the limit or a stop has left the last call unfinished."""
         return self._parser.has_cut_call
 
     @property
     def awaits_results(self) -> bool:
-        return bool(self.calls) and not self.ends_in_call
+        return bool(self.calls) and not self.has_cut_call
 
     def item_id(self, prefix: str, index: int) -> str:
         """A unique id for a call or an item, which another replica would give it too."""

@@ -115,7 +115,7 @@ class ArgumentGrammar:
             return f"{written} | {null}" if is_distinct else written
         schema = enforced.schema_of(key_or_any)
         value = self._json(schema)
-        if quote and schema == _TEXTS:
+        if quote and schema == _TEXTS:  # Its strings may have the model's own quotes too.
             text = f"{literal(quote)} {self._rules.add(f'/{ANY}{escaped(quote)}/', lazy=True)}"
             value = f'({value} | "[" {text} ("," {text})* "]")'
         return f"{head(before_value)} {value} {literal(after)}"

@@ -34,7 +34,7 @@ class Parameters:
             if isinstance(properties := node.get("properties"), dict):
                 self.properties = properties | self.properties
         others = (node.get("additionalProperties") for node in self._nodes)
-        self._others = next((schema for schema in others if isinstance(schema, dict)), {})
+        self._additional = next((schema for schema in others if isinstance(schema, dict)), {})
 
     @property
     def is_union(self) -> bool:
@@ -56,7 +56,7 @@ class Parameters:
     def types(self, key: str) -> set[str]:
         """The JSON types that an argument may have. Empty if the schema does not say."""
         found: set[str] = set()
-        for node in self._branches(self.properties.get(key, self._others)):
+        for node in self._branches(self._schema(key)):
             named = node.get("type")
             names = named if isinstance(named, list) else [named]
             found.update(name for name in names if isinstance(name, str))
@@ -65,14 +65,14 @@ class Parameters:
 
     def is_free_text(self, key: str) -> bool:
         """Whether it takes any string, and nothing else but null."""
-        nodes = self._branches(self.properties.get(key, self._others))
+        nodes = self._branches(self._schema(key))
         limited = any(limit in node for node in nodes for limit in _STRING_LIMITS)
         return self.types(key) - {"null"} == {"string"} and not limited
 
     def choices(self, key: str) -> list[str | None]:
         """Its only values, if it lists them and each is a string or null. Otherwise empty."""
         values: list[Any] = []
-        for node in self._branches(self.properties.get(key, self._others)):
+        for node in self._branches(self._schema(key)):
             listed = [None] if node.get("type") == "null" else _listed_values(node)
             if not listed and "type" in node:
                 return []
@@ -81,10 +81,13 @@ class Parameters:
 
     def schema_of(self, key: str) -> Any:
         """An argument's schema, standing alone. The tool's must refer only to its `$defs`."""
-        schema = self.properties.get(key, self._others)
+        schema = self._schema(key)
         if '"$ref"' not in json.dumps(schema):
             return schema
         return schema | {"$defs": self._root.get("$defs", {})}
+
+    def _schema(self, key: str) -> Any:
+        return self.properties.get(key, self._additional)
 
     def _branches(self, schema: object) -> Iterator[Schema]:
         """The schema, and those that it refers to or combines."""

@@ -49,12 +49,12 @@ HARMONY_THOUGHTS = Thoughts("<|channel|>analysis<|message|>", _NEXT_MESSAGE)
 HARMONY = ReplySyntax(
     HARMONY_THOUGHTS,
     tuple(
-        CallSyntax(opening, JsonArguments(), "<|call|>", None, channel + rest, opening[0] == " ")
-        for opening, channel in (
-            ("<|channel|>commentary to=functions.", ""),
-            ("<|channel|>analysis to=functions.", ""),
-            (" to=functions.", "<|channel|>commentary"),
-            (f"{_NEXT_MESSAGE} to=functions.", "<|channel|>commentary"),
+        CallSyntax(opening, JsonArguments(), "<|call|>", None, channel + rest, leads)
+        for opening, channel, leads in (
+            ("<|channel|>commentary to=functions.", "", False),
+            ("<|channel|>analysis to=functions.", "", False),
+            (" to=functions.", "<|channel|>commentary", True),
+            (f"{_NEXT_MESSAGE} to=functions.", "<|channel|>commentary", False),
         )
         for rest in _TO_BODY
     ),

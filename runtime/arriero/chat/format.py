@@ -64,6 +64,7 @@ class ChatFormat:
         if self._parse_special_tokens:
             return [self.renderer.render(conversation, tools)]
         # Clients replay thoughts inside content too, where templates look for them.
+        # gpt-oss closes them with the tags that end a turn, so those stay text.
         thoughts = None if self.syntax.section_break else self.syntax.thoughts
         own = (thoughts.opening, thoughts.closing) if thoughts else ()
         return self._special_text.render(self.renderer.render, conversation, tools, own)

@@ -32,8 +32,8 @@ def single_token(tokenizer: Tokenizer, text: str) -> int | None:
 
 class SpecialText:
     def __init__(self, tokenizer: Tokenizer, template_sources: Iterable[str]) -> None:
-        # Some models do not flag even the tokens that open their turns, so the template's count.
         sources = list(template_sources)
+        # Some models do not flag even the tokens that open their turns, so the template's count.
         tags = {tag for source in sources for tag in TAG.findall(source)}
         texts = {tag for tag in tags if single_token(tokenizer, tag) is not None}
         texts.update(tokenizer.decode([token]).strip() for token in tokenizer.special_ids)

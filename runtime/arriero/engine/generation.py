@@ -56,6 +56,10 @@ class Generation(SequenceState):
     def output_length(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
 
+    @property
+    def _mask_bytes(self) -> int:
+        return -(-self._tokenizer.size // 8)
+
     def chunk(self, scheduled: ScheduledSequence["Generation"]) -> Chunk:
         self._started = self._started or time.monotonic()
         request = self.request
@@ -90,11 +94,11 @@ class Generation(SequenceState):
         # A grammar allows no tag until a character is whole.
         if token is None or (allowed and not allowed[token // 8] >> token % 8 & 1):
             return allowed
-        return (1 << token).to_bytes(-(-self._tokenizer.size // 8), "little")
+        return (1 << token).to_bytes(self._mask_bytes, "little")
 
     def _without_endings(self, allowed: bytes | None) -> bytes | None:
         """Takes the tokens that would end the output from a mask, unless they are all it has."""
-        mask = bytearray(allowed or b"\xff" * -(-self._tokenizer.size // 8))
+        mask = bytearray(allowed or b"\xff" * self._mask_bytes)
         for token in self._tokenizer.end_ids | self.request.stop_token_ids:
             mask[token // 8] &= ~(1 << token % 8)
         return allowed if mask.count(0) == len(mask) else bytes(mask)

@@ -55,6 +55,7 @@ def _slips(syntax: CallSyntax) -> Iterator[CallSyntax]:
     if isinstance(syntax.body, TaggedArguments) and inner.startswith("<"):
         yield replace(syntax, opening=inner)  # Qwen3-Coder's <function=, with no <tool_call>.
     tag, has_id, rest = syntax.after_name.partition(SLOT)
+    # A slot after a space is no id, but gpt-oss's name for the arguments' type.
     if has_id and tag[-1:].strip() and rest:
         yield replace(syntax, after_name=rest)  # Mistral's [ARGS], with no [CALL_ID].
 

@@ -56,7 +56,7 @@ class CallReader:
         self, scanner: Scanner, tools: ToolConfig, constrained: bool, emit: Callable[[Part], None]
     ) -> None:
         self.count = 0
-        self.is_cut = False
+        self.has_cut_call = False
         """Whether the last call that was passed on is unfinished."""
         self.not_a_call_until = 0
         """The end of what only looked like a call. To read it again would be quadratic."""
@@ -85,7 +85,7 @@ class CallReader:
             body = syntax.body
             reader = self._envelope(body) if isinstance(body, Envelope) else self._named(syntax)
             if (yield from reader):
-                self.is_cut = scanner.cut_short and (self.count == 1 or self._parallel)
+                self.has_cut_call = scanner.cut_short and (self.count == 1 or self._parallel)
                 return True
         scanner.position = start
         return False

@@ -57,7 +57,7 @@ class ReplyParser:
 
     @property
     def has_cut_call(self) -> bool:
-        return self._calls.is_cut
+        return self._calls.has_cut_call
 
     def closes_calls(self, stop: str) -> bool:
         """Whether a reply that stops at this text, such as </tool_call>, lacks nothing else."""

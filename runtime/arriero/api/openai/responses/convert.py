@@ -21,7 +21,7 @@ from arriero.engine.grammar import Grammar
 from arriero.errors import RequestError
 
 
-def to_chat_request(body: schema.ResponseInput, items: Sequence[Item]) -> ChatRequest:
+def to_chat_request(body: schema.ResponseBody, items: Sequence[Item]) -> ChatRequest:
     """`items` is the whole conversation, with what the body refers to."""
     messages = [Message("system", body.instructions)] if body.instructions else []
     messages += _messages(items)
@@ -73,7 +73,7 @@ def _turn(items: Sequence[Item]) -> Message:
     return Message("assistant", "\n".join(texts), calls, reasoning="\n".join(thoughts))
 
 
-def _tool_config(body: schema.ResponseInput) -> ToolConfig:
+def _tool_config(body: schema.ResponseBody) -> ToolConfig:
     tools = [Tool(t.name, t.description, t.parameters, t.strict) for t in body.tools]
     given = body.tool_choice
     choice: ToolChoice

@@ -16,7 +16,7 @@ from arriero.api.openai.responses.items import (
     load_items,
     read_item,
 )
-from arriero.api.openai.responses.schema import ResponseBody, ResponseInput
+from arriero.api.openai.responses.schema import ResponseBody
 from arriero.api.response_store import Kind, ResponseStore
 from arriero.errors import RequestError
 
@@ -81,7 +81,7 @@ async def read_request(context: RequestContext) -> tuple[ResponseBody, History]:
     return body, History(await off_loop(context, partial(_resolved, body, stored)))
 
 
-def _resolved(body: ResponseInput, stored: dict[int, bytes]) -> list[Item]:
+def _resolved(body: ResponseBody, stored: dict[int, bytes]) -> list[Item]:
     """`stored` is by position in the input. The previous response is at -1."""
     items = load_items(stored[-1]) if -1 in stored else []
     for position, item in enumerate(body.input):

@@ -153,7 +153,7 @@ class Output:
         if update.finish is None:
             return
         self.status = "incomplete" if update.finish.reason == "length" else "completed"
-        yield from self._close("incomplete" if self._reply.ends_in_call else self.status)
+        yield from self._close("incomplete" if self._reply.has_cut_call else self.status)
         if self.status == "completed" and all(item["type"] == "reasoning" for item in self.items):
             yield from self._open(Content(""))  # Clients expect an answer, if only an empty one.
             yield from self._close(self.status)

@@ -98,12 +98,17 @@ def _as_items(value: object) -> object:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class ResponseInput(Body):
-    """The fields that decide a response's prompt."""
+class ResponseBody(GenerationOptions):
+    ignored_defaults: ClassVar = {
+        **{k: v for k, v in GenerationOptions.ignored_defaults.items() if k != "metadata"},
+        **dict.fromkeys(("stream_options", "client_metadata"), ...),
+        **dict.fromkeys(("storage_routing", "access_programs"), ...),
+        "max_tool_calls": ...,  # It counts only the calls of OpenAI's built-in tools.
+        "truncation": "disabled",
+        "background": False,
+        "context_management": [],
+    }
 
-    ignored_defaults: ClassVar[dict[str, Any]] = {"truncation": "disabled"}
-
-    model: str | None = Field(None, description="Any name selects the one served model")
     input: Annotated[
         list[InputItem],
         max_items(MAX_MESSAGES),
@@ -120,19 +125,6 @@ class ResponseInput(Body):
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     chat_template_kwargs: TemplateVariables = {}
-
-
-class ResponseBody(GenerationOptions, ResponseInput):
-    ignored_defaults: ClassVar = {
-        **{k: v for k, v in GenerationOptions.ignored_defaults.items() if k != "metadata"},
-        **ResponseInput.ignored_defaults,
-        **dict.fromkeys(("stream_options", "client_metadata"), ...),
-        **dict.fromkeys(("storage_routing", "access_programs"), ...),
-        "max_tool_calls": ...,  # It counts only the calls of OpenAI's built-in tools.
-        "background": False,
-        "context_management": [],
-    }
-
     max_output_tokens: int | None = Field(None, ge=0, description="Thoughts count too")
     store: bool = True
     include: Annotated[list[str], max_items(_MAX_INCLUDES)] = []
