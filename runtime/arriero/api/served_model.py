@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from arriero.api.adapters import Adapters
 from arriero.api.executor import SerialExecutor
 from arriero.api.grammars import AsyncGrammarCompiler
 from arriero.api.limits import Limits
@@ -38,6 +39,7 @@ class ServedModel:
     parse_special_tokens: bool = False
     """Whether special tokens that are written in a chat's messages count as such."""
     draining: bool = False
+    adapters: Adapters = field(default_factory=Adapters)
 
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.name, self.engine, self.limits.max_total_tokens)

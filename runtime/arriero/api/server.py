@@ -71,7 +71,13 @@ class Server:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Leaving the block drains: what is in flight may finish, and new requests are refused."""
-        async with self._model.engine.running(), self._http(), self._grpc() as shard:
+        model = self._model
+        async with (
+            model.engine.running(),
+            model.adapters.running(),
+            self._http(),
+            self._grpc() as shard,
+        ):
             yield
             await self._drain(shard)
         await asyncio.to_thread(self._model.tracing.close)

@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeGuard
 
+from arriero.model.adapters.adapter import Adapter
+
 MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 256
 MIN_TEMPERATURE = 1e-5  # A lower temperature is effectively greedy, and overflows float32.
@@ -42,6 +44,8 @@ class Capacity:
     Beside decodes, the engine then leaves a prompt's last token for the next step. The rest needs
     no result, so the backend can add the whole prompt to the step that it launches early.
     """
+    lora_ranks: int = 0
+    """The ranks of all loaded adapters may sum to this. Above 0, `SupportsAdapters` is required."""
 
     @property
     def all_slots(self) -> int:
@@ -112,6 +116,8 @@ class Chunk:
     """A grammar's mask for the draw: bit i % 8 of byte i // 8 allows token i. Never with drafts."""
     scored: range = range(0)
     """Positions in this chunk at which to report the raw logprob of the history's next token."""
+    adapter: int = 0
+    """The id of a LoRA adapter, or 0 for the base model. The slot's KV was made with the same."""
 
     @property
     def tokens(self) -> list[int]:
@@ -180,6 +186,19 @@ class SupportsHostCache(Protocol):
 
     def restore(self, slot: int, saved: object) -> bool:
         """Fills an empty slot. The KV cache has space. On False, the slot must stay empty."""
+
+
+class SupportsAdapters(Protocol):
+    """Optional methods of a backend, for LoRA. Called only if `Capacity.lora_ranks` is above 0."""
+
+    def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
+        """Loads an adapter between steps. An id is above 0 and never reused. The ranks have room.
+
+        On `ArrieroError` nothing has been loaded, and the backend can still be used.
+        """
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        """Frees its ranks. No later chunk names it, though slots may still hold its KV."""
 
 
 def supports_host_cache(backend: Backend) -> TypeGuard[SupportsHostCache]:

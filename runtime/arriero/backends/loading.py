@@ -9,9 +9,11 @@ from typing import Any
 
 from arriero.backends.contract import Backend, Capacity, Chunk, Sampling
 from arriero.backends.group.group import Group
+from arriero.backends.pooling.contract import PoolingBackend
 from arriero.errors import ModelError
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.pooling.config import PoolingConfig
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
 from arriero.planning.backends import BackendSpec
@@ -64,6 +66,12 @@ class Entrypoint(abc.ABC):
     @abc.abstractmethod
     def load(self, plan: Plan, request: LoadRequest) -> Loaded:
         """Measures the free memory, calls `plan.fit` with it, and loads the model."""
+
+    def load_pooling(
+        self, plan: Plan, request: LoadRequest, config: PoolingConfig
+    ) -> PoolingBackend:
+        """The same for an embedder or a reranker. Only for a backend in `POOLING_BACKENDS`."""
+        raise NotImplementedError
 
 
 def entrypoint_of(backend: BackendSpec) -> Entrypoint:

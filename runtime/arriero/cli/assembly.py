@@ -20,6 +20,7 @@ from arriero.cli.draft import load_draft, plan_draft
 from arriero.cli.keys import open_keys
 from arriero.cli.options import SAME_ON_ALL_HOSTS, ServeOptions
 from arriero.cli.planning import backend_options, check_device, plan_checkpoint
+from arriero.cli.pooling import build_pooling_model
 from arriero.cli.template_file import read_template
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError, Setting
@@ -67,6 +68,8 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         on_lost=entry.abort,
         load_tokenizer=lambda: load_tokenizer(checkpoint, lambda: gguf_tokenizer(checkpoint)),
     )
+    if plan.pools:
+        return build_pooling_model(options, plan, request, api_keys)
     draft = None
     if draft_checkpoint and plan.draft:
         draft = load_draft(draft_checkpoint, plan.draft, request)

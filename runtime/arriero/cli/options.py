@@ -9,7 +9,7 @@ import typer
 from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
 from arriero.planning.aliases import MAX_GPU_LAYERS
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS
-from arriero.planning.options import DEFAULT_MICRO_BATCH_TOKENS
+from arriero.planning.options import DEFAULT_LORA_RANKS, DEFAULT_MICRO_BATCH_TOKENS, MAX_LORA_RANKS
 from arriero.planning.weight_types import GGUF_TYPES
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
@@ -95,6 +95,10 @@ class ServeOptions:
     served_model_name: Annotated[
         str | None, _model("The model's name in the APIs. Default: MODEL.")
     ] = None
+    task: Annotated[
+        Literal["auto", "generate", "embed", "rerank"],
+        _model("What the model is served for. auto reads it from the model's files."),
+    ] = "auto"
     backend: Annotated[
         BackendChoice,
         _model("What runs the model. auto chooses by device and model, and logs why."),
@@ -161,6 +165,29 @@ class ServeOptions:
     ] = None
     draft_revision: Annotated[
         str | None, _model("The same as --revision, for the draft model.")
+    ] = None
+    lora: Annotated[
+        list[str] | None,
+        _model(
+            "A LoRA adapter, which requests pick by NAME. SOURCE is any form of MODEL. Repeatable.",
+            metavar="NAME=SOURCE",
+        ),
+    ] = None
+    lora_file: Annotated[
+        Path | None,
+        _model(
+            'A JSON list of more adapters, each {"name", "source"}. Changes need no restart.',
+            metavar="FILE",
+        ),
+    ] = None
+    max_total_lora_rank: Annotated[
+        int | None,
+        _model(
+            "What the ranks of all adapters may sum to, which bounds their memory. Default: those "
+            f"of --lora, and {DEFAULT_LORA_RANKS} more with --lora-file.",
+            min=1,
+            max=MAX_LORA_RANKS,
+        ),
     ] = None
     cache_dir: CacheDir = None
     # The operator sets this one, as ARRIERO_PLAN.

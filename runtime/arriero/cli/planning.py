@@ -60,6 +60,8 @@ def plan_options(options: ServeOptions) -> PlanOptions:
         disable_flash_attention=options.disable_flash_attention,
         type_k=options.type_k,
         type_v=options.type_v,
+        task=options.task,
+        max_total_lora_rank=options.max_total_lora_rank or 0,
     )
 
 

@@ -5,6 +5,9 @@ from arriero.planning.facts import ModelFacts
 NATIVE_FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 """The `model_type`s that our GGUF converter and our JAX model implement, and their GGUF names."""
 
+ENCODER_FAMILIES = ("bert", "camembert", "roberta", "xlm-roberta")
+"""The `model_type`s of the encoders that our kernels implement. In GGUF each is bert."""
+
 # transformers' causal models that have no `base_model_tp_plan`. A test compares the two.
 _WITHOUT_TP_PLAN = """
     bart bert bert-generation big_bird bigbird_pegasus biogpt bitnet blenderbot blenderbot-small

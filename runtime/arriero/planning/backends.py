@@ -4,11 +4,11 @@ CONTRIBUTING.md shows how to add an entry.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from arriero.planning import architectures, memory
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.options import PlanOptions
 from arriero.planning.steps import GPU_STEPS, TPU_STEPS, StepSize
@@ -186,3 +186,45 @@ WEIGHT_TYPES = tuple(
     )
 )
 """Every type that some backend can serve."""
+
+_POOLING_SPECS = (
+    replace(
+        BACKENDS["native"],
+        # It quantizes safetensors as it loads them, which our own code can do only to Q8_0.
+        devices={"cpu": DeviceSupport("cpu", ("Q8_0", *_FLOATS), "Q8_0", 5)},
+        loads=lambda facts: bool(facts.native_kernels) or _is_unmarked_native(facts),
+        is_automatic=lambda facts: True,
+        memory_needs=memory.native_pooling_needs,
+    ),
+    replace(
+        BACKENDS["llamacpp"],
+        loads=lambda facts: facts.format == "gguf",
+        memory_needs=memory.llamacpp_pooling_needs,
+        multi_device=False,
+        options=("n_gpu_layers", "numa", "disable_mmap", "use_mlock"),
+    ),
+    replace(
+        BACKENDS["torch"],
+        # With no kernels of ours, it runs on any GPU.
+        devices={
+            "cpu": DeviceSupport("cuda", _FLOATS, "F32", 30, is_fallback=True),
+            "gpu": DeviceSupport("cuda", _FLOATS, None, 10),
+        },
+        loads=lambda facts: facts.format == "safetensors",
+        memory_needs=memory.torch_pooling_needs,
+        multi_device=False,
+        multi_host=False,
+        options=(),
+    ),
+)
+POOLING_BACKENDS = {spec.name: spec for spec in _POOLING_SPECS}
+"""The backends that run embedders and rerankers, each on one device."""
+
+
+def _is_unmarked_native(facts: ModelFacts) -> bool:
+    """For facts from a release that did not say whether our kernels can run the model."""
+    return facts.native_kernels is None and architectures.is_native(facts)
+
+
+def backends_for(task: Task) -> Mapping[str, BackendSpec]:
+    return BACKENDS if task == "generate" else POOLING_BACKENDS

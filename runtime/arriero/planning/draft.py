@@ -36,6 +36,9 @@ def check_vocab_size(target: ModelFacts, draft: ModelFacts) -> None:
 
 def with_draft(target: Plan, facts: ModelFacts) -> Plan:
     """The target's plan, with the draft's as `Plan.draft`. Pure. Raises `PlanError`."""
+    if target.pools:
+        cause: list[Part] = [Setting("draft_model"), f" has no use, as the task is {target.task}"]
+        raise PlanError(Reason.MODEL_UNUSABLE, cause, ["leave it out"])
     check_hosts(target.hardware.hosts)
     check_vocab_size(target.source, facts)
     draft = _choose_backend(target, facts)
@@ -49,7 +52,8 @@ def _choose_backend(target: Plan, facts: ModelFacts) -> Plan:
     hardware = replace(target.hardware, memory_bytes=None)
     # Tensor parallelism over processes would cost a small model more than it saves.
     num_shard = 1 if "num_shard" in target.backend.options else None
-    options = PlanOptions(target.backend.name, num_shard=num_shard, limits=RequestedLimits(slots=1))
+    limits = RequestedLimits(slots=1)
+    options = PlanOptions(target.backend.name, num_shard=num_shard, limits=limits, task="generate")
     try:
         return make_plan(facts, hardware, options)
     except PlanError as error:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+Task = Literal["generate", "embed", "rerank"]
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -31,6 +33,10 @@ class ModelFacts:
     """A feature of the GGUF that only llama.cpp implements, such as "partial RoPE"."""
     native_kernels: bool | None = None
     """Whether the native backend can run it. None if inspected by a release that lacks it."""
+    task: Task | None = None
+    """What the model's files say that it is for. None is the same as generate."""
+    lora_rank: int | None = None
+    """Set if the source is a LoRA adapter. Except for `revision`, the rest is about its base."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":
@@ -57,6 +63,12 @@ class ModelFacts:
         """The matrices of one dense, Llama-like layer."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden_size * (attention + 3 * self.intermediate_size)
+
+    @property
+    def lora_parameters_per_rank(self) -> int:
+        """A row of A and a column of B, for each matrix of each dense, Llama-like layer."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * (7 * self.hidden_size + attention + 3 * self.intermediate_size)
 
     @property
     def windowed_context_length(self) -> int:

@@ -4,8 +4,9 @@ A change to any total changes the pods that the operator renders, and so restart
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from arriero.planning.architectures import ENCODER_FAMILIES
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.heads import HeadLayout
@@ -16,6 +17,7 @@ from arriero.units import GIB, MIB
 KV_GRANULE = 256  # Tokens. llama.cpp rounds its KV cache up to a multiple of this.
 CUDA_CONTEXT_BYTES = 256 * MIB
 
+_ANY_TOKENS = 1 << 40
 _REQUEST_BYTES = 64 * MIB  # HTTP requests in flight. Every *_PROCESS_BYTES includes it.
 _ACCELERATOR_REQUEST_BYTES = 512 * MIB  # The same on a host with accelerators.
 _PROCESS_BYTES = 136 * MIB + _REQUEST_BYTES  # Python, the servers and their connections.
@@ -27,6 +29,8 @@ _TORCH_PROCESS_BYTES = 960 * MIB + _REQUEST_BYTES
 _TORCH_DEVICE_BYTES = 512 * MIB  # CUDA graphs, workspaces and NCCL's buffers.
 _TORCH_LOGIT_COPIES = 10  # More than JAX, as sorting adds 64-bit indices.
 _QUANTIZER_BYTES = 512 * MIB  # A block of rows three times: as read, in float32 and quantized.
+_POOLING_LOAD_BYTES = 32 * MIB  # The head, and a block of rows while it is quantized.
+_LORA_LOAD_BYTES = 32 * MIB  # One module of an adapter in float32, and a step's products with A.
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,9 @@ class MemoryNeeds:
         return self.weights + self.overhead + self.per_token * kv_tokens
 
     def tokens_within(self, available: int) -> int:
-        """The largest KV cache that fits."""
+        """The largest KV cache that fits. With none to hold, any count fits or none does."""
+        if not self.per_token:
+            return _ANY_TOKENS * (self.total(0) <= available)
         tokens = max(0, available - self.total(0)) // self.per_token
         return tokens - tokens % KV_GRANULE
 
@@ -139,6 +145,47 @@ def torch_needs(
         overhead=overhead,
         per_token=2 * facts.layers * heads.groups_per_device * heads.cached_head_dim * width,
     )
+
+
+def native_pooling_needs(
+    facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
+) -> MemoryNeeds:
+    """A pooling model has no KV cache. Its `per_token` is for each token of a step."""
+    needs = native_needs(facts, kind, devices, 0, _without_step(options))
+    attention = 2 * (facts.heads + facts.kv_heads) * facts.head_dim
+    per_token = 4 * (2 * facts.hidden_size + 2 * attention + 2 * facts.intermediate_size)
+    return MemoryNeeds(needs.weights, needs.overhead + _POOLING_LOAD_BYTES, per_token)
+
+
+def llamacpp_pooling_needs(
+    facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
+) -> MemoryNeeds:
+    needs = llamacpp_needs(facts, kind, devices, 0, _without_step(options))
+    # llama.cpp attends over a whole step at once, through a mask in 32 and in 16 bits.
+    per_token = 6 * options.limits.step_tokens + _activation_bytes(facts)
+    if facts.architecture not in ENCODER_FAMILIES:  # It caches, and computes logits, regardless.
+        per_token += facts.kv_bytes_per_token + 2 * 4 * facts.vocab_size
+    return MemoryNeeds(needs.weights, needs.overhead, per_token)
+
+
+def torch_pooling_needs(
+    facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
+) -> MemoryNeeds:
+    needs = torch_needs(facts, kind, devices, 0, _without_step(options))
+    return MemoryNeeds(needs.weights, needs.overhead, 2 * _activation_bytes(facts))
+
+
+def _activation_bytes(facts: ModelFacts) -> int:
+    return 4 * (8 * facts.hidden_size + 3 * facts.intermediate_size)
+
+
+def _without_step(options: PlanOptions) -> PlanOptions:
+    return replace(options, limits=replace(options.limits, step_tokens=0))
+
+
+def lora_bytes(facts: ModelFacts, ranks: int, width: int) -> int:
+    """Adapters whose ranks sum to `ranks`, at `width` bytes a weight. Each device has them all."""
+    return ranks and ranks * facts.lora_parameters_per_rank * width + _LORA_LOAD_BYTES
 
 
 def request_bytes(on_cpu: bool) -> int:

@@ -10,6 +10,9 @@ class AtLeast(int):
 DEFAULT_SLOTS: int = AtLeast(128)  # TGI's router admits as many requests by default.
 DEFAULT_STEP_TOKENS: int = AtLeast(512)
 DEFAULT_MICRO_BATCH_TOKENS = 512
+DEFAULT_LORA_RANKS = 128  # Room for adapters that are not known at start: eight of rank 16.
+MAX_LORA_RANKS = 4096
+TASK_CHOICES = ("auto", "generate", "embed", "rerank")
 
 
 @dataclass(frozen=True)
@@ -65,3 +68,7 @@ class PlanOptions:
     disable_flash_attention: bool = False
     type_k: str = "F16"
     type_v: str = "F16"
+
+    task: str = "auto"
+    max_total_lora_rank: int = 0
+    """Room for adapters beside the one that the model's source may be. See `Plan.lora_ranks`."""

@@ -10,13 +10,15 @@ from arriero.errors import Part, Reason, Setting
 from arriero.planning import memory
 from arriero.planning.backends import BackendSpec, DeviceSupport
 from arriero.planning.errors import PlanError
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import Hardware
 from arriero.planning.kv_cache import KvCacheSize, least_kv_cache_tokens, size_kv_cache
 from arriero.planning.options import PlanOptions
+from arriero.planning.pooling import longest_input, size_pooling
 from arriero.planning.selection import select
 from arriero.planning.steps import kept_tokens, larger_steps
-from arriero.planning.weight_types import least_weight_bytes, stored_as
+from arriero.planning.tasks import check_task, task_of
+from arriero.planning.weight_types import float_bytes, least_weight_bytes, stored_as
 
 # Scoring a prompt takes a row of logits for each token, so it is slow with only one for each slot.
 _WANTED_STEP_OUTPUTS = 64
@@ -51,17 +53,33 @@ class Plan:
         return self.backend.devices[self.hardware.kind]
 
     @property
+    def task(self) -> Task:
+        return task_of(self.source, self.options)
+
+    @property
+    def pools(self) -> bool:
+        """Whether it embeds or reranks. It then has no KV cache, and a step holds whole inputs."""
+        return self.task != "generate"
+
+    @property
+    def lora_ranks(self) -> int:
+        """What the ranks of all loaded adapters may sum to. 0 if it serves none."""
+        return self.options.max_total_lora_rank + (self.source.lora_rank or 0)
+
+    @property
     def weight_type(self) -> str:
         return self.served.weight_type
 
     @property
     def converts(self) -> bool:
         """Whether the weights are converted to a GGUF file on disk before they are served."""
-        return self.backend.runs_gguf and self.source.format == "safetensors"
+        return self.backend.runs_gguf and self.source.format == "safetensors" and not self.pools
 
     @property
     def needs(self) -> memory.MemoryNeeds:
         """The least memory on each device."""
+        if self.pools:
+            return self.needs_with(0, self.step_tokens)
         return self.needs_with(self.options.limits.slots)
 
     @property
@@ -73,12 +91,22 @@ class Plan:
         if step_tokens:
             options = replace(options, limits=replace(options.limits, step_tokens=step_tokens))
         needs = self.backend.memory_needs(self.served, kind, self.devices, step_outputs, options)
+        if self.pools:  # The step's activations take the place of a KV cache.
+            step = needs.per_token * options.limits.step_tokens
+            return memory.MemoryNeeds(needs.weights, needs.overhead + step, per_token=0)
+        needs = replace(needs, overhead=needs.overhead + self.lora_bytes())
         if not self.draft:
             return needs
         # The draft's KV cache has a fixed size, so it is overhead to this plan.
         weights = self.draft.needs.weights
         overhead = needs.overhead + self.draft.total_bytes() - weights
         return replace(needs, weights=needs.weights + weights, overhead=overhead)
+
+    def lora_bytes(self) -> int:
+        """The memory for adapters on each device, which is part of the overhead."""
+        stored = "F16" if self.backend.runs_gguf else self.weight_type
+        width = float_bytes(memory.compute_type(stored, self.hardware.kind))
+        return memory.lora_bytes(self.source, self.lora_ranks, width)
 
     def total_bytes(self) -> int:
         """The memory on each device, with the sizes that `fit` chose."""
@@ -118,6 +146,8 @@ class Plan:
 
     def fits(self, memory_bytes: int | None, kv_bytes_per_token: int | None = None) -> list["Plan"]:
         """What `fit` returns, then the same with each smaller step, down to the default one."""
+        if self.pools:
+            return [self._fit_pooling(memory_bytes)]
         least = self._fit_least(memory_bytes, kv_bytes_per_token)
         if memory_bytes is None:
             return [least]
@@ -136,6 +166,19 @@ class Plan:
     def useful_kv_cache_tokens(self) -> int:
         """A full context in every slot."""
         return self.slots * memory.whole_granules(self.context_tokens)
+
+    def _fit_pooling(self, memory_bytes: int | None) -> "Plan":
+        limits, hardware = self.options.limits, replace(self.hardware, memory_bytes=memory_bytes)
+        size = size_pooling(
+            lambda step: self.needs_with(0, step), self.served.context_length, limits, hardware
+        )
+        return replace(
+            self,
+            hardware=hardware,
+            context_tokens=size.context_tokens,
+            slots=size.inputs,
+            step_tokens=size.step_tokens,
+        )
 
     def _fit_least(self, memory_bytes: int | None, kv_bytes_per_token: int | None) -> "Plan":
         limits, model_context = self.options.limits, self.served.context_length
@@ -161,6 +204,7 @@ class Plan:
 
 def make_plan(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Plan:
     """Pure. Raises `PlanError` if the model cannot be served that way on that hardware."""
+    check_task(facts, options)
     selection = select(facts, hardware, options)
     backend = selection.backend
     context = facts.context_length if backend.sliding_window else facts.windowed_context_length
@@ -202,12 +246,16 @@ def _check_limits(plan: Plan) -> None:
         raise PlanError(Reason.LIMIT_EXCEEDED, cause, ["lower it"])
 
     asked, longest = limits.least_context_tokens, plan.served.context_length
-    if max(asked, limits.min_context_tokens) <= longest:
+    if plan.pools:
+        asked = longest_input(limits)
+    if max(asked, 0 if plan.pools else limits.min_context_tokens) <= longest:
         return
     setting = Setting("max_total_tokens" if limits.context_tokens else "max_input_tokens")
     cause = [setting, f" needs a context of {asked} tokens, and the model's is {longest}"]
     remedy: list[Part] = ["lower it, or extend the model with ", Setting("rope_scaling")]
-    if longest < plan.source.context_length:
+    if plan.pools:
+        remedy = ["lower it"]
+    elif longest < plan.source.context_length:
         cause.append(f" on {name}, which lacks its sliding window")
         remedy = ["lower it, or set ", Setting("backend", "torch")]
     raise PlanError(Reason.LIMIT_EXCEEDED, cause, remedy)

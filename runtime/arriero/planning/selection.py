@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from arriero.errors import OptionError, Part, Reason, Setting
 from arriero.planning import architectures
-from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec
+from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec, backends_for
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import ExpectedPlan, PlanOptions
+from arriero.planning.tasks import task_of
 from arriero.planning.weight_types import DTYPES, parse_type
 
 TOO_OLD = "torch's kernels need a GPU of compute capability 8.0 or more"
@@ -35,7 +36,7 @@ def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selec
     errors: list[PlanError] = []
     notes: list[str] = []
     for backend in _candidates(facts, hardware, options):
-        error = _load_error(backend, facts, hardware)
+        error = _load_error(backend, facts, hardware, options)
         error = error or _weight_type_error(backend, facts, hardware, options)
         if error:
             errors.append(error)
@@ -76,7 +77,8 @@ def _too_old_error(
 ) -> PlanError:
     cause: list[Part] = [f"the GPU is too old, as {TOO_OLD}"]
     remedy: list[Part] = ["use a newer GPU, or set ", Setting("device", "cpu")]
-    if error := next(iter(others), None) or _load_error(BACKENDS["llamacpp"], facts, hardware):
+    llamacpp = BACKENDS["llamacpp"]
+    if error := next(iter(others), None) or _load_error(llamacpp, facts, hardware, options):
         cause += [", and ", *error.cause]
     elif options.backend != "auto":
         remedy = ["set ", Setting("backend", "llamacpp"), ", or use a newer GPU"]
@@ -95,23 +97,30 @@ def _unavailable_error(hardware: Hardware, reasons: list[str]) -> PlanError:
 
 def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> list[BackendSpec]:
     """The backends to try, best first. Never empty."""
+    kind, task = hardware.kind, task_of(facts, options)
+    backends = backends_for(task)
     if options.backend != "auto":
-        return [BACKENDS[options.backend]]
-    kind = hardware.kind
+        if options.backend not in backends:
+            cause = f"the {options.backend} backend cannot {task}"
+            raise PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of([*backends]))
+        return [backends[options.backend]]
     ranked = sorted(
         (facts.format == "gguf" and not backend.runs_gguf, priority, name)
-        for name, backend in BACKENDS.items()
+        for name, backend in backends.items()
         if kind in backend.devices and (priority := backend.devices[kind].priority) is not None
         if backend.is_automatic(facts)
     )
-    automatic = [BACKENDS[name] for *_, name in ranked]
-    able = [backend for backend in automatic if not _load_error(backend, facts, hardware)]
+    if not ranked:
+        cause = f"no backend can {task} on a {kind.upper()}"
+        raise PlanError(Reason.UNSUPPORTED_DEVICE, [cause], ["use a GPU or a CPU"])
+    automatic = [backends[name] for *_, name in ranked]
+    able = [each for each in automatic if not _load_error(each, facts, hardware, options)]
     # If none is able, the one that implements the model has the most telling error.
     first, *others = able or sorted(automatic, key=lambda backend: not backend.loads(facts))
     candidates = [first, *(backend for backend in others if backend.devices[kind].is_fallback)]
     told = _expected_on(hardware, options)
-    expected = BACKENDS.get(told.backend) if told else None
-    if expected and not _load_error(expected, facts, hardware):
+    expected = backends.get(told.backend) if told else None
+    if expected and not _load_error(expected, facts, hardware, options):
         candidates = [expected, *(backend for backend in candidates if backend is not expected)]
     # On an accelerator, a stray llama.cpp option is refused later. It must not displace torch.
     if kind != "cpu":
@@ -124,29 +133,35 @@ def _expected_on(hardware: Hardware, options: PlanOptions) -> ExpectedPlan | Non
     return expected if expected and expected.device == hardware.kind else None
 
 
-def _load_error(backend: BackendSpec, facts: ModelFacts, hardware: Hardware) -> PlanError | None:
+def _load_error(
+    backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
+) -> PlanError | None:
     """Why the backend cannot run this model on this hardware in any weight type."""
     subject, kind = f"the {backend.name} backend", hardware.kind
+    task = task_of(facts, options)
+    backends = backends_for(task)
     if kind not in backend.devices:
-        others = [name for name, other in BACKENDS.items() if kind in other.devices]
+        others = [name for name, other in backends.items() if kind in other.devices]
         cause = f"{subject} has no {kind.upper()} support"
         return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others))
     if not backend.loads(facts):
         others = [
             f"{name} (on a {' or '.join(map(str.upper, other.devices))})"
-            for name, other in BACKENDS.items()
+            for name, other in backends.items()
             if other.loads(facts)
         ]
         cause = f"{subject} lacks the architecture {facts.architecture!r}"
         if architectures.is_native(facts):
             cause = f"{subject} lacks a type that this {facts.weight_type} file has weights in"
+        if task != "generate" and backend.name != "native":
+            cause = f"{subject} cannot {task} with a model in {facts.format}"
         if facts.llamacpp_only:
             cause = f"the model has {facts.llamacpp_only}, which only llama.cpp can run"
         return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(others))
     if hardware.hosts > 1 and not backend.multi_host:
-        others = [name for name, other in BACKENDS.items() if other.multi_host]
-        cause = f"{subject} cannot span hosts"
-        return PlanError(Reason.CANNOT_SPLIT, [cause], [*_use_one_of(others), ", or one host"])
+        others = [name for name, other in backends.items() if other.multi_host]
+        remedy = [*_use_one_of(others), ", or one host"] if others else ["use one host"]
+        return PlanError(Reason.CANNOT_SPLIT, [f"{subject} cannot span hosts"], remedy)
     return None
 
 

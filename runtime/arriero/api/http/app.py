@@ -12,7 +12,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from arriero import __version__
-from arriero.api import metrics, tokenize
+from arriero.api import adapter_routes, metrics, tokenize
 from arriero.api.anthropic import routes as anthropic_routes
 from arriero.api.http import pages
 from arriero.api.http.bodies import openapi_body
@@ -23,7 +23,7 @@ from arriero.api.served_model import ServedModel
 from arriero.api.tgi import routes as tgi_routes
 from arriero.errors import UnavailableError
 
-_APIS = (openai_routes, anthropic_routes, tgi_routes, tokenize)
+_APIS = (openai_routes, anthropic_routes, tgi_routes, tokenize, adapter_routes)
 _operations = APIRouter(tags=["Operations"])
 
 

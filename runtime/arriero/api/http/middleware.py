@@ -24,10 +24,12 @@ from arriero.net.log_text import unknown_path
 from arriero.net.memory_estimate import max_request_memory
 from arriero.net.phrases import KEY_ADVICE
 from arriero.net.upload import read_body
+from arriero.planning.adapters import STATES_PATH
 
 log = logging.getLogger(__name__)
 
-_PUBLIC = {"/", "/health", "/ping", "/metrics", "/docs", "/openapi.json"}  # No key for a GET.
+# No key for a GET.
+_PUBLIC = {"/", "/health", STATES_PATH, "/ping", "/metrics", "/docs", "/openapi.json"}
 _CLIENT_CLOSED = 499  # nginx's code, for the log.
 
 

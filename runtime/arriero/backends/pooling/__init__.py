@@ -1,0 +1,1 @@
+"""What the backends of embedders and rerankers share."""

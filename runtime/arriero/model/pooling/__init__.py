@@ -1,0 +1,1 @@
+"""Pooling models, which give one vector for a text: embedders and rerankers."""
