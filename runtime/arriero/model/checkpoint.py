@@ -25,14 +25,12 @@ def open_checkpoint(
     model: str, cache: Cache, revision: str | None = None, rope: RopeOverride | None = None
 ) -> Checkpoint:
     """Opens a model without downloading its weights."""
-    return _checkpoint_from(
-        open_source(model, revision, cache, _is_complete), rope or RopeOverride()
-    )
+    return checkpoint_from(open_source(model, revision, cache, is_complete), rope or RopeOverride())
 
 
-def _is_complete(source: Source) -> bool:
+def is_complete(source: Source) -> bool:
     try:
-        checkpoint = _checkpoint_from(source, RopeOverride())
+        checkpoint = checkpoint_from(source, RopeOverride())
         if isinstance(checkpoint, GgufCheckpoint):
             return True
         return "tokenizer.json" in checkpoint.needed_files()
@@ -40,7 +38,7 @@ def _is_complete(source: Source) -> bool:
         return False
 
 
-def _checkpoint_from(source: Source, rope: RopeOverride) -> Checkpoint:
+def checkpoint_from(source: Source, rope: RopeOverride) -> Checkpoint:
     files = source.files
     wants_gguf = source.gguf_file or source.gguf_type
     if not wants_gguf and (SINGLE_FILE in files.names or INDEX in files.names):
