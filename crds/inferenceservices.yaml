@@ -41,6 +41,10 @@ spec:
     - name: Age
       type: date
       jsonPath: .metadata.creationTimestamp
+    - name: Task
+      type: string
+      jsonPath: .status.task
+      priority: 1
     - name: URL
       type: string
       jsonPath: .status.url
@@ -189,6 +193,65 @@ spec:
                     type: object
                     description: A small model with the same vocabulary, which proposes tokens for speculative
                       decoding.
+                  task:
+                    enum:
+                    - auto
+                    - generate
+                    - embed
+                    - rerank
+                    type: string
+                    description: What to serve the model for. With auto, the default, the model's own
+                      files decide.
+                  adapters:
+                    items:
+                      properties:
+                        name:
+                          description: What a request gives as its model, to be answered with this adapter.
+                          maxLength: 128
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'use 1 to 128 letters, digits and . _ / : -, with a letter or a digit
+                              first'
+                            rule: self.matches(r'^(?:[A-Za-z0-9][A-Za-z0-9._/:-]{0,127})$')
+                        source:
+                          description: 'As model.source: a folder in PEFT''s layout, or a GGUF file.'
+                          maxLength: 2048
+                          type: string
+                          x-kubernetes-validations:
+                          - message: 'this is a page of the Hub: use source: hf://owner/repo'
+                            messageExpression: '''this is a page of the Hub: use source: hf://'' + self.find(r''\.co/[^/?#]+(/[^/?#]+)?'').substring(4)
+                              + (self.matches(r''/blob/[^/?#]+/[^?#]+\.(?i:gguf)'') ? self.find(r''/blob/[^/?#]+/[^?#]+\.(?i:gguf)'').substring(size(self.find(r''/(tree|blob)/[^/?#]+'')))
+                              : '''') + (self.find(r''/(tree|blob)/[^/?#]+'') in ['''', ''/tree/main'',
+                              ''/blob/main''] ? '''' : '', and revision: '' + self.find(r''/(tree|blob)/[^/?#]+'').substring(6))'
+                            rule: '!self.matches(r''^(?:(https?://)?(www\.)?(huggingface|hf)\.co/[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(/|/(tree|blob)/[!-~]+)?([?#][!-~]*)?)$'')'
+                          - message: use hf://owner/repo, hf://owner/repo:Q4_K_M, hf://owner/repo/file.gguf,
+                              pvc://claim/path, s3://bucket/path, gs://bucket/path, az://container/path,
+                              oci://registry/repo:tag, or https://host/file.gguf with no password in it
+                            rule: self.matches(r'^(?:hf://[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(:[-A-Za-z0-9_]+|/[^\x00-\x1f\x7f]+\.(?i:gguf))?|pvc://[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*(/[^\x00-\x1f\x7f]*)?|https://[-A-Za-z0-9.:\[\]]+/[!-~]*\.(?i:gguf)(\?[!-~]*)?|(s3://|gs://|az://([-a-z0-9]+@)?)[A-Za-z0-9_][-A-Za-z0-9_.]*(/[^\x00-\x1f\x7f?]*)?|oci://[-A-Za-z0-9.:\[\]]+/[-a-z0-9_./]+(:[A-Za-z0-9_][-A-Za-z0-9_.]*)?(@sha256:[0-9a-f]{64})?|(https?://)?(www\.)?(huggingface|hf)\.co/[A-Za-z0-9_][-A-Za-z0-9_.]*(/[A-Za-z0-9_][-A-Za-z0-9_.]*)?(/|/(tree|blob)/[!-~]+)?([?#][!-~]*)?)$')
+                          - message: 'must not contain ''..'': give the path from the top'
+                            rule: '!self.matches(r''^(?:.*/\.\.(/.*)?)$'')'
+                        revision:
+                          maxLength: 256
+                          type: string
+                          x-kubernetes-validations:
+                          - message: must be one line, and not empty
+                            rule: self.matches(r'^(?:[^\x00-\x1f\x7f]+)$')
+                          description: The branch, tag or commit of an hf:// source. It is resolved once,
+                            and pinned.
+                      required:
+                      - name
+                      - source
+                      type: object
+                      x-kubernetes-validations:
+                      - message: 'remove revision: only an hf:// source has one'
+                        rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
+                    maxItems: 64
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                    description: LoRA adapters. Even an empty list reserves their memory. Edits need no
+                      restart.
                 required:
                 - source
                 type: object
@@ -197,9 +260,13 @@ spec:
                   rule: '!has(self.quantization) || !self.source.matches(r''^(?:https://.*|hf://[^:]*:.*|.*\.(?i:gguf))$'')'
                 - message: 'remove revision: only an hf:// source has one'
                   rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
-                - message: 'remove tokenSecretRef: the token is only used for an hf:// source'
-                  rule: '!has(self.tokenSecretRef) || self.source.startsWith(''hf://'') || (has(self.draft)
-                    && self.draft.source.startsWith(''hf://''))'
+                - message: 'remove tokenSecretRef: the token is only used for an hf:// source, or with
+                    model.adapters'
+                  rule: '!has(self.tokenSecretRef) || has(self.adapters) || self.source.startsWith(''hf://'')
+                    || (has(self.draft) && self.draft.source.startsWith(''hf://''))'
+                - message: rename the adapter that has the name under which the model itself is served
+                  rule: '!has(self.adapters) || !has(self.servedName) || self.adapters.all(adapter, adapter.name
+                    != self.servedName)'
                 description: What to serve.
               hardware:
                 description: 'Options in order of preference. Default: tpu, gpu, and cpu if no accelerator
@@ -309,6 +376,12 @@ spec:
                     type: integer
                     description: 'The KV cache that hardware must have room for. Default: one context,
                       and four if it can.'
+                  maxTotalLoraRank:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: 'What the ranks of model.adapters may sum to, which sizes their memory.
+                      Default: 128.'
                 type: object
                 x-kubernetes-validations:
                 - message: make kvCacheTokens at least maxTotalTokens, so that one full context fits
@@ -585,6 +658,10 @@ spec:
                     rule: '!self.matches(r''^(?:--(hosts|host-index|coordinator)(=.*)?)$'')'
                   - message: remove this argument, and set model.source
                     rule: '!self.matches(r''^(?:(-m|--model|-mu|--model[-_]url|-hf|-hfr|--hf[-_]repo|-hff|--hf[-_]file)(=.*)?)$'')'
+                  - message: remove this argument, and set model.task
+                    rule: '!self.matches(r''^(?:--task(=.*)?)$'')'
+                  - message: remove this argument, and set model.adapters
+                    rule: '!self.matches(r''^(?:--lora-file(=.*)?)$'')'
                   - message: keep the key in a Secret, and name it in apiKeySecretRef
                     rule: '!self.matches(r''^(?:--api[-_]key([-_]file)?(=.*)?)$'')'
                 maxItems: 64
@@ -632,7 +709,29 @@ spec:
             - message: 'remove credentialsSecretRef: it is for s3://, gs://, az:// and oci:// sources,
                 and a Hub token goes in model.tokenSecretRef'
               rule: '!has(self.credentialsSecretRef) || self.model.source.matches(r''^(?:(s3|gs|az|oci)://.*)$'')
-                || (has(self.model.draft) && self.model.draft.source.matches(r''^(?:(s3|gs|az|oci)://.*)$''))'
+                || has(self.model.adapters) || (has(self.model.draft) && self.model.draft.source.matches(r''^(?:(s3|gs|az|oci)://.*)$''))'
+            - message: remove limits.maxTotalLoraRank, or add model.adapters, which may be empty
+              rule: '!has(self.limits) || !has(self.limits.maxTotalLoraRank) || has(self.model.adapters)'
+            - message: 'remove model.adapters: it is only for a model that generates text, and model.task
+                says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.model.adapters))'
+            - message: 'remove model.chatTemplate: it is only for a model that generates text, and model.task
+                says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.model.chatTemplate))'
+            - message: 'remove model.draft: it is only for a model that generates text, and model.task
+                says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.model.draft))'
+            - message: 'remove limits.kvCacheTokens: it is only for a model that generates text, and model.task
+                says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.limits)
+                && has(self.limits.kvCacheTokens))'
+            - message: 'remove limits.maxNewTokens: it is only for a model that generates text, and model.task
+                says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.limits)
+                && has(self.limits.maxNewTokens))'
+            - message: 'remove tgiRouter: it is only for a model that generates text, and model.task says
+                otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.tgiRouter))'
           status:
             description: The state of the service, as the operator last observed it.
             properties:
@@ -644,7 +743,7 @@ spec:
                 items:
                   properties:
                     type:
-                      description: Ready, Reconciling, Stalled, ModelResolved, Placed or Available.
+                      description: Ready, Reconciling, Stalled, ModelResolved, Placed, Available or AdaptersReady.
                       type: string
                     status:
                       description: Whether the condition holds.
@@ -685,6 +784,52 @@ spec:
               source:
                 type: string
                 description: model.source, without the query of a URL.
+              task:
+                enum:
+                - generate
+                - embed
+                - rerank
+                type: string
+                description: 'What the model is served for: model.task, or else what its own files say.'
+              adapters:
+                items:
+                  properties:
+                    name:
+                      description: The adapter's name in model.adapters.
+                      type: string
+                    state:
+                      description: Ready once every serving replica has it, and Failed if one cannot load
+                        it.
+                      enum:
+                      - Loading
+                      - Ready
+                      - Failed
+                      type: string
+                    readyReplicas:
+                      description: How many replicas serve it.
+                      type: integer
+                    rank:
+                      type: integer
+                      description: What it takes of limits.maxTotalLoraRank.
+                    revision:
+                      type: string
+                      description: The commit that every replica loads.
+                    reason:
+                      type: string
+                      description: Why it is not Ready, as one CamelCase word.
+                    message:
+                      type: string
+                      description: Why it is not Ready, as a human-readable message.
+                    observedFor:
+                      description: A digest of the entry that this describes, and of the arriero.dev/replace
+                        annotation.
+                      type: string
+                  required:
+                  - name
+                  - state
+                  type: object
+                type: array
+                description: The state of each of model.adapters.
               url:
                 type: string
                 description: The URL of the HTTP API, inside the cluster.
@@ -769,6 +914,18 @@ spec:
                   nativeKernels:
                     type: boolean
                     description: Whether the native backend can run the model.
+                  task:
+                    enum:
+                    - generate
+                    - embed
+                    - rerank
+                    type: string
+                    description: What the model's files say that it is for. If not set, it generates text.
+                  loraRank:
+                    type: integer
+                    description: Set if the source is a LoRA adapter. The other facts, but for revision,
+                      are its base's.
+                    minimum: 1
                   draft:
                     properties:
                       inspectedFor:
@@ -850,6 +1007,19 @@ spec:
                       nativeKernels:
                         type: boolean
                         description: Whether the native backend can run the model.
+                      task:
+                        enum:
+                        - generate
+                        - embed
+                        - rerank
+                        type: string
+                        description: What the model's files say that it is for. If not set, it generates
+                          text.
+                      loraRank:
+                        type: integer
+                        description: Set if the source is a LoRA adapter. The other facts, but for revision,
+                          are its base's.
+                        minimum: 1
                     required:
                     - format
                     - architecture
@@ -1138,3 +1308,8 @@ spec:
             type: object
             default:
               observedGeneration: -1
+        x-kubernetes-validations:
+        - rule: '!has(self.spec.model.adapters) || has(self.spec.model.servedName) || self.spec.model.adapters.all(adapter,
+            adapter.name != self.metadata.name)'
+          message: rename the adapter that has the name under which the model itself is served
+          fieldPath: .spec.model.adapters

@@ -4,7 +4,8 @@ import sys
 
 import yaml
 
-from arriero_operator.api.spec import Spec
+from arriero_operator.api.schema import VALIDATIONS
+from arriero_operator.api.spec import NAME_TAKEN, Spec
 from arriero_operator.api.status import Status
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json
@@ -20,9 +21,17 @@ COLUMNS = [
     {"name": "Replicas", "type": "string", "jsonPath": ".status.replicaSummary"},
     {"name": "Phase", "type": "string", "jsonPath": ".status.phase"},
     {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"},
+    {"name": "Task", "type": "string", "jsonPath": ".status.task", "priority": 1},
     {"name": "URL", "type": "string", "jsonPath": ".status.url", "priority": 1},
     {"name": "Message", "type": "string", "jsonPath": f"{_READY}.message", "priority": 1},
 ]
+# Only a rule at the top sees the resource's name, which is the default of model.servedName.
+_ADAPTER_NAMES = {
+    "rule": "!has(self.spec.model.adapters) || has(self.spec.model.servedName)"
+    " || self.spec.model.adapters.all(adapter, adapter.name != self.metadata.name)",
+    "message": NAME_TAKEN,
+    "fieldPath": ".spec.model.adapters",
+}
 
 
 def structural(node: Json, definitions: Json) -> Json:
@@ -76,6 +85,7 @@ def build() -> Json:
             "spec": {"description": "The model, and how to serve it.", **spec},
             "status": status,
         },
+        VALIDATIONS: [_ADAPTER_NAMES],
     }
     scale = {
         "specReplicasPath": ".spec.replicas",

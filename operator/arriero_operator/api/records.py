@@ -5,7 +5,7 @@ from typing import Literal
 
 import pydantic
 
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import ModelFacts, Task
 from arriero_operator.api.schema import Model
 from arriero_operator.objects import names
 
@@ -61,6 +61,10 @@ class Inspected(Record):
     """A feature of the GGUF that only llama.cpp implements."""
     native_kernels: bool | None = None
     """Whether the native backend can run the model."""
+    task: Task | None = None
+    """What the model's files say that it is for. If not set, it generates text."""
+    lora_rank: pydantic.PositiveInt | None = None
+    """Set if the source is a LoRA adapter. The other facts, but for revision, are its base's."""
 
     @property
     def facts(self) -> ModelFacts:

@@ -66,6 +66,11 @@ def not_matching(pattern: str, message: str) -> Rule:
     )
 
 
+def keyed_by(field: str) -> Json:
+    """Has server-side apply merge a list by this field, and the API server refuse duplicates."""
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [field]}
+
+
 def _add_rules(schema: Json, model: type["Model"]) -> None:
     for rule in model.rules:
         rule.add_to(schema)

@@ -5,9 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import pydantic
 from pydantic import Field
+from pydantic.alias_generators import to_snake
 
 from arriero.planning import aliases
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS, WEIGHT_TYPES
+from arriero.planning.options import DEFAULT_LORA_RANKS, MAX_LORA_RANKS, TASK_CHOICES
+from arriero_operator.api.adapters import Adapters
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.pod_template import PodTemplate
 from arriero_operator.api.resources import Resources
@@ -23,9 +26,10 @@ from arriero_operator.api.sources import (
 from arriero_operator.objects import names
 
 if TYPE_CHECKING:
-    BackendChoice = str
+    BackendChoice = TaskChoice = str
 else:
     BackendChoice = Literal[BACKEND_CHOICES]
+    TaskChoice = Literal[TASK_CHOICES]
 
 _MODEL_FLAGS = "|".join(
     re.sub(r"\b-", "[-_]", flag)
@@ -33,6 +37,14 @@ _MODEL_FLAGS = "|".join(
 )
 _MAX_INT32 = 2**31 - 1
 _CONCURRENT_REQUESTS = 128  # The runtime's least default, and that of TGI's router.
+
+NAME_TAKEN = "rename the adapter that has the name under which the model itself is served"
+# The fields that an embedder or a reranker has no use for.
+_FOR_GENERATION = (
+    *("model.adapters", "model.chatTemplate", "model.draft"),
+    *("limits.kvCacheTokens", "limits.maxNewTokens", "tgiRouter"),
+)
+_ONLY_GENERATION = "it is only for a model that generates text"
 
 ObjectName = Annotated[
     str,
@@ -59,6 +71,8 @@ Argument = Annotated[
         "--(hosts|host-index|coordinator)(=.*)?", "remove this argument, and set hosts in hardware"
     ),
     not_matching(f"({_MODEL_FLAGS})(=.*)?", "remove this argument, and set model.source"),
+    not_matching("--task(=.*)?", "remove this argument, and set model.task"),
+    not_matching("--lora-file(=.*)?", "remove this argument, and set model.adapters"),
     not_matching(
         "--api[-_]key([-_]file)?(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"
     ),
@@ -119,6 +133,10 @@ class ModelSpec(Model):
     """A chat template that replaces the model's own."""
     draft: Draft | None = None
     """A small model with the same vocabulary, which proposes tokens for speculative decoding."""
+    task: TaskChoice | None = None
+    """What to serve the model for. With auto, the default, the model's own files decide."""
+    adapters: Adapters | None = None
+    """LoRA adapters. Even an empty list reserves their memory. Edits need no restart."""
 
     rules = (
         Rule(
@@ -132,14 +150,22 @@ class ModelSpec(Model):
             "remove revision: only an hf:// source has one",
         ),
         Rule(
-            "!has(self.tokenSecretRef) || self.source.startsWith('hf://')"
+            "!has(self.tokenSecretRef) || has(self.adapters) || self.source.startsWith('hf://')"
             " || (has(self.draft) && self.draft.source.startsWith('hf://'))",
             lambda self: (
                 not self.token_secret_ref
+                or self.adapters is not None  # For those to come, which then need no restart.
                 or self.source.startswith("hf://")
                 or (self.draft and self.draft.source.startswith("hf://"))
             ),
-            "remove tokenSecretRef: the token is only used for an hf:// source",
+            "remove tokenSecretRef: the token is only used for an hf:// source, "
+            "or with model.adapters",
+        ),
+        Rule(
+            "!has(self.adapters) || !has(self.servedName)"
+            " || self.adapters.all(adapter, adapter.name != self.servedName)",
+            lambda self: all(adapter.name != self.served_name for adapter in self.adapters or ()),
+            NAME_TAKEN,
         ),
     )
 
@@ -166,6 +192,8 @@ class Limits(Model):
     """How many requests a replica holds, running or waiting, before it refuses more."""
     kv_cache_tokens: Count | None = None
     """The KV cache that hardware must have room for. Default: one context, and four if it can."""
+    max_total_lora_rank: Annotated[int, Field(ge=1, le=MAX_LORA_RANKS)] | None = None
+    """What the ranks of model.adapters may sum to, which sizes their memory. Default: 128."""
 
     @property
     def concurrent_requests(self) -> int | None:
@@ -252,6 +280,23 @@ class Autoscaling(Model):
         return min(max(replicas, self.min_replicas), self.max_replicas)
 
 
+def _is_set(spec: "Spec", path: str) -> bool:
+    value: object = spec
+    for field in path.split("."):
+        value = getattr(value, to_snake(field))
+    return value is not None
+
+
+def _only_for_generation(path: str) -> Rule:
+    steps = ["limits", path] if path.startswith("limits.") else [path]
+    is_set = " && ".join(f"has(self.{step})" for step in steps)
+    return Rule(
+        f"!(has(self.model.task) && self.model.task in ['embed', 'rerank'] && {is_set})",
+        lambda self: not (self.model.task in ("embed", "rerank") and _is_set(self, path)),
+        f"remove {path}: {_ONLY_GENERATION}, and model.task says otherwise",
+    )
+
+
 class Spec(Model):
     model: ModelSpec
     """What to serve."""
@@ -322,16 +367,38 @@ class Spec(Model):
         ),
         Rule(
             f"!has(self.credentialsSecretRef) || {cel_matches('self.model.source', STORED_SOURCE)}"
-            " || (has(self.model.draft)"
+            " || has(self.model.adapters) || (has(self.model.draft)"
             f" && {cel_matches('self.model.draft.source', STORED_SOURCE)})",
             lambda self: (
                 not self.credentials_secret_ref
+                or self.model.adapters is not None
                 or any(re.fullmatch(STORED_SOURCE, source) for source in self.model.sources)
             ),
             "remove credentialsSecretRef: it is for s3://, gs://, az:// and oci:// sources, "
             "and a Hub token goes in model.tokenSecretRef",
         ),
+        Rule(
+            "!has(self.limits) || !has(self.limits.maxTotalLoraRank) || has(self.model.adapters)",
+            lambda self: not self.limits.max_total_lora_rank or self.model.adapters is not None,
+            "remove limits.maxTotalLoraRank, or add model.adapters, which may be empty",
+        ),
+        *map(_only_for_generation, _FOR_GENERATION),
     )
+
+    def check_pooling(self, task: str) -> None:
+        """For a model that turns out to embed or rerank, which only its inspection tells."""
+        for path in _FOR_GENERATION:
+            if _is_set(self, path):
+                raise InvalidSpecError(
+                    f"spec.{path}: remove it, as {_ONLY_GENERATION}, and the task is {task}."
+                )
+
+    @property
+    def lora_ranks(self) -> int:
+        """The room for model.adapters."""
+        if self.model.adapters is None:
+            return 0
+        return self.limits.max_total_lora_rank or DEFAULT_LORA_RANKS
 
     @property
     def most_replicas(self) -> int:

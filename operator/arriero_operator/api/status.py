@@ -4,13 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from arriero.planning.facts import Task
+from arriero_operator.api.adapters import AdapterStatus
 from arriero_operator.api.records import InspectedModel, Placement
-from arriero_operator.api.schema import Model
+from arriero_operator.api.schema import Model, keyed_by
 
 
 class Condition(Model):
     type: str
-    """Ready, Reconciling, Stalled, ModelResolved, Placed or Available."""
+    """Ready, Reconciling, Stalled, ModelResolved, Placed, Available or AdaptersReady."""
     status: Literal["True", "False", "Unknown"]
     """Whether the condition holds."""
     reason: str
@@ -28,15 +30,16 @@ class Status(Model):
 
     observed_generation: int = -1
     """The generation of the spec that this describes, or -1 before the first reconcile."""
-    conditions: list[Condition] = Field(
-        [],
-        json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]},
-    )
+    conditions: list[Condition] = Field([], json_schema_extra=keyed_by("type"))
     """Exactly one of Ready, Reconciling and Stalled is True."""
     phase: str | None = None
     """For people: how far the slowest new replica is ("Downloading 43%"), or Ready's reason."""
     source: str | None = None
     """model.source, without the query of a URL."""
+    task: Task | None = None
+    """What the model is served for: model.task, or else what its own files say."""
+    adapters: list[AdapterStatus] | None = None
+    """The state of each of model.adapters."""
     url: str | None = None
     """The URL of the HTTP API, inside the cluster."""
     model: InspectedModel | None = None
