@@ -11,8 +11,8 @@ from aiohttp.typedefs import Handler
 
 from arriero.net.budget import Budget
 from arriero.net.log_text import unknown_path
-from arriero_gateway import metrics
-from arriero_gateway.catalog import Catalog, Model, StaticCatalog
+from arriero_gateway import metrics, routes
+from arriero_gateway.catalog import Catalog, StaticCatalog, Target
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.hold_budget import HoldBudget
 from arriero_gateway.proxy import Proxy
@@ -24,11 +24,7 @@ logger = logging.getLogger(__name__)
 
 _CLIENT_CLOSED_REQUEST = 499  # nginx's code, for the log and the metrics.
 _SLOW_UPLOAD_SECONDS = 1
-_POSTS = (
-    *("/v1/chat/completions", "/v1/completions"),
-    *("/v1/responses", "/v1/responses/input_tokens"),
-    *("/v1/messages", "/v1/messages/count_tokens"),
-)
+_POSTS = (*routes.GENERATION, *routes.POOLING)
 _STORED = "/v1/responses/{response:resp_[A-Za-z0-9_-]+}"
 
 
@@ -46,6 +42,7 @@ class Gateway:
         self.app.add_routes(
             [
                 *(web.post(path, self._proxy) for path in _POSTS),
+                *(web.post(routes.TEI_PREFIX + path, self._proxy) for path in routes.TEI_TASKS),
                 web.get(_STORED, self._proxy, allow_head=False),
                 web.delete(_STORED, self._proxy),
                 web.get("/v1/models", models),
@@ -78,13 +75,17 @@ class Gateway:
 
     async def _models(self, request: web.Request) -> web.Response:
         if name := request.match_info.get("id"):
-            return web.json_response(_model_object(self._catalog.find(name)))
-        entries = [_model_object(model) for model in self._catalog.models()]
+            return web.json_response(_model_object(self._catalog.resolve(name)))
+        entries = [
+            _model_object(Target(model, adapter))
+            for model in self._catalog.models()
+            for adapter in (None, *model.adapters)
+        ]
         return web.json_response({"object": "list", "data": entries})
 
     async def _proxy(self, request: web.Request) -> web.StreamResponse:
         started, writer = time.monotonic(), ResponseWriter(request)
-        model, status = None, _CLIENT_CLOSED_REQUEST
+        target, status = None, _CLIENT_CLOSED_REQUEST
         reason: str | None = "The client went away"
         try:
             with contextlib.suppress(ClientDisconnectedError), self._buffers.lease() as lease:
@@ -96,9 +97,10 @@ class Gateway:
                             proxied = stored_response_request(request)
                         else:
                             proxied = models_request(request)
-                        model = self._catalog.find(proxied.model)
+                        task = routes.TEI_TASKS.get(proxied.path)
+                        target = self._catalog.resolve(proxied.model, task)
                         proxy = Proxy(
-                            model, proxied, writer, lease, self._hold_budget, self._settings
+                            target, proxied, writer, lease, self._hold_budget, self._settings
                         )
                         response = await proxy.run()
                         if self._draining:
@@ -116,9 +118,9 @@ class Gateway:
             status, reason = 500, f"Internal error ({type(error).__name__})"
             raise
         finally:
-            if model:
-                model.statuses[status] += 1
-            _log(request, status, reason, model, time.monotonic() - started)
+            if target:
+                target.model.statuses[status] += 1
+            _log(request, status, reason, target, time.monotonic() - started)
 
     @contextlib.asynccontextmanager
     async def _admitted(self) -> AsyncIterator[None]:
@@ -138,8 +140,10 @@ class Gateway:
             raise _shutting_down() from None
 
 
-def _model_object(model: Model) -> dict[str, object]:
-    return {"id": model.id, "object": "model", "created": model.created, "owned_by": "arriero"}
+def _model_object(target: Target) -> dict[str, object]:
+    model = target.model
+    entry = {"id": target.id, "object": "model", "created": model.created, "owned_by": "arriero"}
+    return entry | {"parent": model.id if target.adapter else None}
 
 
 def _shutting_down() -> GatewayError:
@@ -150,10 +154,10 @@ def _log(
     request: web.Request,
     status: int,
     reason: str | None,
-    model: Model | None = None,
+    target: Target | None = None,
     seconds: float = 0,
 ) -> None:
-    name, ending = model.id if model else "-", f": {reason}" if reason else ""
+    name, ending = target.id if target else "-", f": {reason}" if reason else ""
     path = _logged_path(request)
     logger.info("%s %s %s %d in %.2f s%s", request.method, path, name, status, seconds, ending)
 
@@ -165,7 +169,7 @@ def _logged_path(request: web.Request) -> str:
         return unknown_path(request.path, token, request.headers.get("X-Api-Key"))
     if "response" in request.match_info:
         return "/v1/responses/ID"
-    return "/v1/models" if "id" in request.match_info else request.path
+    return "/v1/models" if "id" in request.match_info else routes.replica_path(request.path)
 
 
 @web.middleware
@@ -178,7 +182,7 @@ async def _api_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return error.response(request.path)
     except web.HTTPClientError as error:
         _log(request, error.status, error.reason)
-        routes = f"POST {', '.join(_POSTS)}; GET and DELETE /v1/responses/ID; and GET /v1/models"
-        rejection = GatewayError(error.status, f"{error.reason}: the gateway has {routes}.")
+        known = f"POST {', '.join(_POSTS)}; GET and DELETE /v1/responses/ID; and GET /v1/models"
+        rejection = GatewayError(error.status, f"{error.reason}: the gateway has {known}.")
         headers = {"Allow": error.headers["Allow"]} if error.status == 405 else None
         return rejection.response(request.path, headers)

@@ -2,13 +2,16 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import aiohttp
 
+from arriero.net.adapter_headers import NO_ADAPTER, REQUEST_HEADER
 from arriero_gateway.replicas import Replicas
+
+ADAPTER_SEPARATOR = ":"  # No Kubernetes name has one, so an adapter's id is never a model's.
 
 
 @dataclass(eq=False)
@@ -16,8 +19,9 @@ class Model:
     id: str
     replicas: Replicas
     created: int = 0
+    adapters: Collection[str] = ()
     held: int = 0
-    """Requests that wait for any replica to be up."""
+    """Requests that wait for any replica to be up, or to have their adapter."""
     retries: int = 0
     statuses: Counter[int] = field(default_factory=Counter)
 
@@ -36,9 +40,28 @@ class Model:
             self.held -= 1
 
 
+@dataclass(frozen=True)
+class Target:
+    """What a request names: a model, or one of its adapters."""
+
+    model: Model
+    adapter: str | None = None
+    resolved: bool = True
+    """False if only a replica knows what the name means."""
+
+    @property
+    def id(self) -> str:
+        return self.model.id + (ADAPTER_SEPARATOR + self.adapter if self.adapter else "")
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """These tell a replica what is meant, as it does not know the gateway's names."""
+        return {REQUEST_HEADER: self.adapter or NO_ADAPTER} if self.resolved else {}
+
+
 class Catalog(Protocol):
-    def find(self, name: object) -> Model:
-        """Looks up a request's `model` field, or raises GatewayError."""
+    def resolve(self, name: object, task: str | None = None) -> Target:
+        """Looks up a request's model, or raises GatewayError. With a `task`, it may be None."""
 
     def models(self) -> list[Model]: ...
 
@@ -47,14 +70,14 @@ class Catalog(Protocol):
 
 
 class StaticCatalog:
-    """A fixed list of one model's replicas. Like a replica, it accepts any model name."""
+    """A fixed list of one model's replicas. It leaves model names to them."""
 
     def __init__(self, session: aiohttp.ClientSession, urls: Sequence[str]) -> None:
         self.model = Model("upstream", Replicas(session))
         self.model.replicas.update(list(dict.fromkeys(urls)))
 
-    def find(self, name: object) -> Model:
-        return self.model
+    def resolve(self, name: object, task: str | None = None) -> Target:
+        return Target(self.model, resolved=False)
 
     def models(self) -> list[Model]:
         return [self.model]

@@ -9,6 +9,7 @@ from aiohttp import web
 from arriero.net.error_formats import ApiError, error_event, has_named_events
 from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
+from arriero_gateway.routes import replica_path
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -39,7 +40,7 @@ class GatewayError(Exception):
         return cls(rejection.status, str(rejection), code)
 
     def body(self, path: str) -> bytes:
-        return json.dumps(self._error.body(path)).encode()
+        return json.dumps(self._error.body(replica_path(path))).encode()
 
     def response(self, path: str, headers: Mapping[str, str] | None = None) -> web.Response:
         headers = headers or _HEADERS.get(self.status)

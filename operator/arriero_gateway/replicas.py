@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import socket
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -62,9 +63,16 @@ class Replicas:
     async def changed(self) -> None:
         await self._changed.wait()
 
-    def choose(self, key: bytes, excluded: Collection[str], *, follow_up: bool) -> str | None:
+    def choose(
+        self, key: bytes | None, excluded: Collection[str], *, follow_up: bool
+    ) -> str | None:
+        """With no `key`, one of the least loaded, at random so that gateways do not agree."""
         loads = {url: self._in_flight[url] for url in self.up if url not in excluded}
-        return affinity.choose(key, loads, follow_up=follow_up) if loads else None
+        if not loads:
+            return None
+        if key is None:
+            return min(loads, key=lambda url: (loads[url], random.random()))
+        return affinity.choose(key, loads, follow_up=follow_up)
 
     @contextlib.contextmanager
     def track_request(self, url: str) -> Iterator[None]:

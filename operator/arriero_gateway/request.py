@@ -1,7 +1,9 @@
 """Parses a client's request as far as routing needs. The body is forwarded unchanged."""
 
 import codecs
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
+from urllib.parse import quote
 
 import pydantic_core
 from aiohttp import web
@@ -10,7 +12,8 @@ from arriero.net.budget import Lease
 from arriero.net.http_error import HttpError
 from arriero.net.memory_estimate import estimate_memory, max_request_memory, too_large_when_parsed
 from arriero.net.upload import read_body
-from arriero_gateway import affinity, journal
+from arriero_gateway import affinity, journal, routes
+from arriero_gateway.catalog import Target
 from arriero_gateway.errors import GatewayError
 from arriero_gateway.settings import Settings
 
@@ -25,11 +28,16 @@ class ProxyRequest:
     body: bytes | None = field(default=None, repr=False)
     model: object = None
     stream: bool = False
-    key: bytes = b""
-    """The hash that picks a replica: see `affinity.prefix_key`."""
+    key: bytes | None = b""
+    """The hash that picks a replica: see `affinity.prefix_key`. None where nothing is cached."""
     follow_up: bool = False
     stored: bool = False
     """Whether it is for a stored response, which a replica that has yet to start cannot have."""
+
+    def to(self, target: Target) -> Self:
+        """Adapters share no prefixes, so each has its own choice of replica."""
+        key = self.key and self.key + (target.adapter or "").encode()
+        return replace(self, headers=self.headers | target.headers, key=key)
 
 
 def _forwarded_headers(request: web.Request) -> dict[str, str]:
@@ -38,7 +46,8 @@ def _forwarded_headers(request: web.Request) -> dict[str, str]:
 
 
 def models_request(request: web.Request) -> ProxyRequest:
-    path = "/v1/models/any" if request.match_info else "/v1/models"
+    name = request.match_info.get("id")
+    path = f"/v1/models/{quote(name, safe='')}" if name else "/v1/models"
     return ProxyRequest("GET", path, _forwarded_headers(request))
 
 
@@ -61,11 +70,15 @@ async def read_request(request: web.Request, settings: Settings, lease: Lease) -
     if journal.FIELD in fields:
         message = f"{journal.FIELD} is the gateway's own field; leave it out."
         raise GatewayError(400, message, param=journal.FIELD)
-    headers = _forwarded_headers(request)
-    headers |= {"Content-Type": "application/json", journal.HEADER: journal.VERSION}
-    model, stream = fields.get("model"), fields.get("stream") is True
+    headers = _forwarded_headers(request) | {"Content-Type": "application/json"}
+    path, model = routes.replica_path(request.path), fields.get("model")
+    if path in routes.TEI_TASKS:
+        model = request.match_info.get("model") or request.query.get("model") or model
+    if path in routes.POOLING:
+        return ProxyRequest("POST", path, headers, body, model, key=None)
+    headers[journal.HEADER], stream = journal.VERSION, fields.get("stream") is True
     key, follow_up = affinity.prefix_key(fields), affinity.is_follow_up(fields)
-    return ProxyRequest("POST", request.path, headers, body, model, stream, key, follow_up)
+    return ProxyRequest("POST", path, headers, body, model, stream, key, follow_up)
 
 
 async def _read_body(request: web.Request, settings: Settings, lease: Lease) -> bytes:

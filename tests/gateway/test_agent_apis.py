@@ -191,7 +191,7 @@ def test_in_a_cluster_the_query_names_a_stored_responses_model(server):
             catalog = ClusterCatalog(None, session, "home")
             for name, urls in (("awake", [server.url]), ("asleep", [])):
                 deploy(catalog, "home", name, "127.0.0.1")
-                catalog.find(name).replicas.update(urls)
+                catalog.resolve(name).model.replicas.update(urls)
             async with TestClient(TestServer(Gateway(catalog, Settings()).app)) as client:
                 queries = ("", "model=asleep", "model=home/awake", "model=awake&stream=true")
                 path = f"{RESPONSES}/{stored['id']}"

@@ -45,37 +45,42 @@ def status_of(call, *arguments):
 
 def test_a_bare_name_means_the_default_namespace_and_no_other(catalog):
     deploy(catalog, "rival", "llama-3.1", "fd00::1")
-    assert status_of(catalog.find, "llama-3.1") == 404
+    assert status_of(catalog.resolve, "llama-3.1") == 404
     deploy(catalog, "home", "llama-3.1", "10.0.0.1")
-    assert catalog.find("llama-3.1").replicas.up == ["http://10.0.0.1:8080"]
-    assert catalog.find("rival/llama-3.1").replicas.up == ["http://[fd00::1]:8080"]
+    assert catalog.resolve("llama-3.1").model.replicas.up == ["http://10.0.0.1:8080"]
+    assert catalog.resolve("rival/llama-3.1").model.replicas.up == ["http://[fd00::1]:8080"]
     assert [model.id for model in catalog.models()] == ["home/llama-3.1", "rival/llama-3.1"]
-    assert [status_of(catalog.find, name) for name in (None, ["a"], "", "/")] == [400] * 3 + [404]
+    assert [status_of(catalog.resolve, name) for name in (None, ["a"], "", "/")] == [400] * 3 + [
+        404
+    ]
 
 
 def test_the_pods_of_a_deleted_service_with_the_same_name_get_no_requests(catalog):
     deploy(catalog, "home", "llm", "10.0.0.1", uid="earlier")
-    assert not catalog.find("llm").replicas.up
-    assert status_of(catalog.find("llm").check_replica_expected) == 503
+    assert not catalog.resolve("llm").model.replicas.up
+    assert status_of(catalog.resolve("llm").model.check_replica_expected) == 503
 
 
 def test_nothing_is_held_for_a_stopped_or_deleted_model(catalog):
     deploy(catalog, "home", "llm", "10.0.0.1")
-    model = catalog.find("llm")
+    model = catalog.resolve("llm").model
     catalog.slice_changed(("home", "llm-x"), None)
     assert not model.replicas.up
     model.check_replica_expected()
     catalog.resource_changed(("home", "llm"), None)
-    assert (status_of(model.check_replica_expected), status_of(catalog.find, "llm")) == (503, 404)
+    assert (status_of(model.check_replica_expected), status_of(catalog.resolve, "llm")) == (
+        503,
+        404,
+    )
     deploy(catalog, "home", "llm", "10.0.0.1", replicas=0)
-    assert status_of(catalog.find("llm").check_replica_expected) == 503
+    assert status_of(catalog.resolve("llm").model.check_replica_expected) == 503
 
 
 def test_a_model_that_spans_hosts_needs_no_deployment(catalog):
     deploy(catalog, "home", "llm", "10.0.0.1")
     catalog.deployment_changed(("home", "llm"), None)
-    assert not catalog.find("llm").replicas.up
+    assert not catalog.resolve("llm").model.replicas.up
     metadata = {"name": "llm", "namespace": "home", "uid": "u1", "resourceVersion": "2"}
     status = {"placement": {"pool": {"hosts": 2}}}
     catalog.resource_changed(("home", "llm"), {"metadata": metadata, "spec": {}, "status": status})
-    assert catalog.find("llm").replicas.up == ["http://10.0.0.1:8080"]
+    assert catalog.resolve("llm").model.replicas.up == ["http://10.0.0.1:8080"]

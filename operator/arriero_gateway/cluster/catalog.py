@@ -1,23 +1,27 @@
 """Joins InferenceServices, their Deployments and their EndpointSlices into models."""
 
+import logging
 from collections.abc import Iterator, Sequence
 
 import aiohttp
 
-from arriero_gateway.catalog import Model
+from arriero_gateway.catalog import Model, Target
 from arriero_gateway.cluster.model import ClusterModel, Workload
+from arriero_gateway.cluster.naming import Naming
 from arriero_gateway.cluster.reflector import Reflector
-from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import Kube
 from arriero_operator.kube.login import connect
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json, Key
 
+logger = logging.getLogger(__name__)
+
 
 class ClusterCatalog:
     def __init__(self, kube: Kube, session: aiohttp.ClientSession, default_namespace: str) -> None:
-        self._kube, self._session, self._default_namespace = kube, session, default_namespace
+        self._kube, self._session = kube, session
         self._models: dict[Key, ClusterModel] = {}
+        self._naming = Naming(self._models, default_namespace)
         self._reflectors: list[Reflector] = []
         # These four are keyed by the name that a model's Deployment and Service share.
         self._model_of_child: dict[Key, ClusterModel] = {}
@@ -45,16 +49,10 @@ class ClusterCatalog:
             await reflector.synced.wait()
         return catalog
 
-    def find(self, name: object) -> Model:
-        if not isinstance(name, str) or not name:
-            message = "Give model as namespace/name, in the body or, with no body, in the query."
-            raise GatewayError(400, message, param="model")
-        namespace, qualified, bare = name.partition("/")
-        key = (namespace, bare) if qualified else (self._default_namespace, name)
-        if model := self._models.get(key):
-            return model
-        message = f"There is no model {'/'.join(key)[:320]}; GET /v1/models lists them."
-        raise GatewayError(404, message, "model_not_found", "model", "There is no such model")
+    def resolve(self, name: object, task: str | None = None) -> Target:
+        if task and name is None:
+            return self._naming.only_model_for(task)
+        return self._naming.resolve(name)
 
     def models(self) -> list[Model]:
         return [self._models[key] for key in sorted(self._models)]
@@ -66,11 +64,12 @@ class ClusterCatalog:
         child, model = (key[0], names.child_name(key[1])), self._models.get(key)
         if model and (body is None or body["metadata"]["uid"] != model.owner["uid"]):
             self._models.pop(key).update(None, ())
-        if body and key not in self._models:
+        is_new = key not in self._models
+        if body and is_new:
             self._models[key] = ClusterModel(self._kube, self._session, body["metadata"])
         self._groups.pop(child, None)
         if body:
-            self._models[key].set_key(body["spec"].get("apiKeySecretRef"))
+            self._describe(self._models[key], body, is_new)
             if groups := Workload.from_multi_host(body):
                 self._groups[child] = groups
         self._refresh(child)
@@ -92,6 +91,15 @@ class ClusterCatalog:
             self._urls.setdefault(service, {})[key] = list(_ready_urls(body))
         if service:
             self._refresh(service)
+
+    def _describe(self, model: ClusterModel, body: Json, is_new: bool) -> None:
+        listed = body["spec"].get("model", {}).get("adapters", ())
+        model.set_key(body["spec"].get("apiKeySecretRef"))
+        model.task = body.get("status", {}).get("task")
+        previous, model.adapters = model.adapters, [a["name"] for a in listed]
+        if is_new or model.adapters != previous:
+            for clash in self._naming.clashes(model):
+                logger.warning(clash)
 
     def _refresh(self, child: Key) -> None:
         workload = self._groups.get(child) or self._workloads.get(child)
