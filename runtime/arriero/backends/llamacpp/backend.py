@@ -1,20 +1,23 @@
-"""Implements `Backend` and `SupportsHostCache` on one llama.cpp context with a unified KV cache."""
+"""Implements `Backend` and its optional methods on a llama.cpp context with a unified KV cache."""
 
 import ctypes
 import mmap
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from gguf.constants import GGMLQuantizationType
 
 from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
-from arriero.backends.llamacpp.batching import split_step
+from arriero.backends.llamacpp.adapters import Adapters
+from arriero.backends.llamacpp.batching import split_step, turns
 from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.model import Model
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.sampler import Logits, finish_chunk
 from arriero.errors import ModelError, OptionError, Setting
+from arriero.model.adapters.adapter import Adapter
 from arriero.model.architectures.rope import Rope
 from arriero.planning.facts import ModelFacts
 
@@ -66,9 +69,13 @@ class LlamaCppBackend:
         capacity: Capacity,
         settings: LlamaCppSettings,
         facts: ModelFacts,
+        scratch: Path,
         rope: Rope | None = None,
     ) -> None:
-        """Takes ownership of `model`. `rope` overrides the RoPE scaling in the file."""
+        """Takes ownership of `model`. `rope` overrides the RoPE scaling in the file.
+
+        `scratch` is a folder for temporary files.
+        """
         self.capacity = capacity
         self.description = Description(
             "llamacpp", "gpu" if settings.use_gpu else "cpu", facts.weight_type
@@ -93,9 +100,10 @@ class LlamaCppBackend:
         memory = llama.llama_get_memory(context)
         if not memory:
             raise ModelError(
-                "This is an embedding model, which is not supported; use a causal one."
+                "This is an embedding model, which cannot generate text; use a causal one."
             )
         self._memory = memory
+        self._adapters = Adapters(model, context, facts, scratch)
 
         # The batch points into these arrays, so that a chunk is written with a few slice writes.
         size = capacity.step_tokens
@@ -114,6 +122,16 @@ class LlamaCppBackend:
         self._row_type = ctypes.c_float * model.vocab_size
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        if not self.capacity.lora_ranks:
+            return self._turn(chunks)
+        results: dict[int, ChunkResult] = {}
+        for adapter, turn in turns([chunk.adapter for chunk in chunks], self._adapters.active):
+            self._adapters.activate(adapter)
+            results.update(zip(turn, self._turn([chunks[n] for n in turn]), strict=True))
+        return [results[number] for number in range(len(chunks))]
+
+    def _turn(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        """Runs chunks of the active adapter."""
         if len(chunks) == 1 or not self._splits_steps:
             return self._decode(chunks)
         sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
@@ -176,10 +194,16 @@ class LlamaCppBackend:
         self.release(slot)
         return False
 
+    def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
+        self._adapters.add(adapter_id, adapter)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        self._adapters.remove(adapter_id)
+
     def release(self, slot: int) -> None:
         llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
         self._shared_tokens[slot] = 0
 
     def close(self) -> None:
         llama.llama_free(self._context)
-        self._model.close()
+        self._model.close()  # It frees its adapters too.

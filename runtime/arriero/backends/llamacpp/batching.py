@@ -1,4 +1,4 @@
-"""Splits a step into calls of llama_decode, where one call would waste a CPU's time on attention.
+"""Splits a step into calls of llama_decode: by adapter, and to spare a CPU needless attention.
 
 If a call's chunks are equally long, each attends to its own sequence's cells. If not, and the call
 is large enough for ggml's tiled kernel, every token is multiplied with the cells of all of them.
@@ -9,6 +9,14 @@ from collections.abc import Sequence
 
 _TILE_TOKENS = 64
 _CALL_TOKENS = 8  # One more pass over the weights costs about as much as this many tokens.
+
+
+def turns(adapters: Sequence[int], active: int) -> list[tuple[int, list[int]]]:
+    """Each adapter, with the indices of its chunks. The active one is first, to save a switch."""
+    chunks = defaultdict(list)
+    for number, adapter in enumerate(adapters):
+        chunks[adapter].append(number)
+    return sorted(chunks.items(), key=lambda turn: turn[0] != active)
 
 
 def split_step(

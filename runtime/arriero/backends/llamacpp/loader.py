@@ -63,7 +63,9 @@ def load(
     parts = gguf.fetch()
     with unchanged(parts, cache) as files:
         label = str(parts[0])
-        loaded = without_aborting(lambda: _start(checkpoint, gguf, settings, capacity), label)
+        loaded = without_aborting(
+            lambda: _start(checkpoint, gguf, cache, settings, capacity), label
+        )
     if settings.mmap and on_lost:
         loaded = replace(loaded, backend=mapped.guard(loaded.backend, files, on_lost))
     log.info(
@@ -81,7 +83,11 @@ def load(
 
 
 def _start(
-    checkpoint: Checkpoint, gguf: GgufCheckpoint, settings: LlamaCppSettings, capacity: Capacity
+    checkpoint: Checkpoint,
+    gguf: GgufCheckpoint,
+    cache: Cache,
+    settings: LlamaCppSettings,
+    capacity: Capacity,
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
     tokenizer, template = load_tokenizer(checkpoint, model.tokenizer)
@@ -90,7 +96,7 @@ def _start(
         log.info("Evicted prefixes are not kept in host memory, as the model has a sliding window")
         capacity = replace(capacity, host_tokens=0)
     rope = gguf.rope[0] if gguf.rope_override else None
-    backend = LlamaCppBackend(model, capacity, settings, gguf.facts, rope)
+    backend = LlamaCppBackend(model, capacity, settings, gguf.facts, cache.converted, rope)
     warm_up(backend, tokenizer.bos_id or 0)
     return Loaded(backend, tokenizer, template)
 
@@ -144,6 +150,7 @@ def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
         plan.step_tokens,
         plan.step_outputs,
         host_tokens=saved,
+        lora_ranks=plan.lora_ranks,
     )
 
 
