@@ -7,6 +7,7 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.pooling.modules import GenerativeRerankerError
 from arriero.planning.architectures import is_native
 from arriero.planning.facts import ModelFacts
 from arriero.planning.weight_types import NATIVE_TENSOR_TYPES
@@ -17,6 +18,8 @@ _MAX_FEATURE_LENGTH = 100  # It may hold a tensor's name, and must fit a termina
 def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     """The checkpoint's own facts, and which backends could run it. Reads only headers."""
     facts = checkpoint.facts
+    if facts.task:
+        return replace(facts, native_kernels=_pools_natively(checkpoint, facts))
     if not isinstance(checkpoint, GgufCheckpoint):
         return replace(facts, native_kernels=is_native(facts))
     facts = replace(facts, native_kernels=False)
@@ -35,6 +38,22 @@ def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     return replace(facts, native_kernels=types.issubset(NATIVE_TENSOR_TYPES))
 
 
+def _pools_natively(checkpoint: Checkpoint, facts: ModelFacts) -> bool:
+    """Raises for a model that no backend could run, so that no pod is started for it."""
+    from arriero.model.pooling import reading
+    from arriero.model.pooling.weights import NotImplementedHereError
+
+    try:
+        reading.pooling_config(checkpoint, facts.task or "embed")
+    except GenerativeRerankerError:  # It may yet be served with the task generate.
+        pass
+    try:
+        reading.pooling_weights(checkpoint)
+    except NotImplementedHereError:
+        return False
+    return True
+
+
 def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | None:
     """The config's facts, if the safetensors were converted and so may have been deleted since.
 
@@ -43,6 +62,7 @@ def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | Non
     if (
         isinstance(checkpoint, SafetensorsCheckpoint)
         and not checkpoint.needs_transformers
+        and not checkpoint.task
         and any((cache.converted / checkpoint.fingerprint()).glob("*.gguf"))
     ):
         return replace(checkpoint.facts_from_config(), native_kernels=True)

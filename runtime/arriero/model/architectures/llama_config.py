@@ -175,12 +175,6 @@ def _full_attention_layers(family: str, config: _ConfigJson) -> frozenset[int]:
 def family_of(raw: dict[str, Any]) -> str:
     """The config's model_type. Raises ModelError for a model that no backend can serve."""
     family = str(raw.get("model_type"))
-    classes = raw.get("architectures") or ["ForCausalLM"]
-    if not (isinstance(classes, list) and str(classes[0]).endswith(("ForCausalLM", "LMHeadModel"))):
-        raise ModelError(
-            f"The architecture {classes!r} is not supported in safetensors; "
-            "use a model that generates text from text, or a GGUF file of this one."
-        )
     if quantization := raw.get("quantization_config"):
         method = quantization.get("quant_method") if isinstance(quantization, dict) else None
         raise ModelError(

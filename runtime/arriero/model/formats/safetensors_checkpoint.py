@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
@@ -21,9 +22,12 @@ from arriero.model.architectures.rope import RopeOverride
 from arriero.model.formats.safetensors_header import (
     FLOAT_BYTES,
     StoredTensor,
+    check_tensor,
     read_safetensors_header,
 )
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
+from arriero.model.pooling.detection import detect_task, first_position, longest_input
+from arriero.model.pooling.modules import Modules
 from arriero.model.sources.base import ModelFiles, read_json
 from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
 from arriero.planning.architectures import NATIVE_FAMILIES
@@ -40,6 +44,13 @@ _METADATA_FILES = (
     "special_tokens_map.json",
     "chat_template.json",
 )
+_BARE_DECODER = re.compile(r"^(?=embed_tokens\.|layers\.|norm\.)")  # As LlamaModel saves them.
+_DISTILBERT_KEYS = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+}
 
 
 class SafetensorsCheckpoint:
@@ -49,14 +60,17 @@ class SafetensorsCheckpoint:
         self.files = files
         self.name = name
         self.rope_override = rope
-        self._raw_config = read_json(files, "config.json")
-        self.architecture = family_of(self._raw_config)
+        self.raw_config = read_json(files, "config.json")
+        self.modules = Modules(files)
+        self.task = detect_task(self.raw_config, self.modules)
+        """None for a model that generates text."""
+        self.architecture = family_of(self.raw_config)
         self.needs_transformers = self.architecture not in NATIVE_FAMILIES
 
     @cached_property
     def config(self) -> ModelConfig:
         """The parsed config.json. Like `tensors`, it is available only for a native family."""
-        return parse_config(self._raw_config, self.rope_override)
+        return parse_config(self.raw_config, self.rope_override)
 
     @cached_property
     def weight_files(self) -> list[str]:
@@ -75,46 +89,47 @@ class SafetensorsCheckpoint:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The model's tensors in its own order, checked against the config."""
-        shapes, stored = self.config.tensor_shapes(), self._stored()
+        shapes, stored = self.config.tensor_shapes(), dict(self.stored)
         if self.config.tied and EMBEDDING not in stored and HEAD in stored:
             # safetensors' save_model keeps one name of a shared tensor, and it is the head's.
             stored[EMBEDDING] = stored.pop(HEAD)
         if HEAD in stored:
             shapes[HEAD] = (self.config.vocab_size, self.config.hidden_size)
 
-        remedy = "use the weights that belong with this config.json"
         for name, shape in shapes.items():
-            if name not in stored:
-                raise ModelError(f"{self.files.label} lacks the tensor {name}; {remedy}.")
-            if stored[name].shape != shape:
-                raise ModelError(f"{name} has shape {stored[name].shape}, not {shape}; {remedy}.")
-            if stored[name].dtype not in FLOAT_BYTES:
-                raise ModelError(
-                    f"{name} is {stored[name].dtype}; use weights in float32, float16 or bfloat16."
-                )
+            check_tensor(stored, name, shape, self.files.label)
+        remedy = "use the weights that belong with this config.json"
         for name in stored.keys() - shapes.keys():
             # Old checkpoints store RoPE's frequencies, which follow from the config.
             if not name.endswith("rotary_emb.inv_freq"):
                 raise ModelError(f"{self.files.label} has the unexpected tensor {name}; {remedy}.")
         return {name: stored[name] for name in shapes}
 
-    def _stored(self) -> dict[str, StoredTensor]:
+    @cached_property
+    def stored(self) -> dict[str, StoredTensor]:
+        """Every tensor, unchecked. A native family's are named as in its ForCausalLM class."""
         headers = (read_safetensors_header(self.files, name) for name in self.weight_files)
-        return {name: tensor for header in headers for name, tensor in header.items()}
+        stored = {name: tensor for header in headers for name, tensor in header.items()}
+        if self.task and not self.needs_transformers:
+            return {_BARE_DECODER.sub("model.", name): tensor for name, tensor in stored.items()}
+        return stored
 
     @cached_property
     def _dimensions(self) -> ModelConfig | GenericConfig:
         if self.needs_transformers:
-            return parse_generic_config(self._raw_config, self.rope_override)
+            raw = self.raw_config
+            if self.architecture == "distilbert":
+                raw = raw | {name: raw.get(own) for name, own in _DISTILBERT_KEYS.items()}
+            return parse_generic_config(raw, self.rope_override)
         return self.config
 
     @cached_property
     def facts(self) -> ModelFacts:
         config = self._dimensions
-        if isinstance(config, ModelConfig):
+        if isinstance(config, ModelConfig) and not self.task:
             used = [self.tensors[name] for name in config.tensor_shapes()]
         else:
-            used = list(self._stored().values())
+            used = list(self.stored.values())
         types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
         if not types:
             raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
@@ -147,11 +162,17 @@ class SafetensorsCheckpoint:
             kv_heads=config.kv_heads or config.heads,
             head_dim=config.head_dim or config.hidden_size // config.heads,
             vocab_size=config.vocab_size,
-            context_length=config.context_length,
+            context_length=self._longest_input() if self.task else config.context_length,
             rope_scaling=scaling,
             sliding_window=window,
             experts=experts,
+            task=self.task,
         )
+
+    def _longest_input(self) -> int:
+        positions = max(1, self._dimensions.context_length - first_position(self.raw_config))
+        tokenizer_config = read_json(self.files, "tokenizer_config.json")
+        return longest_input(positions, self.modules, tokenizer_config)
 
     def tokenizer_files(self) -> TokenizerFiles:
         return TokenizerFiles(self.files, self._dimensions.vocab_size)
@@ -172,4 +193,5 @@ class SafetensorsCheckpoint:
 
     def needed_files(self) -> list[str]:
         metadata = (name for name in _METADATA_FILES if name in self.files.names)
-        return [*metadata, *template_files(self.files).values(), *self.weight_files]
+        templates = template_files(self.files).values()
+        return [*metadata, *templates, *self.modules.file_names(), *self.weight_files]

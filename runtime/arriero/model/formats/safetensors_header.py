@@ -61,3 +61,19 @@ def read_safetensors_header(files: ModelFiles, name: str) -> dict[str, StoredTen
             f"{label} is truncated (it has {size} of {expected} bytes); download or copy it again."
         )
     return tensors
+
+
+def check_tensor(
+    stored: dict[str, StoredTensor], name: str, shape: tuple[int, ...], model: str
+) -> StoredTensor:
+    """The tensor, which must have this shape and a float type."""
+    remedy = "use the weights that belong with this config.json"
+    if name not in stored:
+        raise ModelError(f"{model} lacks the tensor {name}; {remedy}.")
+    if stored[name].shape != shape:
+        raise ModelError(f"{name} has shape {stored[name].shape}, not {shape}; {remedy}.")
+    if stored[name].dtype not in FLOAT_BYTES:
+        raise ModelError(
+            f"{name} is {stored[name].dtype}; use weights in float32, float16 or bfloat16."
+        )
+    return stored[name]

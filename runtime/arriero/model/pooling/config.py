@@ -4,12 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+PoolingTask = Literal["embed", "rerank"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
 
 @dataclass(frozen=True)
 class PoolingConfig:
-    task: Literal["embed", "rerank"]
+    task: PoolingTask
     modes: tuple[PoolingMode, ...]
     """How the tokens' hidden states become one vector, by sentence-transformers' names. The
     results of several are concatenated."""

@@ -9,8 +9,18 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from arriero.errors import ModelError
 from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.formats.gguf_header import GgufTensor
+
+
+class NotImplementedHereError(ModelError):
+    """The model may be sound, but our own code cannot run it."""
+
+    def __init__(self, model: str, feature: str, backend: Literal["torch", "llamacpp"]) -> None:
+        super().__init__(
+            f"{model} has {feature}, which only the {backend} backend can run; serve it with that."
+        )
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,9 @@ from typing import Any, Protocol
 
 from arriero.errors import ModelError
 
-TEMPLATE_FOLDER = "additional_chat_templates"  # The only subfolder that a checkpoint has.
+# The only subfolders that a checkpoint has: transformers' and sentence-transformers'.
+TEMPLATE_FOLDER = "additional_chat_templates"
+MODULE_FOLDER = re.compile(r"\d+_(Pooling|Dense|Normalize)")
 
 _URL_SECRETS = re.compile(r"(?<=//)[^/\s]*@|\?\S+")
 
@@ -40,6 +42,11 @@ class ModelFiles(Protocol):
 
     def identity(self, name: str) -> str:
         """A cache key that changes whenever the file's content does."""
+
+
+def is_model_folder(name: str) -> bool:
+    """Whether a subfolder of this name is part of the checkpoint, and so must be listed."""
+    return name == TEMPLATE_FOLDER or bool(MODULE_FOLDER.fullmatch(name))
 
 
 def redact_urls(text: str) -> str:

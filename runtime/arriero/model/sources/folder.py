@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from arriero.errors import ModelError
-from arriero.model.sources.base import TEMPLATE_FOLDER
+from arriero.model.sources.base import is_model_folder
 
 
 @contextmanager
@@ -30,10 +30,10 @@ class FolderFiles:
         self.label = str(folder)
         self.revision = revision
         with reading(folder):
-            paths = [
-                *folder.iterdir(),
-                *folder.glob("*/**/*" if nested else f"{TEMPLATE_FOLDER}/*"),
-            ]
+            paths = list(folder.iterdir())
+            inner = [f"{path.name}/*" for path in paths if is_model_folder(path.name)]
+            for pattern in ["*/**/*"] if nested else inner:
+                paths += folder.glob(pattern)
             # macOS leaves a "._name" file beside each file that it copies to another system.
             self.names = {
                 path.relative_to(folder).as_posix()

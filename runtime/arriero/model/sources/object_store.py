@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from arriero.errors import ModelError, OptionError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.formats.gguf_names import choose_gguf, is_gguf, part_names
-from arriero.model.sources.base import TEMPLATE_FOLDER
+from arriero.model.sources.base import is_model_folder
 from arriero.model.sources.bucket import Bucket, translating_store_errors
 from arriero.model.sources.download import RemoteFiles
 from arriero.model.sources.remote_file import Body, RemoteFile
@@ -90,8 +90,8 @@ class ObjectFiles(RemoteFiles):
 
     def _list(self) -> dict[str, StoredFile]:
         files, folders = self._list_folder(self._folder)
-        if TEMPLATE_FOLDER in folders:
-            files |= self._list_folder(self._key(TEMPLATE_FOLDER))[0]
+        for folder in filter(is_model_folder, folders):
+            files |= self._list_folder(self._key(folder))[0]
         if not any(is_gguf(name) or name.endswith(".safetensors") for name in files):
             choices = f", such as {self.label}/{folders[0]}/" if folders else ""
             raise ModelError(
