@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help check-templates run setup test test-quick test-arm test-clients test-hosts test-tpu test-xla lint format pin-clients protos bench bench-divergence bench-download bench-draft bench-neighbours bench-overheads bench-streams bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help check-templates run setup test test-quick test-arm test-clients test-hosts test-tpu test-xla lint format pin-clients protos bench bench-divergence bench-download bench-draft bench-embeddings bench-lora bench-neighbours bench-overheads bench-streams bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -98,6 +98,12 @@ bench-download: setup ## Time a download on one connection and on many, and kill
 
 bench-draft: setup ## Measure what a draft model gains
 	$(BIN)/python -m benchmarks.draft $(ARGS)
+
+bench-embeddings: setup ## Compare an embedder with llama-server and sentence-transformers
+	$(BIN)/python -m benchmarks.embeddings $(ARGS)
+
+bench-lora: setup ## Measure what four adapters cost eight clients
+	$(BIN)/python -m benchmarks.lora $(ARGS)
 
 bench-neighbours: setup ## Compare with llama-server beside a busy process, and under a CPU quota
 	$(BIN)/python -m benchmarks.neighbours

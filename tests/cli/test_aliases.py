@@ -42,6 +42,12 @@ def parsed(line):
         ("-fa on a/b --n-gpu-layers -1 -ngl auto --reasoning-format deepseek", "a/b"),
         ("-fa a/b -ngl all -t 2 -a x", "a/b --gpu-layers=9999 --n-threads=2 --served-model-name=x"),
         ("-hf a/b:Q8_0 -fa off --mlock", "hf://a/b:Q8_0 --disable-flash-attention --use-mlock"),
+        ("a/b --embeddings", "a/b --task=embed"),
+        ("a/b --task embedding --reranking", "a/b --task=rerank"),
+        (
+            "--enable-lora --lora-modules x=a/x y=/y --max-lora-rank 64 --max-loras=2 a/b",
+            "a/b --lora x=a/x --lora y=/y",
+        ),
         ("-hff c.gguf -hf a/b:Q8_0", "hf://a/b/c.gguf"),
         ("a/b --chat-template-file t.jinja", "a/b --chat-template=t.jinja"),
         ("a/b -c 1 --ctx-size 2 --max-total-tokens 3 -c 4", "a/b --max-total-tokens=4"),
@@ -96,7 +102,7 @@ def test_a_value_that_looks_like_an_alias_stays_a_value():
 
 @pytest.mark.parametrize("alias", ALIASES, ids=lambda alias: alias.ours)
 def test_every_alias_leads_to_an_option(alias):
-    value = "" if not alias.convert else "float16" if alias.ours == "--dtype" else "7"
+    value = {"--dtype": "float16", "--task": "embed"}.get(alias.ours, "7") if alias.convert else ""
     for name in alias.theirs:
         options = dataclasses.replace(parsed(f"a/b {name} {value}"), flag_note=None)
         assert options == parsed(f"a/b {alias.ours} {value}") != parsed("a/b")

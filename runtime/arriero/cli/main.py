@@ -141,6 +141,7 @@ def inspect_model(
     model: o.Model,
     as_json: Annotated[bool, typer.Option("--json", help="Prints one JSON object.")] = False,
     revision: o.Revision = None,
+    task: o.Task = "auto",
     quantize: o.Quantize = None,
     rope_scaling: o.RopeScaling = None,
     rope_factor: o.RopeFactor = None,
@@ -151,14 +152,15 @@ def inspect_model(
 ) -> None:
     """Prints MODEL's facts and memory needs. It reads headers, never whole weights."""
     from arriero.cli import inspection
+    from arriero.model.adapters.opening import open_model
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
-    from arriero.model.checkpoint import open_checkpoint
+    from arriero.planning.options import PlanOptions
 
     with inspection.reporting_errors_to(output):
         rope = RopeOverride.of(rope_scaling, rope_factor)
-        checkpoint = open_checkpoint(model, Cache(cache_dir), revision, rope)
-        inspection.print_report(checkpoint, quantize, as_json, output)
+        opened = open_model(model, Cache(cache_dir), revision, rope)
+        inspection.print_report(*opened, PlanOptions(quantize=quantize, task=task), as_json, output)
 
 
 @app.command(context_settings=o.ENVIRONMENT)
@@ -174,9 +176,9 @@ def convert(
 ) -> None:
     """Converts a safetensors checkpoint to a GGUF file that any llama.cpp can run."""
     from arriero.backends import conversion, host
+    from arriero.model.adapters.opening import open_model
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
-    from arriero.model.checkpoint import open_checkpoint
     from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
     from arriero.planning.weight_types import GGUF_TYPES, parse_type
     from arriero.units import format_bytes
@@ -185,7 +187,12 @@ def convert(
     if output.exists() and not (output.is_file() and output.suffix.lower() == ".gguf"):
         raise OptionError(f"{output} exists and is no .gguf file; give -o a file's name.")
     rope = RopeOverride.of(rope_scaling, rope_factor)
-    checkpoint = open_checkpoint(model, Cache(cache_dir), revision, rope)
+    checkpoint, adapter = open_model(model, Cache(cache_dir), revision, rope)
+    if adapter:
+        raise ModelError(
+            f"{adapter.name} has a LoRA adapter, which the file would lack; convert its base and "
+            "serve the adapter with --lora, or merge them with PEFT first."
+        )
     if not isinstance(checkpoint, SafetensorsCheckpoint):
         raise ModelError(f"{checkpoint.name} is GGUF already; name a safetensors checkpoint.")
     conversion.convert(checkpoint, output, weight_type, n_threads or host.compute_threads())

@@ -54,6 +54,10 @@ CacheDir = Annotated[
 Quantize = Annotated[
     str | None, _model(f"The weights' type: {', '.join(GGUF_TYPES)}. On JAX, int8.")
 ]
+Task = Annotated[
+    Literal["auto", "generate", "embed", "rerank"],
+    _model("What the model is served for. auto reads it from the model's files."),
+]
 RopeScaling = Annotated[
     str | None,
     _model(
@@ -95,10 +99,7 @@ class ServeOptions:
     served_model_name: Annotated[
         str | None, _model("The model's name in the APIs. Default: MODEL.")
     ] = None
-    task: Annotated[
-        Literal["auto", "generate", "embed", "rerank"],
-        _model("What the model is served for. auto reads it from the model's files."),
-    ] = "auto"
+    task: Task = "auto"
     backend: Annotated[
         BackendChoice,
         _model("What runs the model. auto chooses by device and model, and logs why."),

@@ -60,7 +60,8 @@ def plan_options(options: ServeOptions) -> PlanOptions:
         disable_flash_attention=options.disable_flash_attention,
         type_k=options.type_k,
         type_v=options.type_v,
-        task=options.task,
+        # The operator names any other task. So a pod from before there were tasks keeps its own.
+        task="generate" if options.plan and options.task == "auto" else options.task,
         max_total_lora_rank=options.max_total_lora_rank or 0,
     )
 
@@ -189,6 +190,10 @@ def check_backend_options(plan: Plan, options: ServeOptions) -> None:
     backend = plan.backend
     for owner in BACKENDS.values():
         for name in _given(owner, options):
+            if name not in backend.options and plan.pools:
+                raise OptionError(
+                    Setting(name), f" has no effect where the task is {plan.task}; leave it out."
+                )
             if name not in backend.options:
                 raise OptionError(
                     Setting(name),

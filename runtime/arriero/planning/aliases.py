@@ -65,7 +65,11 @@ ALIASES = (
     Alias("--disable-mmap", ("--no-mmap",), None),
     Alias("--use-mlock", ("--mlock",), None),
     Alias("--disable-offload-kqv", ("-nkvo", "--no-kv-offload"), None),
+    Alias("--lora", ("--lora-modules",)),
+    Alias("--task=embed", ("--embedding", "--embeddings"), None),
+    Alias("--task=rerank", ("--rerank", "--reranking"), None),
     # These have our names, and values of their own.
+    Alias("--task", ("--task",), _words(embedding="embed", score="rerank")),
     Alias("--dtype", ("--dtype",), _words(auto=None, half="float16", float="float32")),
     Alias("--generation-config", ("--generation-config",), _words(vllm="none")),
 )
@@ -76,11 +80,13 @@ IGNORED_SWITCHES = {
     **dict.fromkeys(("--jinja", "--enable-auto-tool-choice", "--enable-reasoning"), _ALWAYS),
     **dict.fromkeys(("--enable-prefix-caching", "--enable-chunked-prefill"), _ALWAYS),
     **dict.fromkeys(("-cb", "--cont-batching", "--no-context-shift", "--metrics"), _ALWAYS),
+    "--enable-lora": "naming an adapter is enough",
     **dict.fromkeys(("--enforce-eager", "--disable-log-requests", "--no-webui"), _NOT_NEEDED),
 }
 IGNORED_OPTIONS = {
     **dict.fromkeys(("--tool-call-parser", "--reasoning-parser"), _LEARNED),
     **dict.fromkeys(("--swap-space", "--cache-reuse"), _NOT_NEEDED),
+    **dict.fromkeys(("--max-loras", "--max-lora-rank"), "--max-total-lora-rank bounds adapters"),
     "--gpu-memory-utilization": "--max-batch-total-tokens sizes the KV cache",
 }
 
@@ -129,6 +135,8 @@ def translate(arguments: Sequence[str], with_value: Collection[str] = ()) -> Tra
         if known:
             given[name] = value
             _rewrite(name, value, result)
+            if name == "--lora-modules" and rest and re.match(r"\w[\w./:-]*=", rest[0]):
+                rest.appendleft(name)  # It takes any number of NAME=PATH.
         else:
             (result.flags if argument.startswith("-") else result.positional).append(argument)
     _share_context(given, result)

@@ -48,10 +48,13 @@ class StoredAdapter(abc.ABC):
     def read(self, path: Path, module: LoraModule, head_dim: int) -> Matrices:
         """As `Adapter.read`, from the downloaded file."""
 
+    def fetch(self) -> Path:
+        return self.files.fetch(self.file)
+
     def load(self, base: Checkpoint) -> Adapter:
         """Downloads the weights and reads them all once, so that a backend meets no bad value."""
         self.check(base)
-        path = self.files.fetch(self.file)
+        path = self.fetch()
         head_dim = head_dim_of(base)
         weights = _Weights(self, path, self.files.identity(self.file), head_dim)
         digest, largest = hashlib.sha256(), float(np.finfo(np.float16).max)
