@@ -13,10 +13,12 @@ INSTRUCTION_SETS = list(library.usable_kernels())
 SIZES = RequestedLimits(kv_cache_tokens=1024, slots=4)
 
 
-def load_native(model, weight_type=None, sizes=SIZES, threads=1, kernels=None, rope=None):
+def load_native(
+    model, weight_type=None, sizes=SIZES, threads=1, kernels=None, rope=None, **options
+):
     """Any conversion is deleted at once, as the backend must not need the file again."""
     with TemporaryDirectory() as folder:
         cache = Cache(Path(folder))
         checkpoint = open_checkpoint(str(model), cache, rope=rope)
-        plan = cpu_plan(checkpoint, "native", weight_type, sizes)
+        plan = cpu_plan(checkpoint, "native", weight_type, sizes, **options)
         return loader.load(checkpoint, cache, plan, threads, kernels)

@@ -13,6 +13,15 @@ _REGION_BYTES = 256 * MIB
 _CACHE_LINE = 64
 
 
+def mapped(nbytes: int, huge_pages: bool) -> NDArray[np.uint8]:
+    """Zeroed memory that goes back to the system with the last view of it."""
+    memory = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+    if huge_pages:  # A step reads all of the weights, far more than the TLB covers.
+        with contextlib.suppress(OSError):  # A kernel may be built without them.
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
+
+
 class Arena:
     """Hands out zeroed memory, which takes no RAM until it is touched. All is freed together."""
 
@@ -28,10 +37,6 @@ class Arena:
         return taken
 
     def _map(self, nbytes: int) -> NDArray[np.uint8]:
-        memory = mmap.mmap(-1, nbytes + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
-        if self._huge_pages:  # A step reads all of the weights, far more than the TLB covers.
-            with contextlib.suppress(OSError):  # A kernel may be built without them.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        region = np.frombuffer(memory, np.uint8)
+        region = mapped(nbytes + 2 * _HUGE_PAGE, self._huge_pages)
         self._regions.append(region)
         return region[-region.ctypes.data % _HUGE_PAGE :]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from arriero.backends.contract import (
     MIN_TEMPERATURE,
@@ -12,23 +13,47 @@ from arriero.backends.contract import (
     ChunkResult,
     Description,
 )
-from arriero.backends.native.library import Draw
+from arriero.backends.native.adapters import PackedAdapters
+from arriero.backends.native.library import Draw, LoraRun
 from arriero.backends.native.runner import Runner
 from arriero.backends.paged.layout import Span
 from arriero.backends.paged.pages import Pages
 from arriero.backends.sampler import finish_chunk
+from arriero.model.adapters.adapter import Adapter
 
 
 class NativeBackend:
-    def __init__(self, runner: Runner, capacity: Capacity, weight_type: str) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        weight_type: str,
+        adapters: PackedAdapters | None = None,
+    ) -> None:
         self.capacity = replace(capacity, shares_pages=True)
         self.description = Description("native", "cpu", weight_type)
         self._runner = runner
+        self._adapters = adapters or PackedAdapters({}, parts=0, panel_rows=1)
         self._vocab_size = runner.program.logits.shape[1]
         page = capacity.page_tokens
         self._pages = Pages(capacity.all_slots, capacity.total_tokens // page, page)
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+        if not any(chunk.adapter for chunk in chunks):
+            return self._step(chunks, ())
+        adapters = self._adapters  # Keeps their memory, even if `close` is called meanwhile.
+        # With an adapter's rows side by side, the kernels read its weights once.
+        order = sorted(range(len(chunks)), key=lambda n: chunks[n].adapter)
+        grouped, runs, row = [chunks[n] for n in order], [], 0
+        for adapter, group in groupby(grouped, lambda chunk: chunk.adapter):
+            count = sum(len(chunk.tokens) for chunk in group)
+            if adapter:
+                runs.append(LoraRun(adapters.address(adapter), row, count))
+            row += count
+        results = dict(zip(order, self._step(grouped, runs), strict=True))
+        return [results[n] for n in range(len(chunks))]
+
+    def _step(self, chunks: Sequence[Chunk], lora_runs: Sequence[LoraRun]) -> list[ChunkResult]:
         spans = [Span(chunk.slot, chunk.start, chunk.tokens, chunk.outputs) for chunk in chunks]
         first_rows, draws, rows = [], [], 0
         for chunk, span in zip(chunks, spans, strict=True):
@@ -40,7 +65,7 @@ class NativeBackend:
             first_rows.append(rows)
             rows += len(span.outputs)
 
-        tokens = self._runner.run(spans, self._pages.of_slot, draws)
+        tokens = self._runner.run(spans, self._pages.of_slot, draws, lora_runs)
         drawn = {draw.row: token for draw, token in zip(draws, tokens, strict=True)}
         return [
             _accept(chunk, drawn, row) if _kernel_can_sample(chunk) else self._finish(chunk, row)
@@ -67,9 +92,16 @@ class NativeBackend:
     def release(self, slot: int) -> None:
         self.truncate(slot, 0)
 
+    def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
+        self._adapters.add(adapter_id, adapter)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        self._adapters.remove(adapter_id)
+
     def close(self) -> None:
         """The threads end and the memory is freed, once any step that is running returns."""
         self.__dict__.pop("_runner", None)
+        self.__dict__.pop("_adapters", None)
 
 
 def _kernel_can_sample(chunk: Chunk) -> bool:

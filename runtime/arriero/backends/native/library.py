@@ -16,7 +16,7 @@ EXTENT_PAGES = 16
 CACHE_SLACK = 64
 MAX_PARTS = 3
 
-LINEAR_STORE, LINEAR_ADD, LINEAR_SWIGLU = range(3)
+LINEAR_STORE, LINEAR_ADD, LINEAR_SWIGLU, LINEAR_GELU_ERF, LINEAR_GELU_TANH = range(5)
 
 
 def _fields(**types: Any) -> list[tuple[str, Any]]:
@@ -36,7 +36,7 @@ class Norm(ctypes.Structure):
 
 
 class Embed(ctypes.Structure):
-    _fields_ = _fields(table=Matrix, output=Tensor)
+    _fields_ = _fields(table=Matrix, output=Tensor, ids=c_void_p)
 
 
 class Linear(ctypes.Structure):
@@ -47,7 +47,20 @@ class Linear(ctypes.Structure):
         part_count=c_int32,
         parts=Matrix * MAX_PARTS,
         outputs=Tensor * MAX_PARTS,
+        first_part=c_int32,
     )
+
+
+class Lora(ctypes.Structure):
+    _fields_ = _fields(a=c_void_p, b=c_void_p, rank=c_int32)
+
+
+class LoraRun(ctypes.Structure):
+    _fields_ = _fields(parts=c_void_p, first_row=c_int32, count=c_int32)
+
+
+class LayerNorm(ctypes.Structure):
+    _fields_ = _fields(rows=Tensor, weight=c_void_p, bias=c_void_p, epsilon=c_float)
 
 
 class HeadNorm(ctypes.Structure):
@@ -73,6 +86,7 @@ class Attention(ctypes.Structure):
         head_dim=c_int32,
         window=c_int32,
         scale=c_float,
+        bidirectional=c_int32,
     )
 
 
@@ -84,7 +98,7 @@ class Sample(ctypes.Structure):
     _fields_ = _fields(logits=Tensor)
 
 
-OP_KINDS = (Embed, Linear, HeadNorm, Angles, Rope, Attention, SelectOutputs, Sample)
+OP_KINDS = (Embed, Linear, HeadNorm, Angles, Rope, Attention, SelectOutputs, Sample, LayerNorm)
 """In the order of `OpKind`."""
 
 
@@ -116,6 +130,8 @@ class Step(ctypes.Structure):
         pages=c_void_p,
         output_rows=c_void_p,
         draws=c_void_p,
+        lora_runs=c_void_p,
+        lora_run_count=c_int32,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from arriero.backends.native.adapters import Target
 from arriero.backends.native.program import KvCache, Program
 from arriero.backends.native.weights import PackedWeights
 from arriero.model.architectures.llama_config import ModelConfig
@@ -50,3 +51,16 @@ def build(
     head = embedding if config.tied else weights.matrix("lm_head")
     program.linear(hidden, weights.norm("model.norm"), (head, logits))
     program.sample(logits)
+
+
+def lora_targets(
+    program: Program, config: ModelConfig, weights: PackedWeights
+) -> dict[str, Target]:
+    """The matrices of the layers that `build` has added, by module name."""
+    parts = {matrix.data: part for part, matrix in enumerate(program.parts)}
+    permuted = ("q_proj", "k_proj") if config.family == "llama" else ()
+    return {
+        name: Target(parts[m.data], m.columns, m.rows, config.head_dim * name.endswith(permuted))
+        for name, m in weights.matrices.items()
+        if name.startswith("model.layers.")
+    }

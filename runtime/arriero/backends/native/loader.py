@@ -7,6 +7,7 @@ from arriero.backends import conversion, host
 from arriero.backends.contract import Capacity
 from arriero.backends.loading import log_capacity, warm_up
 from arriero.backends.native import library, llama
+from arriero.backends.native.adapters import PackedAdapters
 from arriero.backends.native.backend import NativeBackend
 from arriero.backends.native.program import KvCache, Program
 from arriero.backends.native.runner import Runner
@@ -45,8 +46,8 @@ def load(
     usable = library.usable_kernels()
     instruction_set = instruction_set or next(iter(usable))
     with unchanged(gguf.fetch(), cache):
-        runner = _start(source, config, capacity, usable[instruction_set], threads)
-    backend = NativeBackend(runner, capacity, facts.weight_type)
+        runner, adapters = _start(source, config, capacity, usable[instruction_set], threads)
+    backend = NativeBackend(runner, capacity, facts.weight_type, adapters)
     warm_up(backend)
     log.info("Threads: %d", threads)
     log.info(
@@ -83,11 +84,14 @@ def _with_windows(config: ModelConfig, checkpoint: Checkpoint) -> ModelConfig:
 
 def _start(
     source: GgufWeights, config: ModelConfig, capacity: Capacity, kernels: int, threads: int
-) -> Runner:
+) -> tuple[Runner, PackedAdapters]:
     pages = capacity.total_tokens // capacity.page_tokens + 1  # `Pages` counts from 1.
     cache = KvCache(pages, config.layers, config.kv_heads, config.head_dim)
     weights = PackedWeights(source, kernels)
     program = Program(capacity.step_tokens, capacity.step_outputs)
     llama.build(program, config, weights, source.rope_frequencies(), cache)
     weights.read(threads)
-    return Runner(program, kernels, threads, weights, cache)
+    targets = llama.lora_targets(program, config, weights)
+    panel_rows = library.functions().arriero_panel_rows(kernels)
+    adapters = PackedAdapters(targets, len(program.parts), panel_rows)
+    return Runner(program, kernels, threads, weights, cache), adapters

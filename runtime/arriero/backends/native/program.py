@@ -36,6 +36,8 @@ class Program:
         self.step_tokens, self.step_outputs = step_tokens, step_outputs
         self.logits: NDArray[np.float32]
         """[step_outputs, vocabulary], once `sample` has been added."""
+        self.parts: list[Matrix] = []
+        """The matrices of all linear layers, in order."""
         self._arena = Arena(huge_pages=False)  # Most steps touch only the first rows.
         self._has_selected = False
         self._arrays: dict[int, NDArray[np.float32]] = {}
@@ -77,8 +79,9 @@ class Program:
         _require(all((m.rows, m.columns) == (output.width, x.width) for m, output in parts))
         matrices, outputs = zip(*parts, strict=True)
         self._operations.append(
-            library.Linear(x, norm or Norm(), mode, len(parts), matrices, outputs)
+            library.Linear(x, norm or Norm(), mode, len(parts), matrices, outputs, len(self.parts))
         )
+        self.parts += matrices
 
     def head_norm(self, heads: Tensor, norm: Norm, head_dim: int) -> None:
         _require(heads.width % head_dim == 0)

@@ -28,7 +28,11 @@ class Runner:
         weakref.finalize(self, functions.arriero_destroy, self._runtime).atexit = False
 
     def run(
-        self, spans: Sequence[Span], tables: Sequence[PageTable], draws: Sequence[library.Draw] = ()
+        self,
+        spans: Sequence[Span],
+        tables: Sequence[PageTable],
+        draws: Sequence[library.Draw] = (),
+        lora_runs: Sequence[library.LoraRun] = (),
     ) -> list[int]:
         """Returns each draw's token. `program.logits` then has a row for each span's outputs.
 
@@ -49,6 +53,9 @@ class Runner:
             *(each.buffer_info()[0] for each in (tokens, layout, pages, outputs)),
             addressof(results),
         )
+        if lora_runs:
+            runs = (library.LoraRun * len(lora_runs))(*lora_runs)
+            step.lora_runs, step.lora_run_count = addressof(runs), len(runs)
         if self._functions.arriero_run(self._runtime, self._ops, len(self._ops), step):
             raise MemoryError("The kernels' scratch memory cannot be allocated.")
         return [draw.token for draw in results]

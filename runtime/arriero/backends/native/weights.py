@@ -1,5 +1,6 @@
 """Reads a GGUF's tensors into memory, packed for the kernels. The file is not needed afterwards."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -38,6 +39,10 @@ class PackedWeights:
             if module.rpartition(".")[2] in self._source.config.biased:
                 matrix.bias = self._vector(f"{module}.bias")
         return self._matrices[module]
+
+    @property
+    def matrices(self) -> Mapping[str, library.Matrix]:
+        return self._matrices
 
     def read(self, threads: int) -> None:
         with ThreadPoolExecutor(threads, "weights") as pool:

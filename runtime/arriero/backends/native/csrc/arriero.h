@@ -43,16 +43,19 @@ typedef struct {
   float epsilon;
 } Norm;
 
-// output = the table's row for each token.
+// output = the table's row for each token. With `ids`, output += its row ids[n] for token n.
 typedef struct {
   Matrix table;
   Tensor output;
+  const int32_t *ids;
 } Embed;
 
 typedef enum {
-  LINEAR_STORE,   // outputs[n] = parts[n] x
-  LINEAR_ADD,     // outputs[n] += parts[n] x
-  LINEAR_SWIGLU,  // outputs[0] = silu(parts[0] x) * (parts[1] x)
+  LINEAR_STORE,      // outputs[n] = parts[n] x
+  LINEAR_ADD,        // outputs[n] += parts[n] x
+  LINEAR_SWIGLU,     // outputs[0] = silu(parts[0] x) * (parts[1] x)
+  LINEAR_GELU_ERF,   // outputs[n] = gelu(parts[n] x)
+  LINEAR_GELU_TANH,  // The same, with the approximation by tanh.
 } LinearMode;
 
 // Multiplies one input by several matrices. The input is normalized first if `norm` has a weight.
@@ -62,7 +65,28 @@ typedef struct {
   int32_t mode, part_count;
   Matrix parts[MAX_PARTS];
   Tensor outputs[MAX_PARTS];
+  int32_t first_part;  // The parts of all earlier linear layers. It indexes `LoraRun.parts`.
 } Linear;
+
+// One adapter's change to one matrix, from W x to W x + B A x. Both are float16, padded with zeros.
+typedef struct {
+  const uint16_t *a;  // [rank, columns padded to GROUP]
+  const uint16_t *b;  // [panel, rank, `arriero_panel_rows`]
+  int32_t rank;       // 0 if the adapter leaves this matrix alone.
+} Lora;
+
+// Consecutive rows of a step that use one adapter.
+typedef struct {
+  const Lora *parts;
+  int32_t first_row, count;
+} LoraRun;
+
+// LayerNorm of each row, in place. `weight` and `bias` are padded with zeros to GROUP.
+typedef struct {
+  Tensor rows;
+  const float *weight, *bias;
+  float epsilon;
+} LayerNorm;
 
 // Normalizes each head of a tensor in place.
 typedef struct {
@@ -84,7 +108,7 @@ typedef struct {
   int32_t interleaved;
 } Rope;
 
-// Appends the keys and values to the cache, and attends causally.
+// Appends the keys and values to the cache, and attends.
 typedef struct {
   Tensor queries, keys, values, output;
   // This layer's float16 [extent, KV head, page, 2, PAGE_TOKENS * head_dim]. A page has its keys
@@ -94,10 +118,11 @@ typedef struct {
   int32_t head_dim;
   int32_t window;  // The keys that a token sees, its own included. 0 is all of them.
   float scale;
+  int32_t bidirectional;  // Whether a token also sees the rest of its span. Never with a window.
 } Attention;
 
-// Moves the rows in `Step.output_rows` to the top. Later operations run on only those, so none of
-// them may need positions.
+// Moves the rows in `Step.output_rows` to the top, and `Step.lora_runs` with them. Later operations
+// run on only those rows, so none of them may need positions.
 typedef struct {
   Tensor tensors[2];
 } SelectOutputs;
@@ -109,7 +134,7 @@ typedef struct {
 
 typedef enum {
   OP_EMBED, OP_LINEAR, OP_HEAD_NORM, OP_ANGLES, OP_ROPE, OP_ATTENTION, OP_SELECT_OUTPUTS,
-  OP_SAMPLE, OP_KINDS,
+  OP_SAMPLE, OP_LAYER_NORM, OP_KINDS,
 } OpKind;
 
 typedef struct {
@@ -140,6 +165,8 @@ typedef struct {
   const int32_t *pages;
   const int32_t *output_rows;  // Ascending.
   Draw *draws;
+  LoraRun *lora_runs;  // Ascending. A row that is in none uses the base model.
+  int32_t lora_run_count;
 } Step;
 
 // The kernels for one instruction set.

@@ -19,6 +19,7 @@
           [OP_ATTENTION] = attention,           \
           [OP_SELECT_OUTPUTS] = select_outputs, \
           [OP_SAMPLE] = sample,                 \
+          [OP_LAYER_NORM] = layer_norm,         \
       },                                        \
   }
 #define DEFINE_KERNELS(isa) DEFINE_KERNELS_NAMED(isa)

@@ -59,9 +59,13 @@ static void run_range(const void *job, int n, int thread) {
   ranges->task(ranges->runtime, ranges->job, first, MIN(first + ranges->size, ranges->count));
 }
 
-void for_ranges(Runtime *runtime, RowTask *task, const void *job, int count, int width) {
+int range_size(const Runtime *runtime, int count, int width) {
   int even = divide_up(count, TASKS_PER_THREAD * runtime->threads);
-  Ranges ranges = {runtime, task, job, count, MAX(even, divide_up(MIN_TASK_FLOATS, width))};
+  return MAX(even, divide_up(MIN_TASK_FLOATS, width));
+}
+
+void for_ranges(Runtime *runtime, RowTask *task, const void *job, int count, int width) {
+  Ranges ranges = {runtime, task, job, count, range_size(runtime, count, width)};
   pool_run(runtime->pool, run_range, &ranges, divide_up(count, ranges.size));
 }
 

@@ -50,7 +50,10 @@ void *reserve(Runtime *runtime, int n, size_t bytes);
 
 typedef void RowTask(const Runtime *runtime, const void *job, int first, int end);
 
-// Runs `task` over ranges of [0, count). `width` is the floats that it handles for each.
+// How many of `count` items make one task. `width` is the floats that it handles for each.
+int range_size(const Runtime *runtime, int count, int width);
+
+// Runs `task` over such ranges of [0, count).
 void for_ranges(Runtime *runtime, RowTask *task, const void *job, int count, int width);
 
 // The span that a row of the step belongs to.

@@ -13,6 +13,7 @@ enum { TILE_ROWS = 8 * BLOCK_ROWS, ATTENTION_TASKS_PER_THREAD = 4 };
 typedef struct {
   const int32_t *pages;
   int first_row, tokens, position;
+  int end_key;  // After the last key that any of its tokens sees.
   int first_segment, segments;
   int first_task;       // Among the tasks of one KV head.
   bool is_split;
@@ -52,7 +53,7 @@ static void attend_tile(const AttentionJob *job, const Tile *tile, int head, int
                         const float *queries, Partial *block, Partial *results) {
   const Attention *op = job->op;
   int size = op->head_dim, rows = tile->tokens * job->group, start = number * SEGMENT_KEYS;
-  int last_page = (tile->position + tile->tokens - 1) / PAGE_TOKENS;
+  int last_page = (tile->end_key - 1) / PAGE_TOKENS;
   Segment segment;
   segment.head_dim = size;
   for (int n = 0; n < 2 * SEGMENT_PAGES; n++)
@@ -63,7 +64,7 @@ static void attend_tile(const AttentionJob *job, const Tile *tile, int head, int
     for (int r = 0; r < count; r++) {
       int position = tile->position + (first + r) / job->group;
       segment.first[r] = MAX(first_key(op, position) - start, 0);
-      segment.end[r] = MIN(position + 1 - start, SEGMENT_KEYS);
+      segment.end[r] = MIN((op->bidirectional ? tile->end_key : position + 1) - start, SEGMENT_KEYS);
     }
     if (segment.first[0] >= segment.end[count - 1]) continue;
     attend_segment(count, &segment, queries + (size_t)first * size, block);
@@ -123,9 +124,10 @@ static int64_t make_tiles(AttentionJob *job, const Step *step) {
     for (int offset = 0; offset < span->count; offset += most) {
       int tokens = MIN(most, span->count - offset), position = span->position + offset;
       int first = first_key(job->op, position) / SEGMENT_KEYS;
-      int segments = (position + tokens - 1) / SEGMENT_KEYS + 1 - first;
+      int end_key = job->op->bidirectional ? span->position + span->count : position + tokens;
+      int segments = divide_up(end_key, SEGMENT_KEYS) - first;
       job->tiles[job->tile_count++] = (Tile){
-          step->pages + span->first_page, span->first_row + offset, tokens, position,
+          step->pages + span->first_page, span->first_row + offset, tokens, position, end_key,
           .first_segment = first, .segments = segments};
       work += (int64_t)tokens * segments * job->kv_heads;
     }

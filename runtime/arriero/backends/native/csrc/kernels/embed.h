@@ -21,11 +21,13 @@ static void embed_rows(const Runtime *runtime, const void *job, int first, int e
   WeightType type = op->table.type;
   int columns = op->table.columns, groups = format_of(type).weights / GROUP;
   for (int row = first; row < end; row++) {
-    int token = runtime->step->tokens[row];
+    int token = (op->ids ? op->ids : runtime->step->tokens)[row];
     const uint8_t *panel = op->table.data + token / LANES * panel_bytes(type, columns, LANES);
     for (int g = 0; g * GROUP < columns; g++) {
       const uint8_t *block = panel + (size_t)(g / groups) * block_bytes(type) * LANES;
-      embed_group(type, block, g % groups, token % LANES, row_of(op->output, row) + g * GROUP);
+      float values[GROUP], *output = row_of(op->output, row) + g * GROUP;
+      embed_group(type, block, g % groups, token % LANES, op->ids ? values : output);
+      for (int n = 0; op->ids && n < GROUP; n++) output[n] += values[n];
     }
   }
 }

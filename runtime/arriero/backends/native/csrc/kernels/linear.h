@@ -1,6 +1,8 @@
 // A linear layer: divides its matrix products into tasks, and stores their results.
 #pragma once
 
+#include "gelu.h"
+#include "lora.h"
 #include "matmul.h"
 
 enum {
@@ -14,17 +16,32 @@ enum {
 typedef struct {
   const Linear *op;
   Activations inputs;
+  LoraJob lora;
+  int prepare_rows;  // In each task that prepares the input.
   int task_panels;
   int first_task[MAX_PARTS + 1];  // Of each output within a tile, and then a tile's tasks.
   int output_count;
 } LinearJob;
 
-static void prepare_rows(const Runtime *runtime, const void *argument, int first, int end) {
-  (void)runtime;
+// The tasks that prepare the input come first, and then those that shrink it for the adapters.
+static void input_task(const void *argument, int task, int thread) {
+  (void)thread;
   const LinearJob *job = argument;
+  int prepare_tasks = divide_up(job->inputs.tokens, job->prepare_rows);
+  if (task >= prepare_tasks) {
+    shrink(&job->lora, task - prepare_tasks);
+    return;
+  }
   Tensor input = job->op->input;
+  int first = task * job->prepare_rows, end = MIN(first + job->prepare_rows, job->inputs.tokens);
   for (int row = first; row < end; row++)
     prepare_row(&job->inputs, row, row_of(input, row), input.width, job->op->norm);
+}
+
+INLINE void multiply_part(const LinearJob *job, int part, int panel, int first, int tokens,
+                          Floats *sums) {
+  multiply_panel(&job->op->parts[part], panel, &job->inputs, first, tokens, sums);
+  if (job->lora.tasks) expand(&job->lora, part, panel, first, tokens, sums);
 }
 
 static void linear_task(const void *argument, int task, int thread) {
@@ -41,8 +58,10 @@ static void linear_task(const void *argument, int task, int thread) {
   int end = MIN(panel + job->task_panels, divide_up(op->parts[part].rows, LANES));
   for (; panel < end; panel++) {
     Floats sums[MAX_TILE_TOKENS], ups[MAX_TILE_TOKENS];
-    multiply_panel(&op->parts[part], panel, inputs, first, tokens, sums);
-    if (op->mode == LINEAR_SWIGLU) multiply_panel(&op->parts[1], panel, inputs, first, tokens, ups);
+    multiply_part(job, part, panel, first, tokens, sums);
+    if (op->mode == LINEAR_SWIGLU) multiply_part(job, 1, panel, first, tokens, ups);
+    for (int t = 0; op->mode == LINEAR_GELU_ERF && t < tokens; t++) sums[t] = gelu_erf(sums[t]);
+    for (int t = 0; op->mode == LINEAR_GELU_TANH && t < tokens; t++) sums[t] = gelu_tanh(sums[t]);
     for (int t = 0; t < tokens; t++) {
       float *output = row_of(op->outputs[part], first + t) + panel * LANES;
       Floats y = sums[t];
@@ -72,7 +91,10 @@ static bool linear(Runtime *runtime, const void *arguments) {
   const Linear *op = arguments;
   LinearJob job = {.op = op, .output_count = op->mode == LINEAR_SWIGLU ? 1 : op->part_count};
   if (!reserve_activations(runtime, op, &job.inputs)) return false;
-  for_ranges(runtime, prepare_rows, &job, runtime->rows, op->input.width);
+  if (!plan_lora(runtime, op, &job.lora)) return false;
+  job.prepare_rows = range_size(runtime, runtime->rows, op->input.width);
+  int input_tasks = divide_up(runtime->rows, job.prepare_rows) + job.lora.tasks;
+  pool_run(runtime->pool, input_task, &job, input_tasks);
 
   int tiles = divide_up(runtime->rows, job.inputs.tile_tokens);
   int64_t panels = 0;
