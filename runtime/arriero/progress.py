@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,6 +26,7 @@ class Progress:
 
 
 _running: list[Progress] = []
+_in_background = ContextVar("in_background", default=False)
 
 
 def current() -> Progress | None:
@@ -32,13 +34,19 @@ def current() -> Progress | None:
     return next(reversed(_running.copy()), None)
 
 
+def work_in_background() -> None:
+    """Keeps this thread's jobs out of `current`, and in log lines, as there can be one bar only."""
+    _in_background.set(True)
+
+
 @contextmanager
 def in_phase(phase: Phase) -> Iterator[Progress]:
-    _running.append(progress := Progress(phase))
+    running = [] if _in_background.get() else _running
+    running.append(progress := Progress(phase))
     try:
         yield progress
     finally:
-        _running.remove(progress)
+        running.remove(progress)
 
 
 @contextmanager
@@ -58,7 +66,7 @@ def byte_progress(
 
 @contextmanager
 def _shown(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    if sys.stderr.isatty():
+    if sys.stderr.isatty() and not _in_background.get():
         from rich import console, progress
 
         columns = (

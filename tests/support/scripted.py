@@ -5,6 +5,7 @@ import contextlib
 import re
 import tempfile
 import threading
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -14,17 +15,21 @@ import openai
 import uvloop
 
 from arriero.api import listeners
+from arriero.api.adapters import Adapters, AdapterSetup
 from arriero.api.limits import Limits
+from arriero.api.lora.file import AdapterFile
+from arriero.api.lora.loader import Found
 from arriero.api.served_model import ServedModel
 from arriero.api.server import Server, ServerSettings
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.engine import Engine
-from arriero.errors import Setting
+from arriero.errors import ModelError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.tokenizer.chat_template import ChatTemplate
 from arriero.net.api_keys import ApiKeys
+from arriero.planning.adapters import AdapterEntry, encode_entries
 from tests.support.process import wait_until
 
 
@@ -72,6 +77,21 @@ class Gate:
         return self._script(tokens)
 
 
+@dataclass(frozen=True)
+class ScriptedAdapter:
+    """Says what `counting` says, shifted by a number of its own, unless it has a `script`."""
+
+    identity: str
+    rank: int = 4
+    revision: str | None = None
+    script: object = None
+
+    def __call__(self, tokens):
+        if self.script:
+            return self.script(tokens)
+        return counting([*self.identity.encode(), *tokens])
+
+
 class ScriptedServer:
     def __init__(
         self,
@@ -88,12 +108,31 @@ class ScriptedServer:
         limits=None,
         settings=None,
         api_key=None,
+        adapters=None,
+        own_adapter=None,
+        lora_file=None,
+        sources=None,
+        lora_ranks=32,
         **model,
     ):
+        """`adapters` has a `ScriptedAdapter` for each name, as --lora.
+
+        `lora_file` is the path of a list, whose sources are the keys of `sources`. Each value
+        there is a `ScriptedAdapter`, or a function that gives the `Found` for an entry.
+        """
+        has_adapters = bool(adapters or own_adapter or lora_file)
+        ranks = has_adapters * lora_ranks + (own_adapter.rank if own_adapter else 0)
         self.tokenizer, templates = text_tools(folder)
-        capacity = Capacity(slots, context, pool, step_tokens, step_outputs=32, page_tokens=page)
+        capacity = Capacity(slots, context, pool, step_tokens, 32, page, lora_ranks=ranks)
         self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
         self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
+        self.sources, self.lora_file = dict(sources or {}), lora_file
+        if has_adapters:
+            fixed = {name: self.with_script(each) for name, each in (adapters or {}).items()}
+            own = own_adapter and self.with_script(own_adapter)
+            file = lora_file and AdapterFile(lora_file)
+            setup = AdapterSetup("scripted", self.engine, self._find, lora_ranks, own, fixed, file)
+            model["adapters"] = Adapters(setup)
         self.model = ServedModel(
             "scripted",
             self.engine,
@@ -107,6 +146,23 @@ class ScriptedServer:
         self._settings = settings or {}
         self.prompts = []
         """The prompts that the script from `say` has answered, as token ids."""
+
+    def with_script(self, adapter):
+        """The backend refuses an adapter that has not been through here."""
+        self.backend.adapter_scripts[adapter.identity] = adapter
+        return adapter
+
+    def _find(self, entry):
+        source = self.sources.get(entry.source)
+        if isinstance(source, ScriptedAdapter):
+            return Found(source.rank, lambda: self.with_script(source))
+        if source is None:
+            raise ModelError(f"{entry.source} does not exist.", reason=Reason.MODEL_NOT_FOUND)
+        return source(entry)
+
+    def list_adapters(self, *entries):
+        """Rewrites `lora_file`. Each entry is the arguments of an `AdapterEntry`."""
+        self.lora_file.write_text(encode_entries(AdapterEntry(*entry) for entry in entries))
 
     def say(self, reply, end=None):
         """Makes the model answer every prompt with `reply` (text or token ids) and an end token."""

@@ -101,7 +101,7 @@ async def start_chat(
     async def encode() -> list[list[int]]:
         return [await encode_chat(context, request)]
 
-    ticket = await ticket_for(model, options, id_prefix, 1, encode)
+    ticket = await ticket_for(context, options, id_prefix, 1, encode)
     work = partial(model.chat_format.plan, request, ticket.prompts[0])
     plan = await (model.grammars.build(work) if request.is_constrained else off_loop(context, work))
     await start_sequences(

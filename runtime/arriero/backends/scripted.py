@@ -9,6 +9,8 @@ import numpy as np
 
 from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
 from arriero.backends.sampler import Logits, finish_chunk
+from arriero.errors import ModelError
+from arriero.model.adapters.adapter import Adapter
 
 Script = Callable[[list[int]], int | Logits]
 """Takes the tokens so far, and returns the next token or all the logits."""
@@ -33,6 +35,11 @@ class ScriptedBackend:
         """For each step so far, the sizes of its chunks."""
         self._vocab_size = vocab_size
         self._slot_tokens: list[list[int]] = [[] for _ in range(capacity.all_slots)]
+        self.adapter_scripts: dict[str, Script] = {}
+        """What each adapter says, by its identity. One that is not here is refused."""
+        self.adapters: dict[int, Adapter] = {}
+        self._used_ids = {0}
+        self._slot_adapters = [0] * capacity.all_slots  # What each slot's KV was computed with.
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         capacity = self.capacity
@@ -45,6 +52,10 @@ class ScriptedBackend:
         for chunk in chunks:
             held = self._slot_tokens[chunk.slot]
             _require(held == chunk.history[: chunk.start], "the slot holds other tokens")
+            _require(not chunk.adapter or chunk.adapter in self.adapters, "no such adapter")
+            same = not held or self._slot_adapters[chunk.slot] == chunk.adapter
+            _require(same, "the slot holds another adapter's KV")
+            self._slot_adapters[chunk.slot] = chunk.adapter
             held += chunk.tokens
             _require(len(held) <= capacity.sequence_tokens, "a sequence is too long")
         self._require_kv_space()
@@ -57,8 +68,12 @@ class ScriptedBackend:
         _require(pages * page <= self.capacity.total_tokens, "the KV cache overflowed")
 
     def _finish(self, chunk: Chunk) -> ChunkResult:
+        script = self.script
+        if chunk.adapter:
+            script = self.adapter_scripts[self.adapters[chunk.adapter].identity]
+
         def logits_at(position: int) -> Logits:
-            output = self.script(self._slot_tokens[chunk.slot][: position + 1])
+            output = script(self._slot_tokens[chunk.slot][: position + 1])
             if not isinstance(output, int):
                 return output
             logits = np.zeros(self._vocab_size, np.float32)
@@ -73,6 +88,7 @@ class ScriptedBackend:
         self._slot_tokens[target] = self._slot_tokens[source][
             : length - length % self.capacity.page_tokens
         ]
+        self._slot_adapters[target] = self._slot_adapters[source]
         return len(self._slot_tokens[target])
 
     def truncate(self, slot: int, length: int) -> int:
@@ -84,17 +100,29 @@ class ScriptedBackend:
         _require(
             len(self._slot_tokens[slot]) <= self.capacity.host_tokens, "too much for host memory"
         )
-        return tuple(self._slot_tokens[slot])
+        return self._slot_adapters[slot], tuple(self._slot_tokens[slot])
 
     def restore(self, slot: int, saved: object) -> bool:
         _require(not self._slot_tokens[slot], "the target of a restore is not empty")
         assert isinstance(saved, tuple)
-        self._slot_tokens[slot] = list(saved)
+        self._slot_adapters[slot], self._slot_tokens[slot] = saved[0], list(saved[1])
         self._require_kv_space()
         return True
 
     def release(self, slot: int) -> None:
         self._slot_tokens[slot] = []
+
+    def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
+        _require(adapter_id not in self._used_ids, "an adapter's id is reused")
+        self._used_ids.add(adapter_id)
+        ranks = adapter.rank + sum(other.rank for other in self.adapters.values())
+        _require(ranks <= self.capacity.lora_ranks, "the adapters' ranks overflowed")
+        if adapter.identity not in self.adapter_scripts:
+            raise ModelError("The scripted backend has no script for this adapter; give it one.")
+        self.adapters[adapter_id] = adapter
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        _require(self.adapters.pop(adapter_id, None) is not None, "no such adapter to remove")
 
     def close(self) -> None:
         pass

@@ -14,6 +14,7 @@ from arriero.backends.group.group import Group
 from arriero.backends.llamacpp.entrypoint import gguf_tokenizer
 from arriero.backends.loading import Loaded, LoadRequest, entrypoint_of
 from arriero.cli import aliases, entry
+from arriero.cli.adapters import AdapterSources
 from arriero.cli.bus_error import explain_bus_errors
 from arriero.cli.check import check_options
 from arriero.cli.draft import load_draft, plan_draft
@@ -24,9 +25,10 @@ from arriero.cli.pooling import build_pooling_model
 from arriero.cli.template_file import read_template
 from arriero.engine.engine import Engine
 from arriero.errors import OptionError, Setting
+from arriero.model.adapters.opening import open_model
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
+from arriero.model.checkpoint import Checkpoint, load_tokenizer
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.sources.base import read_json
 from arriero.model.sources.folder import FolderFiles
@@ -48,7 +50,9 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     check_device(options.device, accelerator)  # Before any use of the network.
     cache = Cache(options.cache_dir)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
-    checkpoint = open_checkpoint(options.model, cache, options.revision, rope)
+    checkpoint, own_adapter = open_model(options.model, cache, options.revision, rope)
+    adapters = AdapterSources(options, checkpoint, own_adapter, cache)
+    options = adapters.for_planning(options)
     plan = plan_checkpoint(checkpoint, cache, options, accelerator)
     options, plan = aliases.after_planning(options, plan)
     defaults = _generation_config(options.generation_config, checkpoint)
@@ -70,6 +74,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     )
     if plan.pools:
         return build_pooling_model(options, plan, request, api_keys)
+    downloaded = adapters.download() if group is None or group.leads else None
     draft = None
     if draft_checkpoint and plan.draft:
         draft = load_draft(draft_checkpoint, plan.draft, request)
@@ -85,21 +90,24 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         log.info("Every output is capped at %d tokens, by %s", cap, origin)
     if values := defaults.sampling_defaults():
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
+    assert downloaded  # Only the leader gets here.
+    engine = Engine(
+        loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
+    )
     model = ServedModel(
-        name=options.served_model_name or checkpoint.name,
-        engine=Engine(
-            loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
-        ),
+        name=adapters.model_name,
+        engine=engine,
         tokenizer=loaded.tokenizer,
         chat_template=_chat_template(template, loaded),
         limits=Limits(options.max_input_tokens or context - 1, context, cap, requests),
         defaults=defaults,
-        revision=checkpoint.files.revision,
+        revision=(own_adapter or checkpoint).files.revision,
         identity=_identity(plan, template, options),
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_keys=api_keys,
         parse_special_tokens=options.parse_special_tokens,
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
+        adapters=adapters.served(downloaded, engine),
     )
     if not model.chat_template.is_missing:
         log.info("In chats, %s", model.chat_format.describe())
@@ -134,6 +142,7 @@ def _group_settings(plan: Plan, options: ServeOptions) -> dict[str, object]:
         "the backend": plan.backend.name,
         "the device": plan.hardware.kind,
         "the model": f"{plan.source.identity} in {plan.source.weight_type}",
+        "the adapters' total rank": plan.lora_ranks,
         **{Setting(name).as_flag(): getattr(options, name) for name in SAME_ON_ALL_HOSTS},
     }
 

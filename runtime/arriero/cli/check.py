@@ -2,9 +2,12 @@
 
 import json
 import logging
+import os
 from dataclasses import replace
 
+from arriero.api.lora.file import AdapterFile
 from arriero.backends.loading import entrypoint_of
+from arriero.cli.adapters import lora_entries, total_ranks
 from arriero.cli.aliases import after_planning
 from arriero.cli.options import ServeOptions
 from arriero.cli.planning import (
@@ -47,6 +50,9 @@ def check_options(options: ServeOptions) -> None:
     RopeOverride.of(options.rope_scaling, options.rope_factor)
     requested_weight_type(plan_options(options))
     _check_draft_options(options)
+    lora_entries(options)
+    if options.lora_file and os.path.exists(options.lora_file):  # noqa: PTH110 - never raises
+        AdapterFile(options.lora_file)  # One that is missing may be on the server's volume.
 
 
 def check_template(options: ServeOptions, must_exist: bool) -> None:
@@ -84,6 +90,9 @@ def check_model(
     if options.rope_scaling or options.rope_factor:  # Only the model's files say how far it goes.
         facts = replace(facts, context_length=_ANY_CONTEXT)
     hardware = Hardware(options.device, max(1, devices // options.hosts), options.hosts)
+    # Only their headers give the ranks of --lora, so each counts as the least that it can be.
+    ranks = total_ranks(options, [1] * len(options.lora or ()))
+    options = replace(options, max_total_lora_rank=ranks or None)
     requested = plan_options(options)
     plan = make_plan(facts, hardware, without_limits(requested))
     check_backend_options(plan, options)

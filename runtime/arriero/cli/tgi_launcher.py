@@ -1,7 +1,10 @@
 """The `text-generation-server` command, which TGI's launcher finds on PATH and calls."""
 
+import contextlib
 import logging
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +12,7 @@ import typer
 
 from arriero.cli import entry, logs
 from arriero.cli import options as o
-from arriero.errors import OptionError
+from arriero.errors import ModelError, OptionError
 from arriero.planning.backends import MAX_SLOTS
 
 log = logging.getLogger(__name__)
@@ -63,8 +66,6 @@ def serve(
         raise OptionError(
             "--kv-cache-dtype is not supported; set ARRIERO_TYPE_K and ARRIERO_TYPE_V to q8_0."
         )
-    if os.environ.get("LORA_ADAPTERS"):
-        raise OptionError("LORA_ADAPTERS is not supported; merge the adapter into the model.")
     if unused := [name for name in _UNUSED_VARIABLES if name in os.environ]:
         log.info("The launcher sets %s, which this shard has no use for", ", ".join(unused))
     options = serve_options(
@@ -84,7 +85,22 @@ def serve(
         watermark_delta=watermark_delta,
         cache_dir=_cache_dir(),
     )
-    serve(options, on_tcp=False)
+    adapters = [*(options.lora or ()), *_lora_values(os.environ.get("LORA_ADAPTERS", ""))]
+    serve(replace(options, lora=adapters), on_tcp=False)
+
+
+def _lora_values(listed: str) -> list[str]:
+    """TGI's id, id@revision, id=path and id=path@revision, as values of --lora."""
+    values = []
+    for item in filter(None, map(str.strip, listed.split(","))):
+        if not (match := re.fullmatch(r"([^=@]+)(?:=([^=@]+))?(?:@([^=@]+))?", item)):
+            raise OptionError(
+                "LORA_ADAPTERS has a malformed entry; give id, id@revision or id=path, "
+                "with commas between them."
+            )
+        name, path, revision = match.groups()  # As in TGI, a path has no use for a revision.
+        values.append(f"{name}={path or (f'hf://{name}@{revision}' if revision else name)}")
+    return values
 
 
 @app.command(context_settings=o.ENVIRONMENT)
@@ -99,15 +115,20 @@ def download_weights(
     trust_remote_code: _TrustRemoteCode = False,
 ) -> None:
     """Downloads the files that `serve` will need, whether safetensors or GGUF."""
+    from arriero.model.adapters.opening import open_adapter, open_model
     from arriero.model.cache import Cache
-    from arriero.model.checkpoint import open_checkpoint
 
     _set_up_logging(logger_level, json_output)
-    if merge_lora:
-        log.info("The launcher passes --merge-lora, which this shard has no use for")
-    checkpoint = open_checkpoint(model_id, Cache(_cache_dir()), revision)
-    checkpoint.fetch()
-    log.info("The files of %s are in place", checkpoint.name)
+    cache, adapter = Cache(_cache_dir()), None
+    if not merge_lora:  # Perhaps one of LORA_ADAPTERS, whose config's base is not wanted.
+        with contextlib.suppress(ModelError):  # Opening it as a model reports any real problem.
+            adapter = open_adapter(model_id, cache, revision)
+    if not adapter:
+        checkpoint, adapter = open_model(model_id, cache, revision)
+        checkpoint.fetch()
+    if adapter:
+        adapter.fetch()
+    log.info("The files of %s are in place", (adapter or checkpoint).name)
 
 
 def _set_up_logging(level: str, as_json: bool) -> None:

@@ -63,6 +63,16 @@ class EngineCore:
     def resume(self, generations: list[Generation]) -> None:
         self._post(self._scheduler.resume, generations)
 
+    def between_steps(self, action: Callable[[], None]) -> None:
+        """Runs after all earlier messages. It counts as a step for the watchdog."""
+
+        def apply() -> None:
+            self.busy_since = time.monotonic()
+            action()
+            self.busy_since = None
+
+        self._input_queue.put(apply)
+
     def stop(self) -> None:
         self._input_queue.put(None)
 

@@ -1,15 +1,15 @@
 """The engine's interface for the event loop. No method here waits for the model."""
 
 import asyncio
-import contextlib
-import logging
-import time
+import itertools
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import cast
 
-from arriero.backends.contract import Backend
+from arriero.backends.contract import Backend, SupportsAdapters
 from arriero.engine.core import EngineCore, StepOutputs
 from arriero.engine.generation import Generation
+from arriero.engine.lifecycle import SHUTTING_DOWN, BaseEngine
 from arriero.engine.output_queue import OutputQueue
 from arriero.engine.prompt import Prompt
 from arriero.engine.request import Request, Update
@@ -20,15 +20,21 @@ from arriero.engine.spec_decode.draft_runner import DraftModel
 from arriero.engine.spec_decode.ngram_proposer import AcceptanceStats
 from arriero.engine.stats import EngineStats, StepStats
 from arriero.engine.stop_strings import StopStrings
-from arriero.errors import RequestError, Setting, UnavailableError
+from arriero.errors import ArrieroError, OptionError, RequestError, Setting, UnavailableError
+from arriero.model.adapters.adapter import Adapter
 from arriero.model.tokenizer.base import Tokenizer
 
-log = logging.getLogger(__name__)
-
-SHUTTING_DOWN = "The server is shutting down."
+__all__ = ["SHUTTING_DOWN", "Engine"]
 
 
-class Engine:
+def _settle(outcome: asyncio.Future[ArrieroError | None], error: ArrieroError | None) -> None:
+    if not outcome.done():
+        outcome.set_result(error)
+
+
+class Engine(BaseEngine):
+    _core: EngineCore
+
     def __init__(
         self,
         backend: Backend,
@@ -38,17 +44,20 @@ class Engine:
         draft_model: DraftModel | None = None,
     ) -> None:
         """If `max_drafts` is None, it is chosen for each step from acceptance rates and costs."""
+        super().__init__(backend.description, step_timeout)
         self.capacity = backend.capacity
-        self.description = backend.description
-        self.failure: str | None = None
-        """Why the engine has stopped permanently, or None while it runs."""
         self.on_step: Callable[[StepStats], None] = lambda _: None
         """Called on the engine's thread."""
         self._tokenizer = tokenizer
-        self._step_timeout = step_timeout
         self._greedy_acceptance, self._sampled_acceptance = AcceptanceStats(), AcceptanceStats()
         self._active: set[Generation] = set()
+        self._some_ended = asyncio.Event()
         self._outputs = OutputQueue(self._deliver)
+        self._lora = cast(SupportsAdapters, backend)
+        self._adapter_ids = itertools.count(1)  # Never reused, as cached prefixes outlive adapters.
+        self._adapters: set[int] = set()  # Those that a request may name.
+        self._adapter_ranks: dict[int, int] = {}  # Of those that the backend holds, or soon will.
+        self._changes: set[asyncio.Future[ArrieroError | None]] = set()
         proposer = None
         if draft_model:
             proposer = DraftModelProposer(draft_model, tokenizer.size, max_drafts or MAX_DRAFTS)
@@ -69,21 +78,8 @@ class Engine:
     def in_flight(self) -> int:
         return len(self._active)
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._outputs.loop = asyncio.get_running_loop()
-        self._core.thread.start()
-        watchdog = asyncio.create_task(self._watchdog())
-        try:
-            yield
-        finally:
-            watchdog.cancel()
-            self.stop()
-            await asyncio.to_thread(self._core.thread.join, 5)
-
-    def stop(self, reason: str = SHUTTING_DOWN) -> None:
-        """Ends every unfinished request with an error."""
-        self._fail(reason)
+    def _attach(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._outputs.loop = loop
 
     def submit(
         self, requests: Sequence[Request], deliver: Callable[[Update], None]
@@ -106,10 +102,10 @@ class Engine:
         generations = []
         for index, request in enumerate(requests):
             self._check(request)
-            key = id(request.prompt), request.cache_salt
+            key = id(request.prompt), request.namespace
             if key not in prompts:
                 self._check_ids(request.prompt, "prompt")
-                prompts[key] = Prompt(request.prompt, request.cache_salt, choices[key[0]])
+                prompts[key] = Prompt(request.prompt, request.namespace, choices[key[0]])
             if id(request.stop) not in stops:
                 stops[id(request.stop)] = StopStrings(request.stop)
             lockstep = request.output_kind == "lockstep"
@@ -126,6 +122,8 @@ class Engine:
     def start(self, generations: list[Generation]) -> list[Generation]:
         if self.failure:
             raise UnavailableError(self.failure)
+        if any(g.request.adapter and g.request.adapter not in self._adapters for g in generations):
+            raise RequestError("The adapter is not loaded; name another model.", "model")
         self._active.update(generations)
         self._deliver([(g, g.replayed) for g in generations if g.replayed])
         self._core.add([g for g in generations if g in self._active])
@@ -146,6 +144,60 @@ class Engine:
         if active := [generation for generation in generations if generation in self._active]:
             self._active.difference_update(active)
             self._core.remove(active)
+            self._some_ended.set()
+
+    async def add_adapter(self, adapter: Adapter) -> int:
+        """Loads an adapter between two steps, and returns the id for `Request.adapter`."""
+        free = self.capacity.lora_ranks - sum(self._adapter_ranks.values())
+        if adapter.rank > free:
+            raise OptionError(
+                f"The adapter has rank {adapter.rank}, and the backend has room for {free}; raise ",
+                Setting("max_total_lora_rank"),
+                ".",
+            )
+        adapter_id = next(self._adapter_ids)
+        self._adapter_ranks[adapter_id] = adapter.rank
+        try:
+            await self._between_steps(lambda: self._lora.add_adapter(adapter_id, adapter))
+        except ArrieroError:
+            del self._adapter_ranks[adapter_id]
+            raise
+        self._adapters.add(adapter_id)
+        return adapter_id
+
+    async def remove_adapter(self, adapter_id: int) -> None:
+        """Refuses new requests for it, and unloads it when the last of the others has ended."""
+        self._adapters.remove(adapter_id)
+        while any(generation.request.adapter == adapter_id for generation in self._active):
+            self._some_ended.clear()
+            await self._some_ended.wait()
+        await self._between_steps(lambda: self._lora.remove_adapter(adapter_id))
+        del self._adapter_ranks[adapter_id]
+
+    def adapters_in_use(self) -> tuple[set[int], set[int]]:
+        """The adapters of the running sequences, and those of the waiting ones."""
+        uses = {(g.request.adapter, g.slot is not None) for g in self._active if g.request.adapter}
+        return {id for id, runs in uses if runs}, {id for id, runs in uses if not runs}
+
+    async def _between_steps(self, change: Callable[[], None]) -> None:
+        """Raises an `ArrieroError` of `change`. Any other error stops the engine."""
+        if self.failure:
+            raise UnavailableError(self.failure)
+        outcome: asyncio.Future[ArrieroError | None] = self._outputs.loop.create_future()
+
+        def apply() -> None:
+            refusal = None
+            try:
+                change()
+            except ArrieroError as error:
+                refusal = error
+            self._outputs.call_on_loop(lambda: _settle(outcome, refusal))
+
+        self._changes.add(outcome)
+        outcome.add_done_callback(self._changes.discard)
+        self._core.between_steps(apply)
+        if error := await outcome:
+            raise error
 
     def _check(self, request: Request) -> None:
         """Rejects a request that would make a step fail, and so end the other requests too."""
@@ -167,6 +219,7 @@ class Engine:
             if generation in self._active:
                 if update.finish or update.error:
                     self._active.remove(generation)
+                    self._some_ended.set()
                 generation.deliver(update)
 
     def _fail(self, reason: str) -> None:
@@ -174,12 +227,5 @@ class Engine:
         self._core.stop()
         self._outputs.flush()
         self._deliver([(g, Update(g.index, error=UnavailableError(reason))) for g in self._active])
-
-    async def _watchdog(self) -> None:
-        while not self.failure:
-            await asyncio.sleep(min(1.0, self._step_timeout / 4))
-            since = self._core.busy_since
-            if since is not None and time.monotonic() - since > self._step_timeout:
-                self._fail(f"The engine is stuck: a step took over {self._step_timeout:g} s.")
-                flag = Setting("step_timeout").as_flag()
-                log.error("%s Raise %s if that is normal here.", self.failure, flag)
+        for outcome in self._changes:
+            _settle(outcome, UnavailableError(reason))

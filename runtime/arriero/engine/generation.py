@@ -79,7 +79,7 @@ class Generation(SequenceState):
             request.sampling,
             scheduled.draw,
         )
-        chunk.scored = scheduled.scored
+        chunk.scored, chunk.adapter = scheduled.scored, request.adapter
         if not scheduled.draw:
             return chunk
         if request.constraint:

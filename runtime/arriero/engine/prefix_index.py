@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class PrefixKey(NamedTuple):
-    """Tokens in a namespace. The namespace is the cache salt: no prefix is shared across two."""
+    """Tokens in a namespace. That is the adapter and the cache salt: no prefix is in two."""
 
     namespace: str
     data: bytes = b""

@@ -46,6 +46,13 @@ class Request:
     visible_tokens: Set[int] = frozenset()
     """Special tokens that stay in the text."""
     thinking_budget: ThinkingBudget | None = None
+    adapter: int = 0
+    """An id from `Engine.add_adapter`, or 0 for the base model."""
+
+    @property
+    def namespace(self) -> str:
+        """Of its prefixes. The id comes first and has no colon, so no salt can imitate it."""
+        return f"{self.adapter}:{self.cache_salt}"
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from arriero.api.anthropic.content import ContentWriter, Json
 from arriero.api.anthropic.convert import to_chat_request
 from arriero.api.anthropic.schema import MessagesBody
 from arriero.api.chat import Reply, start_chat
+from arriero.api.http.adapter_choice import reply_name
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import named_event
 from arriero.api.http.sequences import Usage, streamed_reply, usage_of, whole_reply
@@ -21,7 +22,7 @@ async def create_message(context: RequestContext, body: MessagesBody) -> Respons
         "id": ticket.id,
         "type": "message",
         "role": "assistant",
-        "model": context.model.name,
+        "model": reply_name(context, body.model),
         "content": [],
         "stop_reason": None,
         "stop_sequence": None,

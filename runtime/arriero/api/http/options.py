@@ -61,7 +61,9 @@ class GenerationOptions(Body):
         "lora": [],
     }
 
-    model: str | None = Field(None, description="Any name selects the one served model")
+    model: str | None = Field(
+        None, description="The model or one of its adapters. Without adapters, any name"
+    )
     stream: bool = False
     stop: StopStrings = []
     stop_token_ids: Annotated[TokenIds, max_items(MAX_STOP_STRINGS)] = []

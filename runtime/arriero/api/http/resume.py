@@ -32,9 +32,11 @@ class Ticket(Body):
     prompts: Annotated[list[TokenIds], max_items(MAX_SEQUENCES)]
     limits: Annotated[list[int], max_items(MAX_SEQUENCES)]
     """The output limit for each prompt, in tokens."""
+    adapter: str | None = Field(None, max_length=64)
+    """`Adapter.identity`. It is left out for a bare model, as older releases refuse new keys."""
 
     def comment(self) -> bytes:
-        return b":ticket %b\n\n" % self.model_dump_json().encode()
+        return b":ticket %b\n\n" % self.model_dump_json(exclude_none=True).encode()
 
 
 class Resume(Body):
@@ -54,6 +56,10 @@ class Resume(Body):
             raise RequestError("The answer was begun for another request.", _FIELD)
         if ticket.limits != list(map(model.limits.output_limit, ticket.prompts, ticket.limits)):
             raise RequestError("The answer was begun under higher token limits.", _FIELD)
+
+    def check_adapter(self, identity: str | None) -> None:
+        if self.ticket.adapter != identity:
+            raise RequestError("The answer was begun by another adapter.", _FIELD)
 
 
 def progress(update: Update) -> bytes:

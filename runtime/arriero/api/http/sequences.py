@@ -1,6 +1,7 @@
 """Starts a request's sequences, and sends their output whole or as a resumable stream."""
 
 import asyncio
+import contextlib
 import dataclasses
 import secrets
 import time
@@ -10,12 +11,12 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from arriero.api.http import resume
+from arriero.api.http.adapter_choice import adapter_of, check_model
 from arriero.api.http.context import RequestContext
 from arriero.api.http.options import GenerationOptions
 from arriero.api.http.responses import EventStream, json_response
 from arriero.api.http.resume import Ticket
 from arriero.api.limits import MAX_SEQUENCES
-from arriero.api.served_model import ServedModel
 from arriero.engine.grammar import Grammar
 from arriero.engine.request import Request, Update
 from arriero.engine.thinking_budget import ThinkingBudget
@@ -27,13 +28,15 @@ _INLINE_TOKENS = 1000  # A reply that covers more tokens is built off the event 
 
 
 async def ticket_for(
-    model: ServedModel,
+    context: RequestContext,
     options: GenerationOptions,
     id_prefix: str,
     count: int,
     encode: Callable[[], Awaitable[list[list[int]]]],
 ) -> Ticket:
     """Returns a resumed request's ticket, or a new one with the `count` prompts from `encode`."""
+    model = context.model
+    check_model(context, options.model)
     if count * options.choices > MAX_SEQUENCES:
         raise RequestError(f"Prompts times n must be at most {MAX_SEQUENCES}.", "n")
     if options.arriero_resume:
@@ -88,6 +91,7 @@ async def start_sequences(
     if not options.skip_special_tokens:
         visible_tokens = model.tokenizer.special_ids
     resumed = options.arriero_resume.said if options.arriero_resume else {}
+    lease = await model.adapters.lease(adapter_of(context, options.model))
     requests = [
         Request(
             prompts[index // n],
@@ -107,13 +111,18 @@ async def start_sequences(
             stop_token_ids=frozenset(options.stop_token_ids),
             visible_tokens=visible_tokens,
             thinking_budget=thinking_budget,
+            adapter=lease.id,
         )
         for index, constraint in enumerate(constraints)
     ]
-    if resumed:
-        await context.start_resumed(requests)
-    else:
-        context.start(requests)
+    with contextlib.closing(lease):
+        if options.arriero_resume:
+            options.arriero_resume.check_adapter(lease.identity)
+        ticket.adapter = lease.identity
+        if resumed:
+            await context.start_resumed(requests)
+        else:
+            context.start(requests)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from typing import Any
 from starlette.responses import Response
 
 from arriero import __version__
+from arriero.api.http.adapter_choice import reply_name
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import event
 from arriero.api.http.resume import Ticket
@@ -32,7 +33,7 @@ async def respond(
         "id": ticket.id,
         "object": kind,
         "created": ticket.created,
-        "model": context.model.name,
+        "model": reply_name(context, options.model),
         "system_fingerprint": f"arriero-{__version__}",
     }
 

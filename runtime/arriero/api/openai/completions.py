@@ -25,7 +25,7 @@ async def complete(context: RequestContext, body: CompletionBody) -> Response:
             await model.encoder.encode_prompt(p) if isinstance(p, str) else p for p in body.prompt
         ]
 
-    ticket = await ticket_for(model, body, "cmpl-", len(body.prompt), encode)
+    ticket = await ticket_for(context, body, "cmpl-", len(body.prompt), encode)
     prompts = ticket.prompts
     answer = body.answer_builder()
     grammar = await model.grammars.build(answer) if answer else None

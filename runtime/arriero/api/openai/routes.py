@@ -4,6 +4,7 @@ import time
 
 from fastapi import APIRouter, Request, Response
 
+from arriero.api.http.adapter_choice import with_phase
 from arriero.api.http.bodies import Body
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
@@ -34,7 +35,8 @@ async def chat_completions(request: Request) -> Response:
     """Answers a conversation, as one JSON object or as server-sent events."""
     context = RequestContext.of(request)
     context.admit()
-    return await chat(context, await context.parsed(ChatBody))
+    body = await context.parsed(ChatBody)
+    return with_phase(context, body.model, await chat(context, body))
 
 
 @router.post("/completions")
@@ -42,7 +44,8 @@ async def completions(request: Request) -> Response:
     """Continues a text, or scores it with `echo`, `logprobs` and `max_tokens: 0`."""
     context = RequestContext.of(request)
     context.admit()
-    return await complete(context, await context.parsed(CompletionBody))
+    body = await context.parsed(CompletionBody)
+    return with_phase(context, body.model, await complete(context, body))
 
 
 @router.post("/responses")
@@ -82,22 +85,26 @@ async def delete_response(request: Request, response_id: str) -> Response:
 
 @router.get("/models")
 async def models(request: Request) -> Response:
-    """Lists the one model that is served."""
-    return json_response(
-        {"object": "list", "data": [_model_card(RequestContext.of(request).model)]}
-    )
+    """Lists the model, and its adapters that are loaded."""
+    model = RequestContext.of(request).model
+    cards = [_model_card(model, adapter) for adapter in (None, *model.adapters.names)]
+    return json_response({"object": "list", "data": cards})
 
 
 @router.get("/models/{name:path}", include_in_schema=False)
-async def retrieve_model(request: Request) -> Response:
-    return json_response(_model_card(RequestContext.of(request).model))
+async def retrieve_model(request: Request, name: str) -> Response:
+    model = RequestContext.of(request).model
+    adapter = model.adapters.adapter_name(name)
+    model.adapters.check(adapter)
+    return json_response(_model_card(model, adapter))
 
 
-def _model_card(model: ServedModel) -> Json:
-    return {
-        "id": model.name,
+def _model_card(model: ServedModel, adapter: str | None) -> Json:
+    card: Json = {
+        "id": adapter or model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "arriero",
         "max_model_len": model.limits.max_total_tokens,
     }
+    return card | {"parent": model.name} if adapter else card

@@ -161,7 +161,9 @@ class BatchRegistry:
         entries = [batch.entries.pop(request_id) for request_id in list(request_ids)]
         self._metrics.count_failure(kind, len(entries))
         self._engine.cancel(entry.generation for entry in entries if entry.generation)
-        for entry in entries:  # A call may be waiting for it.
+        for entry in entries:
+            entry.lease.close()
+            # A call may be waiting for it.
             entry.updates.put_nowait(Update(0, error=GenerationError("The request was dropped.")))
 
     def drop(self, client: Client, batch: Batch, kind: FailureKind = "dropped") -> None:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from arriero.api import tgi_rules
+from arriero.api.lora.residents import Lease
 from arriero.api.shard.proto import generate_v3_pb2 as pb
 from arriero.engine.generation import Generation
 from arriero.engine.request import Finish, Request, Update
@@ -33,6 +34,7 @@ class Entry:
         asked_tokens: int,
         capped: bool,
         on_length: Callable[[str, int], None],
+        lease: Lease,
     ) -> None:
         """`capped` says that our output limit applies, not the router's.
 
@@ -40,6 +42,8 @@ class Entry:
         """
         self.id = request_id
         self.request = request
+        self.lease = lease
+        """Closed when the entry starts, or is dropped."""
         self.max_tokens = len(request.prompt) + request.max_new_tokens
         self.updates: asyncio.Queue[Update] = asyncio.Queue()
         self.generation: Generation | None = None

@@ -30,10 +30,10 @@ def prompt_text(request: pb.Request) -> str:
 
 
 async def to_engine_request(
-    model: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int
+    model: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int, adapter: int
 ) -> Request:
-    if request.adapter_id:
-        _log_ignored("adapter_id")
+    if request.adapter_id and not model.adapters.checks_names:
+        _log_ignored("adapter_id")  # A router puts any client's `model` there.
     if request.blocks or request.slots:
         _log_ignored("KV blocks and slots")
     stopping = request.stopping_parameters
@@ -61,6 +61,7 @@ async def to_engine_request(
         constraint,
         prompt_logprobs=request.prefill_logprobs,
         output_kind="lockstep",
+        adapter=adapter,
     )
 
 

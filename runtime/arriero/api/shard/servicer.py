@@ -1,8 +1,10 @@
 """The eight RPCs, on v3's messages. v2's are a subset on the wire."""
 
+import contextlib
 import logging
 import time
 
+from arriero.api.lora.residents import Lease
 from arriero.api.metrics import failure_kind
 from arriero.api.served_model import ServedModel
 from arriero.api.shard.batches import MAX_WAITING_REQUESTS, Batch, BatchRegistry, Client
@@ -19,6 +21,8 @@ HEALTH_ID = 2**64 - 1
 # Warmup holds back a part-filled page for each of this many slots. For 1,024 slots that would be a
 # third of a GPU's KV cache, though so many requests rarely reach their token limits together.
 _MAX_PART_PAGES = 128
+# A router decodes nothing during a Prefill, so an old version's requests could not end meanwhile.
+_ADAPTER_WAIT_SECONDS = 1.0
 _EARLY_END = (
     "The router takes prompts of at most %d tokens, and resubmits a long answer as a prompt. So "
     "answers may end there, short of the context of %d. To avoid that, set the router's "
@@ -137,7 +141,9 @@ class Servicer:
         client.prefills += 1
         try:
             try:
-                batch, rejected = await self._new_batch(request, client)
+                with contextlib.ExitStack() as leases:
+                    batch, rejected = await self._new_batch(request, client, leases)
+                    leases.pop_all()  # The entries have them now.
             except BaseException as cause:
                 metrics.count_failure(failure_kind(cause), len(request.batch.requests))
                 raise
@@ -168,18 +174,24 @@ class Servicer:
         return reply
 
     async def _new_batch(
-        self, request: pb.PrefillRequest, client: Client
+        self, request: pb.PrefillRequest, client: Client, leases: contextlib.ExitStack
     ) -> tuple[Batch, dict[int, RequestError]]:
         """Returns the batch with the valid requests, and the errors of the others by id."""
         self._check_prefill(request)
         wanted, joins = request.batch, request.HasField("cached_batch")
         entries: list[Entry] = []
         rejected: dict[int, RequestError] = {}
+        adapters, deadline = self._model.adapters, time.monotonic() + _ADAPTER_WAIT_SECONDS
         for each in wanted.requests:
+            lease, name = None, adapters.adapter_name(each.adapter_id)
             try:
-                entries.append(await self._entry(each, client))
+                lease = await adapters.lease(name, deadline - time.monotonic())
+                leases.callback(lease.close)
+                entries.append(await self._entry(each, client, lease))
             except RequestError as error:
                 rejected[each.id] = error
+                if lease:
+                    lease.close()
         if not (entries or joins):
             raise rejected[wanted.requests[0].id]
 
@@ -214,21 +226,21 @@ class Servicer:
                 f"--max-batch-size within {slots}."
             )
 
-    async def _entry(self, request: pb.Request, client: Client) -> Entry:
+    async def _entry(self, request: pb.Request, client: Client, lease: Lease) -> Entry:
         cap, asked = self._model.limits.max_new_tokens, request.stopping_parameters.max_new_tokens
         text, seed = prompt_text(request), request.parameters.seed
         before = client.continuations.generated_before(seed, text)
         left = None if cap is None else cap - before
         add_bos = request.add_special_tokens or client.omits_special_flag or not self._v3
         allowed = min(asked, left or asked)
-        ours = await to_engine_request(self._model, request, add_bos, allowed)
+        ours = await to_engine_request(self._model, request, add_bos, allowed, lease.id)
 
         def on_length(output: str, count: int) -> None:
             if cap is not None:
                 client.continuations.record(seed, text + output, before + count)
 
         capped = ours.max_new_tokens < asked or ours.max_new_tokens == left
-        entry = Entry(request.id, ours, self._model.tokenizer, asked, capped, on_length)
+        entry = Entry(request.id, ours, self._model.tokenizer, asked, capped, on_length, lease)
         entry.is_chunked = request.HasField("chunk_len")  # The engine chooses the chunks' sizes.
         return entry
 

@@ -36,6 +36,7 @@ class Stepper:
         )
         for entry, generation in zip(entries, generations, strict=True):
             entry.generation = generation
+            entry.lease.close()
 
     async def step(self, client: Client, batch: Batch, reply: Reply) -> None:
         """Adds the batch's next tokens to the reply. If the call fails, the batch is gone."""

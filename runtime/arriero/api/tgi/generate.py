@@ -1,5 +1,6 @@
 """Runs TGI's generate requests, streamed or not."""
 
+import contextlib
 import dataclasses
 import secrets
 import statistics
@@ -10,6 +11,7 @@ from typing import Any
 from starlette.responses import Response
 
 from arriero.api import tgi_rules
+from arriero.api.adapters import TGI_NAME
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import EventStream, event, json_response
 from arriero.api.served_model import ServedModel
@@ -52,11 +54,22 @@ def _check(p: Parameters, sampling: Sampling, stream: bool, max_input_tokens: in
             raise RequestError(f"{rule}.")
 
 
+def _adapter(model: ServedModel, adapter_id: str | None) -> str | None:
+    """Unlike a model's name, an `adapter_id` is never taken to mean whatever is served."""
+    if not adapter_id or adapter_id in (TGI_NAME, model.name):
+        return None
+    if not model.adapters.checks_names:
+        raise RequestError("`adapter_id` is given, and this server has no adapters; leave it out.")
+    model.adapters.check(adapter_id)
+    return adapter_id
+
+
 async def generate(
     context: RequestContext, body: GenerateBody, stream: bool, compatible: bool = False
 ) -> Response:
     """`compatible` is POST /, which repeats the prompt by default and wraps its reply in a list."""
     model, p = context.model, body.parameters
+    adapter = _adapter(model, p.adapter_id)
     details = p.details or p.decoder_input_details
     sampling = _sampling(model, p, with_logprobs=stream or details or p.best_of > 1)
     _check(p, sampling, stream, model.limits.max_input_tokens)
@@ -65,8 +78,9 @@ async def generate(
     grammar = None
     if not p.grammar.is_plain:
         grammar = await model.grammars.build(lambda: p.grammar.grammar("grammar"))
-    context.start(
-        [
+    constraints = await model.grammars.matchers(grammar, p.best_of)
+    with contextlib.closing(await model.adapters.lease(adapter)) as lease:
+        requests = [
             Request(
                 prompt,
                 limit,
@@ -78,10 +92,11 @@ async def generate(
                 prompt_logprobs=p.decoder_input_details,
                 output_kind="stream" if stream else "final_only",
                 cache_salt=p.cache_salt or "",
+                adapter=lease.id,
             )
-            for constraint in await model.grammars.matchers(grammar, p.best_of)
+            for constraint in constraints
         ]
-    )
+        context.start(requests)
     full_text = compatible if p.return_full_text is None else p.return_full_text
     writer = _Writer(context, p, body.inputs if full_text else "")
     description = model.engine.description

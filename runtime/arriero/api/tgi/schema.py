@@ -1,6 +1,6 @@
 """Request bodies. Unlike TGI's, they take temperature 0 and top_p 1."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import pydantic
 from pydantic import Field
@@ -15,8 +15,6 @@ MAX_BEST_OF = 8
 
 
 class Parameters(Body):
-    ignored_defaults: ClassVar = {"adapter_id": "tgi"}
-
     do_sample: bool = False
     temperature: float | None = Field(None, ge=0, le=1000)
     top_k: int | None = Field(None, gt=0)
@@ -36,6 +34,7 @@ class Parameters(Body):
     watermark: bool = False
     grammar: GrammarSpec = GrammarSpec(type="text")
     cache_salt: str | None = Field(None, min_length=1, max_length=MAX_CACHE_SALT)
+    adapter_id: str | None = Field(None, description="An adapter's name. tgi is the model itself")
 
 
 class TokenizeBody(Body):

@@ -9,6 +9,7 @@ import pydantic_core
 from starlette.responses import Response
 
 from arriero.api.chat import count_chat, start_chat
+from arriero.api.http.adapter_choice import reply_name, with_phase
 from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response, named_event
 from arriero.api.http.resume import Ticket
@@ -18,7 +19,6 @@ from arriero.api.openai.responses.convert import to_chat_request
 from arriero.api.openai.responses.history import read_request, save
 from arriero.api.openai.responses.output import Event, Output
 from arriero.api.openai.responses.schema import ResponseBody
-from arriero.api.served_model import ServedModel
 from arriero.engine.request import Update
 
 
@@ -29,7 +29,7 @@ async def create(context: RequestContext) -> Response:
     top_logprobs = body.top_logprobs if body.logprobs else None
     ticket, [reply] = await start_chat(context, body, to_request, "resp_", top_logprobs)
     output = Output(model.tokenizer, body, reply)
-    response = _begun(model, body, ticket)
+    response = _begun(context, body, ticket)
 
     def finished() -> Json:
         used = usage_of(context)
@@ -53,7 +53,7 @@ async def create(context: RequestContext) -> Response:
         whole = await whole_reply(context, build)
         if body.store:
             save(model.responses, history, response, bytes(whole.body))
-        return whole
+        return with_phase(context, body.model, whole)
 
     numbers = itertools.count()
     opening = [(kind, {"response": response}) for kind in ("created", "in_progress")]
@@ -72,29 +72,30 @@ async def create(context: RequestContext) -> Response:
             save(model.responses, history, response, pydantic_core.to_json(response))
         return encode([(output.status, {"response": response})])
 
-    return streamed_reply(context, body, ticket, write, conclude)
+    return with_phase(context, body.model, streamed_reply(context, body, ticket, write, conclude))
 
 
 async def count_input_tokens(context: RequestContext) -> Response:
     """Takes all that `create` does, as some clients send the same body to both."""
     body, history = await read_request(context)
     count = await count_chat(context, partial(to_chat_request, body, history.items))
-    return json_response({"object": "response.input_tokens", "input_tokens": count})
+    reply = json_response({"object": "response.input_tokens", "input_tokens": count})
+    return with_phase(context, body.model, reply)
 
 
 def _encoded(kind: str, number: int, fields: Json) -> bytes:
     return named_event({"type": f"response.{kind}", "sequence_number": number} | fields)
 
 
-def _begun(model: ServedModel, body: ResponseBody, ticket: Ticket) -> Json:
+def _begun(context: RequestContext, body: ResponseBody, ticket: Ticket) -> Json:
     """The response before any output, which repeats the request's settings."""
-    sampling = model.sampling(temperature=body.temperature, top_p=body.top_p)
+    sampling = context.model.sampling(temperature=body.temperature, top_p=body.top_p)
     choice = body.tool_choice
     return {
         "id": ticket.id,
         "object": "response",
         "created_at": ticket.created,
-        "model": model.name,
+        "model": reply_name(context, body.model),
         "status": "in_progress",
         "error": None,
         "incomplete_details": None,

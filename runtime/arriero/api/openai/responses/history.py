@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from arriero.api.chat import off_loop
+from arriero.api.http.adapter_choice import check_model
 from arriero.api.http.context import RequestContext
 from arriero.api.http.options import MAX_MESSAGES
 from arriero.api.openai.common import Json
@@ -56,6 +57,7 @@ async def read_request(context: RequestContext) -> tuple[ResponseBody, History]:
     """Stored items count toward the limits as if the client had sent them."""
     sent = context.body
     body = await context.parsed(ResponseBody)
+    check_model(context, body.model)
     wanted: list[tuple[Kind, str, int]] = []
     if body.previous_response_id:
         wanted.append(("history", body.previous_response_id, -1))

@@ -1,0 +1,1 @@
+"""Loads LoRA adapters into the engine, and keeps them as their list says."""
