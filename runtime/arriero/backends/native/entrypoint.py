@@ -2,6 +2,8 @@
 
 from arriero.backends.loading import Entrypoint, Loaded, LoadRequest
 from arriero.backends.native import library
+from arriero.backends.pooling.contract import PoolingBackend
+from arriero.model.pooling.config import PoolingConfig
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.plan import Plan
 
@@ -23,3 +25,10 @@ class Native(Entrypoint):
         tokenizer, template = request.load_tokenizer()
         backend = loader.load(request.checkpoint, request.cache, plan, request.threads)
         return Loaded(backend, tokenizer, template)
+
+    def load_pooling(
+        self, plan: Plan, request: LoadRequest, config: PoolingConfig
+    ) -> PoolingBackend:
+        from arriero.backends.native import pooling_loader
+
+        return pooling_loader.load(request.checkpoint, request.cache, plan, config, request.threads)

@@ -11,7 +11,7 @@ from arriero.backends.native.adapters import PackedAdapters
 from arriero.backends.native.backend import NativeBackend
 from arriero.backends.native.program import KvCache, Program
 from arriero.backends.native.runner import Runner
-from arriero.backends.native.weights import PackedWeights
+from arriero.backends.native.weights import PackedGguf
 from arriero.backends.paged.sizing import paged_capacity
 from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.architectures.rope import MAX_POSITIONS
@@ -87,11 +87,10 @@ def _start(
 ) -> tuple[Runner, PackedAdapters]:
     pages = capacity.total_tokens // capacity.page_tokens + 1  # `Pages` counts from 1.
     cache = KvCache(pages, config.layers, config.kv_heads, config.head_dim)
-    weights = PackedWeights(source, kernels)
+    weights = PackedGguf(source, kernels)
     program = Program(capacity.step_tokens, capacity.step_outputs)
     llama.build(program, config, weights, source.rope_frequencies(), cache)
     weights.read(threads)
     targets = llama.lora_targets(program, config, weights)
-    panel_rows = library.functions().arriero_panel_rows(kernels)
-    adapters = PackedAdapters(targets, len(program.parts), panel_rows)
+    adapters = PackedAdapters(targets, len(program.parts), weights.panel_rows)
     return Runner(program, kernels, threads, weights, cache), adapters

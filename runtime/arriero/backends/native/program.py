@@ -5,6 +5,7 @@ The kernels trust their arguments, so every shape is checked here.
 
 import ctypes
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +18,17 @@ from arriero.backends.native.library import Matrix, Norm, Tensor
 class KvCache:
     """Laid out as `Attention` in csrc/arriero.h says. Pages take memory once they are used."""
 
-    def __init__(self, pages: int, layers: int, kv_heads: int, head_dim: int) -> None:
+    def __init__(self, pages: int, layers: int | None, kv_heads: int, head_dim: int) -> None:
+        """Without `layers`, each layer overwrites the one before. Steps must hold whole inputs."""
         self.layers, self.kv_heads, self.head_dim = layers, kv_heads, head_dim
         self._layer_values = kv_heads * library.EXTENT_PAGES * 2 * library.PAGE_TOKENS * head_dim
-        self.extent_stride = layers * self._layer_values
+        self.extent_stride = (layers or 1) * self._layer_values
         values = -(-pages // library.EXTENT_PAGES) * self.extent_stride + library.CACHE_SLACK
         self._memory = Arena(huge_pages=True).take(2 * values)
 
     def address(self, layer: int) -> int:
+        if self.layers is None:
+            return self._memory.ctypes.data
         _require(0 <= layer < self.layers)
         return self._memory.ctypes.data + 2 * layer * self._layer_values
 
@@ -63,6 +67,13 @@ class Program:
         _require(table.columns == output.width)
         self._operations.append(library.Embed(table, output))
 
+    def add_rows(self, table: Matrix, output: Tensor) -> NDArray[np.int32]:
+        """Adds a row of the table to each token's. Before a step, number them in the result."""
+        _require(table.columns == output.width)
+        ids = self._arena.take(4 * self.step_tokens).view(np.int32)
+        self._operations.append(library.Embed(table, output, ids.ctypes.data))
+        return ids
+
     def linear(self, x: Tensor, norm: Norm | None, *parts: tuple[Matrix, Tensor]) -> None:
         """Sets each part's tensor to its matrix times x, after the norm if there is one."""
         self._linear(library.LINEAR_STORE, x, norm, parts)
@@ -72,6 +83,10 @@ class Program:
 
     def swiglu(self, x: Tensor, norm: Norm, gate: Matrix, up: Matrix, output: Tensor) -> None:
         self._linear(library.LINEAR_SWIGLU, x, norm, [(gate, output), (up, output)])
+
+    def gelu(self, x: Tensor, matrix: Matrix, output: Tensor, form: Literal["erf", "tanh"]) -> None:
+        mode = library.LINEAR_GELU_ERF if form == "erf" else library.LINEAR_GELU_TANH
+        self._linear(mode, x, None, [(matrix, output)])
 
     def _linear(
         self, mode: int, x: Tensor, norm: Norm | None, parts: Sequence[tuple[Matrix, Tensor]]
@@ -87,6 +102,9 @@ class Program:
         _require(heads.width % head_dim == 0)
         self._operations.append(library.HeadNorm(heads, norm, head_dim))
 
+    def layer_norm(self, rows: Tensor, norm: Norm, bias: int) -> None:
+        self._operations.append(library.LayerNorm(rows, norm.weight, bias, norm.epsilon))
+
     def angles(self, frequencies: Sequence[float], scale: float) -> Tensor:
         """RoPE's cosines and sines at each token's position, for all layers to share."""
         stored = self._arena.take(8 * len(frequencies)).view(np.float64)
@@ -100,19 +118,25 @@ class Program:
         self._operations.append(library.Rope(queries, keys, angles, interleaved))
 
     def attention(
-        self, qkv: Sequence[Tensor], output: Tensor, cache: KvCache, layer: int, window: int | None
+        self,
+        qkv: Sequence[Tensor],
+        output: Tensor,
+        cache: KvCache,
+        layer: int,
+        window: int | None,
+        bidirectional: bool = False,
     ) -> None:
         (queries, keys, values), size = qkv, cache.head_dim
-        _require(not self._has_selected)
+        _require(not self._has_selected and not (bidirectional and window))
         _require(keys.width == values.width == cache.kv_heads * size)
         _require(queries.width == output.width and queries.width % keys.width == 0)
-        address, stride = cache.address(layer), cache.extent_stride
+        where = cache.address(layer), cache.extent_stride
         self._operations.append(
-            library.Attention(*qkv, output, address, stride, size, window or 0, size**-0.5)
+            library.Attention(*qkv, output, *where, size, window or 0, size**-0.5, bidirectional)
         )
 
     def select_outputs(self, first: Tensor, second: Tensor) -> None:
-        """Keeps the rows whose logits are wanted. Only these two tensors stay valid."""
+        """Keeps the rows whose results are wanted. Only these two tensors stay valid."""
         self._operations.append(library.SelectOutputs((first, second)))
         self._has_selected = True
 

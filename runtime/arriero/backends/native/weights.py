@@ -1,7 +1,9 @@
-"""Reads a GGUF's tensors into memory, packed for the kernels. The file is not needed afterwards."""
+"""Reads a model's tensors into memory, packed for the kernels. No file is needed afterwards."""
 
-from collections.abc import Mapping
+import abc
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -10,7 +12,9 @@ from numpy.typing import NDArray
 
 from arriero.backends.native import library
 from arriero.backends.native.arena import Arena
+from arriero.backends.native.library import Matrix, Norm
 from arriero.errors import ModelError
+from arriero.model.formats.gguf_header import GgufTensor
 from arriero.model.sources.folder import reading
 from arriero.model.weights import GgufWeights
 from arriero.units import MIB
@@ -18,70 +22,97 @@ from arriero.units import MIB
 _READ_BYTES = MIB  # Each thread holds about this much of the file at a time.
 
 
-class PackedWeights:
-    """Takes transformers' names for modules. `GgufWeights` has checked their shapes."""
+class PackedWeights(abc.ABC):
+    """Takes transformers' names for modules. The source has checked their shapes."""
 
-    def __init__(self, source: GgufWeights, kernels: int) -> None:
-        self._source = source
-        self._kernels = kernels
+    permutes_qk: bool
+    """Whether the rows of q_proj and k_proj are in the order of GGUF's llama."""
+
+    def __init__(
+        self, kernels: int, shapes: Mapping[str, tuple[int, ...]], norm_eps: float
+    ) -> None:
+        self._kernels, self._shapes, self._norm_eps = kernels, shapes, norm_eps
+        self.panel_rows: int = library.functions().arriero_panel_rows(kernels)
+        self.matrices: dict[str, Matrix] = {}
         self._arena = Arena(huge_pages=True)
-        self._matrices: dict[str, library.Matrix] = {}
-        self._unread: list[tuple[Path, int, int, library.Matrix]] = []
-        """Runs of rows: the file, an offset and a size in it, and where they go."""
+        self._unread: list[Callable[[], None]] = []
 
-    def norm(self, module: str) -> library.Norm:
-        return library.Norm(self._vector(f"{module}.weight"), self._source.config.norm_eps)
+    def norm(self, module: str) -> Norm:
+        return Norm(self._vector(f"{module}.weight"), self._norm_eps)
 
-    def matrix(self, module: str) -> library.Matrix:
+    def layer_norm(self, module: str) -> tuple[Norm, int]:
+        """With the address of its bias."""
+        return self.norm(module), self._vector(f"{module}.bias")
+
+    def matrix(self, module: str) -> Matrix:
         """Reserves the memory, which `read` fills."""
-        if module not in self._matrices:
-            self._matrices[module] = matrix = self._reserve(f"{module}.weight")
-            if module.rpartition(".")[2] in self._source.config.biased:
+        if module not in self.matrices:
+            self.matrices[module] = matrix = self._reserve(f"{module}.weight")
+            if f"{module}.bias" in self._shapes:
                 matrix.bias = self._vector(f"{module}.bias")
-        return self._matrices[module]
-
-    @property
-    def matrices(self) -> Mapping[str, library.Matrix]:
-        return self._matrices
+        return self.matrices[module]
 
     def read(self, threads: int) -> None:
         with ThreadPoolExecutor(threads, "weights") as pool:
-            list(pool.map(lambda run: self._read_run(*run), self._unread))
+            list(pool.map(lambda read: read(), self._unread))
         self._unread = []
 
+    @abc.abstractmethod
+    def _values(self, name: str) -> NDArray[np.float32]:
+        """A norm's weight or a bias, in the order of its matrix's rows."""
+
+    @abc.abstractmethod
+    def _reserve(self, name: str) -> Matrix:
+        """Also adds what fills the matrix to `_unread`."""
+
     def _vector(self, name: str) -> int:
-        values = self._source.vector(name)
+        values = self._values(name)
         padded = self._arena.take(4 * (len(values) + -len(values) % library.GROUP))
         padded.view(np.float32)[: len(values)] = values
         return padded.ctypes.data
 
-    def _reserve(self, name: str) -> library.Matrix:
-        tensor, functions = self._source.stored(name), library.functions()
+    def _packed_bytes(self, kind: int, rows: int, columns: int) -> int:
+        return int(library.functions().arriero_packed_bytes(self._kernels, kind, rows, columns))
+
+    def _pack(self, data: NDArray[np.uint8], whole: Matrix, first: int, rows: int) -> None:
+        """`data` is rows of `whole` as a GGUF stores them. `first` starts a panel."""
+        target = whole.data + self._packed_bytes(whole.type, first, whole.columns)
+        shape = whole.type, rows, whole.columns
+        library.functions().arriero_pack(self._kernels, *shape, data.ctypes.data, target)
+
+    def _reserve_as_stored(self, name: str, path: Path, tensor: GgufTensor) -> Matrix:
         kind, (rows, columns) = gguf.GGMLQuantizationType[tensor.type], tensor.shape
-
-        def packed_bytes(count: int) -> int:
-            return int(functions.arriero_packed_bytes(self._kernels, kind, count, columns))
-
-        if not packed_bytes(rows):
+        if not (nbytes := self._packed_bytes(kind, rows, columns)):
             raise ModelError(
                 f"The native backend cannot run {name} in {tensor.type} with {columns} columns; "
                 "use the llamacpp backend."
             )
-        start, path = self._arena.take(packed_bytes(rows)).ctypes.data, self._source.path(name)
-        row_bytes, panel = tensor.nbytes // rows, functions.arriero_panel_rows(self._kernels)
-        run = max(1, _READ_BYTES // (panel * row_bytes)) * panel
-        for first in range(0, rows, run):
-            count = min(run, rows - first)
-            target = library.Matrix(start + packed_bytes(first), None, kind, count, columns)
-            self._unread.append(
-                (path, tensor.offset + first * row_bytes, count * row_bytes, target)
-            )
-        return library.Matrix(start, None, kind, rows, columns)
+        matrix = Matrix(self._arena.take(nbytes).ctypes.data, None, kind, rows, columns)
+        row_bytes = tensor.nbytes // rows
+        run = max(1, _READ_BYTES // (self.panel_rows * row_bytes)) * self.panel_rows
 
-    def _read_run(self, path: Path, offset: int, nbytes: int, target: library.Matrix) -> None:
-        with reading(path):
-            data: NDArray[np.uint8] = np.fromfile(path, np.uint8, nbytes, offset=offset)
-        if len(data) < nbytes:
-            raise ModelError(f"{path} is truncated; download or copy it again.")
-        shape = target.type, target.rows, target.columns
-        library.functions().arriero_pack(self._kernels, *shape, data.ctypes.data, target.data)
+        def read_run(first: int, count: int) -> None:
+            offset = tensor.offset + first * row_bytes
+            with reading(path):
+                data = np.fromfile(path, np.uint8, count * row_bytes, offset=offset)
+            if len(data) < count * row_bytes:
+                raise ModelError(f"{path} is truncated; download or copy it again.")
+            self._pack(data, matrix, first, count)
+
+        self._unread += [partial(read_run, n, min(run, rows - n)) for n in range(0, rows, run)]
+        return matrix
+
+
+class PackedGguf(PackedWeights):
+    """A generative model's weights, each in the type that its GGUF has."""
+
+    def __init__(self, source: GgufWeights, kernels: int) -> None:
+        super().__init__(kernels, source.config.tensor_shapes(), source.config.norm_eps)
+        self._source = source
+        self.permutes_qk = source.config.family == "llama"
+
+    def _values(self, name: str) -> NDArray[np.float32]:
+        return self._source.vector(name)
+
+    def _reserve(self, name: str) -> Matrix:
+        return self._reserve_as_stored(name, self._source.path(name), self._source.stored(name))
