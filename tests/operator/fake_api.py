@@ -74,7 +74,7 @@ class FakeApi:
                 theirs = live["spec"]["template"]["metadata"]["annotations"].get(RESTARTED_KEY)
                 if theirs:
                     body["spec"]["template"]["metadata"]["annotations"][RESTARTED_KEY] = theirs
-            live["spec"] = body["spec"]
+            live |= {part: body[part] for part in ("spec", "data") if part in body}
         return clone(self.store(live))
 
     def overwrite(self, body):

@@ -123,7 +123,8 @@ spec:
                     required:
                     - name
                     type: object
-                    description: The Hugging Face token, for a gated or private hf:// source.
+                    description: The Hugging Face token, for a gated or private model, adapter or base
+                      on the Hub.
                   servedName:
                     maxLength: 256
                     type: string
@@ -260,9 +261,8 @@ spec:
                   rule: '!has(self.quantization) || !self.source.matches(r''^(?:https://.*|hf://[^:]*:.*|.*\.(?i:gguf))$'')'
                 - message: 'remove revision: only an hf:// source has one'
                   rule: '!has(self.revision) || self.source.startsWith(''hf://'')'
-                - message: 'remove tokenSecretRef: the token is only used for an hf:// source, or with
-                    model.adapters'
-                  rule: '!has(self.tokenSecretRef) || has(self.adapters) || self.source.startsWith(''hf://'')
+                - message: 'remove tokenSecretRef: the token is for the Hub, and not for an https:// source'
+                  rule: '!has(self.tokenSecretRef) || has(self.adapters) || !self.source.startsWith(''https:'')
                     || (has(self.draft) && self.draft.source.startsWith(''hf://''))'
                 - message: rename the adapter that has the name under which the model itself is served
                   rule: '!has(self.adapters) || !has(self.servedName) || self.adapters.all(adapter, adapter.name
@@ -658,8 +658,6 @@ spec:
                     rule: '!self.matches(r''^(?:--(hosts|host-index|coordinator)(=.*)?)$'')'
                   - message: remove this argument, and set model.source
                     rule: '!self.matches(r''^(?:(-m|--model|-mu|--model[-_]url|-hf|-hfr|--hf[-_]repo|-hff|--hf[-_]file)(=.*)?)$'')'
-                  - message: remove this argument, and set model.task
-                    rule: '!self.matches(r''^(?:--task(=.*)?)$'')'
                   - message: remove this argument, and set model.adapters
                     rule: '!self.matches(r''^(?:--lora-file(=.*)?)$'')'
                   - message: keep the key in a Secret, and name it in apiKeySecretRef
@@ -1119,7 +1117,8 @@ spec:
                       is Ready.
                   contextTokens:
                     type: integer
-                    description: The longest prompt and answer together.
+                    description: The longest prompt and answer together, or the longest input to embed
+                      or rerank.
                   kvCacheTokens:
                     type: integer
                     description: The size of a replica's KV cache, in tokens. An estimate where it fills

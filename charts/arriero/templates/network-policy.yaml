@@ -54,7 +54,7 @@ spec:
         {{- toYaml . | nindent 8 }}
         {{- end }}
       ports: [{port: 8080}, {port: 50051}]
-    # The operator asks a starting pod for its progress. 8081 is the runtime's behind TGI's router.
+    # The operator asks pods for their progress and adapters. 8081 is the runtime's behind TGI's router.
     - from:
         - namespaceSelector:
             matchLabels:

@@ -32,7 +32,12 @@
 - apiGroups: [""]
   resources: [services]
   verbs: [get, list, watch, create, patch, delete]
-# It patches only the annotations that keep a lone replica from being consolidated away.
+# One holds the list of a service's adapters. It is read by name, so the operator lists none.
+- apiGroups: [""]
+  resources: [configmaps]
+  verbs: [get, create, patch, delete]
+# It patches only annotations: to keep a lone replica from being consolidated away, and to have the
+# kubelet refresh the list of adapters.
 - apiGroups: [""]
   resources: [pods]
   verbs: [list, watch, patch]

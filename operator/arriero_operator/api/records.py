@@ -1,5 +1,6 @@
 """The inspected model and its placement, as stored in the status and in a child's annotations."""
 
+import json
 from datetime import datetime
 from typing import Literal
 
@@ -69,6 +70,11 @@ class Inspected(Record):
     @property
     def facts(self) -> ModelFacts:
         return ModelFacts.from_report(self.model_dump())
+
+    def as_report(self) -> str:
+        """For `arriero check`. The newer facts appear only if set, so a running Job is kept."""
+        unset = {name for name in ("task", "lora_rank") if getattr(self, name) is None}
+        return json.dumps(self.model_dump(exclude={"inspected_for", "draft", *unset}))
 
 
 class InspectedModel(Inspected):
@@ -201,7 +207,7 @@ class Placement(Record):
     other_departures: list[Departure] | None = None
     """Departures seen on other pools or with other specs. Kept until the service is Ready."""
     context_tokens: int | None = None
-    """The longest prompt and answer together."""
+    """The longest prompt and answer together, or the longest input to embed or rerank."""
     kv_cache_tokens: int | None = None
     """The size of a replica's KV cache, in tokens. An estimate where it fills an accelerator."""
     needed_bytes: int | None = None

@@ -1,6 +1,7 @@
 """The InferenceService's spec: the one source of the CRD's schema and of its validation."""
 
 import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import pydantic
@@ -10,7 +11,7 @@ from pydantic.alias_generators import to_snake
 from arriero.planning import aliases
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS, WEIGHT_TYPES
 from arriero.planning.options import DEFAULT_LORA_RANKS, MAX_LORA_RANKS, TASK_CHOICES
-from arriero_operator.api.adapters import Adapters
+from arriero_operator.api.adapters import Adapter, Adapters
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.api.pod_template import PodTemplate
 from arriero_operator.api.resources import Resources
@@ -26,7 +27,8 @@ from arriero_operator.api.sources import (
 from arriero_operator.objects import names
 
 if TYPE_CHECKING:
-    BackendChoice = TaskChoice = str
+    BackendChoice = str
+    TaskChoice = str
 else:
     BackendChoice = Literal[BACKEND_CHOICES]
     TaskChoice = Literal[TASK_CHOICES]
@@ -71,7 +73,6 @@ Argument = Annotated[
         "--(hosts|host-index|coordinator)(=.*)?", "remove this argument, and set hosts in hardware"
     ),
     not_matching(f"({_MODEL_FLAGS})(=.*)?", "remove this argument, and set model.source"),
-    not_matching("--task(=.*)?", "remove this argument, and set model.task"),
     not_matching("--lora-file(=.*)?", "remove this argument, and set model.adapters"),
     not_matching(
         "--api[-_]key([-_]file)?(=.*)?", "keep the key in a Secret, and name it in apiKeySecretRef"
@@ -124,7 +125,7 @@ class ModelSpec(Model):
     revision: Text | None = None
     """The branch, tag or commit of an hf:// source. It is resolved once, and pinned."""
     token_secret_ref: SecretKey | None = None
-    """The Hugging Face token, for a gated or private hf:// source."""
+    """The Hugging Face token, for a gated or private model, adapter or base on the Hub."""
     served_name: Text | None = None
     """The model's name in the APIs. Defaults to this resource's name."""
     quantization: Quantization | None = None
@@ -150,16 +151,16 @@ class ModelSpec(Model):
             "remove revision: only an hf:// source has one",
         ),
         Rule(
-            "!has(self.tokenSecretRef) || has(self.adapters) || self.source.startsWith('hf://')"
+            # A claim or a store may hold an adapter, whose base is on the Hub.
+            "!has(self.tokenSecretRef) || has(self.adapters) || !self.source.startsWith('https:')"
             " || (has(self.draft) && self.draft.source.startsWith('hf://'))",
             lambda self: (
                 not self.token_secret_ref
                 or self.adapters is not None  # For those to come, which then need no restart.
-                or self.source.startswith("hf://")
+                or not self.source.startswith("https:")
                 or (self.draft and self.draft.source.startswith("hf://"))
             ),
-            "remove tokenSecretRef: the token is only used for an hf:// source, "
-            "or with model.adapters",
+            "remove tokenSecretRef: the token is for the Hub, and not for an https:// source",
         ),
         Rule(
             "!has(self.adapters) || !has(self.servedName)"
@@ -385,6 +386,13 @@ class Spec(Model):
         *map(_only_for_generation, _FOR_GENERATION),
     )
 
+    @property
+    def task(self) -> str:
+        """model.task, unless `args` override it. Placement must size what the pods will run."""
+        flags = aliases.as_our_flags(self.args)
+        given = [flag.removeprefix("--task=") for flag in flags if flag.startswith("--task=")]
+        return given[-1] if given and given[-1] in TASK_CHOICES else self.model.task or "auto"
+
     def check_pooling(self, task: str) -> None:
         """For a model that turns out to embed or rerank, which only its inspection tells."""
         for path in _FOR_GENERATION:
@@ -430,6 +438,23 @@ class Spec(Model):
     @property
     def claims(self) -> set[str]:
         """The PersistentVolumeClaims that the pods mount."""
+        return self._own_claims | self.adapter_claims
+
+    @property
+    def adapter_claims(self) -> set[str]:
+        """Those that they mount only for adapters."""
+        return {each.claim for each in self.model.adapters or () if each.claim} - self._own_claims
+
+    def with_adapter_claims(self, claims: Collection[str]) -> "Spec":
+        """This spec with all that pods need to know of model.adapters: which claims to mount."""
+        if self.model.adapters is None:
+            return self
+        adapters = [Adapter(name=names.digest(c), source=f"pvc://{c}") for c in sorted(claims)]
+        model = self.model.model_copy(update={"adapters": adapters})
+        return self.model_copy(update={"model": model})
+
+    @property
+    def _own_claims(self) -> set[str]:
         claims = {self.cache.claim_name} if self.cache else set()
         for model in (self.model, self.model.draft):
             if model and (parts := model.claim_and_path):
@@ -438,7 +463,7 @@ class Spec(Model):
 
     def for_inspection(self, draft: bool = False) -> "Spec":
         """This spec with one model, as `arriero inspect` reads one: its own, or else its draft."""
-        changes: dict[str, object] = {"draft": None}
+        changes: dict[str, object] = {"draft": None, "adapters": None}
         if draft and self.model.draft:
             changes |= {"source": self.model.draft.source, "revision": None}
         return self.model_copy(update={"model": self.model.model_copy(update=changes)})

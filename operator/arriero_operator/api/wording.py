@@ -7,6 +7,7 @@ from arriero.planning.aliases import as_our_flags
 from arriero.planning.reports import Part, Setting
 
 CONFIG_MAPS_PATH = "/mnt/configmaps"  # A key's file is NAME/KEY in it.
+ADAPTER_CLAIMS_PATH = "/mnt/adapters"  # Each claim is a folder in it.
 
 _FIELDS = {
     "backend": "spec.backend",
@@ -16,16 +17,26 @@ _FIELDS = {
     "device": "hardware.kind",
     "draft_model": "model.draft",
     "hosts": "hardware.hosts",
+    "lora": "model.adapters",
+    "lora_file": "model.adapters",
     "max_batch_size": "limits.maxBatchSize",
     "max_input_tokens": "limits.maxInputTokens",
+    "max_total_lora_rank": "limits.maxTotalLoraRank",
     "max_total_tokens": "limits.maxTotalTokens",
     "quantize": "model.quantization",
     "revision": "model.revision",
+    "task": "model.task",
     "ARRIERO_CA_BUNDLE": "the chart's runtime.caBundle",
     "HTTPS_PROXY": "the chart's runtime.proxy",
     "HF_ENDPOINT": "the chart's runtime.hubEndpoint",
     "HF_TOKEN": "the token in model.tokenSecretRef",
 }
+
+
+def about_adapter(parts: Iterable[Part]) -> str:
+    """Why an adapter of model.adapters was not loaded."""
+    own = ("the adapter's revision" if part == Setting("revision") else part for part in parts)
+    return in_spec_terms(own).replace(f"{ADAPTER_CLAIMS_PATH}/", "pvc://")
 
 
 def in_spec_terms(parts: Iterable[Part], args: Sequence[str] = ()) -> str:

@@ -10,13 +10,28 @@ def read_claims(kube: Kube, namespace: str, spec: Spec) -> dict[str, Json]:
     claims = {}
     for name in sorted(spec.claims):
         if not (claim := kube.get("PersistentVolumeClaim", namespace, name)):
-            message = f'There is no PersistentVolumeClaim "{name}" in this namespace: create it.'
-            raise BlockedError(Health(Phase.STALLED, "ClaimNotFound", message))
+            raise BlockedError(_not_found(name))
         if spec.most_replicas > 1 and "ReadWriteOncePod" in claim["spec"]["accessModes"]:
             field = "autoscaling.maxReplicas" if spec.autoscaling else "replicas"
             raise InvalidSpecError(f'spec.{field}: only one pod can mount the claim "{name}".')
         claims[name] = claim
     return claims
+
+
+def problem_for_adapters(name: str, claim: Json | None, spec: Spec, hosts: int) -> Health | None:
+    """Why the spec's pods could not start with this claim mounted."""
+    if not claim or "deletionTimestamp" in claim["metadata"]:
+        return _not_found(name)
+    is_for_one_pod = "ReadWriteOncePod" in claim["spec"]["accessModes"]
+    if (is_for_one_pod and spec.most_replicas > 1) or (hosts > 1 and not _is_shared(claim)):
+        message = f'Not every pod can mount the claim "{name}": use one that is ReadOnlyMany.'
+        return Health(Phase.STALLED, "ClaimNotShared", message)
+    return None
+
+
+def _not_found(name: str) -> Health:
+    message = f'There is no PersistentVolumeClaim "{name}" in this namespace: create it.'
+    return Health(Phase.STALLED, "ClaimNotFound", message)
 
 
 def _is_shared(claim: Json) -> bool:

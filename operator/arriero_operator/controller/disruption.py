@@ -35,10 +35,9 @@ class DisruptionGuard:
             attempt = pod["metadata"]["uid"], is_lone
             if attempt in self._refused.get(key, ()) or not (changes := _changes(pod, is_lone)):
                 continue
-            identity = {field: pod["metadata"][field] for field in ("name", "namespace", "uid")}
             try:
                 # The reply is not cached, as that would hide the event of any change that it has.
-                kube.overwrite({"kind": "Pod", "metadata": identity | {"annotations": changes}})
+                kube.overwrite(pods.annotating(pod, changes))
             except ApiError as error:
                 if not error.is_refusal:
                     done &= error.code == 404

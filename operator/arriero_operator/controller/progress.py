@@ -44,9 +44,7 @@ class ProgressPoller:
             asked = [(key, target) for key, stages in self._stages.items() for target in stages]
         if not asked:
             return set()
-        # aiohttp ignores the proxy variables, unless it is told to trust them.
-        timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
-        async with aiohttp.ClientSession(timeout=timeout, auto_decompress=False) as session:
+        async with pod_session() as session:
             answers = await asyncio.gather(*(_ask(session, target.url) for _, target in asked))
         changed = set()
         with self._lock:
@@ -59,9 +57,23 @@ class ProgressPoller:
 
 
 async def _ask(session: aiohttp.ClientSession, url: str) -> Stage | None:
+    body = await fetch(session, url, 503, _MAX_BODY_BYTES)
+    return decode_stage(body) if body else None
+
+
+def pod_session() -> aiohttp.ClientSession:
+    # aiohttp ignores the proxy variables, unless it is told to trust them.
+    timeout = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
+    return aiohttp.ClientSession(timeout=timeout, auto_decompress=False)
+
+
+async def fetch(
+    session: aiohttp.ClientSession, url: str, status: int, max_bytes: int
+) -> bytes | None:
+    """The body, if it comes with this status. The pod may be anyone's, so its size is bounded."""
     with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
         async with session.get(url, allow_redirects=False) as response:
             size = response.content_length
-            if response.status == 503 and size and size <= _MAX_BODY_BYTES:
-                return decode_stage(await response.read())
+            if response.status == status and size and size <= max_bytes:
+                return await response.read()
     return None

@@ -10,6 +10,7 @@ from arriero_operator.api.records import InspectedModel
 from arriero_operator.api.spec import InvalidSpecError, Spec
 from arriero_operator.config import Config
 from arriero_operator.controller import inspection, stages
+from arriero_operator.controller.adapters import AdapterController
 from arriero_operator.controller.claims import cache_for_inspection, read_claims
 from arriero_operator.controller.group_workload import known_groups
 from arriero_operator.controller.namespace import creation_failure, read_limits
@@ -60,6 +61,10 @@ class _Reconcile:
         self._revision_controller = RevisionController(
             kube, state, config, key, resource, self._children, self._result, self._now
         )
+        recheck_in = self._revision_controller.recheck_in
+        self._adapters = AdapterController(
+            kube, state, config, key, resource, self._children, self._now, recheck_in
+        )
         self._spec: Spec | None = None
 
     def run(self) -> float | None:
@@ -91,8 +96,12 @@ class _Reconcile:
                 raise
 
     def _converge(self) -> Health:
-        spec = admit(self._resource.get("spec"), self._config)
-        spec = self._spec = spec.as_scaled(self._children.cached("Deployment"), self._resource)
+        try:
+            spec = admit(self._resource.get("spec"), self._config)
+            spec = spec.as_scaled(self._children.cached("Deployment"), self._resource)
+            spec = self._spec = self._adapters.for_pods(spec, self._result.placement)
+        finally:  # The pods of the last good spec follow the list, even if this spec is invalid.
+            self._adapters.publish(self._revision_controller.running_templates)
         model, claims = self._resolve(spec)
         if isinstance(model, Health):
             if model.phase >= Phase.DEGRADED:  # A failing inspection never times out.
@@ -100,6 +109,7 @@ class _Reconcile:
             return model
         replace_digest = inspection.replace_digest(self._resource)
         request = placement_request(self._config, self._key[0], spec, model, replace_digest, claims)
+        self._result.task = request.task
         return self._revision_controller.serve(request, model)
 
     def _resolve(self, spec: Spec) -> tuple[InspectedModel | Health, dict[str, Json]]:
@@ -178,6 +188,7 @@ class _Reconcile:
             deployment=deployment,
             service=service,
             serving=serving,
+            adapters=self._adapters.observe(health, servers, self._result.template_digest),
             wanted=self._spec.replicas if self._spec else wanted,
             stage=stages.slowest_stage(starting, self._state.progress.follow(self._key, targets)),
         )

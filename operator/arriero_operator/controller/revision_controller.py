@@ -10,11 +10,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 
-from arriero_operator.api.health import Health, Phase
+from arriero_operator.api.health import BlockedError, Health, Phase
 from arriero_operator.api.records import InspectedModel, Pool
-from arriero_operator.api.spec import Spec
+from arriero_operator.api.spec import InvalidSpecError, Spec
 from arriero_operator.config import Config
 from arriero_operator.controller import checking, inspection, rollback
+from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
 from arriero_operator.controller.departures import known_departures
 from arriero_operator.controller.diagnosis import can_answer
 from arriero_operator.controller.group_workload import known_groups
@@ -37,6 +38,7 @@ from arriero_operator.objects import names, pods
 from arriero_operator.objects.names import Json, Key
 from arriero_operator.placement.sizing import PlacementRequest
 from arriero_operator.render import check_job
+from arriero_operator.render.adapters import claims_of
 from arriero_operator.render.job import Site
 from arriero_operator.render.limits import NamespaceLimits, added_limits, unlimited_in
 from arriero_operator.render.pod import render_pod
@@ -86,7 +88,8 @@ class RevisionController:
         self.recheck_seconds = min(waits, default=None)
 
     def serve(self, request: PlacementRequest, model: InspectedModel) -> Health:
-        attempt = attempt_of(request.spec, request.replace_digest, self.config)
+        request = self._with_mounted_claims(replace(request, departures=self._departures))
+        attempt = self._attempt(request.spec)
         self._adopt(request.spec, model)
         failure = self._failure_of(attempt)
         if failure and self._run_last_good(self._rollback_target(request.spec)):
@@ -102,8 +105,7 @@ class RevisionController:
 
         The Deployment may hold an intermediate spec that never became ready.
         """
-        replace_digest = inspection.replace_digest(self.resource)
-        self._failure_of(attempt_of(spec, replace_digest, self.config) if spec else "")
+        self._failure_of(self._attempt(spec) if spec else "")
         if not (previous := self._rollback_target(spec)):
             return
         if live_digests(self.children) == {previous.last_good.digest} or previous.can_add_replicas:
@@ -118,9 +120,43 @@ class RevisionController:
                 why = {"passed_over": placement.passed_over}
                 self.result.placement = self.result.placement.model_copy(update=why)
 
+    @property
+    def running_templates(self) -> list[Json]:
+        """The pod templates that are deployed, and the one that a rollback would deploy."""
+        last_good = self._revisions.last_good
+        return [*live_templates(self.children), *([last_good.template] if last_good else [])]
+
+    def _attempt(self, spec: Spec) -> str:
+        """Of model.adapters, only a claim that has not served can be why a spec fails."""
+        last_good = self._revisions.last_good
+        untried = spec.adapter_claims - (claims_of(last_good.template) if last_good else set())
+        replace_digest = inspection.replace_digest(self.resource)
+        return attempt_of(spec.with_adapter_claims(untried), replace_digest, self.config)
+
+    def _with_mounted_claims(self, request: PlacementRequest) -> PlacementRequest:
+        """Keeps the claims that adapters no longer need, until pods restart for another reason."""
+        placement, needed = self.result.placement, request.spec.adapter_claims
+        if not (request.spec.lora_ranks and placement and (pool := placement.pool)):
+            return request
+        running = [each for each in self.running_templates if needed <= claims_of(each)]
+        if all(claims_of(each) == needed for each in running) or request.plan_error(pool):
+            return request
+        for template in sorted(running, key=lambda each: len(claims_of(each))):
+            spec = request.spec.with_adapter_claims(claims_of(template))
+            try:
+                claims = read_claims(self.kube, self.key[0], spec)
+            except (BlockedError, InvalidSpecError):
+                continue
+            if any("deletionTimestamp" in claims[name]["metadata"] for name in spec.adapter_claims):
+                continue  # It waits for our pods to go, and no new one could mount it.
+            kept = replace(request, spec=spec, one_node=is_tied_to_one_node(claims))
+            rendered = render_pod(self.key[1], kept, pool, self.config, added_limits(template))
+            if pods.digest(rendered) == pods.digest(template):
+                return kept
+        return request
+
     def _deploy(self, request: PlacementRequest, model: InspectedModel, attempt: str) -> Health:
         result, before = self.result, self.result.placement
-        request = replace(request, departures=self._departures)
         placer = self._placer(request)
         decision = placer.place(before)
         placement, pool = decision.placement, decision.placement.pool
@@ -134,6 +170,7 @@ class RevisionController:
             return result.unplaced
 
         template, last_good = self._template(request, pool), self._last_good_digest
+        result.template_digest = pods.digest(template)
         workload = Workload(
             self.children, self._owner, placer, model, placement, template, last_good
         )
@@ -172,8 +209,7 @@ class RevisionController:
         So neither an upgrade of the operator nor a new quota restarts a healthy service.
         """
         render = partial(render_pod, self.key[1], request, pool, self.config)
-        last_good = self._revisions.last_good
-        running = [*live_templates(self.children), *([last_good.template] if last_good else [])]
+        running = self.running_templates
         digests = set(map(pods.digest, running))
 
         def candidates() -> Iterator[Json]:  # Lazy, as the first one nearly always matches.

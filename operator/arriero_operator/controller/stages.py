@@ -33,14 +33,19 @@ def starting_pods(health: Health, servers: list[Json]) -> list[Json]:
 
 def target_of(pod: Json) -> Target | None:
     """Where to ask, while the pod's runtime is loading."""
+    if not _is_running(pod) or _runtime(pod).get("started") or pods.is_follower(pod):
+        return None
+    return target_at(pod, "/health")
+
+
+def target_at(pod: Json, path: str) -> Target | None:
     status, runtime = pod.get("status", {}), _runtime(pod)
-    address = status.get("podIP")
-    if not (address and _is_running(pod)) or runtime.get("started") or _is_follower(pod):
+    if not ((address := status.get("podIP")) and runtime):
         return None
     is_sidecar = runtime in status.get("initContainerStatuses", ())
     port = names.PORT_BEHIND_ROUTER if is_sidecar else names.HTTP_PORT
     host = f"[{address}]" if ":" in address else address
-    return Target(f"http://{host}:{port}/health", pod["metadata"]["uid"], runtime["restartCount"])
+    return Target(f"http://{host}:{port}{path}", pod["metadata"]["uid"], runtime["restartCount"])
 
 
 def slowest_stage(starting: list[Json], said: Mapping[Target, Stage]) -> Stage | None:
@@ -52,7 +57,7 @@ def slowest_stage(starting: list[Json], said: Mapping[Target, Stage]) -> Stage |
         return _STARTING if pod["spec"].get("nodeName") else _SCHEDULING
 
     # A follower answers only once its group serves, so the leader speaks for those that run.
-    stages = (stage_of(pod) for pod in starting if not (_is_follower(pod) and _is_running(pod)))
+    stages = (stage_of(pod) for pod in starting if not (pods.is_follower(pod) and _is_running(pod)))
     return min(stages, key=lambda s: (_ORDER.index(s.phase), s.percent or 0), default=None)
 
 
@@ -67,7 +72,3 @@ def _is_running(pod: Json) -> bool:
 def _has_started(pod: Json) -> bool:
     containers = pod.get("status", {}).get("containerStatuses")
     return bool(containers) and all(each.get("started") for each in containers)
-
-
-def _is_follower(pod: Json) -> bool:
-    return bool(pod["metadata"].get("labels", {}).get(names.POD_INDEX_KEY, "0") != "0")

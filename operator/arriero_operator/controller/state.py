@@ -3,6 +3,7 @@
 import threading
 from datetime import datetime
 
+from arriero_operator.controller.adapter_poller import AdapterPoller
 from arriero_operator.controller.disruption import DisruptionGuard
 from arriero_operator.controller.progress import ProgressPoller
 from arriero_operator.controller.reservations import Reservations
@@ -75,10 +76,15 @@ class ClusterState:
         self.capacity = CapacityState()
         self.cache = InformerCache(self.capacity, self.capacity.lock)
         self.progress = ProgressPoller()
+        self.adapters = AdapterPoller()
+        self.adapters_written: dict[Key, datetime] = {}
+        """When each service's list of adapters last changed."""
         self.disruption = DisruptionGuard()
 
     def forget(self, key: Key) -> None:
         """Drops all that is kept about a service that has been deleted."""
         self.capacity.release(key)
         self.progress.follow(key, ())
+        self.adapters.follow(key, (), {})
+        self.adapters_written.pop(key, None)
         self.disruption.forget(key)

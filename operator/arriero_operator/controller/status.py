@@ -1,13 +1,19 @@
 """Builds the InferenceService's status and events from the result of a reconcile. Pure."""
 
+import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 
+import pydantic
+
+from arriero.planning.facts import Task
 from arriero.planning.redaction import without_queries
 from arriero.planning.reports import Stage
+from arriero_operator.api.adapters import AdapterStatus
 from arriero_operator.api.health import Health, Phase
 from arriero_operator.api.records import Inspected, InspectedModel, Placement
 from arriero_operator.api.status import Condition, Status
+from arriero_operator.controller import adapter_status
 from arriero_operator.objects import names, pods
 from arriero_operator.objects.names import Json
 
@@ -34,6 +40,17 @@ class ReconcileResult:
     wanted: int = 1
     stage: Stage | None = None
     """How far the slowest new replica is."""
+    task: Task | None = None
+    template_digest: object = None
+    """That of the pod template which was rendered for this spec."""
+    adapters: list[AdapterStatus] | None = None
+
+
+def recorded_adapters(resource: Json) -> list[AdapterStatus]:
+    with contextlib.suppress(pydantic.ValidationError):
+        listed = resource.get("status", {}).get("adapters", ())
+        return [AdapterStatus.model_validate(each, extra="ignore") for each in listed]
+    return []
 
 
 def build_status(resource: Json, health: Health, result: ReconcileResult, now: datetime) -> Json:
@@ -61,6 +78,7 @@ def build_status(resource: Json, health: Health, result: ReconcileResult, now: d
         conditions=conditions,
         phase=str(result.stage or health.reason),
         source=_shown_source(resource),
+        adapters=result.adapters or None,
         url=f"http://{host}:{names.HTTP_PORT}" if result.service else None,
         replicas=counts.get("replicas", 0),
         ready_replicas=counts.get("readyReplicas", 0),
@@ -70,6 +88,7 @@ def build_status(resource: Json, health: Health, result: ReconcileResult, now: d
     # The pinned revision outlives a bad edit, so that undoing the edit serves the same weights.
     model = result.model.to_json() if result.model else resource.get("status", {}).get("model")
     records = {"model": model, "placement": result.placement and result.placement.to_json()}
+    records["task"] = result.task or resource.get("status", {}).get("task")
     return status | {field: record for field, record in records.items() if record}
 
 
@@ -97,7 +116,7 @@ def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool
     elif result.placed and result.placement:
         placed = (True, "Placed", _where(result.placement))
     # kstatus reads whichever of Reconciling and Stalled it meets first, so never set both.
-    return {
+    conditions = {
         "Ready": (health.phase is Phase.READY, health.reason, health.message),
         "Reconciling": overall(health.phase in (Phase.PROGRESSING, Phase.DEGRADED)),
         "Stalled": overall(health.phase is Phase.STALLED),
@@ -105,6 +124,9 @@ def _conditions(health: Health, result: ReconcileResult) -> dict[str, tuple[bool
         "Placed": placed,
         "Available": _available(result),
     }
+    if result.adapters is not None:
+        conditions[adapter_status.CONDITION] = adapter_status.condition_of(result.adapters)
+    return conditions
 
 
 def _available(result: ReconcileResult) -> tuple[bool, str, str]:
@@ -117,6 +139,10 @@ def _available(result: ReconcileResult) -> tuple[bool, str, str]:
 
 def _what(model: Inspected) -> str:
     pin = f" at {model.revision}" if model.revision else ""
+    if model.lora_rank:
+        return (
+            f"an adapter of rank {model.lora_rank}{pin}, on {model.architecture} in {model.format}"
+        )
     return f"{model.architecture} in {model.format}{pin}"
 
 
@@ -146,6 +172,7 @@ def build_events(
         changes and health.phase is Phase.PROGRESSING
     ):
         changes.append(health)
+    changes += adapter_status.changes_of(recorded_adapters(resource), result.adapters or ())
     metadata = resource["metadata"]
     subject = {key: metadata[key] for key in ("name", "namespace", "uid")}
     return [

@@ -93,6 +93,7 @@ class Controller:
             loops = [self._queue.run_worker() for _ in range(WORKERS)]
             loops += [self._resync_forever(), self._retry_on_capacity_change()]
             loops.append(self._state.progress.poll_forever(self._queue.add))
+            loops.append(self._state.adapters.poll_forever(self._queue.add))
             tasks = [group.create_task(loop) for loop in loops]
             await kopf.operator(
                 registry=self._handlers(),

@@ -1,7 +1,7 @@
 """The informer cache: the latest known state of each watched object, indexed by owner.
 
-A reconcile reads watched kinds from here. It asks the API server only for claims, for a child that
-is not in the cache, and for a Deployment's managed fields.
+A reconcile reads watched kinds from here. It asks the API server only for claims, for the
+adapters' ConfigMap, for a child that is not in the cache, and for a Deployment's managed fields.
 """
 
 import json

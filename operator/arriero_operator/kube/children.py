@@ -4,7 +4,7 @@ import logging
 
 from arriero_operator.api.health import BlockedError, Health, Phase
 from arriero_operator.kube import drift
-from arriero_operator.kube.cache import InformerCache
+from arriero_operator.kube.cache import KINDS, InformerCache
 from arriero_operator.kube.client import ApiError, Kube
 from arriero_operator.kube.store import key_of
 from arriero_operator.objects import names, pods
@@ -35,19 +35,19 @@ class Children:
 
     def apply(self, objects: list[Json]) -> list[Json]:
         """Applies the objects and returns the live ones. Writes none if any name is taken."""
-        found = [self._find(desired) for desired in objects]
-        return [self._apply(desired, live) for desired, live in zip(objects, found, strict=True)]
+        found = [self.find(desired["kind"], desired["metadata"]["name"]) for desired in objects]
+        return [self.apply_over(*each) for each in zip(objects, found, strict=True)]
 
     def dry_run(self, objects: list[Json]) -> None:
         """Raises what `apply` would, and changes nothing."""
         for desired in objects:
-            live = self._find(desired)
+            live = self.find(desired["kind"], desired["metadata"]["name"])
             if live and drift.is_current(live, desired):
                 continue
             try:
                 self._kube.apply(desired, force=live is not None, dry_run=True)
             except ApiError as error:
-                if live is None or "Duplicate value" not in str(error):  # `_apply` handles it.
+                if live is None or "Duplicate value" not in str(error):  # `apply` handles it.
                     raise
 
     def create(self, body: Json) -> None:
@@ -68,16 +68,19 @@ class Children:
         self._kube.scale("ReplicaSet", metadata, replicas, names.OPERATOR)
 
     def remove(self, kind: str, name: str) -> None:
-        live = self._cache.get(kind, (self._owner["namespace"], name))
+        key, is_watched = (self._owner["namespace"], name), kind in KINDS
+        live = self._cache.get(kind, key) if is_watched else self._kube.get(kind, *key)
         if live and drift.is_owned(live, self._owner):
-            logger.info("Deleting %s %s/%s.", kind, *key_of(live))
+            logger.info("Deleting %s %s/%s.", kind, *key)
             self._kube.delete(kind, live["metadata"])
-            self._cache.drop(kind, live)
+            if is_watched:
+                self._cache.drop(kind, live)
 
-    def _find(self, desired: Json) -> Json | None:
-        kind, key = desired["kind"], key_of(desired)
+    def find(self, kind: str, name: str) -> Json | None:
+        """The live child. Raises `BlockedError` if the name is taken."""
+        key = self._owner["namespace"], name
         # The watches show only objects with our label.
-        live = self._cache.get(kind, key) or self._kube.get(kind, *key)
+        live = (self._cache.get(kind, key) if kind in KINDS else None) or self._kube.get(kind, *key)
         if live is None or drift.is_owned(live, self._owner):
             return live
         if drift.is_left_over(live, self._owner):
@@ -89,7 +92,8 @@ class Children:
         )
         raise BlockedError(Health(Phase.STALLED, "NameConflict", message))
 
-    def _apply(self, desired: Json, live: Json | None) -> Json:
+    def apply_over(self, desired: Json, live: Json | None) -> Json:
+        """Takes what `find` returned, and returns that same object if it needs no write."""
         if live and drift.is_current(live, desired):
             return live
         logger.info("Applying %s %s/%s.", desired["kind"], *key_of(desired))
@@ -115,7 +119,8 @@ class Children:
             extra = applied["metadata"]["annotations"].keys() - desired["metadata"]["annotations"]
             restored = merge(desired, {"spec": {"template": template}})
             applied = self._kube.replace_template(restored, extra & {names.AUTOSCALING_KEY})
-        self._cache.put(desired["kind"], applied)
+        if desired["kind"] in KINDS:
+            self._cache.put(desired["kind"], applied)
         return applied
 
     def _is_undone(self, live: Json, desired: Json) -> bool:

@@ -20,6 +20,7 @@ _MERGE_PATCH = "application/merge-patch+json"
 # Each kind's group, version and plural.
 RESOURCES = {
     names.KIND: (names.GROUP, names.VERSION, names.PLURAL),
+    "ConfigMap": ("", "v1", "configmaps"),
     "ControllerRevision": ("apps", "v1", "controllerrevisions"),
     "DaemonSet": ("apps", "v1", "daemonsets"),
     "Deployment": ("apps", "v1", "deployments"),

@@ -49,7 +49,8 @@ def is_current(live: Json, desired: Json) -> bool:
     A field that we no longer set is noticed too, since the digest annotation changes.
     """
     # The items of a list come without their kind.
-    return all(_contains(live.get(part), desired[part], part) for part in ("metadata", "spec"))
+    parts = desired.keys() & {"metadata", "spec", "data"}
+    return all(_contains(live.get(part), desired[part], part) for part in parts)
 
 
 def _contains(live: Any, desired: Any, key: str) -> bool:

@@ -39,6 +39,14 @@ GROUP_KEY = f"{GROUP}/group"
 GROUP_ID_KEY = f"{GROUP}/group-id"
 # On that StatefulSet: the TPU slices that had room when it was made.
 SLICES_KEY = f"{GROUP}/slices"
+# On pods: which list of adapters they follow. On the lists' ConfigMap: that of the present spec.
+ADAPTER_LIST_KEY = f"{GROUP}/adapter-list"
+# On the same pods: the claims that they mount only for adapters.
+ADAPTER_CLAIMS_KEY = f"{GROUP}/adapter-claims"
+# On those that run: the ConfigMap's version.
+ADAPTERS_VERSION_KEY = f"{GROUP}/adapters-version"
+# On that ConfigMap: a copy of the revisions in status.adapters.
+ADAPTER_PINS_KEY = f"{GROUP}/adapter-pins"
 POD_INDEX_KEY = "apps.kubernetes.io/pod-index"  # Kubernetes sets it.
 # Users change this on an InferenceService to have it placed again.
 REPLACE_KEY = f"{GROUP}/replace"

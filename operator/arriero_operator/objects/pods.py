@@ -1,5 +1,6 @@
 """Questions about one pod's state."""
 
+from collections.abc import Mapping
 from datetime import datetime
 
 from arriero_operator.objects import names
@@ -32,6 +33,17 @@ def is_check(pod: Json) -> bool:
 def group_of(pod: Json) -> str | None:
     name: str | None = pod["metadata"].get("labels", {}).get(names.GROUP_KEY)
     return name
+
+
+def is_follower(pod: Json) -> bool:
+    """Whether it is in a group, and not the one that takes the requests."""
+    return bool(pod["metadata"].get("labels", {}).get(names.POD_INDEX_KEY, "0") != "0")
+
+
+def annotating(pod: Json, changes: Mapping[str, str | None]) -> Json:
+    """A merge patch for this very pod. None removes an annotation."""
+    identity = {field: pod["metadata"][field] for field in ("name", "namespace", "uid")}
+    return {"kind": "Pod", "metadata": identity | {"annotations": dict(changes)}}
 
 
 def replica_set_of(pod: Json) -> str | None:

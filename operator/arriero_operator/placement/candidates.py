@@ -105,7 +105,8 @@ def _on_existing_nodes(
     found = Candidates()
     for devices, node_count in _offers(option, nodes, base.platform):
         pool, problem = _smallest_fit(request, option, base, devices)
-        if problem and (groups := _gpu_groups(option, base, devices, node_count)):
+        groups = [] if request.pools else _gpu_groups(option, base, devices, node_count)
+        if problem and groups:
             found.rejections.append(Rejection(str(pool), problem))
             pool, problem = _first_fit(request, groups)
         if problem:
@@ -164,6 +165,8 @@ def rejection_reason(request: PlacementRequest, pool: Pool) -> str | None:
     """Why the model does not fit the pool's devices, or None. Nodes are not considered."""
     if error := request.plan_error(pool):
         return in_spec_terms(error.cause)
+    if request.pools and pool.count > 1:
+        return "an embedder or a reranker runs on one device; set count: 1, and add replicas"
     if problem := request.plan(pool).split_problem:
         return problem
     if (departure := request.departure_on(pool)) and not request.size(pool).can_start:
@@ -306,7 +309,8 @@ def _smallest_fit(
     if count := option.count:
         hosts = option.hosts or math.ceil(count / devices.count)
         return _first_fit(request, [_pool(base, devices, count, 1 if count % hosts else hosts)])
-    hosts, most = option.hosts or 1, 1 if devices.fraction else min(devices.count, _MAX_GPUS)
+    hosts = option.hosts or 1
+    most = 1 if devices.fraction or request.pools else min(devices.count, _MAX_GPUS)
     return _first_fit(request, [_pool(base, devices, n * hosts, hosts) for n in range(1, most + 1)])
 
 

@@ -28,6 +28,9 @@ def _needs(request: PlacementRequest, result: SearchResult) -> str:
     plans = [request.plan(pool) for pool in pools if not request.plan_error(pool)]
     sizes = {each.weight_type: each.weight_bytes for each in [p.served for p in plans] or [facts]}
     weights = " or ".join(f"{size / GIB:.1f} GiB as {name}" for name, size in sizes.items())
+    if request.pools:
+        inputs = f", and inputs have up to {plans[0].context_tokens} tokens" if plans else ""
+        return f"The weights take {weights}{inputs}."
     tokens = plans[0].context_tokens if plans else context_tokens(limits, facts.context_length)
     cache = f"one context of {tokens} tokens"
     if limits.kv_cache_tokens:
@@ -35,7 +38,10 @@ def _needs(request: PlacementRequest, result: SearchResult) -> str:
     elif result.pool and not result.pool.contexts:
         cache, tokens = f"{CONTEXTS} contexts of {tokens} tokens", CONTEXTS * tokens
     size = tokens * facts.kv_bytes_per_token
-    return f"The weights take {weights}, and {cache} {size / GIB:.1f} GiB."
+    adapters = ""
+    if plans and plans[0].lora_ranks:
+        adapters = f" Adapters take {plans[0].lora_bytes() / GIB:.1f} GiB on each device."
+    return f"The weights take {weights}, and {cache} {size / GIB:.1f} GiB.{adapters}"
 
 
 def _remedies(request: PlacementRequest, result: SearchResult, causes: set[Cause]) -> Iterator[str]:
@@ -45,7 +51,10 @@ def _remedies(request: PlacementRequest, result: SearchResult, causes: set[Cause
         fields = {"kind": option.kind, "type": option.type, "count": option.count}
         shown = ", ".join(f"{name}: {value}" for name, value in fields.items() if value)
         yield f"let an autoscaler add one with spec.hardware: [{{{shown}}}]"
-    yield "lower limits." + ("kvCacheTokens" if spec.limits.kv_cache_tokens else "maxTotalTokens")
+    tokens = "maxInputTokens" if request.pools else "maxTotalTokens"
+    yield "lower limits." + ("kvCacheTokens" if spec.limits.kv_cache_tokens else tokens)
+    if spec.lora_ranks:
+        yield "lower limits.maxTotalLoraRank"
     if request.facts.format == "safetensors":
         yield "set a smaller model.quantization"
     if spec.model.draft:

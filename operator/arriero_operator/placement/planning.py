@@ -1,13 +1,21 @@
 """Translates an InferenceService's spec and a pool into the inputs of `arriero.planning`."""
 
+import contextlib
 from dataclasses import replace
 
 from arriero.planning.aliases import as_our_flags
 from arriero.planning.backends import BACKENDS
 from arriero.planning.draft import with_draft
+from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
-from arriero.planning.options import DEFAULT_SLOTS, ExpectedPlan, PlanOptions, RequestedLimits
+from arriero.planning.options import (
+    DEFAULT_SLOTS,
+    DEFAULT_STEP_TOKENS,
+    ExpectedPlan,
+    PlanOptions,
+    RequestedLimits,
+)
 from arriero.planning.plan import Plan, make_plan
 from arriero.planning.reports import Setting
 from arriero_operator.api import accelerators
@@ -25,6 +33,11 @@ def context_tokens(limits: Limits, model_context: int) -> int:
     longest = min(model_context, limits.kv_cache_tokens or model_context)
     usual = min(max(USUAL_CONTEXT, longest_prompt + _MIN_OUTPUT_TOKENS), longest)
     return limits.max_total_tokens or max(usual, longest_prompt + 1)
+
+
+def longest_input(limits: Limits) -> int | None:
+    """What the spec asks of an embedder or a reranker, whose input takes the whole context."""
+    return limits.max_input_tokens or limits.max_total_tokens
 
 
 def extends_context(spec: Spec) -> bool:
@@ -55,12 +68,18 @@ def plan_for(
     limits = RequestedLimits(slots=spec.limits.max_batch_size or DEFAULT_SLOTS)
     given = _backend_options_in(spec.args)  # So that they choose llama.cpp with no failed start.
     options = PlanOptions(spec.backend, spec.model.quantization, limits=limits, given=given)
+    options = replace(options, task=spec.task, max_total_lora_rank=spec.lora_ranks)
     if departure:
         as_stored = facts.format == "gguf" and departure.weight_type == facts.weight_type
         quantize = None if as_stored else departure.weight_type
         options = replace(options, backend=departure.backend, quantize=quantize)
     # The default context depends on the backend, so that is chosen first.
     chosen = make_plan(facts, hardware, options)
+    if chosen.pools:  # The least that will do. See `roomiest_pooling`.
+        context = longest_input(spec.limits) or min(USUAL_CONTEXT, chosen.served.context_length)
+        step = max(context, int(DEFAULT_STEP_TOKENS))
+        limits = replace(limits, context_tokens=context, step_tokens=step)
+        return make_plan(facts, hardware, replace(options, limits=limits))
     context = context_tokens(spec.limits, chosen.served.context_length)
     if asked := spec.limits.kv_cache_tokens:
         # As the pod is told, so that both size its steps alike.
@@ -71,6 +90,16 @@ def plan_for(
     options = replace(options, limits=replace(limits, context_tokens=context))
     plan = make_plan(facts, hardware, options)
     return with_draft(plan, draft_facts) if draft_facts else plan
+
+
+def roomiest_pooling(least: Plan, limits: Limits, memory_bytes: int | None) -> Plan:
+    """The plan with the model's own input length and the usual step, as far as memory allows."""
+    opened = RequestedLimits(longest_input(limits), slots=least.options.limits.slots)
+    with contextlib.suppress(PlanError):
+        plan = replace(least, options=replace(least.options, limits=opened)).fit(memory_bytes)
+        if plan.context_tokens >= least.context_tokens:
+            return plan
+    return least
 
 
 def plan_key(spec: Spec, pool: Pool, plan: Plan) -> str:

@@ -8,12 +8,13 @@ from functools import cached_property
 from arriero.planning.backends import BACKENDS, ImageVariant
 from arriero.planning.draft import check_vocab_size
 from arriero.planning.errors import OptionError, PlanError
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
 from arriero.planning.memory import whole_granules
-from arriero.planning.options import ExpectedPlan
+from arriero.planning.options import ExpectedPlan, PlanOptions
 from arriero.planning.plan import Plan
 from arriero.planning.reports import Reason
+from arriero.planning.tasks import check_task, task_of
 from arriero_operator.api.records import Departure, Pool
 from arriero_operator.api.spec import InvalidSpecError, Spec
 from arriero_operator.api.wording import in_spec_terms
@@ -34,9 +35,11 @@ from arriero_operator.placement.planning import (
     departure_key,
     extends_context,
     hardware_of,
+    longest_input,
     plan_for,
     plan_id,
     plan_key,
+    roomiest_pooling,
 )
 
 CONTEXTS = 4  # Hardware whose KV cache holds this many full-length sequences is preferred.
@@ -45,6 +48,7 @@ ROUTER_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 _SHARED_MEMORY_PER_DEVICE = GIB  # For collectives between devices.
 _CPU_MARGIN = 1.05  # For bursts of large prompts and grammars.
 _REQUEST_GRANULE = 16 * MIB
+_ADAPTER_DISK_BYTES = 2 * 4  # For each weight: float32, in a version and the one that replaces it.
 _PAGE_BYTES = 4096  # The kernel rounds a memory limit down to whole pages.
 # Each runtime image when unpacked: estimated from its installed packages, and rounded up.
 _IMAGE_BYTES: dict[ImageVariant, int] = {
@@ -62,6 +66,7 @@ class Size:
     """Whether the plan meets the limits, and its memory has room for at least one sequence."""
     image: ImageVariant
     kv_tokens: int
+    """0 for an embedder or a reranker."""
     default_step_kv_tokens: int
     """`kv_tokens` with no larger steps, as in the runtime of release 0.1."""
     fixes_kv_cache: bool
@@ -117,13 +122,27 @@ class PlacementRequest:
             raise InvalidSpecError(
                 "spec.tgiRouter: TGI's router cannot read a GGUF's tokenizer; use safetensors."
             )
-        if self.draft_facts:
-            try:
+        if self.facts.lora_rank and self.spec.tgi_router:
+            raise InvalidSpecError(
+                "spec.tgiRouter: TGI's router cannot find the tokenizer of an adapter's base; "
+                "serve the base, and list the adapter in model.adapters."
+            )
+        try:
+            check_task(self.facts, self._task_option)
+            if self.pools:
+                self.spec.check_pooling(self.task)
+            if self.draft_facts:
                 check_vocab_size(self.facts, self.draft_facts)
-            except PlanError as error:
-                raise InvalidSpecError(in_spec_terms(error.parts)) from None
+        except PlanError as error:
+            raise InvalidSpecError(in_spec_terms(error.parts)) from None
         limits, own = self.spec.limits, self.facts.context_length
-        if not extends_context(self.spec) and context_tokens(limits, own) > own:
+        if self.pools:
+            if (longest_input(limits) or 0) > own:
+                field = "maxInputTokens" if limits.max_input_tokens else "maxTotalTokens"
+                raise InvalidSpecError(
+                    f"spec.limits.{field}: lower it, as the model takes {own} tokens at most."
+                )
+        elif not extends_context(self.spec) and context_tokens(limits, own) > own:
             field = "maxTotalTokens" if limits.max_total_tokens else "maxInputTokens"
             raise InvalidSpecError(
                 f"spec.limits.{field}: lower it, as the model's context is {own} tokens."
@@ -132,6 +151,19 @@ class PlacementRequest:
             raise InvalidSpecError(
                 "spec.limits.kvCacheTokens: raise it above maxInputTokens, so that a prompt fits."
             )
+
+    @property
+    def _task_option(self) -> PlanOptions:
+        return PlanOptions(task=self.spec.task)
+
+    @property
+    def task(self) -> Task:
+        return task_of(self.facts, self._task_option)
+
+    @property
+    def pools(self) -> bool:
+        """Whether it embeds or reranks."""
+        return self.task != "generate"
 
     @cached_property
     def basis(self) -> str:
@@ -142,12 +174,16 @@ class PlacementRequest:
         pod_fields = ("nodeSelector", "affinity", "tolerations")
         limits = [context, spec.limits.max_batch_size, *filter(None, [spec.limits.kv_cache_tokens])]
         models = filter(None, [self.facts, self.draft_facts])
+        # These count only where they are set, so that what earlier releases stored stays valid.
+        pooling = self.pools and [self.task, longest_input(spec.limits)]
+        ranks = spec.lora_ranks + (self.facts.lora_rank or 0)
         return names.digest(
             [
                 spec.model_dump(mode="json", include=fields, exclude_defaults=True),
                 [spec.model.quantization, *limits],
                 [spec.template_spec.get(key) for key in pod_fields],
                 *([each.format, each.weight_bytes, each.kv_bytes_per_token] for each in models),
+                *filter(None, [pooling, ranks]),
             ]
         )
 
@@ -207,12 +243,22 @@ class PlacementRequest:
             containers.append({"name": names.ROUTER, "resources": {"requests": ROUTER_REQUESTS}})
         return pod_requests(merge({"containers": containers}, self.spec.template_spec))
 
+    def _most_memory(self, pool: Pool) -> int | None:
+        """What a plan may grow into, if the device or the spec bounds that."""
+        if pool.device_memory_bytes:
+            return int(pool.device_memory_bytes * USABLE_DEVICE_SHARE)
+        parts = self.spec.resources.requests, self.spec.resources.limits
+        given = (amounts(part.to_json()).get("memory") for part in parts)
+        return min((n - n % _PAGE_BYTES for n in given if n), default=None)
+
     def size(self, pool: Pool) -> Size:
         """Sizes one pod for the pool. The caller checks that `needed_bytes` and requests fit."""
         spec = self.spec
         plan, can_start = self._plan_to_size(pool)
-        needs, context = plan.needs, plan.context_tokens
         limits = amounts(spec.resources.limits.to_json())
+        if plan.pools and not pool.contexts:
+            plan = roomiest_pooling(plan, spec.limits, self._most_memory(pool))
+        needs, context = plan.needs, plan.context_tokens
         asked, shared_memory = spec.limits.kv_cache_tokens, 0
         kv_tokens = whole_granules(asked or (pool.contexts or CONTEXTS) * context)
         if pool.device_memory_bytes:
@@ -235,6 +281,8 @@ class PlacementRequest:
         kv_tokens = max(kv_tokens, min(needs.tokens_within(budget), useful))
         # Measured free memory is safer than our estimate, except on a GPU that pods share.
         fixes_kv_cache = not plan.support.fills_memory or pool.fraction == "share"
+        if plan.pools:
+            kv_tokens, fixes_kv_cache = 0, True
         default_step_kv_tokens = kv_tokens
         if not fixes_kv_cache:
             with contextlib.suppress(PlanError):  # The caller rejects a pool that is too small.
@@ -242,7 +290,10 @@ class PlacementRequest:
                 kv_tokens, default_step_kv_tokens = fits[0], fits[-1]
 
         draft_claim = spec.model.draft and spec.model.draft.claim_and_path
-        disk = plan.disk_bytes(not spec.model.claim_and_path, downloads_draft=not draft_claim)
+        # An adapter on a claim may name a base on the Hub.
+        downloads = not spec.model.claim_and_path or bool(self.facts.lora_rank)
+        disk = plan.disk_bytes(downloads, downloads_draft=not draft_claim)
+        disk += plan.lora_ranks * self.facts.lora_parameters_per_rank * _ADAPTER_DISK_BYTES
         computed = {"cpu": cpu, "memory": max(host, plan.conversion_bytes())}
         image = self.plan(pool).support.image  # A departure keeps the image that reported it.
         for_image = _IMAGE_BYTES[image] if pool.requests_image and disk else 0

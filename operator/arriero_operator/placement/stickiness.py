@@ -196,6 +196,7 @@ def _with_sizes(request: PlacementRequest, placement: Placement) -> Placement:
     others = [each for each in request.departures if each != departure]
     # What an earlier release stored stays until it is placed again: its pods may still be running.
     stored = placement.kv_cache_tokens
+    kv_tokens = stored if stored == size.default_step_kv_tokens else size.kv_tokens
     summary = {
         "hardware": str(placement.pool),
         "backend": expected.backend,
@@ -203,7 +204,7 @@ def _with_sizes(request: PlacementRequest, placement: Placement) -> Placement:
         "departure": departure,
         "other_departures": others or None,
         "context_tokens": size.context_tokens,
-        "kv_cache_tokens": stored if stored == size.default_step_kv_tokens else size.kv_tokens,
+        "kv_cache_tokens": kv_tokens or None,
         "needed_bytes": size.needed_bytes,
         "requests": size.resources["requests"],
     }

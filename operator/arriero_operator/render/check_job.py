@@ -1,7 +1,5 @@
 """Renders the Job that runs `arriero check` on a pod's own arguments, in that pod's own image."""
 
-import json
-
 from arriero.planning.aliases import as_our_flags
 from arriero.planning.reports import REQUIRE_FILES_VARIABLE
 from arriero_operator.api.records import InspectedModel, Pool
@@ -78,8 +76,8 @@ def _sizes(runtime: Json, model: InspectedModel, pool: Pool) -> list[str]:
     limit = runtime.get("resources", {}).get("limits", {}).get("memory")
     memory = pool.device_memory_bytes or (limit and amount("memory", limit)) or None
     return common.flags(
-        facts=json.dumps(model.model_dump(exclude={"inspected_for", "draft"})),
-        draft_facts=model.draft and json.dumps(model.draft.model_dump(exclude={"inspected_for"})),
+        facts=model.as_report(),
+        draft_facts=model.draft and model.draft.as_report(),
         memory=None if pool.fraction == "share" else memory,  # The runtime sees the whole GPU.
         devices=pool.ways,
     )

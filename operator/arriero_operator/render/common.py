@@ -73,6 +73,7 @@ def mount_secret(pod: Json, name: str, source: Json) -> str:
 def identity_metadata(spec: Spec) -> Json:
     """Azure gives a service account's identity only to pods that ask with this label."""
     from_azure = any(source.startswith("az://") for source in spec.model.sources)
+    from_azure |= spec.model.adapters is not None  # One may be added without a restart.
     asks = from_azure and spec.template_spec.get("serviceAccountName")
     return {"labels": {"azure.workload.identity/use": "true"}} if asks else {}
 

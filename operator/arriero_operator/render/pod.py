@@ -7,7 +7,7 @@ from arriero.planning.options import DEFAULT_SLOTS
 from arriero.planning.reports import PLAN_VARIABLE, encode_plan
 from arriero_operator.api.records import Pool
 from arriero_operator.api.spec import ConfigMapKey, SecretKey, Spec
-from arriero_operator.api.wording import CONFIG_MAPS_PATH
+from arriero_operator.api.wording import ADAPTER_CLAIMS_PATH, CONFIG_MAPS_PATH
 from arriero_operator.config import Config
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json
@@ -15,7 +15,7 @@ from arriero_operator.objects.patch import merge
 from arriero_operator.objects.quantities import Amounts, to_quantity
 from arriero_operator.placement.constraints import REQUIRED
 from arriero_operator.placement.sizing import ROUTER_REQUESTS, PlacementRequest, Size
-from arriero_operator.render import common
+from arriero_operator.render import adapters, common
 from arriero_operator.render.limits import add_limits
 from arriero_operator.render.node_cache import use_node_cache
 
@@ -25,7 +25,10 @@ DRAIN_SECONDS = 90
 STARTUP_PERIOD_SECONDS = 2
 
 _SOCKET_FOLDER = "/run/shard"
-_NOT_FOR_ROUTER = common.CACHE_PATH, common.DRAFT_PATH, common.SECRETS_PATH, "/dev/shm"
+_NOT_FOR_ROUTER = (
+    *(common.CACHE_PATH, common.DRAFT_PATH, common.SECRETS_PATH, "/dev/shm"),
+    *(adapters.LISTS_PATH, ADAPTER_CLAIMS_PATH),
+)
 _PRE_STOP = {"preStop": {"sleep": {"seconds": UNROUTE_SECONDS}}}
 
 
@@ -84,6 +87,8 @@ def render_pod(
         runtime["volumeMounts"].append({"name": "shm", "mountPath": "/dev/shm"})
     if chat_template := spec.model.chat_template:
         _mount_chat_template(pod, chat_template.config_map_key_ref)
+    if spec.lora_ranks:
+        adapters.mount_adapters(pod, name, spec)
     if pool.kind == "gpu" and config.gpu_runtime_class:
         pod["runtimeClassName"] = config.gpu_runtime_class
     if spec.tgi_router:
@@ -103,6 +108,8 @@ def render_pod(
         _make_sidecar(pod)
     metadata = common.managed_metadata(name, template)
     metadata["annotations"][names.POOL_KEY] = pool.id
+    if spec.lora_ranks:
+        metadata["annotations"] |= adapters.pod_annotations(spec)
     return merge(template, {"metadata": metadata})
 
 
@@ -138,6 +145,14 @@ def _arguments(
     spec, limits = request.spec, request.spec.limits
     # Without a limit the runtime would start a thread for each of the node's cores.
     threads = None if "cpu" in size.limits else max(1, math.ceil(size.requests["cpu"] / 1000))
+    sizes = {
+        "max_input_tokens": limits.max_input_tokens,
+        "max_total_tokens": size.context_tokens,
+        "max_batch_total_tokens": size.kv_tokens if size.fixes_kv_cache else None,
+    }
+    if size.plan.pools:  # With no answer and no KV cache, a step's size decides the memory.
+        sizes = {"max_input_tokens": size.context_tokens}
+        sizes["max_batch_prefill_tokens"] = size.plan.step_tokens
     given = common.flags(
         served_model_name=spec.model.served_name or name,
         revision=request.facts.revision,
@@ -148,9 +163,7 @@ def _arguments(
         backend=spec.backend,
         device=pool.kind,
         n_threads=threads,
-        max_input_tokens=limits.max_input_tokens,
-        max_total_tokens=size.context_tokens,
-        max_batch_total_tokens=size.kv_tokens if size.fixes_kv_cache else None,
+        **sizes,
         # The memory request does not cover a host KV cache.
         host_cache_tokens=0 if "host_cache_tokens" in size.plan.backend.options else None,
         max_new_tokens=limits.max_new_tokens,
@@ -158,6 +171,11 @@ def _arguments(
         max_concurrent_requests=limits.max_concurrent_requests,
         drain_timeout=DRAIN_SECONDS,
     )
+    if size.plan.pools:  # A pod that is told its plan and no task generates.
+        given += common.flags(task=request.task)
+    if spec.lora_ranks:
+        file = f"{adapters.LISTS_PATH}/{adapters.list_for(spec.model)}"
+        given += common.flags(lora_file=file, max_total_lora_rank=spec.lora_ranks)
     if pool.hosts > 1:  # One host may download for as long as the start-up probe allows.
         given += common.flags(hosts=pool.hosts, join_timeout=config.startup_seconds)
     if spec.tgi_router:
