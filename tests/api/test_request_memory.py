@@ -172,7 +172,7 @@ def test_a_long_text_of_few_tokens_is_never_tokenized_whole(serve, monkeypatch):
     ids=["prose", "special tokens", "runs"],
 )
 def test_a_text_in_parts_has_the_ids_and_offsets_of_the_whole(server, monkeypatch, unit):
-    monkeypatch.setattr(prompts, "_SLICE_CHARACTERS", 601)
+    monkeypatch.setattr(prompts, "SLICE_CHARACTERS", 601)
     text, vocabulary = unit * (12_000 // len(unit)), server.tokenizer.vocabulary
     assert server.model.encoder.encode(text, 1 << 20) == vocabulary.encode(text)
     assert server.model.encoder.offsets(text) == vocabulary.offsets(text)

@@ -10,6 +10,7 @@ MAX_STOP_LENGTH = 1024  # Characters.
 MAX_TOP_TOKENS = 20
 MAX_COUNTED_TOKENS = 1 << 18  # Or the longest prompt that is served, if that is more.
 MAX_SEQUENCES = 256  # In one HTTP request: prompts times choices.
+MAX_POOLED_INPUTS = 2048  # In one request to an embedder or a reranker, as at OpenAI.
 
 
 @dataclass(frozen=True)

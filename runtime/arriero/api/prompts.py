@@ -14,10 +14,10 @@ from arriero.model.tokenizer.base import Tokenizer
 MAX_WORD_CHARACTERS = 256 * 1024  # A run with no word break must be tokenized whole.
 
 _INLINE_CHARACTERS = 2000  # Tokenizing this much is quicker than handing it to a thread.
-_CHARACTERS_PER_CALL = 32  # A call of the tokenizer costs as much as this many.
-_SLICE_CHARACTERS = 32 * 1024
+CHARACTERS_PER_CALL = 32  # A call of the tokenizer costs as much as this many.
+SLICE_CHARACTERS = 32 * 1024
 _COUNTED_EXCESS = 32 * 1024  # A text within this many tokens of its limit is counted exactly.
-_TOKENS_PER_CUT = 64  # Far more than a cut in mid-word adds.
+TOKENS_PER_CUT = 64  # Far more than a cut in mid-word adds.
 _CONTEXT_CHARACTERS = 256  # Around a cut, so that the tokenizer sees no start or end there.
 _BREAK = re.compile(r"\w(?=\W)|\S(?=\s)")
 _TO_LAST_BREAK = re.compile(r".*(?:\w(?=\W)|\S(?=\s))", re.DOTALL)
@@ -32,14 +32,25 @@ class PromptOverflowError(PromptTooLongError):
         return self.wording.format(f"at least {self.tokens}", self.limit)
 
 
+class TextExecutor:
+    """Runs a tokenizer's work where its size suits: a short text never waits for a long one."""
+
+    def __init__(self) -> None:
+        self._medium_texts = SerialExecutor("short-tokenizer")
+        self._long_texts = SerialExecutor("tokenizer")
+
+    async def run(self, characters: int, work: Callable[[], T]) -> T:
+        if characters <= _INLINE_CHARACTERS:
+            return work()
+        executor = self._long_texts if characters > SLICE_CHARACTERS else self._medium_texts
+        return await executor.run(work)
+
+
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, max_input_tokens: int) -> None:
         self._max_input_tokens = max_input_tokens
         self._tokenizer = tokenizer
-        self._medium_texts, self._long_texts = (
-            SerialExecutor("short-tokenizer"),
-            SerialExecutor("tokenizer"),
-        )
+        self._executor = TextExecutor()
 
     async def encode_prompt(self, text: str, add_bos: bool = True, keep_last: int = 0) -> list[int]:
         """Tokenizes without blocking the event loop, and charges the request's memory for it."""
@@ -51,18 +62,12 @@ class PromptEncoder:
     ) -> list[int]:
         """Like `encode_prompt` for the joined pieces, except that no token spans two of them."""
         work = partial(self._encode_pieces, pieces, limit or self._max_input_tokens, add_bos)
-        size = sum(map(len, pieces)) + _CHARACTERS_PER_CALL * len(pieces)
-        return _charged(await self._run(size, work))
+        size = sum(map(len, pieces)) + CHARACTERS_PER_CALL * len(pieces)
+        return _charged(await self._executor.run(size, work))
 
     async def run(self, text: str, work: Callable[[], T]) -> T:
         """Runs `work`, which tokenizes `text`, on the thread that suits its length."""
-        return await self._run(len(text), work)
-
-    async def _run(self, characters: int, work: Callable[[], T]) -> T:
-        if characters <= _INLINE_CHARACTERS:
-            return work()
-        executor = self._long_texts if characters > _SLICE_CHARACTERS else self._medium_texts
-        return await executor.run(work)
+        return await self._executor.run(len(text), work)
 
     def _encode_pieces(self, pieces: Sequence[str], limit: int, add_bos: bool) -> list[int]:
         if len(pieces) == 1:
@@ -116,7 +121,7 @@ class PromptEncoder:
         Tokenizing takes up to 500 times a text's size in memory, so a long one goes in parts.
         """
         start = overlap = 0
-        while cut := self._cut_after(text, start + _SLICE_CHARACTERS):
+        while cut := self._cut_after(text, start + SLICE_CHARACTERS):
             yield start, cut[0], overlap
             start, overlap = cut[0] - _CONTEXT_CHARACTERS, cut[1]
         yield start, len(text), overlap
@@ -138,15 +143,15 @@ class PromptEncoder:
 
     def _reject_early(self, text: str, limit: int) -> None:
         encode, count = self._tokenizer.vocabulary.encode, 0
-        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
-            count += len(encode(text[end - _SLICE_CHARACTERS : end])) - _TOKENS_PER_CUT
+        for end in range(SLICE_CHARACTERS, len(text), SLICE_CHARACTERS):
+            count += len(encode(text[end - SLICE_CHARACTERS : end])) - TOKENS_PER_CUT
             if count > limit + _COUNTED_EXCESS:
                 raise PromptOverflowError(count, limit)
 
     def _encode_tail(self, text: str, count: int) -> list[int]:
         """Returns at least the first token and the last `count`, skipping the middle if it can."""
         encode = self._tokenizer.vocabulary.encode
-        size = max(_SLICE_CHARACTERS, 6 * count)
+        size = max(SLICE_CHARACTERS, 6 * count)
         previous: list[int] = []
         # A cut changes the tokens after it, so a tail is trusted once a longer one ends alike.
         while len(text) > 2 * size and (start := _break_before(text, len(text) - size)):

@@ -20,6 +20,11 @@ class RequestMemory:
     def is_large(self) -> bool:
         return self._estimate.peak > _LARGE_BYTES
 
+    @property
+    def room(self) -> int:
+        """The bytes that this request may still take, if no other takes any."""
+        return self._limit - self.lease.size
+
     def reserve_body(self, body: bytes) -> None:
         self._estimate = estimate_memory(body)
         self._resize(self._estimate.peak)
@@ -34,6 +39,10 @@ class RequestMemory:
         """Releases the memory of the body's bytes and the prompt's text, once they are freed."""
         self.lease.force(self.lease.size - self._estimate.peak + self._estimate.retained)
         self._estimate = MemoryEstimate(self._estimate.retained, self._estimate.retained)
+
+    def release(self) -> None:
+        """Releases everything, once only the reply is left. That is charged as it is sent."""
+        self.lease.force(0)
 
     def charge_reply(self, size: int) -> None:
         """Never fails, because the reply is already in memory."""

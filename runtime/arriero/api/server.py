@@ -5,16 +5,16 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from arriero.api.http.app import create_app
-from arriero.api.http.context import InFlight
+from arriero.api.http.base_context import InFlight
 from arriero.api.http.middleware import BodyLimits
 from arriero.api.http.serving import serving
 from arriero.api.listeners import EVERY_ADDRESS, cannot_listen, start_listening
-from arriero.api.served_model import ServedModel
+from arriero.api.served_model import Served
 from arriero.api.shard.server import MAX_CONNECTIONS, ShardServer
 from arriero.errors import Setting
 from arriero.net.budget import Budget
@@ -25,7 +25,6 @@ from arriero.planning.memory import request_bytes
 
 log = logging.getLogger(__name__)
 
-_ABANDONED_SECONDS = 5.0
 _RESERVED_FILES = 128  # For weights, devices, pipes and other hosts.
 
 
@@ -55,7 +54,7 @@ class ServerSettings:
 
 
 class Server:
-    def __init__(self, model: ServedModel, settings: ServerSettings) -> None:
+    def __init__(self, model: Served, settings: ServerSettings) -> None:
         self._model = model
         self._settings = settings
         self._files = raise_file_limit()
@@ -69,17 +68,16 @@ class Server:
         self._budget = model.metrics.budget = Budget(size)
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(
+        self, before_listening: Callable[[], None] | None = None
+    ) -> AsyncIterator[None]:
         """Leaving the block drains: what is in flight may finish, and new requests are refused."""
-        model = self._model
-        async with (
-            model.engine.running(),
-            model.adapters.running(),
-            self._http(),
-            self._grpc() as shard,
-        ):
-            yield
-            await self._drain(shard)
+        async with self._model.running():
+            if before_listening:
+                before_listening()
+            async with self._http(), self._grpc() as shard:
+                yield
+                await self._drain(shard)
         await asyncio.to_thread(self._model.tracing.close)
 
     def abort_drain(self) -> None:
@@ -89,12 +87,11 @@ class Server:
     async def _drain(self, shard: ShardServer) -> None:
         model = self._model
         model.draining = True
-        await shard.publish_health()
-        # A live router calls again at once, so an abandoned batch need not hold up the exit.
-        shard.registry.idle_seconds = min(shard.registry.idle_seconds, _ABANDONED_SECONDS)
-        log.info("Draining %d sequences", model.engine.in_flight)
+        await shard.begin_drain()
+        unit = "sequences" if model.task == "generate" else "requests"
+        log.info("Draining %d %s", model.engine.in_flight, unit)
         deadline = time.monotonic() + self._settings.drain_seconds
-        while self._in_flight.requests or shard.registry.has_batches:
+        while self._in_flight.requests or shard.has_batches:
             if model.engine.failure or time.monotonic() > deadline:
                 break
             await asyncio.sleep(0.05)

@@ -13,7 +13,7 @@ from arriero.api.http.context import RequestContext
 from arriero.api.http.responses import json_response
 from arriero.api.openai.convert import to_chat_request
 from arriero.api.openai.schema import ChatInput
-from arriero.api.served_model import ServedModel
+from arriero.api.served_model import Served, ServedModel
 from arriero.api.tgi.schema import TokenizeBody as InputsBody
 from arriero.errors import RequestError
 
@@ -23,7 +23,7 @@ router = APIRouter(tags=["Tokens"])
 
 
 class _ForModel(Body):
-    model: str | None = Field(None, description="Any name selects the one served model")
+    model: str | None = Field(None, description="The model or one of its adapters")
 
 
 class _VllmBody(_ForModel):
@@ -89,7 +89,7 @@ class _Documented(ContentBody, MessagesBody, PromptBody, InputsBody):
 BODIES: dict[str, type[Body]] = {"/tokenize": _Documented, "/detokenize": DetokenizeBody}
 
 
-def _limit(model: ServedModel) -> int:
+def tokenized_limit(model: Served) -> int:
     return max(MAX_TOKENIZED, model.limits.max_input_tokens)
 
 
@@ -99,9 +99,10 @@ async def tokenize(request: Request) -> Response:
     context = RequestContext.of(request)
     context.acquire()
     model, body = context.model, (await context.parsed(_Chosen)).form
-    encoder, limit = model.encoder, _limit(model)
+    encoder, limit = model.encoder, tokenized_limit(model)
     if isinstance(body, InputsBody):
         return await encoder.run(body.inputs, partial(_tgi_reply, model, body.inputs))
+    model.adapters.check_name(body.model)
     if isinstance(body, ContentBody):
         pieces = [body.content]
         if not body.parse_special:
@@ -117,7 +118,7 @@ async def tokenize(request: Request) -> Response:
 
 
 def _tgi_reply(model: ServedModel, text: str) -> Response:
-    tokens = model.encoder.encode(text, _limit(model))
+    tokens = model.encoder.encode(text, tokenized_limit(model))
     spans, data = model.encoder.offsets(text), text.encode()
     spans = [(0, 0)] * (len(tokens) - len(spans)) + spans  # An added BOS has an empty span.
     return json_response(
@@ -159,21 +160,24 @@ async def detokenize(request: Request) -> Response:
     """The text of tokens, special ones included: as vLLM's prompt and llama-server's content."""
     context = RequestContext.of(request)
     context.acquire()
-    tokens = (await context.parsed(DetokenizeBody)).tokens
-    return await off_loop(context, partial(_detokenized, context.model, tokens))
+    body = await context.parsed(DetokenizeBody)
+    context.model.adapters.check_name(body.model)
+    return await off_loop(context, partial(_detokenized, context.model, body.tokens))
 
 
-def _detokenized(model: ServedModel, tokens: list[int]) -> Response:
-    tokenizer, limit = model.tokenizer, _limit(model)
+def check_ids(tokens: list[int], size: int, limit: int) -> None:
     if len(tokens) > limit:
         raise RequestError(f"tokens has {len(tokens)} ids; send at most {limit}.", "tokens")
     for index, token in enumerate(tokens):
-        if not 0 <= token < tokenizer.size:
+        if not 0 <= token < size:
             raise RequestError(
-                f"tokens.{index} is outside the vocabulary; use ids from 0 to "
-                f"{tokenizer.size - 1}.",
-                "tokens",
+                f"tokens.{index} is outside the vocabulary; use ids from 0 to {size - 1}.", "tokens"
             )
+
+
+def _detokenized(model: ServedModel, tokens: list[int]) -> Response:
+    tokenizer = model.tokenizer
+    check_ids(tokens, tokenizer.size, tokenized_limit(model))
     text = tokenizer.decode(tokens)
     # SentencePiece puts a space before a text. vLLM takes it off again, and llama-server does not.
     prefix = tokenizer.decode(tokenizer.vocabulary.encode("a")).removesuffix("a")

@@ -15,7 +15,7 @@ from arriero.backends.group.group import Group
 from arriero.backends.group.rendezvous import Membership
 from arriero.cli import entry
 from arriero.cli.options import ServeOptions
-from arriero.engine.engine import SHUTTING_DOWN, Engine
+from arriero.engine.lifecycle import SHUTTING_DOWN, BaseEngine
 from arriero.errors import ArrieroError, OptionError, Setting
 
 log = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def _serve_health(group: Group, options: ServeOptions) -> None:
     server.serve_forever()
 
 
-async def watch_group(group: Group, engine: Engine, stop: asyncio.Event) -> None:
+async def watch_group(group: Group, engine: BaseEngine, stop: asyncio.Event) -> None:
     """Stops this host when the group ends. A group cannot recover, so all its hosts restart."""
     while not (engine.failure or group.ended.is_set()):
         if group.leaving:

@@ -21,7 +21,7 @@ from arriero.errors import OptionError, Setting
 from arriero.planning.backends import BACKENDS
 
 if TYPE_CHECKING:
-    from arriero.api.served_model import ServedModel
+    from arriero.api.served_model import Served
     from arriero.api.server import Server
     from arriero.backends.group.group import Group
 
@@ -81,9 +81,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
         shard_chunking=not on_tcp,
     )
     trim_heap(keep_trimming=BACKENDS[model.engine.description.backend].trims_heap)
-    if loading_server:
-        loading_server.hand_over()
-    uvloop.run(_run(Server(model, settings), model, started, group))
+    uvloop.run(_run(Server(model, settings), model, started, group, loading_server))
     if group:
         hosts.leave(group)
     _exit()
@@ -91,7 +89,7 @@ def serve(options: ServeOptions, on_tcp: bool = True) -> NoReturn:
 
 def _start_loading(
     options: ServeOptions, group: "Group | None"
-) -> "concurrent.futures.Future[ServedModel]":
+) -> "concurrent.futures.Future[Served]":
     """Loads on a thread, as signal handlers cannot run while the main thread is in llama.cpp."""
     from arriero.cli.assembly import build_served_model
 
@@ -101,13 +99,17 @@ def _start_loading(
         except BaseException as error:
             loading.set_exception(error)
 
-    loading: concurrent.futures.Future[ServedModel] = concurrent.futures.Future()
+    loading: concurrent.futures.Future[Served] = concurrent.futures.Future()
     threading.Thread(target=load, daemon=True).start()
     return loading
 
 
 async def _run(
-    server: "Server", model: "ServedModel", started: float, group: "Group | None"
+    server: "Server",
+    model: "Served",
+    started: float,
+    group: "Group | None",
+    loading_server: LoadingServer | None,
 ) -> None:
     stop, signalled = asyncio.Event(), False
 
@@ -117,10 +119,11 @@ async def _run(
             server.abort_drain()
         signalled = True
         stop.set()
+        model.stop_waiting()
 
     for number in _STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
-    async with server.running():
+    async with server.running(loading_server.hand_over if loading_server else None):
         if group:
             from arriero.cli.hosts import watch_group
 

@@ -1,4 +1,4 @@
-"""How each API under /v1 writes an error. A replica and the gateway must write it alike."""
+"""How each API but TGI's writes an error. A replica and the gateway must write it alike."""
 
 import json
 from dataclasses import dataclass
@@ -7,6 +7,12 @@ from typing import Any
 THREAD_UNSUPPORTED = "thread_unsupported_request"
 """The one code of ours that Anthropic's SDK acts on: it sends the whole conversation instead."""
 
+NO_INPUTS = "no_inputs"
+TEI_PATHS = ("/embed", "/rerank")
+"""The routes of Text Embeddings Inference."""
+
+_COHERE_PATHS = ("/v1/rerank", "/v2/rerank")
+_TEI_TYPES = {424: "backend", 429: "overloaded", 503: "unhealthy"}
 _MESSAGES, _RESPONSES = "/v1/messages", "/v1/responses"
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -26,7 +32,11 @@ class ApiError:
     param: str | None = None
 
     def body(self, path: str) -> dict[str, Any]:
-        """In Anthropic's format on its routes, and otherwise in OpenAI's."""
+        """In the format of the path's API, and otherwise in OpenAI's."""
+        if path in TEI_PATHS:
+            other = "backend" if self.status >= 500 else "validation"
+            kind = "empty" if self.code == NO_INPUTS else _TEI_TYPES.get(self.status, other)
+            return {"error": self.message, "error_type": kind}
         kind = "invalid_request_error"
         if f"{path}/".startswith(f"{_MESSAGES}/"):
             kind = _ANTHROPIC_TYPES.get(self.status, "api_error" if self.status >= 500 else kind)
@@ -37,7 +47,14 @@ class ApiError:
         if self.status >= 500 or self.status == 429:
             kind = "rate_limit_error" if self.status == 429 else "server_error"
         details = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        if path in _COHERE_PATHS:  # Cohere's clients read the first, and vLLM's the second.
+            return {"message": self.message, "error": details}
         return {"error": details}
+
+
+def has_api_errors(path: str) -> bool:
+    """Whether `ApiError` writes the path's errors. The other paths are TGI's."""
+    return path.startswith(("/v1/", "/v2/")) or path in TEI_PATHS
 
 
 def error_event(body: dict[str, Any], path: str, latest: bytes) -> bytes:

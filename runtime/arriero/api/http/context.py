@@ -1,16 +1,10 @@
-"""The state of one HTTP request. `close` releases what it holds, however the request ends."""
+"""The state of one HTTP request to a model that generates text."""
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
 
-from starlette.requests import Request as HttpRequest
-
-from arriero.api.http.bodies import B, parse
-from arriero.api.http.errors import Failure, describe
+from arriero.api.http.base_context import BaseContext, InFlight, Usage
 from arriero.api.request_memory import RequestMemory
 from arriero.api.served_model import ServedModel
 from arriero.engine.generation import Generation
@@ -18,16 +12,9 @@ from arriero.engine.request import Finish, Request, Update
 from arriero.errors import OverloadedError, UnavailableError
 
 
-@dataclass
-class InFlight:
-    max_requests: int
-    requests: int = 0
-    """All admitted HTTP requests, whether preparing, waiting or running."""
-    sequences: int = 0
-    """The sequences of the requests that have started."""
+class RequestContext(BaseContext):
+    model: ServedModel
 
-
-class RequestContext:
     def __init__(
         self,
         model: ServedModel,
@@ -36,51 +23,22 @@ class RequestContext:
         path: str,
         headers: Mapping[str, str],
     ) -> None:
-        self.model = model
-        self.memory = memory
-        self.headers = headers
-        self.body = b""
-        self.failure: Failure | None = None
+        super().__init__(model, in_flight, memory, path, headers)
         self.finishes: dict[int, Finish] = {}
         self.requests: Sequence[Request] = ()
-        self.arrived = time.monotonic()
-        self.validation_seconds = 0.0
-        self._in_flight = in_flight
-        self._path = path
-        self._acquired = False
-        self._generates = False
-        self._counted = False  # In tgi_request_count.
         self._generations: list[Generation] = []
         self._updates: asyncio.Queue[Update] = asyncio.Queue()
 
-    @staticmethod
-    def of(request: HttpRequest) -> "RequestContext":
-        context: RequestContext = request.scope["arriero.context"]
-        return context
+    @property
+    def usage(self) -> Usage | None:
+        if not self.finishes:
+            return None
+        output = sum(finish.generated_tokens for finish in self.finishes.values())
+        return Usage(sum(len(request.prompt) for request in self.requests), output)
 
-    def admit(self) -> None:
-        """Admits a generation request. Call it before parsing, so that rejection is cheap."""
-        self._generates = True
-        self.acquire()
-
-    def count_as_lookup(self) -> None:
-        """Keeps a miss in the store out of the metrics, as the gateway asks each replica."""
-        self._generates = False
-
-    def acquire(self) -> None:
-        """Takes a place among the requests in flight, or raises if the server is full."""
-        self._acquired = True
-        self._in_flight.requests += 1
-        self.model.check_available()
-        limit = self._in_flight.max_requests
-        if self._in_flight.requests > limit:
-            raise OverloadedError(f"Model is overloaded: {limit} requests are in flight; retry.")
-
-    async def parsed(self, body_type: type[B]) -> B:
-        """Parses the body, and frees its bytes."""
-        self.memory.reserve_body(self.body)
-        work, self.body = partial(parse, self.body, body_type), b""
-        return await self.model.large_executor.run(work) if self.memory.is_large else work()
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.requests) and len(self.finishes) == len(self.requests)
 
     def start(self, requests: Sequence[Request]) -> None:
         """Submits the request's sequences to the engine."""
@@ -104,11 +62,8 @@ class RequestContext:
     def _start(self, requests: Sequence[Request], generations: list[Generation]) -> None:
         self._generations = self.model.engine.start(generations)
         self.requests = requests
-        self._count()
-        self.memory.release_body()
         self._in_flight.sequences += len(requests)
-        self.validation_seconds = time.monotonic() - self.arrived
-        self.model.metrics.validation.observe(self.validation_seconds)
+        self._submitted()
 
     async def updates(self) -> AsyncIterator[Update]:
         while len(self.finishes) < len(self.requests):
@@ -131,32 +86,8 @@ class RequestContext:
         with contextlib.suppress(UnavailableError):  # `updates` raises the same error.
             (engine.pause if stalled else engine.resume)(self._generations)
 
-    def fail(self, error: Exception) -> Failure:
-        self.failure = describe(error, self._path)
-        return self.failure
-
     def close(self) -> None:
         self.model.engine.cancel(self._generations)
-        self._count_outcome()
         if self._acquired:
-            self._in_flight.requests -= 1
             self._in_flight.sequences -= len(self.requests)
-        self._acquired = self._generates = False
-
-    def _count(self) -> None:
-        if not self._counted:
-            self._counted = True
-            self.model.metrics.requests.inc()
-
-    def _count_outcome(self) -> None:
-        metrics, failure = self.model.metrics, self.failure
-        # A request whose body found no memory never reached `admit`.
-        if not (self._generates or (failure and failure.status == 429 and not self._acquired)):
-            return
-        self._count()
-        if failure:
-            metrics.count_failure(failure.metric)
-        elif self.requests and len(self.finishes) == len(self.requests):
-            metrics.count_success()
-        else:
-            metrics.count_failure("dropped")
+        super().close()

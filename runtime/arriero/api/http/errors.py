@@ -1,4 +1,4 @@
-"""Maps errors to HTTP responses, in OpenAI's or Anthropic's format under /v1, else in TGI's."""
+"""Maps errors to HTTP responses, in the format of the route's API. The default is TGI's."""
 
 import logging
 from dataclasses import dataclass, field
@@ -8,9 +8,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from arriero import errors
+from arriero.api.lora import errors as lora
 from arriero.api.metrics import FailureKind
+from arriero.api.pooling.errors import PoolingRequestError
 from arriero.api.prompts import PromptOverflowError
-from arriero.net.error_formats import ApiError
+from arriero.net.adapter_headers import FAILED, LOADING, MISSING, PHASE_HEADER
+from arriero.net.error_formats import TEI_PATHS, ApiError, has_api_errors
 from arriero.net.http_error import HttpError
 from arriero.net.upload import ENCODINGS
 
@@ -38,6 +41,15 @@ _KINDS: dict[type, _Kind] = {
     ),
     errors.GenerationError: _Kind(
         "generation", 500, 424, "generation", "Request failed during generation: "
+    ),
+    lora.UnknownModelError: _Kind(
+        "validation", 404, 404, "model_not_found", headers={PHASE_HEADER: MISSING}
+    ),
+    lora.AdapterLoadingError: _Kind(
+        "overloaded", 503, 503, "adapter_loading", headers=_RETRY | {PHASE_HEADER: LOADING}
+    ),
+    lora.AdapterFailedError: _Kind(
+        "generation", 424, 424, "adapter_failed", headers={PHASE_HEADER: FAILED}
     ),
     Exception: _Kind("generation", 500, 500, "incomplete_generation"),
 }
@@ -74,10 +86,12 @@ def describe(error: Exception, path: str) -> Failure:
             log.error("A request has failed", exc_info=error)
             message = "An internal error has occurred; the server's log has the cause."
 
-    if path.startswith("/v1/"):
+    if has_api_errors(path):
         status, param = kind.v1_status, None
         if isinstance(error, errors.RequestError):
             status, code, param = error.status, error.code, error.param
+        if path in TEI_PATHS:
+            status = error.tei_status if isinstance(error, PoolingRequestError) else kind.tgi_status
         details = ApiError(status, message, code, param)
         return Failure(status, details.body(path), kind.headers, kind.metric)
     if isinstance(error, errors.PromptTooLongError):  # TGI's clients match this text.

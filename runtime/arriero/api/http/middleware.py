@@ -10,12 +10,11 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from arriero.api.http.context import InFlight, RequestContext
-from arriero.api.http.errors import Failure
-from arriero.api.http.request_log import RouteNames, failure_reason
+from arriero.api.http.base_context import BaseContext, InFlight
+from arriero.api.http.request_log import RouteNames
 from arriero.api.http.serving import connection_of
 from arriero.api.request_memory import RequestMemory, current_request_memory
-from arriero.api.served_model import ServedModel
+from arriero.api.served_model import Served
 from arriero.api.tracing import Attributes
 from arriero.net.api_keys import offered_keys
 from arriero.net.budget import Budget
@@ -40,26 +39,19 @@ class BodyLimits:
     budget: Budget
 
 
-class _LoggedContext(RequestContext):
-    reason: str | None = None
-    """Why the request failed. The error itself is not kept, as its traceback holds the body."""
-
-    def fail(self, error: Exception) -> Failure:
-        self.reason = failure_reason(error)
-        return super().fail(error)
-
-
 class RequestMiddleware:
     def __init__(
         self,
         app: ASGIApp,
-        model: ServedModel,
+        model: Served,
+        context_type: type[BaseContext],
         in_flight: InFlight,
         limits: BodyLimits,
         routes: Collection[str],
     ) -> None:
         self._app = app
         self._model = model
+        self._context_type = context_type
         self._in_flight = in_flight
         self._limits = limits
         self._routes = RouteNames(routes)
@@ -67,7 +59,7 @@ class RequestMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._limits.budget.lease() as lease:
             memory = RequestMemory(lease, max_request_memory(self._limits.size))
-            context = scope["arriero.context"] = _LoggedContext(
+            context = scope["arriero.context"] = self._context_type(
                 self._model, self._in_flight, memory, scope["path"], Headers(scope=scope)
             )
             try:
@@ -83,7 +75,7 @@ class RequestMiddleware:
                 context.body = b""
 
     async def _handle(
-        self, context: _LoggedContext, scope: Scope, receive: Receive, send: Send
+        self, context: BaseContext, scope: Scope, receive: Receive, send: Send
     ) -> None:
         status = None
 
@@ -117,7 +109,7 @@ class RequestMiddleware:
                 context.close()
                 _report(name, status or _CLIENT_CLOSED, context, attributes)
 
-    async def _read_body(self, context: RequestContext, receive: Receive) -> bytes:
+    async def _read_body(self, context: BaseContext, receive: Receive) -> bytes:
         headers, limits, lease = context.headers, self._limits, context.memory.lease
         if (keys := self._model.api_keys) and not keys.accept(*offered_keys(headers)):
             raise HTTPException(401, KEY_ADVICE, {"WWW-Authenticate": "Bearer"})
@@ -155,18 +147,20 @@ async def _body_chunks(receive: Receive) -> AsyncIterator[bytes]:
         yield message["body"]
 
 
-def _report(name: str, status: int, context: _LoggedContext, attributes: Attributes) -> None:
+def _report(name: str, status: int, context: BaseContext, attributes: Attributes) -> None:
     attributes["http.response.status_code"] = status
     if context.failure:
         attributes["error.type"] = context.failure.metric
     usage = ""
-    if context.finishes:
-        prompt = sum(len(request.prompt) for request in context.requests)
-        output = sum(finish.generated_tokens for finish in context.finishes.values())
+    if used := context.usage:
         attributes["gen_ai.response.model"] = context.model.name
-        attributes["gen_ai.usage.input_tokens"] = prompt
-        attributes["gen_ai.usage.output_tokens"] = output
-        usage = f", {prompt} tokens in, {output} out"
+        attributes["gen_ai.usage.input_tokens"] = used.input_tokens
+        usage = f", {used.input_tokens} tokens in"
+        if used.output_tokens is not None:
+            attributes["gen_ai.usage.output_tokens"] = used.output_tokens
+            usage += f", {used.output_tokens} out"
+        if used.inputs is not None:
+            usage += f" {used.inputs} input{'s' * (used.inputs != 1)}"
     reason = context.reason or ("The client went away" if status == _CLIENT_CLOSED else None)
     seconds = time.monotonic() - context.arrived
     log.info("%s %d in %.2f s%s%s", name, status, seconds, usage, f": {reason}" if reason else "")

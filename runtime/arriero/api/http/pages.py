@@ -9,7 +9,7 @@ import jinja2
 from starlette.responses import HTMLResponse
 
 from arriero import __version__
-from arriero.api.served_model import ServedModel
+from arriero.api.served_model import Served
 
 Schema = dict[str, Any]
 
@@ -36,9 +36,10 @@ class _Field:
     description: str
 
 
-def home_page(model: ServedModel, problem: str | None) -> HTMLResponse:
+def home_page(model: Served, problem: str | None) -> HTMLResponse:
     """Shows only what /health and /metrics tell anyone, as it needs no key."""
-    page = _render("home.html", name=model.name, problem=problem, has_key=bool(model.api_keys))
+    has_key = bool(model.api_keys)
+    page = _render("home.html", name=model.name, task=model.task, problem=problem, has_key=has_key)
     return html(page, 503 if problem else 200)
 
 

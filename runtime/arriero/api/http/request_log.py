@@ -18,13 +18,14 @@ from starlette.routing import compile_path
 
 from arriero import errors
 from arriero.api.http.bodies import Body
+from arriero.api.pooling.errors import PoolingRequestError
 from arriero.net.http_error import HttpError
 from arriero.net.log_text import GAP, MAX_PATH, cut
 
 _MAX_REASON = 300
 _WITHOUT_CLIENT_TEXT = (
     *(errors.PromptTooLongError, errors.OverloadedError, errors.UnavailableError),
-    HttpError,
+    *(HttpError, PoolingRequestError),
 )
 _STATUS_REASONS = {401: "The API key is missing or wrong", 405: "The route takes another method"}
 _CONSTRAINTS = {  # What pydantic's messages may quote: our own limits, and counts.

@@ -14,7 +14,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from arriero import errors
-from arriero.api.served_model import ServedModel
+from arriero.api.routes_by_task import describe_task
+from arriero.api.served_model import Served, ServedModel
 from arriero.api.shard.batches import BatchRegistry, Client, UnknownBatchError
 from arriero.api.shard.proto import generate_v2_pb2, generate_v3_pb2
 from arriero.api.shard.servicer import Servicer
@@ -39,6 +40,7 @@ _OPTIONS = {
     "grpc.http2.bdp_probe": 0,
 }
 _UNIX = "unix"
+_ABANDONED_SECONDS = 5.0
 _CODES: dict[type, grpc.StatusCode] = {
     UnknownBatchError: grpc.StatusCode.NOT_FOUND,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -51,25 +53,29 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class ShardServer:
-    def __init__(self, model: ServedModel, idle_seconds: float, chunks: bool) -> None:
-        self.registry = BatchRegistry(model.engine, model.metrics, idle_seconds)
+    def __init__(self, model: Served, idle_seconds: float, chunks: bool) -> None:
+        self._registry: BatchRegistry | None = None
+        """None if the model generates no text. Then only health and reflection are served."""
         self._model = model
         self._urls: list[str] = []
         self._socket: Path | None = None
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=list(_OPTIONS.items()))
-        self._names = []
+        self._names: list[str] = []
+        if isinstance(model, ServedModel):
+            self._registry = BatchRegistry(model.engine, model.metrics, idle_seconds)
         for module in (generate_v2_pb2, generate_v3_pb2):
             descriptor = module.DESCRIPTOR.services_by_name["TextGenerationService"]
-            servicer = Servicer(model, self.registry, self._urls, module is generate_v3_pb2, chunks)
-            handlers = {
-                method.name: self._handler(descriptor.full_name, method.name, servicer)
-                for method in descriptor.methods
-            }
+            package, rpcs = descriptor.full_name, [method.name for method in descriptor.methods]
+            if isinstance(model, ServedModel) and (registry := self._registry):
+                servicer = Servicer(model, registry, self._urls, module is generate_v3_pb2, chunks)
+                handlers = {rpc: self._handler(package, rpc, servicer, registry) for rpc in rpcs}
+                self._names.append(package)
+            else:
+                handlers = dict.fromkeys(rpcs, grpc.stream_unary_rpc_method_handler(self._refuse))
             self._server.add_generic_rpc_handlers(
-                [grpc.method_handlers_generic_handler(descriptor.full_name, handlers)]
+                [grpc.method_handlers_generic_handler(package, handlers)]
             )
-            self._names.append(descriptor.full_name)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
@@ -96,6 +102,16 @@ class ShardServer:
         if self._socket:
             self._socket.unlink(missing_ok=True)
 
+    @property
+    def has_batches(self) -> bool:
+        return self._registry is not None and self._registry.has_batches
+
+    async def begin_drain(self) -> None:
+        await self.publish_health()
+        if registry := self._registry:
+            # A live router calls again at once, so an abandoned batch need not hold up the exit.
+            registry.idle_seconds = min(registry.idle_seconds, _ABANDONED_SECONDS)
+
     async def publish_health(self) -> None:
         response = health_pb2.HealthCheckResponse
         serving = not (self._model.draining or self._model.engine.failure)
@@ -103,14 +119,20 @@ class ShardServer:
             await self._health.set(name, response.SERVING if serving else response.NOT_SERVING)
 
     async def _housekeeping(self) -> None:
+        registry = self._registry
         while True:
-            await asyncio.sleep(min(1.0, self.registry.idle_seconds / 4))
-            self.registry.expire()
+            await asyncio.sleep(min(1.0, registry.idle_seconds / 4) if registry else 1.0)
+            if registry:
+                registry.expire()
             if self._model.engine.failure:
                 await self.publish_health()
 
+    async def _refuse(self, _: object, context: Context) -> None:
+        advice = f"The shard API is for another kind of model: {describe_task(self._model.task)}."
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED, advice)
+
     def _handler(
-        self, package: str, rpc: str, servicer: Servicer
+        self, package: str, rpc: str, servicer: Servicer, registry: BatchRegistry
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", rpc).lower()
         method: Callable[[Any, Client], Awaitable[Message]] = getattr(servicer, snake_case)
@@ -125,7 +147,7 @@ class ShardServer:
                 await context.abort(grpc.StatusCode.UNAUTHENTICATED, advice)
             if not isinstance(request := await context.read(), Message):
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
-            client = self.registry.client(name)
+            client = registry.client(name)
             client.calls += 1
             with self._model.tracing.span(f"{package}/{rpc}", metadata) as attributes:
                 try:

@@ -1,0 +1,1 @@
+"""The APIs of embedders and rerankers: OpenAI's, Cohere's and Text Embeddings Inference's."""

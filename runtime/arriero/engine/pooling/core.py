@@ -1,0 +1,109 @@
+"""The pooling engine's thread. It goes from step to step without waiting for the event loop."""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from arriero.backends.pooling.contract import PoolingBackend
+from arriero.engine.pooling.job import Job
+from arriero.engine.pooling.scheduler import PoolingScheduler, Step
+from arriero.errors import GenerationError, Setting
+
+log = logging.getLogger(__name__)
+
+Ended = dict[Job, GenerationError | None]
+
+
+@dataclass(frozen=True)
+class PoolingStepStats:
+    inputs: int
+    tokens: int
+    forward_seconds: float
+    total_seconds: float
+
+
+class PoolingCore:
+    def __init__(
+        self,
+        backend: PoolingBackend,
+        on_ended: Callable[[Ended], None],
+        on_step: Callable[[PoolingStepStats], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
+        """The callbacks run on the engine's thread."""
+        self._backend = backend
+        self._scheduler = PoolingScheduler(backend.capacity)
+        self._on_ended = on_ended
+        self._on_step = on_step
+        self._on_failure = on_failure
+        self._messages: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run_busy_loop, name="engine", daemon=True)
+        self.busy_since: float | None = None
+
+    def add(self, job: Job) -> None:
+        self._messages.put(partial(self._scheduler.add, job))
+
+    def remove(self, job: Job) -> None:
+        self._messages.put(partial(self._scheduler.remove, job))
+
+    def stop(self) -> None:
+        self._messages.put(None)
+
+    def _run_busy_loop(self) -> None:
+        try:
+            idle = True
+            while self._read_messages(wait=idle):
+                self.busy_since = time.monotonic()
+                idle = not self._step()
+                self.busy_since = None
+        except Exception as error:
+            log.exception("The engine has failed")
+            self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
+
+    def _read_messages(self, wait: bool) -> bool:
+        while wait or not self._messages.empty():
+            if (message := self._messages.get()) is None:
+                return False
+            message()
+            wait = False
+        return True
+
+    def _step(self) -> bool:
+        """Returns whether there was anything to do."""
+        started = time.monotonic()
+        step = self._scheduler.schedule()
+        if not step:
+            return False
+        for job, _ in step:
+            job.started_at = job.started_at or started
+        inputs = [job.inputs[index] for job, index in step]
+        before = time.monotonic()
+        vectors = self._backend.pool(inputs)
+        forward_seconds = time.monotonic() - before
+        for (job, index), vector in zip(step, vectors, strict=True):
+            job.results[index] = vector
+        ended = self._ended(step)
+        tokens = sum(len(each.tokens) for each in inputs)
+        total_seconds = time.monotonic() - started
+        self._on_step(PoolingStepStats(len(step), tokens, forward_seconds, total_seconds))
+        if ended:  # Only then is the loop woken, which takes a core from the model.
+            self._on_ended(ended)
+        return True
+
+    def _ended(self, step: Step) -> Ended:
+        ended: Ended = {job: None for job, _ in step if job.is_done}
+        for job, index in step:
+            # A sum of float32 values cannot overflow a double.
+            if not math.isfinite(sum(job.results[index])):
+                self._scheduler.remove(job)
+                ended[job] = GenerationError(
+                    f"The model's result for input {index} is not a finite number; serve it with ",
+                    Setting("dtype", "float32"),
+                    ", or check its weights.",
+                )
+        return ended
