@@ -7,7 +7,7 @@ from arriero_gateway.errors import GatewayError
 from arriero_operator.objects import names
 
 
-def deploy(catalog, namespace, name, address, uid="u1", replicas=1):
+def deploy(catalog, namespace, name, address, uid="u1", replicas=1, **resource):
     child = namespace, names.child_name(name)
     metadata = {"name": name, "namespace": namespace, "uid": "u1"}
     metadata["creationTimestamp"] = "2026-01-01T00:00:00Z"
@@ -29,7 +29,7 @@ def deploy(catalog, namespace, name, address, uid="u1", replicas=1):
     }
     catalog.slice_changed((namespace, f"{child[1]}-x"), endpoints)
     catalog.deployment_changed(child, {"metadata": deployment, "spec": {"replicas": replicas}})
-    catalog.resource_changed((namespace, name), {"metadata": metadata, "spec": {}})
+    catalog.resource_changed((namespace, name), {"metadata": metadata, "spec": {}} | resource)
 
 
 @pytest.fixture
