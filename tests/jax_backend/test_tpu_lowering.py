@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 import pytest
 
+from arriero.backends.paged.adapters import BLOCK_RANKS
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
-from tests.jax_backend.tpu_cases import CASES, ODD_HEADS
+from tests.jax_backend.tpu_cases import CASES, ODD_HEADS, WITH_ADAPTERS
 from tests.support.jax_backend import devices
 
 DEVICE_KINDS = {"v5e": "TPU v5 lite", "v6e": "TPU v6 lite"}
@@ -57,6 +58,8 @@ def lower(case, program="forward", bucket=-1):
     spec = case.spec(AbstractMesh((case.chips,), (AXIS,), abstract_device=chip))
     if program == "sample":
         lowered = programs.lower_sample(spec, spec.shapes.output_buckets[bucket])
+    elif program == "write":
+        lowered = programs.lower_lora_write(spec, spec.lora(BLOCK_RANKS)["up_proj"]["b"])
     else:
         lowered = programs.lower_forward(spec, spec.shapes.token_buckets[bucket])
     text = lowered.as_text()
@@ -97,6 +100,24 @@ def test_the_step_has_the_kernel_donates_its_cache_and_fits_as_the_operator_expe
 @pytest.mark.parametrize(("name", "sums"), [("70B on v6e-8", 0), ("70B on v5e-16", 1)])
 def test_only_a_slice_of_several_hosts_agrees_on_each_sampled_token(name, sums):
     assert lower(CASES[name], "sample").text.count("stablehlo.all_reduce") == sums
+
+
+def test_adapters_fit_their_estimate_need_no_collective_and_are_written_in_place():
+    forward, plain = lower(WITH_ADAPTERS), lower(CASES["8B on v5e-4"])
+    pools = [each for each in forward.arguments if each.shape[:2] == (32, 256)]
+    assert len(pools) == 2 * 7 == len(forward.arguments) - len(plain.arguments)
+    assert sum(each.size for each in pools) < WITH_ADAPTERS.plan.lora_bytes()
+    held = (
+        sum(each.size for each in forward.arguments)
+        + lower(WITH_ADAPTERS, "sample").arguments[0].size
+    )
+    assert held < WITH_ADAPTERS.placement.pool.device_memory_bytes * USABLE_DEVICE_SHARE
+    assert len(forward.kernel_calls) == 1
+    assert forward.text.count("stablehlo.all_") == plain.text.count("stablehlo.all_")
+
+    write = lower(WITH_ADAPTERS, "write")
+    assert [each.shape for each in write.arguments if each.donated] == [(32, 256, 14336 // 4)]
+    assert "stablehlo.all_" not in write.text
 
 
 def test_heads_that_the_kernel_cannot_take_are_padded_in_the_smallest_bucket():

@@ -3,7 +3,7 @@
 test_tpu_lowering.py lowers these steps, and test_tpu_compiler.py compiles the same ones.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from arriero.model.architectures.llama_config import parse_config
@@ -20,6 +20,7 @@ class Case:
     generation: str
     chips: int
     weight_type: str = "BF16"
+    lora_ranks: int = 0
 
     @property
     def topology(self):
@@ -42,6 +43,7 @@ class Case:
         """The operator's plan, sized for each chip's memory as the runtime sizes it."""
         pool = self.placement.pool
         plan = request_of(facts=facts_of(self.config), model=self._model).plan(pool)
+        plan = replace(plan, options=replace(plan.options, max_total_lora_rank=self.lora_ranks))
         return plan.fit(int(pool.device_memory_bytes * USABLE_DEVICE_SHARE))
 
     @property
@@ -67,6 +69,7 @@ CASES = {
     "70B on v5e-16": Case(LLAMA31_70B, "v5e", 16),
     "405B in int8 on v6e-32": Case(LLAMA31_405B, "v6e", 32, "INT8"),
 }
+WITH_ADAPTERS = Case(LLAMA31_8B, "v5e", 4, lora_ranks=256)
 # Heads of size 64, and three KV heads: the kernel can take neither as they are.
 ODD_HEADS = Case(
     LLAMA31_8B | {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3}, "v5e", 1

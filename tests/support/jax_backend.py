@@ -25,7 +25,7 @@ def devices():
         del os.environ["JAX_NUM_CPU_DEVICES"]  # Servers that tests start get one.
 
 
-def load_jax(model, count=1, weight_type="F32", sizes=SMALL, rope=None, **tuning):
+def load_jax(model, count=1, weight_type="F32", sizes=SMALL, rope=None, lora_ranks=0, **tuning):
     """With few buckets, and by default the loop over layers, so that it compiles quickly."""
     chosen = devices()[:count]
     from arriero.backends.jax import loader
@@ -33,5 +33,5 @@ def load_jax(model, count=1, weight_type="F32", sizes=SMALL, rope=None, **tuning
     quick = {"page_tokens": 8, "least_bucket": 8, "bucket_growth": 8, "stacked": True}
     settings = dataclasses.replace(loader.TUNING["cpu"], **quick | tuning)
     checkpoint = open_checkpoint(str(model), Cache(PROGRAMS), rope=rope)
-    plan = cpu_plan(checkpoint, "jax", weight_type, sizes)
+    plan = cpu_plan(checkpoint, "jax", weight_type, sizes, max_total_lora_rank=lora_ranks)
     return loader.load(checkpoint, Cache(PROGRAMS), plan, chosen, settings)

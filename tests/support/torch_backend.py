@@ -25,7 +25,14 @@ def device():
 
 
 def load_torch(
-    model, weight_type="F32", sizes=SMALL, rope=None, settings=None, ranks=None, **traits
+    model,
+    weight_type="F32",
+    sizes=SMALL,
+    rope=None,
+    settings=None,
+    ranks=None,
+    lora_ranks=0,
+    **traits,
 ):
     """`traits` replace the device's own."""
     changed = copy.copy(device())
@@ -34,6 +41,7 @@ def load_torch(
     # One bucket or two, so that XLA compiles little.
     vars(changed).update({"page_tokens": 8, "least_bucket": 64 if ON_XLA else 1} | traits)
     checkpoint = open_checkpoint(str(model), Cache(PROGRAMS), rope=rope)
-    plan = cpu_plan(checkpoint, TORCH, weight_type, sizes, num_shard=ranks)
+    options = {"num_shard": ranks, "max_total_lora_rank": lora_ranks}
+    plan = cpu_plan(checkpoint, TORCH, weight_type, sizes, **options)
     settings = loader.TorchSettings(**settings or {})
     return loader.load(checkpoint, Cache(PROGRAMS), plan, changed, settings)

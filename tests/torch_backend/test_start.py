@@ -46,15 +46,15 @@ def model():
     return LlamaForCausalLM(config).eval().requires_grad_(False)
 
 
-def plan_of(limits=LIMITS, kind="gpu"):
-    return make_plan(FACTS, Hardware(kind), PlanOptions("torch", "F32", limits=limits))
+def plan_of(limits=LIMITS, kind="gpu", **options):
+    return make_plan(FACTS, Hardware(kind), PlanOptions("torch", "F32", limits=limits, **options))
 
 
-def serve(device, limits=LIMITS, workers=None, kind=None):
+def serve(device, limits=LIMITS, workers=None, kind=None, **options):
     from arriero.backends.torch import serving
 
-    available = device.free_memory()
-    return serving.serve(model(), plan_of(limits, kind or device.kind), device, available, workers)
+    available, plan = device.free_memory(), plan_of(limits, kind or device.kind, **options)
+    return serving.serve(model(), plan, device, available, workers)
 
 
 @pytest.fixture
@@ -132,6 +132,20 @@ def test_on_a_tpu_what_loading_strands_comes_out_of_the_kv_cache():
         return capacity.total_tokens
 
     assert (tokens(0) - tokens(40)) * TOKEN_BYTES == pytest.approx(40 * MIB, abs=2 * MIB)
+
+
+@pytest.mark.parametrize(("kind", "stranded"), [("gpu", 500), ("tpu", 0)])
+def test_the_pools_for_adapters_come_out_of_the_kv_cache_once(kind, stranded):
+    def kv_bytes(ranks):
+        with gpu(stranded).running() as device:
+            device.kind = kind
+            backend = serve(device, kind="gpu", max_total_lora_rank=ranks)
+            pools = backend._adapters._pools
+        assert pools.nbytes == 4 * ranks * FACTS.lora_parameters_per_rank
+        return backend.capacity.total_tokens * TOKEN_BYTES
+
+    more = 4 * 999 * FACTS.lora_parameters_per_rank
+    assert kv_bytes(1) - kv_bytes(1000) == pytest.approx(more, abs=3 * MIB)
 
 
 def test_the_rank_with_the_least_room_decides(workers, monkeypatch):

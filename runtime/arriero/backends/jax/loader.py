@@ -15,13 +15,15 @@ from jax.sharding import AbstractMesh, Mesh
 from arriero.backends import host
 from arriero.backends.contract import Backend, Description
 from arriero.backends.group.group import Group
+from arriero.backends.jax.lora import JaxPools
 from arriero.backends.jax.model_spec import AXIS, ModelSpec
 from arriero.backends.jax.parameters import load_parameters
 from arriero.backends.jax.runner import JaxRunner
 from arriero.backends.loading import log_capacity, log_share, warm_up
 from arriero.backends.out_of_memory import explaining_memory
+from arriero.backends.paged.adapters import LoraPools
 from arriero.backends.paged.backend import PagedBackend, Runner
-from arriero.backends.paged.broadcast import BroadcastRunner, follow
+from arriero.backends.paged.broadcast import BroadcastPools, BroadcastRunner, follow, steps_among
 from arriero.backends.paged.layout import Shapes
 from arriero.backends.paged.sizing import paged_capacity
 from arriero.backends.paged.trial_steps import largest_step
@@ -106,6 +108,10 @@ def load(
     ):
         weights = load_parameters(spec, source, lambda n: report(facts.weight_bytes * n // count))
     description = Description("jax", kind, "int8" if spec.int8 else spec.dtype)
+    pools: LoraPools | None = None
+    if plan.lora_ranks:
+        pools = JaxPools(spec)
+        weights["lora"] = pools.arrays
     runner: Runner[Any] = JaxRunner(spec, weights)
     if group:
         layers = jax.tree.leaves(weights["layers"])
@@ -113,9 +119,12 @@ def load(
         log_share(held, sum(array.nbytes for array in layers))
         group.loaded()
         if not group.leads:
-            follow(runner, group.messages())
+            follow(runner, steps_among(group.messages(), pools))
         runner = BroadcastRunner(runner, group)
-    backend = PagedBackend(runner, spec.shapes, description, config.vocab_size, tuning.run_ahead)
+        pools = pools and BroadcastPools(pools, group.send)
+    backend = PagedBackend(
+        runner, spec.shapes, description, config.vocab_size, tuning.run_ahead, pools
+    )
     warm_up(backend)
     if tuning.tries_largest:  # So that too little memory fails the start, and not a request.
         runner.fetch(runner.launch(*largest_step(spec.shapes, config.vocab_size)))

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from arriero.backends.jax import attention
 from arriero.backends.jax.attention import Step, einsum
-from arriero.backends.jax.model_spec import AXIS, ModelSpec, Tree
+from arriero.backends.jax.model_spec import AXIS, FUSED, ModelSpec, Tree
 
 
 def forward(
@@ -23,17 +23,18 @@ def forward(
     scale = spec.config.rope.attention_scale
     rotation = scale * jnp.cos(angles), scale * jnp.sin(angles)
 
+    layers = weights["layers"] | {"lora": weights.get("lora")}
     layer = jax.jit(partial(_layer, spec))  # Traced once, however many times it is unrolled.
     state = _embed(spec, weights["embedding"], tokens), cache["kv"]
     if spec.stacked:
         state, _ = lax.scan(
             lambda state, each: (layer(*state, *each, step, rotation), None),
             state,
-            (weights["layers"], jnp.arange(spec.config.layers)),
+            (layers, jnp.arange(spec.config.layers)),
         )
     else:
         for number in range(spec.config.layers):
-            own = jax.tree.map(itemgetter(number), weights["layers"], is_leaf=_is_tuple)
+            own = jax.tree.map(itemgetter(number), layers, is_leaf=_is_tuple)
             state = layer(*state, own, jnp.int32(number), step, rotation)
     hidden, kv = state
     return _norm(spec, hidden[step["outputs"]], weights["norm"]), {"kv": kv, "tokens": history}
@@ -66,9 +67,10 @@ def _layer(
     rotation: tuple[Array, Array],
 ) -> tuple[Array, Array]:
     count, size = len(x), spec.config.head_dim
+    project = partial(_project, spec, own, step)
     with jax.named_scope("attention"):
         normed = _norm(spec, x, own["input_layernorm"]["weight"])
-        heads = _project(spec, normed, own["qkv_proj"]).reshape(count, -1, size)
+        heads = project("qkv_proj", normed).reshape(count, -1, size)
         groups = spec.heads.groups_per_device
         q, k, v = heads[:, : -2 * groups], heads[:, -2 * groups : -groups], heads[:, -groups:]
         if "q_norm" in own:
@@ -81,18 +83,28 @@ def _layer(
         kv = kv.at[first_page + step["pages"], step["positions"] % kv.shape[1]].set(new)
         attend = attention.ragged_kernel if spec.ragged_kernel else attention.plain
         attended = attend(jnp.pad(q, padding), kv, step, first_page, size**-0.5)[..., :size]
-        x += _project(spec, attended.reshape(count, -1), own["o_proj"], summed=True)
+        x += project("o_proj", attended.reshape(count, -1))
     with jax.named_scope("mlp"):
         normed = _norm(spec, x, own["post_attention_layernorm"]["weight"])
-        gate, up = jnp.split(_project(spec, normed, own["gate_up_proj"]), 2, axis=1)
-        return x + _project(spec, jax.nn.silu(gate) * up, own["down_proj"], summed=True), kv
+        gate, up = jnp.split(project("gate_up_proj", normed), 2, axis=1)
+        return x + project("down_proj", jax.nn.silu(gate) * up), kv
 
 
-def _project(spec: ModelSpec, x: Array, own: Tree, summed: bool = False) -> Array:
+def _project(spec: ModelSpec, layer: Tree, step: Step, name: str, x: Array) -> Array:
+    own = layer[name]
     y = _matmul(spec, x, own["weight"].astype(x.dtype))
-    y = (y * own["scale"] if "scale" in own else y).astype(x.dtype)
-    y = _sum(spec, y) if summed else y
+    y = y * own["scale"] if "scale" in own else y
+    if pools := layer["lora"]:
+        y += jnp.hstack([_lora(spec, step, pools[each], x) for each in FUSED.get(name, [name])])
+    y = y.astype(x.dtype) if name in FUSED else _sum(spec, y.astype(x.dtype))
     return y + own["bias"] if "bias" in own else y
+
+
+def _lora(spec: ModelSpec, step: Step, pools: Tree, x: Array) -> Array:
+    """What each token's adapter adds to a projection of `x`, in float32."""
+    is_own = step["adapters"][:, None] == step["owners"]
+    low = jnp.where(is_own, _matmul(spec, x, pools["a"]), 0).astype(x.dtype)
+    return einsum("tr,ro->to", low, pools["b"])
 
 
 def _matmul(spec: ModelSpec, x: Array, weight: Array) -> Array:

@@ -83,20 +83,40 @@ class ModelSpec:
                 layer[name]["bias"] = self.array(shape[:1], self.dtype, rows)
         return layer
 
+    def lora(self, ranks: int) -> Tree:
+        """The shapes of one layer's LoRA pools: A as [ranks, inputs], and B as [ranks, outputs].
+
+        Each is split where its projection is, so that LoRA needs no collective of its own.
+        """
+        config, heads = self.config, self.heads
+        keys = len(heads.kv_sources()) * config.head_dim
+        queries, inner = keys * heads.group_size, self.padded(config.intermediate_size)
+        whole = self.array((ranks, config.hidden_size), self.dtype)
+
+        def split(size: int) -> jax.ShapeDtypeStruct:
+            return self.array((ranks, size), self.dtype, None, AXIS)
+
+        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        outputs |= {"gate_proj": inner, "up_proj": inner}
+        inputs = {"o_proj": queries, "down_proj": inner}
+        pools = {name: {"a": whole, "b": split(size)} for name, size in outputs.items()}
+        return pools | {name: {"a": split(size), "b": whole} for name, size in inputs.items()}
+
+    def of_all_layers(self, one: jax.ShapeDtypeStruct) -> Any:
+        # Vectors are always stacked, as each array adds to the cost of a launch.
+        if one.ndim > 1 and not self.stacked:
+            return (one,) * self.config.layers
+        return self.array((self.config.layers, *one.shape), one.dtype, None, *one.sharding.spec)
+
     def weights(self) -> Tree:
-        config = self.config
-
-        def of_all_layers(one: jax.ShapeDtypeStruct) -> Any:
-            # Vectors are always stacked, as each array adds to the cost of a launch.
-            if one.ndim > 1 and not self.stacked:
-                return (one,) * config.layers
-            return self.array((config.layers, *one.shape), one.dtype, None, *one.sharding.spec)
-
+        config, of_all_layers = self.config, self.of_all_layers
         vocabulary = self.array(
             (self.padded(config.vocab_size), config.hidden_size), self.dtype, AXIS
         )
         weights = {"embedding": vocabulary, "layers": jax.tree.map(of_all_layers, self.layer())}
         weights["norm"] = self.array((config.hidden_size,), self.dtype)
+        if ranks := self.shapes.capacity.lora_ranks:
+            weights["lora"] = jax.tree.map(of_all_layers, self.lora(ranks))
         return weights if config.tied else weights | {"head": vocabulary}
 
     def cache(self) -> Tree:

@@ -31,10 +31,10 @@ def load_parameters(spec: ModelSpec, source: Weights, report: Callable[[int], No
     def load_module(prefix: str, slots: Tree) -> dict[str, NDArray[Any]]:
         name, quantized = f"{prefix}.weight", "scale" in slots
         stored = read(name, np.float32 if quantized else slots["weight"].dtype)
-        weight = _arrange_heads(spec, name, stored)
+        weight = arrange_heads(spec, name, stored)
         parts = _to_int8(weight) if quantized else {"weight": weight}
         if (name := f"{prefix}.bias") in shapes:
-            parts["bias"] = _arrange_heads(spec, name, read(name, slots["bias"].dtype))
+            parts["bias"] = arrange_heads(spec, name, read(name, slots["bias"].dtype))
         elif "bias" in slots:  # Another member of the fused matrix has a bias.
             parts["bias"] = np.zeros(len(weight), slots["bias"].dtype)
         return parts
@@ -49,24 +49,24 @@ def load_parameters(spec: ModelSpec, source: Weights, report: Callable[[int], No
             layer[name] = {}
             for part, slot in slots.items():
                 whole = _pad(_fuse(spec, [member[part] for member in members]), slot.shape)
-                layer[name][part] = _put(whole, slot) if whole.ndim > 1 else whole
+                layer[name][part] = put(whole, slot) if whole.ndim > 1 else whole
         return layer
 
     names = {"embedding": EMBEDDING, "norm": "model.norm.weight", "head": HEAD}
     loaded: Tree = {
-        key: _put(read(name, wanted[key].dtype), wanted[key])
+        key: put(read(name, wanted[key].dtype), wanted[key])
         for key, name in names.items()
         if key in wanted
     }
     if not spec.stacked:
         layers = map(load_layer, range(spec.config.layers))
         joined = jax.tree.map(lambda *each: each if each[0].ndim > 1 else np.stack(each), *layers)
-        return loaded | {"layers": jax.tree.map(_put, joined, wanted["layers"])}
+        return loaded | {"layers": jax.tree.map(put, joined, wanted["layers"])}
     shardings = jax.tree.map(lambda array: array.sharding, wanted["layers"])
     stack = zeros(wanted["layers"])
     insert = jax.jit(_insert, donate_argnums=0, out_shardings=shardings)
     for number in range(spec.config.layers):
-        layer = jax.tree.map(_put, load_layer(number), spec.layer())
+        layer = jax.tree.map(put, load_layer(number), spec.layer())
         # Waiting keeps at most one layer in flight.
         stack = jax.block_until_ready(insert(stack, layer, number))
     return loaded | {"layers": stack}
@@ -87,7 +87,7 @@ def _fuse(spec: ModelSpec, members: list[NDArray[Any]]) -> NDArray[Any]:
     return np.concatenate(by_device, axis=1).reshape(-1, *rest)
 
 
-def _arrange_heads(spec: ModelSpec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
+def arrange_heads(spec: ModelSpec, name: str, tensor: NDArray[Any]) -> NDArray[Any]:
     module, heads, size = name.split(".")[-2], spec.heads, spec.config.head_dim
     if module not in ("q_proj", "k_proj", "v_proj", "o_proj") or name.endswith("o_proj.bias"):
         return tensor
@@ -113,7 +113,7 @@ def _pad(tensor: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
     return np.pad(tensor, [(0, a - b) for a, b in zip(shape, tensor.shape, strict=True)])
 
 
-def _put(tensor: NDArray[Any] | Array, wanted: jax.ShapeDtypeStruct) -> Array:
+def put(tensor: NDArray[Any] | Array, wanted: jax.ShapeDtypeStruct) -> Array:
     if isinstance(tensor, Array):
         return tensor
     whole = _pad(tensor, wanted.shape)

@@ -1,6 +1,7 @@
 """The two programs of a step, forward and sample, lowered from shapes alone.
 
 They are separate so that compilations number token buckets plus output buckets, not their product.
+A third writes an adapter's weights between steps.
 """
 
 from collections.abc import Callable
@@ -66,6 +67,19 @@ def lower_sample(spec: ModelSpec, rows: int) -> Lowered:
     options = spec.array((packing.size,), jnp.int32)
     inputs = spec.weights()["embedding"], _hidden(spec), spec.cache()["tokens"], options
     return _lower(spec, sample, (*inputs, *extras(spec, rows)), specs((options,) * 3))
+
+
+def lower_lora_write(spec: ModelSpec, block: jax.ShapeDtypeStruct) -> Lowered:
+    """(pool, block, rows, layer) -> pool, which is donated. `block` is from `ModelSpec.lora`."""
+
+    def write(pool: Array, values: Array, rows: Array, layer: Array) -> Array:
+        return pool.at[(layer, rows) if spec.stacked else rows].set(values)
+
+    shape = spec.shapes.capacity.lora_ranks, block.shape[1]
+    pool = spec.array(shape, block.dtype, *block.sharding.spec)
+    pool = spec.of_all_layers(pool) if spec.stacked else pool
+    inputs = pool, block, spec.array(block.shape[:1], jnp.int32), spec.array((), jnp.int32)
+    return _lower(spec, write, inputs, specs(pool), donated=(0,))
 
 
 def _lower(

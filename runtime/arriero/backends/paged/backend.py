@@ -25,7 +25,8 @@ from arriero.backends.contract import (
     ChunkResult,
     Description,
 )
-from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out
+from arriero.backends.paged.adapters import LoadedAdapters, LoraPools
+from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out, step_packing
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.pages import Pages
 from arriero.backends.paged.sampling_metadata import (
@@ -34,6 +35,7 @@ from arriero.backends.paged.sampling_metadata import (
     advance_sampling,
     lay_out_sampling,
 )
+from arriero.model.adapters.adapter import Adapter
 
 Launched = TypeVar("Launched")
 
@@ -76,7 +78,9 @@ class PagedBackend(Generic[Launched]):
         description: Description,
         vocab_size: int,
         run_ahead: bool,
+        pools: LoraPools | None = None,
     ) -> None:
+        """`pools` is required if the capacity has LoRA ranks."""
         self.capacity = capacity = replace(shapes.capacity, shares_pages=True, runs_ahead=run_ahead)
         self.description = description
         self._runner = runner
@@ -86,6 +90,7 @@ class PagedBackend(Generic[Launched]):
         page = capacity.page_tokens
         self._pages = Pages(capacity.all_slots, capacity.total_tokens // page, page)
         self._prefetched_step: _InFlightStep[Launched] | None = None
+        self._adapters = LoadedAdapters(pools, capacity.lora_ranks) if pools else None
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         steps, remaining = [], chunks
@@ -98,7 +103,7 @@ class PagedBackend(Generic[Launched]):
         if remaining:
             spans = [Span(c.slot, c.start, c.tokens, c.outputs) for c in remaining]
             rows = [row for chunk in remaining for row in _sample_rows(chunk)]
-            steps.append(self._launch(self._lay_out(spans, rows)))
+            steps.append(self._launch(self._lay_out(spans, rows, chunks)))
             if not prefetched and self._is_predictable(chunks):
                 self._prefetch_next(chunks, steps[0], add_prompts=False)
 
@@ -149,7 +154,9 @@ class PagedBackend(Generic[Launched]):
             current.launched = self._runner.launch(current.bucket, current.step, current.sampling)
         return current
 
-    def _lay_out(self, spans: list[Span], rows: list[SampleRow]) -> _InFlightStep[Launched]:
+    def _lay_out(
+        self, spans: list[Span], rows: list[SampleRow], chunks: Sequence[Chunk]
+    ) -> _InFlightStep[Launched]:
         first_row, count, only_decodes = {}, 0, True
         for slot, start, tokens, outputs in spans:
             self._pages.extend(slot, start + len(tokens))
@@ -157,6 +164,10 @@ class PagedBackend(Generic[Launched]):
             if outputs:
                 first_row[slot], count = count, count + len(outputs)
         bucket, step = lay_out(spans, self._pages, self._shapes)
+        if self._adapters:
+            of_slot = {chunk.slot: chunk.adapter for chunk in chunks}
+            parts = step_packing(self._shapes, bucket).parts(step)
+            self._adapters.mark(parts, [of_slot[span.slot] for span in spans])
         sampling = (
             lay_out_sampling(rows, self._pages, self._shapes, self._vocab_size) if rows else None
         )
@@ -197,7 +208,7 @@ class PagedBackend(Generic[Launched]):
         else:
             row_of = current.first_row
             spans = [Span(c.slot, c.end, (-1 - row_of[c.slot],), (c.end,)) for c in decodes]
-            following = self._lay_out(spans + prompts, rows)
+            following = self._lay_out(spans + prompts, rows, chunks)
         following.input_tokens = inputs
         self._prefetched_step = self._launch(following) if self._run_ahead else following
         return True
@@ -225,8 +236,17 @@ class PagedBackend(Generic[Launched]):
     def release(self, slot: int) -> None:
         self.truncate(slot, 0)
 
+    def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
+        """A prefetched step stays valid, as no sequence that goes on reads the rows that change."""
+        assert self._adapters
+        self._adapters.add(adapter_id, adapter)
+
+    def remove_adapter(self, adapter_id: int) -> None:
+        assert self._adapters
+        self._adapters.remove(adapter_id)
+
     def close(self) -> None:
-        self._prefetched_step = None
+        self._prefetched_step = self._adapters = None
         self._runner.close()
 
 

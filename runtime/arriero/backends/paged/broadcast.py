@@ -1,7 +1,7 @@
-"""Broadcasts the leader's steps to the followers, for a runner whose programs span all hosts."""
+"""Broadcasts the leader's steps and adapters to the followers, for programs that span all hosts."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any, Generic
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from arriero.backends.contract import MAX_LOGIT_BIASES
 from arriero.backends.group.group import Group
+from arriero.backends.paged.adapters import LoraBlock, LoraPools, pack_block, unpack_block
 from arriero.backends.paged.backend import Launched, Runner
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sampling_metadata import SamplingMetadata
@@ -31,6 +32,27 @@ class BroadcastRunner(Generic[Launched]):
 
     def close(self) -> None:
         self._runner.close()
+
+
+class BroadcastPools:
+    """Sends each write to the others too, as only the leader reads an adapter."""
+
+    def __init__(self, pools: LoraPools, send: Callable[[bytes], None]) -> None:
+        self.targets = pools.targets
+        self._pools, self._send = pools, send
+
+    def write(self, block: LoraBlock) -> None:
+        self._send(pack_block(block))
+        self._pools.write(block)
+
+
+def steps_among(messages: Iterable[bytes], pools: LoraPools | None) -> Iterator[bytes]:
+    """Yields the messages that are steps, and writes those between them into the pools."""
+    for message in messages:
+        if pools and (block := unpack_block(message)):
+            pools.write(block)
+        else:
+            yield message
 
 
 def follow(runner: Runner[Any], messages: Iterable[bytes]) -> None:

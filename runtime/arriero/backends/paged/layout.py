@@ -89,6 +89,9 @@ def step_packing(shapes: Shapes, tokens: int) -> Packing:
             "table_starts": (sequences + 1,),
             "page_table": (math.prod(tables["page_table"]),),
         }
+    lora: dict[str, tuple[int, ...]] = {}
+    if ranks := shapes.capacity.lora_ranks:  # Each token's adapter, and that of each pool row.
+        lora = {"adapters": (tokens,), "owners": (ranks,)}
     return Packing(
         tokens=(tokens,),
         positions=(tokens,),
@@ -103,6 +106,7 @@ def step_packing(shapes: Shapes, tokens: int) -> Packing:
         single_count=(),
         tiles=(tokens // TILE_TOKENS + sequences, 2),
         tile_count=(),
+        **lora,
         **tables,
     )
 

@@ -13,6 +13,5 @@ def paged_capacity(plan: Plan, page_tokens: int, max_pages_per_sequence: int) ->
         page *= 2
     kv_tokens = max(plan.kv_cache_tokens - plan.kv_cache_tokens % page, context + -context % page)
     spare = min(kv_tokens // page, _MAX_SPARE_SLOTS)
-    return Capacity(
-        plan.slots, context, kv_tokens, plan.step_tokens, plan.step_outputs, page, spare_slots=spare
-    )
+    sizes = plan.slots, context, kv_tokens, plan.step_tokens, plan.step_outputs, page
+    return Capacity(*sizes, spare_slots=spare, lora_ranks=plan.lora_ranks)

@@ -82,6 +82,7 @@ def load(
                 threads,
                 count,
                 str(programs) if keeps_programs else None,
+                plan.lora_ranks,
             )
             workers = ranks.Workers(
                 job.on(group) if group else job, pretrained.link_into, settings.on_lost, group
@@ -95,7 +96,7 @@ def load(
             group.loaded()
             if not group.leads:
                 messages = _once_loaded(workers.relayed(group.messages()), loading)
-                follow(model, facts, device, messages)
+                follow(model, facts, device, messages, plan.lora_ranks)
         backend = serve(model, plan, device, available // sharers, workers)
         loading.close()
     log.info(

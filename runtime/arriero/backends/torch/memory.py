@@ -11,6 +11,7 @@ from arriero.backends.contract import Backend, Capacity
 from arriero.backends.paged.trial_steps import largest_step
 from arriero.backends.torch.attention.interface import Layer
 from arriero.backends.torch.devices.base import MAX_GRAPH_TOKENS, Device
+from arriero.backends.torch.model.lora import TorchPools
 from arriero.backends.torch.model.rank_model import RankModel
 from arriero.backends.torch.runner import TorchBackend, TorchRunner
 
@@ -55,7 +56,12 @@ def run_largest_step(backend: Backend) -> Peak | None:
 
 @torch.no_grad()
 def measure_room(
-    model: Any, layers: list[Layer], capacity: Capacity, device: Device, samples: bool
+    model: Any,
+    layers: list[Layer],
+    pools: TorchPools | None,
+    capacity: Capacity,
+    device: Device,
+    samples: bool,
 ) -> int:
     """The bytes that this rank has for a KV cache, beside steps of that size and their graphs.
 
@@ -64,7 +70,7 @@ def measure_room(
     shapes, vocab_size = device.shapes(replace(capacity, total_tokens=0)), model.config.vocab_size
 
     def run(most_tokens: int | None, samples: bool) -> None:
-        rank_model = RankModel(model, layers, shapes, device)
+        rank_model = RankModel(model, layers, shapes, device, pools)
         if samples:
             TorchRunner(rank_model).run_largest_step()
         else:

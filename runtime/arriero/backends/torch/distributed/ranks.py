@@ -55,6 +55,7 @@ class Job:
     threads: int
     ranks: int
     programs: str | None
+    lora_ranks: int = 0
     model: str = ""
     store: str = ""
     failures: str = ""
@@ -207,6 +208,10 @@ class Workers:
 
     def send_step(self, bucket: int, rows: int, step: Int32Buffer) -> None:
         self._send(_STEP_HEADER.pack(bucket, rows) + deflate(step))
+
+    def send_block(self, message: bytes) -> None:
+        """Sends a part of an adapter, from `pack_block`, in its turn among the steps."""
+        self._send(message)
 
     def relayed(self, messages: Iterator[bytes]) -> Iterator[bytes]:
         """On a follower host, passes the leader's messages on to the workers, and yields them."""

@@ -53,7 +53,7 @@ def _follow(fields: dict[str, Any], messages: Iterator[bytes]) -> None:
     split = ranks.join(job, device, pretrained.config)
     ranks.least(device.free_memory(), device)
     model = pretrained.load(job.weight_type, distributed_config=split)
-    serving.follow(model, checkpoint.facts, device, messages)
+    serving.follow(model, checkpoint.facts, device, messages, job.lora_ranks)
 
 
 def _exit_with_parent(parent: int) -> None:

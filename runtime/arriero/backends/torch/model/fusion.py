@@ -41,14 +41,14 @@ class _FusedMember(nn.Module):
 
     def __init__(self, whole: _Projection, number: int, waiting: dict[int, Any]) -> None:
         super().__init__()
-        self.whole, self._number, self._waiting = whole, number, waiting
+        self.whole, self.number, self._waiting = whole, number, waiting
 
     def forward(self, x: Tensor) -> Tensor:
         waiting = self._waiting
-        if self._number not in waiting or waiting[self._number][0] is not x:
+        if self.number not in waiting or waiting[self.number][0] is not x:
             for number, output in enumerate(self.whole(x).split(self.whole.sizes, dim=-1)):
                 waiting[number] = x, output
-        own: Tensor = waiting.pop(self._number)[1]
+        own: Tensor = waiting.pop(self.number)[1]
         return own
 
 

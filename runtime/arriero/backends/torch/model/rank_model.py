@@ -1,5 +1,6 @@
 """One rank's part of a model, with its KV cache. It turns a step's buffer into logits."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.trial_steps import warm_up_step
 from arriero.backends.torch.attention.interface import Layer
 from arriero.backends.torch.devices.base import Device, Program
+from arriero.backends.torch.model.lora import TorchPools
 
 
 def bytes_per_token(device: Device, layers: list[Layer], dtype: torch.dtype) -> int:
@@ -21,11 +23,18 @@ def bytes_per_token(device: Device, layers: list[Layer], dtype: torch.dtype) -> 
 
 class RankModel:
     @torch.no_grad()
-    def __init__(self, model: Any, layers: list[Layer], shapes: Shapes, device: Device) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layers: list[Layer],
+        shapes: Shapes,
+        device: Device,
+        pools: TorchPools | None = None,
+    ) -> None:
         self.shapes = shapes
         self.device = device
         self.vocab_size: int = model.config.vocab_size
-        self._model = model
+        self._model, self._pools = model, pools
         zeros = partial(torch.zeros, device=device.target)
         pool = shapes.pages, shapes.page_tokens
         self._caches = [
@@ -72,11 +81,12 @@ class RankModel:
         tokens = torch.where(tokens < 0, self.drawn[(-1 - tokens).clamp(min=0)], tokens)
         self.history.index_put_((pages, positions % self.shapes.page_tokens), tokens)
         attend, caches = self.device.attention(step, self.shapes), iter(self._caches)
-        logits: Tensor = self._model(
-            tokens[None],
-            position_ids=positions[None],
-            use_cache=False,
-            logits_to_keep=step["outputs"][:rows].long(),
-            next_layer=lambda *heads: attend(*next(caches), *heads),
-        ).logits[0]
+        with self._pools.applied(step, count) if self._pools else contextlib.nullcontext():
+            logits: Tensor = self._model(
+                tokens[None],
+                position_ids=positions[None],
+                use_cache=False,
+                logits_to_keep=step["outputs"][:rows].long(),
+                next_layer=lambda *heads: attend(*next(caches), *heads),
+            ).logits[0]
         return logits
