@@ -1,5 +1,6 @@
 """One server for all the clients, which find it as their users' programs would."""
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,7 +19,9 @@ OWN_ENVIRONMENT = dict(os.environ)
 
 # The developer's own keys and settings must not reach the clients.
 for name in list(os.environ):
-    if name.startswith(("ANTHROPIC_", "GUIDELLM_", "LANGCHAIN_", "LITELLM_", "OPENAI_")):
+    if name.startswith(
+        ("ANTHROPIC_", "CO_", "COHERE_", "GUIDELLM_", "LANGCHAIN_", "LITELLM_", "OPENAI_")
+    ):
         del os.environ[name]
 # Some clients go out as soon as they are imported.
 loopback.confine()
@@ -31,11 +34,39 @@ def only_loopback():
     assert not attempts
 
 
+def in_main_venv(program):
+    """A command that runs without the variables that confine the clients."""
+    unset = [f"-u{name}" for name in os.environ.keys() - OWN_ENVIRONMENT.keys()]
+    return ("env", *unset, ROOT / ".venv/bin" / program)
+
+
+@pytest.fixture(scope="session")
+def pooling_urls(tmp_path_factory):
+    """Of a real embedder and a real reranker."""
+    fetch = (
+        "import tests.support.pooling as p\nfor n in p.MINILM, p.MS_MARCO: print(p.real_model(n))"
+    )
+    command = (*in_main_venv("python"), "-c", fetch)
+    folders = subprocess.check_output(command, env=OWN_ENVIRONMENT, cwd=ROOT, text=True)
+    flags = (f"--api-key={API_KEY}", f"--cache-dir={tmp_path_factory.mktemp('cache')}")
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(
+                Process(
+                    *in_main_venv("arriero"), "serve", folder, "--port=0", "--grpc-port=0", *flags
+                )
+            )
+            for folder in folders.splitlines()
+        ]
+        for each in servers:
+            each.wait_for("Ready after")
+        yield [each.wait_for(r"HTTP is on (http://[\d.:]+)")[1] for each in servers]
+
+
 @pytest.fixture(scope="session")
 def running(tmp_path_factory):
     record = tmp_path_factory.mktemp("server") / "prompts.jsonl"
-    unset = [f"-u{name}" for name in os.environ.keys() - OWN_ENVIRONMENT.keys()]
-    command = ("env", *unset, ROOT / ".venv/bin/python", "-m", "tests.clients.server", record)
+    command = (*in_main_venv("python"), "-m", "tests.clients.server", record)
     with Process(*command, env=OWN_ENVIRONMENT, cwd=ROOT, stdin=subprocess.PIPE) as process:
         folder, url = process.wait_for(r"Serving (.+) on (\S+)\n").groups()
         os.environ.update(OPENAI_BASE_URL=f"{url}/v1", OPENAI_API_KEY=API_KEY)
