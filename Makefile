@@ -162,7 +162,7 @@ demo:
 	@PYTHON=$(PYTHON) scripts/demo.sh $(CLUSTER)
 endif
 
-e2e: setup ## Run the cluster tests, as root: [ONLY=name]
+e2e: setup .venv-clients/.everything ## Run the cluster tests, as root: [ONLY=name]
 	$(BIN)/python -m devcluster --test-images $(BIN)/pytest tests/e2e --timeout=900 $(if $(ONLY),-k '$(ONLY)') $(ARGS)
 
 e2e-setup: .venv/.runtime ## Only fetch the cluster's programs and build its images, as root
