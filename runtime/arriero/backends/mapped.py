@@ -2,10 +2,12 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from arriero.backends.contract import Backend, Chunk, ChunkResult
+from arriero.backends.contract import Backend
+from arriero.backends.pooling.contract import PoolingBackend
 from arriero.errors import ModelError
 from arriero.model.sources.weight_files import WeightFile
 
@@ -13,18 +15,23 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 
+_B = TypeVar("_B", bound=Backend | PoolingBackend)
 
-def guard(backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]) -> Backend:
+
+def guard(backend: _B, files: list[WeightFile], on_lost: Callable[[str], None]) -> _B:
     """Wraps `backend`, so that a step raises if a file changed before or during it.
 
     A thread also polls the files, and calls `on_lost` with the cause even if no step is running.
     """
-    return cast(Backend, _GuardedBackend(backend, files, on_lost))
+    return cast(_B, _GuardedBackend(backend, files, on_lost))
 
 
 class _GuardedBackend:
     def __init__(
-        self, backend: Backend, files: list[WeightFile], on_lost: Callable[[str], None]
+        self,
+        backend: Backend | PoolingBackend,
+        files: list[WeightFile],
+        on_lost: Callable[[str], None],
     ) -> None:
         self._backend = backend
         self._files = files
@@ -33,11 +40,12 @@ class _GuardedBackend:
 
     def __getattr__(self, name: str) -> Any:
         """Forwards the rest, so that optional methods exist exactly if the backend has them."""
-        return getattr(self._backend, name)
+        found = getattr(self._backend, name)
+        return partial(self._checked, found) if name in ("step", "pool") else found
 
-    def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
+    def _checked(self, run: Callable[[Any], object], work: object) -> object:
         self._check()
-        results = self._backend.step(chunks)
+        results = run(work)
         self._check()
         return results
 

@@ -45,3 +45,16 @@ def split_step(
         free_tokens[call] -= needed
     wasted = sum((tokens - size) * own for size, own in zip(sizes, cells, strict=True))
     return calls if wasted / cells_per_token > _CALL_TOKENS * (len(calls) - 1) else whole
+
+
+def pack_inputs(lengths: Sequence[int], most_tokens: int, most_inputs: int) -> list[list[int]]:
+    """The indices of a pooling model's inputs in each call. A longer input has one to itself."""
+    calls: list[list[int]] = []
+    tokens = 0
+    for number, length in enumerate(lengths):
+        tokens += length
+        if not calls or tokens > most_tokens or len(calls[-1]) == most_inputs:
+            calls.append([])
+            tokens = length
+        calls[-1].append(number)
+    return calls

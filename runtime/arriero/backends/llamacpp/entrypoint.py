@@ -2,13 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from arriero.backends.llamacpp.settings import LlamaCppSettings
 from arriero.backends.loading import Entrypoint, Loaded, LoadRequest
+from arriero.backends.pooling.contract import PoolingBackend
 from arriero.errors import OptionError
 from arriero.extras import how_to_install
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.pooling.config import PoolingConfig
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.plan import Plan
@@ -42,6 +45,15 @@ class LlamaCpp(Entrypoint):
         log.info("Threads: %d for decoding, %d for batches", *threads)
         return loader.load(request.checkpoint, request.cache, plan, settings, request.on_lost)
 
+    def load_pooling(
+        self, plan: Plan, request: LoadRequest, config: PoolingConfig
+    ) -> PoolingBackend:
+        settings = settings_of(plan, request.options, request.threads)
+        from arriero.backends.llamacpp import pooling_loader
+
+        log.info("Threads: %d", request.threads)
+        return pooling_loader.load(plan, request, config, settings)
+
 
 def gguf_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
     """llama.cpp's tokenizer without the weights, for GGUF vocabularies that we cannot rebuild."""
@@ -60,16 +72,23 @@ def gguf_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def settings_of(plan: Plan, options: Mapping[str, Any], threads: int) -> LlamaCppSettings:
-    return LlamaCppSettings(
+    use_gpu = plan.hardware.kind == "gpu"
+    common = LlamaCppSettings(
         n_threads=threads,
-        n_threads_batch=options["n_threads_batch"] or threads,
-        physical_batch_tokens=options["max_physical_batch_total_tokens"],
-        use_gpu=plan.hardware.kind == "gpu",
+        n_threads_batch=threads,
+        use_gpu=use_gpu,
         n_gpu_layers=options["n_gpu_layers"],
-        split_mode=options["split_mode"].lower(),
         numa=options["numa"],
         mmap=not options["disable_mmap"],
         mlock=options["use_mlock"],
+    )
+    if plan.pools:
+        return replace(common, split_mode="0") if use_gpu else common  # On one GPU.
+    return replace(
+        common,
+        n_threads_batch=options["n_threads_batch"] or threads,
+        physical_batch_tokens=options["max_physical_batch_total_tokens"],
+        split_mode=options["split_mode"].lower(),
         offload_kqv=not options["disable_offload_kqv"],
         flash_attention=not options["disable_flash_attention"],
         type_k=parse_type("type_k", options["type_k"], tuple(KV_CACHE_BITS)),

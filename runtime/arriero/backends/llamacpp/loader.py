@@ -117,12 +117,12 @@ def offloading_what_fits(plan: Plan, settings: LlamaCppSettings) -> LlamaCppSett
         plan = replace(plan, options=replace(plan.options, limits=limits))
     for layers in (None, *range(facts.layers - 1, 0, -1)):
         with contextlib.suppress(PlanError):
-            _fit(plan, fewer := replace(settings, n_gpu_layers=layers))
+            fit(plan, fewer := replace(settings, n_gpu_layers=layers))
             return fewer
     return settings
 
 
-def _fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
+def fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
     # llama.cpp spreads the layers by each GPU's free memory, so the GPUs count as one device.
     # The plan counts a CUDA context, which the measured free memory already leaves out.
     available = _available_memory(plan.served, settings) + CUDA_CONTEXT_BYTES * settings.use_gpu
@@ -131,7 +131,7 @@ def _fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
 
 def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
     """Sizes the plan to the free memory, and gives some of the rest to the host cache."""
-    plan = _fit(plan, settings)
+    plan = fit(plan, settings)
     needs, kv_tokens = plan.needs_with(plan.step_outputs), plan.kv_cache_tokens
     on_host = needs.overhead if settings.use_gpu else needs.total(kv_tokens)
     spare = max(0, host.available_memory() - on_host) // needs.per_token

@@ -4,8 +4,10 @@ import logging
 from importlib.util import find_spec
 
 from arriero.backends.loading import Entrypoint, Loaded, LoadRequest
+from arriero.backends.pooling.contract import PoolingBackend
 from arriero.backends.torch.devices.start import start_torch, why_no_cuda
 from arriero.extras import how_to_install
+from arriero.model.pooling.config import PoolingConfig
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.plan import Plan
 
@@ -31,3 +33,12 @@ class Torch(Entrypoint):
         tokenizer, template = request.load_tokenizer()
         backend = loader.load(request.checkpoint, request.cache, plan, device, settings)
         return Loaded(backend, tokenizer, template)
+
+    def load_pooling(
+        self, plan: Plan, request: LoadRequest, config: PoolingConfig
+    ) -> PoolingBackend:
+        device = start_torch(plan.backend.name, plan.hardware.kind, request.threads)
+        from arriero.backends.torch.pooling import loader
+
+        log.info("Threads: %d", request.threads)
+        return loader.load(plan, request, config, device)

@@ -1,0 +1,1 @@
+"""Embedders and rerankers on transformers' own models, with none of our kernels."""
