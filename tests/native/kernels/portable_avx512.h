@@ -38,6 +38,7 @@ typedef union {
   LANEWISE(integers, field, (int)(64 / sizeof r.field[0]), value, __VA_ARGS__)
 #define SATURATED(x) ((x) > INT16_MAX ? INT16_MAX : (x) < INT16_MIN ? INT16_MIN : (x))
 #define BYTE_PAIR(u, s, n) (u->u8[n] * s->i8[n] + u->u8[n + 1] * s->i8[n + 1])
+#define SHORT_PAIR(x, y, n) (x->i16[n] * y->i16[n] + x->i16[n + 1] * y->i16[n + 1])
 
 PORTABLE __m512 portable_fmadd_ps(__m512 x, __m512 y, __m512 z)
     FLOATS(__builtin_fmaf(a->f32[n], b->f32[n], c->f32[n]), F(x), F(y), F(z))
@@ -60,9 +61,11 @@ PORTABLE __m512i portable_add_epi16(__m512i x, __m512i y)
 PORTABLE __m512i portable_maddubs_epi16(__m512i x, __m512i y)
     INTEGERS(i16, SATURATED(BYTE_PAIR(a, b, 2 * n)), I(x), I(y))
 PORTABLE __m512i portable_madd_epi16(__m512i x, __m512i y)
-    INTEGERS(i32, a->i16[2 * n] * b->i16[2 * n] + a->i16[2 * n + 1] * b->i16[2 * n + 1], I(x), I(y))
+    INTEGERS(i32, SHORT_PAIR(a, b, 2 * n), I(x), I(y))
 PORTABLE __m512i portable_dpbusd_epi32(__m512i x, __m512i y, __m512i z)
     INTEGERS(i32, a->i32[n] + BYTE_PAIR(b, c, 4 * n) + BYTE_PAIR(b, c, 4 * n + 2), I(x), I(y), I(z))
+PORTABLE __m512i portable_dpwssd_epi32(__m512i x, __m512i y, __m512i z)
+    INTEGERS(i32, a->i32[n] + SHORT_PAIR(b, c, 2 * n), I(x), I(y), I(z))
 PORTABLE __m512i portable_mask_sub_epi8(__m512i x, __mmask64 mask, __m512i y, __m512i z)
     INTEGERS(u8, mask >> n & 1 ? b->u8[n] - c->u8[n] : a->u8[n], I(x), I(y), I(z))
 
@@ -95,6 +98,7 @@ PORTABLE float portable_reduce(__m512 x, int adds) {
 #define _mm512_cvtps_epi32 portable_cvtps_epi32
 #define _mm512_cvtps_ph(x, to_nearest) portable_cvtps_ph(x)
 #define _mm512_dpbusd_epi32 portable_dpbusd_epi32
+#define _mm512_dpwssd_epi32 portable_dpwssd_epi32
 #define _mm512_fmadd_ps portable_fmadd_ps
 #define _mm512_madd_epi16 portable_madd_epi16
 #define _mm512_maddubs_epi16 portable_maddubs_epi16

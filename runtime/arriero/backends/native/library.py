@@ -48,6 +48,7 @@ class Linear(ctypes.Structure):
         parts=Matrix * MAX_PARTS,
         outputs=Tensor * MAX_PARTS,
         first_part=c_int32,
+        wide_input=c_int32,
     )
 
 

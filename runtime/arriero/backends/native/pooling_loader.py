@@ -66,7 +66,7 @@ def _start(
 ) -> Network:
     config, selects = source.config, needs_one_row(pooling.modes)
     weights = PackedPoolingWeights(source, kernels, plan.weight_type)
-    program = Program(plan.step_tokens, plan.slots)
+    program = Program(plan.step_tokens, plan.slots, wide_inputs=True)
     pages = -(-_PAGE_ROOM * plan.step_tokens // library.PAGE_TOKENS)
     if isinstance(config, EncoderConfig):
         cache = KvCache(pages, None, config.heads, config.hidden_size // config.heads)

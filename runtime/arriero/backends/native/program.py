@@ -36,13 +36,15 @@ class KvCache:
 class Program:
     """A tensor has one row for each of the step's tokens, until `select_outputs`."""
 
-    def __init__(self, step_tokens: int, step_outputs: int) -> None:
+    def __init__(self, step_tokens: int, step_outputs: int, wide_inputs: bool = False) -> None:
+        """With `wide_inputs`, Q8_0 matrices get their inputs in 16 bits, and not in 8."""
         self.step_tokens, self.step_outputs = step_tokens, step_outputs
         self.logits: NDArray[np.float32]
         """[step_outputs, vocabulary], once `sample` has been added."""
         self.parts: list[Matrix] = []
         """The matrices of all linear layers, in order."""
         self._arena = Arena(huge_pages=False)  # Most steps touch only the first rows.
+        self._wide_inputs = wide_inputs
         self._has_selected = False
         self._arrays: dict[int, NDArray[np.float32]] = {}
         self._operations: list[ctypes.Structure] = []
@@ -93,9 +95,9 @@ class Program:
     ) -> None:
         _require(all((m.rows, m.columns) == (output.width, x.width) for m, output in parts))
         matrices, outputs = zip(*parts, strict=True)
-        self._operations.append(
-            library.Linear(x, norm or Norm(), mode, len(parts), matrices, outputs, len(self.parts))
-        )
+        linear = library.Linear(x, norm or Norm(), mode, len(parts), matrices, outputs)
+        linear.first_part, linear.wide_input = len(self.parts), self._wide_inputs
+        self._operations.append(linear)
         self.parts += matrices
 
     def head_norm(self, heads: Tensor, norm: Norm, head_dim: int) -> None:

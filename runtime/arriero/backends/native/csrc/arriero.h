@@ -66,6 +66,7 @@ typedef struct {
   Matrix parts[MAX_PARTS];
   Tensor outputs[MAX_PARTS];
   int32_t first_part;  // The parts of all earlier linear layers. It indexes `LoraRun.parts`.
+  int32_t wide_input;  // Whether Q8_0 parts get the input in 16 bits, and not in 8.
 } Linear;
 
 // One adapter's change to one matrix, from W x to W x + B A x. Both are float16, padded with zeros.

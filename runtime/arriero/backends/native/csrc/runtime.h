@@ -20,7 +20,7 @@ typedef struct {
   size_t bytes;
 } Scratch;
 
-enum { SCRATCHES = 3 };
+enum { SCRATCHES = 4 };
 
 // The most memory that attention or sampling takes to spread its work. The tests set it lower.
 #ifndef MAX_SCRATCH_BYTES

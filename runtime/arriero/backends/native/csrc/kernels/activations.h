@@ -1,7 +1,7 @@
 // Prepares a matrix product's input: normalizes it, quantizes it, and puts it in the order of use.
 #pragma once
 
-#include "rows.h"
+#include "wide.h"
 
 // One token's GROUP columns, for quantized weights. A value is scale * quant.
 typedef struct {
@@ -19,6 +19,8 @@ typedef struct {
 typedef struct {
   QuantizedGroup *quantized;
   FloatGroup *floats;
+  WideGroup *wide;
+  float *wide_scales;  // [token]
   int groups, tokens, tile_tokens;
 } Activations;
 
@@ -46,6 +48,9 @@ static void prepare_row(const Activations *to, int row, const float *input, int 
   int tile_first = row - row % to->tile_tokens;
   int tile_tokens = MIN(to->tile_tokens, to->tokens - tile_first);
   size_t at = (size_t)tile_first * to->groups + (row - tile_first);
+  if (to->wide)
+    to->wide_scales[row] = quantize_wide(to->wide + at, tile_tokens, input, width, norm);
+  if (!to->floats && !to->quantized) return;
   float scale = norm.weight ? inverse_rms(input, width, norm.epsilon) : 1;
   for (int g = 0; g < to->groups; g++, at += tile_tokens) {
     Floats x[GROUP_VECTORS];

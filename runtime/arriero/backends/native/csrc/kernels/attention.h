@@ -64,7 +64,8 @@ static void attend_tile(const AttentionJob *job, const Tile *tile, int head, int
     for (int r = 0; r < count; r++) {
       int position = tile->position + (first + r) / job->group;
       segment.first[r] = MAX(first_key(op, position) - start, 0);
-      segment.end[r] = MIN((op->bidirectional ? tile->end_key : position + 1) - start, SEGMENT_KEYS);
+      int end = op->bidirectional ? tile->end_key : position + 1;
+      segment.end[r] = MIN(end - start, SEGMENT_KEYS);
     }
     if (segment.first[0] >= segment.end[count - 1]) continue;
     attend_segment(count, &segment, queries + (size_t)first * size, block);

@@ -22,8 +22,10 @@ INLINE void store_cached(uint16_t *to, int stride, const float *from, int count)
     store_halves(halves, max_of(-largest, min_of(largest, x)) + x * 0);
     if (stride == 1 && first + LANES <= count) {
       memcpy(to + first, halves, sizeof halves);
+    } else if (first + LANES <= count) {
+      UNROLL for (int n = 0; n < LANES; n++) to[(first + n) * stride] = halves[n];
     } else {
-      for (int n = 0; n < MIN(LANES, count - first); n++) to[(first + n) * stride] = halves[n];
+      for (int n = 0; n < count - first; n++) to[(first + n) * stride] = halves[n];
     }
   }
 }
@@ -38,6 +40,11 @@ static void append_to_cache(const Runtime *runtime, const void *job, int first, 
     int position = span->position + (row - span->first_row), offset = position % PAGE_TOKENS;
     int page = runtime->step->pages[span->first_page + position / PAGE_TOKENS];
     uint16_t *keys = page_at(op, page, head), *values = keys + page_values(op);
+    // A head's rows are too far apart for the processor to foresee.
+    for (int column = 0; row + 4 < runtime->rows && column < size; column += 16) {
+      __builtin_prefetch(row_of(op->keys, row + 4) + head * size + column);
+      __builtin_prefetch(row_of(op->values, row + 4) + head * size + column);
+    }
     store_cached(keys + offset, PAGE_TOKENS, row_of(op->keys, row) + head * size, size);
     store_cached(values + offset * size, 1, row_of(op->values, row) + head * size, size);
   }

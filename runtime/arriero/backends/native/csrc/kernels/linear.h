@@ -77,13 +77,19 @@ static bool reserve_activations(Runtime *runtime, const Linear *op, Activations 
   for (int n = 0; n < op->part_count; n++) {
     if (is_float(op->parts[n].type)) {
       if (!(inputs->floats = reserve(runtime, 0, count * sizeof(FloatGroup)))) return false;
+    } else if (op->wide_input && op->parts[n].type == Q8_0) {
+      size_t bytes = count * sizeof(WideGroup) + inputs->tokens * sizeof(float);
+      if (!(inputs->wide = reserve(runtime, 3, bytes))) return false;
+      inputs->wide_scales = (float *)(inputs->wide + count);
     } else if (!(inputs->quantized = reserve(runtime, 1, count * sizeof(QuantizedGroup)))) {
       return false;
     }
   }
-  int token_bytes = inputs->groups * (inputs->floats ? sizeof(FloatGroup) : sizeof(QuantizedGroup));
+  int group_bytes = inputs->wide ? sizeof(WideGroup) : sizeof(QuantizedGroup);
+  int token_bytes = inputs->groups * (inputs->floats ? (int)sizeof(FloatGroup) : group_bytes);
   int most = MIN(MAX(TILE_BYTES / token_bytes, MIN_TILE_TOKENS), MAX_TILE_TOKENS);
   inputs->tile_tokens = divide_up(inputs->tokens, divide_up(inputs->tokens, most));
+  if (inputs->wide) inputs->tile_tokens = round_up(inputs->tile_tokens, WIDE_BLOCK_TOKENS);
   return true;
 }
 

@@ -73,13 +73,28 @@ INLINE void multiply_floats(WeightType type, const uint8_t *restrict block, int 
   }
 }
 
+static void multiply_wide(const uint8_t *block, int groups, const WideGroup *x, const float *scales,
+                          Floats bias, int tokens, Floats *restrict sums) {
+  const int bytes = block_bytes(Q8_0) * LANES;
+  for (int t = 0; t < tokens; t++) sums[t] = (Floats){0};
+  for (int g = 0; g < groups; g++, block += bytes, x += tokens) {
+    prefetch_weights(block, bytes);
+    add_wide_group(block, x, tokens, sums);
+  }
+  for (int t = 0; t < tokens; t++) sums[t] = fma_of(sums[t], broadcast(scales[t]), bias);
+}
+
 // Sets sums[t] to the panel's outputs for token first + t. The tokens are one whole tile.
 static void multiply_panel(const Matrix *matrix, int panel, const Activations *x, int first,
                            int tokens, Floats *sums) {
   const uint8_t *weights = matrix->data + panel * panel_bytes(matrix->type, matrix->columns, LANES);
   Floats bias = matrix->bias ? load(matrix->bias + panel * LANES) : (Floats){0};
-  for (int t = 0; t < tokens; t++) sums[t] = bias;
   size_t tile = (size_t)first * x->groups;
+  if (x->wide && matrix->type == Q8_0) {
+    multiply_wide(weights, x->groups, x->wide + tile, x->wide_scales + first, bias, tokens, sums);
+    return;
+  }
+  for (int t = 0; t < tokens; t++) sums[t] = bias;
   // Each case makes the type a constant, and so gets a loop of its own.
 #define FLOAT(type) \
   case type: multiply_floats(type, weights, x->groups, x->floats + tile, tokens, sums); break

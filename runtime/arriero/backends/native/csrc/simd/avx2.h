@@ -61,3 +61,9 @@ INLINE Ints dot_signed(const Words *w, const int8_t *x) {
   }
   return sum;
 }
+
+INLINE Ints add_pairs(Ints sum, Words w, int32_t pair) {
+  return sum + (Ints)_mm256_madd_epi16((__m256i)w, _mm256_set1_epi32(pair));
+}
+
+#include "pairs.h"

@@ -42,6 +42,10 @@ INLINE Ints dot_signed(const Words *w, const int8_t *x) {
   return dot_unsigned(biased, x, 8, 8);
 }
 
+INLINE Ints add_pairs(Ints sum, Words w, int32_t pair) {
+  return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, _mm512_set1_epi32(pair));
+}
+
 #else
 
 enum { SIGNED_BIAS = 0 };
@@ -73,4 +77,10 @@ INLINE Ints dot_signed(const Words *w, const int8_t *x) {
   return sum;
 }
 
+INLINE Ints add_pairs(Ints sum, Words w, int32_t pair) {
+  return sum + (Ints)_mm512_madd_epi16((__m512i)w, _mm512_set1_epi32(pair));
+}
+
 #endif
+
+#include "pairs.h"

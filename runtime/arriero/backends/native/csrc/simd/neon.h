@@ -44,3 +44,18 @@ INLINE Ints dot_unsigned(const Words *w, const int8_t *x, int count, int bits) {
 }
 
 INLINE Ints dot_signed(const Words *w, const int8_t *x) { return dot_unsigned(w, x, 8, 8); }
+
+// A value is 256 * high + low. Two dot products of bytes are faster than one of int16.
+INLINE void store_wide(int8_t *to, const Ints *v) {
+  Ints high[GROUP / LANES];
+  UNROLL for (int n = 0; n < GROUP / LANES; n++) high[n] = vrshrq_n_s32(v[n], 8);
+  store_group(to, high);
+  store_group(to + GROUP, v);  // This keeps each low byte.
+}
+
+INLINE void widen(const Words *w, Words *wide) { memcpy(wide, w, 8 * sizeof *w); }
+
+INLINE void dot_wide(int tokens, const Words *wide, const int8_t *x, Ints *dots) {
+  UNROLL for (int t = 0; t < tokens; t++, x += 2 * GROUP)
+    dots[t] = vshlq_n_s32(dot_signed(wide, x), 8) + dot_signed(wide, x + GROUP);
+}

@@ -10,6 +10,9 @@
 //   dot_unsigned(w, x, count, bits), dot_signed(w, x)
 //       In each lane, the sum over k of w[k]'s four bytes times x[4k] to x[4k + 3]. The weights
 //       have `bits` bits, or are int8. dot_signed takes 8 words, and adds SIGNED_BIAS to each.
+//   store_wide(p, v)              GROUP integers up to 127 * 256 in size, as 64 bytes in any order
+//   widen(w, wide)                8 words of int8 weights, as up to 16 words for dot_wide
+//   dot_wide(tokens, wide, x, dots)       dots[t] is their product with the 64 bytes at x[64t]
 #pragma once
 
 #include <math.h>
