@@ -380,7 +380,7 @@ spec:
                     maximum: 4096
                     minimum: 1
                     type: integer
-                    description: 'What the ranks of model.adapters may sum to, which sizes their memory.
+                    description: 'What the ranks of model.adapters may sum to, which reserves their memory.
                       Default: 128.'
                 type: object
                 x-kubernetes-validations:
@@ -705,11 +705,14 @@ spec:
             - message: 'remove tgiRouter: TGI''s router reads a tokenizer only from hf:// or pvc://'
               rule: '!has(self.tgiRouter) || !self.model.source.matches(r''^(?:(s3|gs|az|oci)://.*)$'')'
             - message: 'remove credentialsSecretRef: it is for s3://, gs://, az:// and oci:// sources,
-                and a Hub token goes in model.tokenSecretRef'
+                and a Hub token goes in model.tokenSecretRef (to keep it for adapters to come, set limits.maxTotalLoraRank)'
               rule: '!has(self.credentialsSecretRef) || self.model.source.matches(r''^(?:(s3|gs|az|oci)://.*)$'')
-                || has(self.model.adapters) || (has(self.model.draft) && self.model.draft.source.matches(r''^(?:(s3|gs|az|oci)://.*)$''))'
-            - message: remove limits.maxTotalLoraRank, or add model.adapters, which may be empty
-              rule: '!has(self.limits) || !has(self.limits.maxTotalLoraRank) || has(self.model.adapters)'
+                || (has(self.limits) && has(self.limits.maxTotalLoraRank)) || has(self.model.adapters)
+                || (has(self.model.draft) && self.model.draft.source.matches(r''^(?:(s3|gs|az|oci)://.*)$''))'
+            - message: 'remove limits.maxTotalLoraRank: it is only for a model that generates text, and
+                model.task says otherwise'
+              rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.limits)
+                && has(self.limits.maxTotalLoraRank))'
             - message: 'remove model.adapters: it is only for a model that generates text, and model.task
                 says otherwise'
               rule: '!(has(self.model.task) && self.model.task in [''embed'', ''rerank''] && has(self.model.adapters))'
@@ -811,7 +814,8 @@ spec:
                       description: What it takes of limits.maxTotalLoraRank.
                     revision:
                       type: string
-                      description: The commit that every replica loads.
+                      description: The commit, or the version in a store or a registry, that every replica
+                        loads.
                     reason:
                       type: string
                       description: Why it is not Ready, as one CamelCase word.

@@ -33,7 +33,8 @@ class FakeApi:
     def restart_operator(self):
         self.state, self.has_events = ClusterState(), True
         for body in self.objects.values():
-            self._notify(self.state.cache.put, body)
+            if body["kind"] in KINDS:
+                self._notify(self.state.cache.put, body)
 
     def get(self, kind, namespace, name):
         return clone(self.objects.get((kind, name)))

@@ -13,7 +13,27 @@ def templated(name="templates", key="chat.jinja"):
     return model(chatTemplate={"configMapKeyRef": {"name": name, "key": key}})
 
 
+def adapter(name="sql", source=None, **fields):
+    return {"name": name, "source": source or f"hf://org/{name}", **fields}
+
+
 GOOD = {
+    "task": model(task="rerank") | {"limits": {"maxInputTokens": 128}},
+    "adapters": model(
+        adapters=[adapter(revision="v2"), adapter("team/a:1.0", "pvc://tuned/a.gguf")],
+        task="generate",
+    )
+    | {"limits": {"maxTotalLoraRank": 64}, "tgiRouter": {"image": "tgi"}},
+    "most adapters": model(
+        adapters=[adapter(f"a{n}", f"https://example.com/a.gguf?{'x' * 2000}") for n in range(64)]
+    ),
+    "Secrets for adapters to come": model(
+        "https://example.com/a.gguf", adapters=[], tokenSecretRef={"name": "hf"}
+    )
+    | {"credentialsSecretRef": {"name": "store"}},
+    "room for adapters": model()
+    | {"limits": {"maxTotalLoraRank": 8}, "credentialsSecretRef": {"name": "store"}},
+    "token for an adapter's base": model("pvc://tuned/sql", tokenSecretRef={"name": "hf"}),
     "hub": model(),
     "hub without owner": model("hf://gpt2"),
     "hub quantization": model("hf://org/repo-GGUF:Q4_K_M"),
@@ -70,6 +90,41 @@ GOOD = {
 
 # The spec, the field that is blamed, and a part of the remedy.
 BAD = {
+    "task": (model(task="classify"), "spec.model.task", "rerank"),
+    "embedder with adapters": (model(task="embed", adapters=[]), "spec", "remove model.adapters"),
+    "embedder with a draft": (
+        model(task="embed", draft={"source": "hf://org/small"}),
+        "spec",
+        "remove model.draft",
+    ),
+    "reranker with an answer": (
+        model(task="rerank") | {"limits": {"maxNewTokens": 8}},
+        "spec",
+        "remove limits.maxNewTokens",
+    ),
+    "adapter name": (model(adapters=[adapter("-a", "pvc://a")]), "spec.model.adapters", "a digit"),
+    "adapter source": (model(adapters=[adapter(source="a/b")]), "spec.model.adapters", "use hf://"),
+    "adapter revision": (
+        model(adapters=[adapter(source="pvc://a", revision="main")]),
+        "spec.model.adapters",
+        "remove revision",
+    ),
+    "adapter named as the model": (
+        model(servedName="sql", adapters=[adapter()]),
+        "spec.model",
+        "rename the adapter",
+    ),
+    "too many adapters": (
+        model(adapters=[adapter(f"a{n}") for n in range(65)]),
+        "spec.model.adapters",
+        "at most 64",
+    ),
+    "embedder with room for adapters": (
+        model(task="embed") | {"limits": {"maxTotalLoraRank": 8}},
+        "spec",
+        "remove limits.maxTotalLoraRank",
+    ),
+    "adapters' file": ({**model(), "args": ["--lora-file=/a"]}, "spec.args", "model.adapters"),
     "no scheme": (model("org/repo"), "spec.model.source", "use hf://owner/repo"),
     "other scheme": (model("ftp://host/key"), "spec.model.source", "use hf://"),
     "no bucket": (model("s3:///key"), "spec.model.source", "s3://bucket/path"),

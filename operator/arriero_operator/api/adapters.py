@@ -63,7 +63,7 @@ class AdapterStatus(Model):
     rank: int | None = None
     """What it takes of limits.maxTotalLoraRank."""
     revision: str | None = None
-    """The commit that every replica loads."""
+    """The commit, or the version in a store or a registry, that every replica loads."""
     reason: str | None = None
     """Why it is not Ready, as one CamelCase word."""
     message: str | None = None

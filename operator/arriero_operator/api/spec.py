@@ -43,7 +43,7 @@ _CONCURRENT_REQUESTS = 128  # The runtime's least default, and that of TGI's rou
 NAME_TAKEN = "rename the adapter that has the name under which the model itself is served"
 # The fields that an embedder or a reranker has no use for.
 _FOR_GENERATION = (
-    *("model.adapters", "model.chatTemplate", "model.draft"),
+    *("limits.maxTotalLoraRank", "model.adapters", "model.chatTemplate", "model.draft"),
     *("limits.kvCacheTokens", "limits.maxNewTokens", "tgiRouter"),
 )
 _ONLY_GENERATION = "it is only for a model that generates text"
@@ -194,7 +194,7 @@ class Limits(Model):
     kv_cache_tokens: Count | None = None
     """The KV cache that hardware must have room for. Default: one context, and four if it can."""
     max_total_lora_rank: Annotated[int, Field(ge=1, le=MAX_LORA_RANKS)] | None = None
-    """What the ranks of model.adapters may sum to, which sizes their memory. Default: 128."""
+    """What the ranks of model.adapters may sum to, which reserves their memory. Default: 128."""
 
     @property
     def concurrent_requests(self) -> int | None:
@@ -368,20 +368,17 @@ class Spec(Model):
         ),
         Rule(
             f"!has(self.credentialsSecretRef) || {cel_matches('self.model.source', STORED_SOURCE)}"
+            " || (has(self.limits) && has(self.limits.maxTotalLoraRank))"
             " || has(self.model.adapters) || (has(self.model.draft)"
             f" && {cel_matches('self.model.draft.source', STORED_SOURCE)})",
             lambda self: (
                 not self.credentials_secret_ref
-                or self.model.adapters is not None
+                or self.lora_ranks
                 or any(re.fullmatch(STORED_SOURCE, source) for source in self.model.sources)
             ),
             "remove credentialsSecretRef: it is for s3://, gs://, az:// and oci:// sources, "
-            "and a Hub token goes in model.tokenSecretRef",
-        ),
-        Rule(
-            "!has(self.limits) || !has(self.limits.maxTotalLoraRank) || has(self.model.adapters)",
-            lambda self: not self.limits.max_total_lora_rank or self.model.adapters is not None,
-            "remove limits.maxTotalLoraRank, or add model.adapters, which may be empty",
+            "and a Hub token goes in model.tokenSecretRef "
+            "(to keep it for adapters to come, set limits.maxTotalLoraRank)",
         ),
         *map(_only_for_generation, _FOR_GENERATION),
     )
@@ -403,10 +400,9 @@ class Spec(Model):
 
     @property
     def lora_ranks(self) -> int:
-        """The room for model.adapters."""
-        if self.model.adapters is None:
-            return 0
-        return self.limits.max_total_lora_rank or DEFAULT_LORA_RANKS
+        """The room for model.adapters. The limit alone will do, as tools may drop an empty list."""
+        is_listed = self.model.adapters is not None
+        return self.limits.max_total_lora_rank or DEFAULT_LORA_RANKS * is_listed
 
     @property
     def most_replicas(self) -> int:
@@ -447,8 +443,6 @@ class Spec(Model):
 
     def with_adapter_claims(self, claims: Collection[str]) -> "Spec":
         """This spec with all that pods need to know of model.adapters: which claims to mount."""
-        if self.model.adapters is None:
-            return self
         adapters = [Adapter(name=names.digest(c), source=f"pvc://{c}") for c in sorted(claims)]
         model = self.model.model_copy(update={"adapters": adapters})
         return self.model_copy(update={"model": model})

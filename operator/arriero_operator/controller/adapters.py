@@ -67,7 +67,8 @@ class AdapterController:
         servers = [pod for pod in servers if not pods.has_ended(pod)]
         in_use = set(filter(None, map(rendering.list_of, [*templates, *servers])))
         name = names.child_name(self.key[1] + rendering.SUFFIX)
-        if model.adapters is None and not in_use:
+        has_room = "maxTotalLoraRank" in self.resource["spec"].get("limits", {})
+        if model.adapters is None and not (has_room or in_use):
             if self._has_config_map:
                 self.children.remove("ConfigMap", name)
             self._has_config_map = False
@@ -87,7 +88,7 @@ class AdapterController:
 
     def for_pods(self, spec: Spec, placement: Placement | None) -> Spec:
         """Leaves out the claims that would keep pods from starting. Their adapters fail alone."""
-        if spec.model.adapters is None:
+        if not spec.lora_ranks:
             return spec
         hosts = placement.pool.hosts if placement and placement.pool else 1
         for name in spec.adapter_claims:

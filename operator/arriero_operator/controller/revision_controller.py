@@ -10,12 +10,12 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import cached_property, partial
 
-from arriero_operator.api.health import BlockedError, Health, Phase
+from arriero_operator.api.health import Health, Phase
 from arriero_operator.api.records import InspectedModel, Pool
-from arriero_operator.api.spec import InvalidSpecError, Spec
+from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
 from arriero_operator.controller import checking, inspection, rollback
-from arriero_operator.controller.claims import is_tied_to_one_node, read_claims
+from arriero_operator.controller.adapter_leftovers import with_leftovers
 from arriero_operator.controller.departures import known_departures
 from arriero_operator.controller.diagnosis import can_answer
 from arriero_operator.controller.group_workload import known_groups
@@ -88,7 +88,10 @@ class RevisionController:
         self.recheck_seconds = min(waits, default=None)
 
     def serve(self, request: PlacementRequest, model: InspectedModel) -> Health:
-        request = self._with_mounted_claims(replace(request, departures=self._departures))
+        request = replace(request, departures=self._departures)
+        request = with_leftovers(
+            self.kube, self.config, self.key, request, self.result.placement, self.running_templates
+        )
         attempt = self._attempt(request.spec)
         self._adopt(request.spec, model)
         failure = self._failure_of(attempt)
@@ -129,31 +132,9 @@ class RevisionController:
     def _attempt(self, spec: Spec) -> str:
         """Of model.adapters, only a claim that has not served can be why a spec fails."""
         last_good = self._revisions.last_good
-        untried = spec.adapter_claims - (claims_of(last_good.template) if last_good else set())
-        replace_digest = inspection.replace_digest(self.resource)
-        return attempt_of(spec.with_adapter_claims(untried), replace_digest, self.config)
-
-    def _with_mounted_claims(self, request: PlacementRequest) -> PlacementRequest:
-        """Keeps the claims that adapters no longer need, until pods restart for another reason."""
-        placement, needed = self.result.placement, request.spec.adapter_claims
-        if not (request.spec.lora_ranks and placement and (pool := placement.pool)):
-            return request
-        running = [each for each in self.running_templates if needed <= claims_of(each)]
-        if all(claims_of(each) == needed for each in running) or request.plan_error(pool):
-            return request
-        for template in sorted(running, key=lambda each: len(claims_of(each))):
-            spec = request.spec.with_adapter_claims(claims_of(template))
-            try:
-                claims = read_claims(self.kube, self.key[0], spec)
-            except (BlockedError, InvalidSpecError):
-                continue
-            if any("deletionTimestamp" in claims[name]["metadata"] for name in spec.adapter_claims):
-                continue  # It waits for our pods to go, and no new one could mount it.
-            kept = replace(request, spec=spec, one_node=is_tied_to_one_node(claims))
-            rendered = render_pod(self.key[1], kept, pool, self.config, added_limits(template))
-            if pods.digest(rendered) == pods.digest(template):
-                return kept
-        return request
+        if spec.lora_ranks and last_good:
+            spec = spec.with_adapter_claims(spec.adapter_claims - claims_of(last_good.template))
+        return attempt_of(spec, inspection.replace_digest(self.resource), self.config)
 
     def _deploy(self, request: PlacementRequest, model: InspectedModel, attempt: str) -> Health:
         result, before = self.result, self.result.placement

@@ -139,11 +139,8 @@ def _available(result: ReconcileResult) -> tuple[bool, str, str]:
 
 def _what(model: Inspected) -> str:
     pin = f" at {model.revision}" if model.revision else ""
-    if model.lora_rank:
-        return (
-            f"an adapter of rank {model.lora_rank}{pin}, on {model.architecture} in {model.format}"
-        )
-    return f"{model.architecture} in {model.format}{pin}"
+    adapter = f", with an adapter of rank {model.lora_rank}" if model.lora_rank else ""
+    return f"{model.architecture} in {model.format}{adapter}{pin}"
 
 
 def _where(placement: Placement) -> str:
