@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 NATIVE = Path(__file__).parents[2] / FOLDER
 CSRC = NATIVE / "csrc"
 HARNESS = Path(__file__).parent / "kernels"
-CHECKS = ["embed", "linear", "rows", "attention", "sampling"]
+CHECKS = ["embed", "linear", "lora", "wide", "rows", "attention", "sampling"]
 
 HOST = platform.machine()
 HOST_SETS = INSTRUCTION_SETS[HOST]

@@ -22,6 +22,7 @@ typedef struct {
 
 typedef struct {
   Case c;
+  bool is_bidirectional;
   Sequence sequences[MAX_SEQUENCES];
   int sequence_count;
   int32_t *pages;
@@ -65,8 +66,8 @@ static int shuffle_pages(Batch *b, int used) {
   return total / EXTENT_PAGES;
 }
 
-static Batch make_batch(Case c) {
-  Batch b = {.c = c};
+static Batch make_batch(Case c, bool is_bidirectional) {
+  Batch b = {c, .is_bidirectional = is_bidirectional};
   int width = c.kv_heads * c.head_dim, used = 0;
   for (int n = 0; n < MAX_SEQUENCES && c.lengths[n].count; n++) {
     Lengths l = c.lengths[n];
@@ -99,7 +100,8 @@ static Tensor run_step(const Batch *b, uint16_t *cache, const int *done, const i
   Attention op = {
       new_tensor(rows, width * b->c.group), new_tensor(rows, width), new_tensor(rows, width),
       new_tensor(rows, width * b->c.group), cache + (LAYERS - 1) * b->layer_values,
-      LAYERS * b->layer_values, b->c.head_dim, b->c.window, scale_of(&b->c)};
+      LAYERS * b->layer_values, b->c.head_dim, b->c.window, scale_of(&b->c),
+      b->is_bidirectional};
   Span spans[MAX_SEQUENCES];
   for (int n = 0, row = 0; n < b->sequence_count; row += counts[n++]) {
     const Sequence *s = &b->sequences[n];
@@ -124,7 +126,7 @@ static Tensor rounded_to_halves(Tensor tensor, int rows) {
   return copy;
 }
 
-static void compare(const Case *c, const Sequence *s) {
+static void compare(const Case *c, const Sequence *s, bool is_bidirectional) {
   int size = c->head_dim, length = s->lengths.cached + s->lengths.count;
   Tensor keys = rounded_to_halves(s->keys, length), values = rounded_to_halves(s->values, length);
   double *weights = allocate(sizeof(double) * length), scale = scale_of(c);
@@ -132,6 +134,7 @@ static void compare(const Case *c, const Sequence *s) {
   double tolerance = c->is_sharp ? 2e-4 : 1e-5;
   for (int row = 0; row < s->lengths.count; row++) {
     int end = s->lengths.cached + row + 1, first = c->window ? end - smaller(c->window, end) : 0;
+    if (is_bidirectional) end = length;
     for (int head = 0; head < c->kv_heads * c->group; head++) {
       const float *query = row_at(s->queries, row) + head * size;
       int column = head / c->group * size;
@@ -163,7 +166,9 @@ static void run_batch(const Batch *b, const uint16_t *expected_cache, int thread
     rows = 0;
     for (int n = 0; n < b->sequence_count; n++) {
       int left = b->sequences[n].lengths.count - done[n];
-      rows += counts[n] = in_steps && left ? PICK(1, between(1, left), left) : left;
+      int some = b->is_bidirectional ? left : left ? PICK(1, between(1, left), left) : 0;
+      // A bidirectional span cannot be cut, so each has a step of its own.
+      rows += counts[n] = !in_steps ? left : b->is_bidirectional && rows ? 0 : some;
     }
     if (!rows) break;
     Tensor output = run_step(b, cache, done, counts, threads);
@@ -176,19 +181,28 @@ static void run_batch(const Batch *b, const uint16_t *expected_cache, int thread
   REQUIRE(!memcmp(cache, expected_cache, b->cache_bytes), "the cache is wrong after the step");
 }
 
-static void check_case(Case c) {
-  describe("attention with %d x %d heads of %d, window %d, first span %d + %d", c.kv_heads,
-           c.group, c.head_dim, c.window, c.lengths[0].cached, c.lengths[0].count);
-  Batch b = make_batch(c);
+static void check_direction(Case c, bool is_bidirectional) {
+  describe("attention with %d x %d heads of %d, window %d, first span %d + %d, bidirectional %d",
+           c.kv_heads, c.group, c.head_dim, c.window, c.lengths[0].cached, c.lengths[0].count,
+           is_bidirectional);
+  Batch b = make_batch(c, is_bidirectional);
   uint16_t *expected_cache = duplicate(b.cache, b.cache_bytes);
   for (Sequence *s = b.sequences; s < b.sequences + b.sequence_count; s++)
     write_cache(&b, expected_cache, s, s->lengths.cached, s->lengths.count);
   run_batch(&b, expected_cache, 1, false);
-  for (int n = 0; n < b.sequence_count; n++) compare(&c, &b.sequences[n]);
+  for (int n = 0; n < b.sequence_count; n++) compare(&c, &b.sequences[n], is_bidirectional);
   run_batch(&b, expected_cache, next_threads(), false);
   run_batch(&b, expected_cache, next_threads(), true);
   release_all();
 }
+
+static void check_case(Case c) { check_direction(c, false); }
+
+static const Case BIDIRECTIONAL_CASES[] = {
+    {32, 2, 1, 0, {{0, 1}, {0, 50}, {0, 16}, {0, 7}}, false},
+    {5, 3, 1, 0, {{0, 3}, {0, 18}}, true},  // With no RoPE, a head's size may be odd.
+    {3, 1, 1, 0, {{0, 270}, {0, 2}}, false},  // Two segments, which threads split.
+};
 
 static const Case CASES[] = {
     {2, 1, 1, 0, {{0, 1}}, false},
@@ -211,6 +225,8 @@ static const Case CASES[] = {
 
 void check_attention(void) {
   for (int n = 0; n < COUNT(CASES); n++) check_case(CASES[n]);
+  for (int n = 0; n < COUNT(BIDIRECTIONAL_CASES); n++)
+    check_direction(BIDIRECTIONAL_CASES[n], true);
   // Every remainder of the widest block of columns, and then a sample of the larger sizes.
   for (int size = 2; size <= 256; size += size < 64 ? 2 : 2 * between(1, 15)) {
     int group = between(1, size <= 16 ? 64 : 7), window = PICK(0, between(1, 20));

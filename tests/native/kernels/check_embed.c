@@ -7,7 +7,7 @@ static void check_table(const Layout *layout, int rows, int columns) {
   int count = rows + between(0, 9);
   int32_t *tokens = allocate(sizeof *tokens * count);
   for (int n = 0; n < count; n++) tokens[n] = n < rows ? rows - 1 - n : between(0, rows - 1);
-  Embed op = {table.matrix, random_tensor(count, columns, 1)};
+  Embed op = {table.matrix, random_tensor(count, columns, 1), NULL};
   run_op(OP_EMBED, &op, &(Step){.token_count = count, .tokens = tokens}, next_threads());
   for (int row = 0; row < count; row++) {
     for (int n = 0; n < columns; n++) {
@@ -16,7 +16,18 @@ static void check_table(const Layout *layout, int rows, int columns) {
       require_close(row_at(op.output, row)[n], weight.value, bound, row, n);
     }
   }
+  // With ids in place of the step's tokens, the same rows are added.
+  Tensor before = random_tensor(count, columns, 1);
+  Embed add = {table.matrix, copy_rows(before, 0, count), tokens};
+  run_op(OP_EMBED, &add, &(Step){.token_count = count}, 1);
+  for (int row = 0; row < count; row++) {
+    for (int n = 0; n < columns; n++) {
+      float sum = row_at(before, row)[n] + row_at(op.output, row)[n];
+      require_close(row_at(add.output, row)[n], sum, 0, row, n);
+    }
+  }
   require_zero_padding(op.output, count);
+  require_zero_padding(add.output, count);
   release_all();
 }
 

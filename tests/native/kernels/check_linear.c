@@ -1,5 +1,5 @@
 // Linear layers against sums in double precision, of inputs rounded to int8 as the library's are.
-#include "weights.h"
+#include "adapters.h"
 
 // Of the sum of the terms' sizes. It allows for float32's rounding, and nothing else.
 static const double TOLERANCE = 1e-6;
@@ -8,7 +8,7 @@ typedef struct {
   const Layout *layouts[MAX_PARTS];
   int parts, mode, tokens, columns, most_rows;
   int fill;  // Unless it is RANDOM_BYTES, each input is also the largest of its group.
-  bool has_norm, has_bias;
+  bool has_norm, has_bias, has_adapters, is_wide;
 } Case;
 
 typedef struct {
@@ -52,15 +52,43 @@ static void prepare_input(const Linear *op, int row, double *exact, double *roun
   }
 }
 
-static Expected product(const Weights *w, int row, const double *exact, const double *rounded) {
-  const double *x = w->is_quantized ? rounded : exact;
+// One token's input to one part.
+typedef struct {
+  const double *x;
+  double error;  // In each value, from rounding that the reference does not repeat.
+  Lora lora;
+  Weight shrunk[MOST_RANK];
+} Input;
+
+static Input input_of(const Linear *op, const Weights *parts, int part, const Lora *adapter,
+                      const double *exact, const double *rounded) {
+  bool is_wide = op->wide_input && op->parts[part].type == Q8_0;
+  Input input = {.x = parts[part].is_quantized && !is_wide ? rounded : exact};
+  for (int n = 0; is_wide && n < op->input.width; n++)
+    input.error = fmax(input.error, fabs(exact[n]) * 0.51 / (127 * 256));
+  if (adapter) input.lora = adapter[op->first_part + part];
+  shrink_exactly(&input.lora, exact, op->input.width, input.shrunk);
+  return input;
+}
+
+static Expected product(const Weights *w, int row, const Input *input) {
+  const double *x = input->x;
   const Weight *weights = w->weights + row * w->matrix.columns;
-  double sum = w->matrix.bias ? w->matrix.bias[row] : 0, size = fabs(sum);
+  double sum = w->matrix.bias ? w->matrix.bias[row] : 0, size = fabs(sum), error = 0;
   for (int n = 0; n < w->matrix.columns; n++) {
     sum += weights[n].value * x[n];
     size += weights[n].size * fabs(x[n]);
+    error += weights[n].size * input->error;
   }
-  return (Expected){sum, TOLERANCE * size};
+  Weight change = expanded(&input->lora, input->shrunk, row);
+  return (Expected){sum + change.value, TOLERANCE * (size + change.size) + error};
+}
+
+// GELU's slope is at most 1.13.
+static Expected gelu(Expected y, LinearMode mode) {
+  double x = y.value, u = sqrt(2 / acos(-1)) * (x + 0.044715 * x * x * x);
+  double value = x / 2 * (1 + (mode == LINEAR_GELU_ERF ? erf(x / sqrt(2)) : tanh(u)));
+  return (Expected){value, 1.13 * y.bound + TOLERANCE * fabs(x)};
 }
 
 // SiLU's slope is at most 1.1.
@@ -70,14 +98,19 @@ static Expected swiglu(Expected gate, Expected up) {
   return (Expected){value, bound + TOLERANCE * fabs(value)};
 }
 
-static void compare(const Linear *before, const Linear *after, const Weights *parts, int tokens) {
+static void compare(const Linear *before, const Linear *after, const Weights *parts,
+                    const Lora **adapters, int tokens) {
   double *exact = allocate(8 * before->input.width), *rounded = allocate(8 * before->input.width);
   for (int row = 0; row < tokens; row++) {
     prepare_input(before, row, exact, rounded);
+    Input inputs[MAX_PARTS];
+    for (int part = 0; part < before->part_count; part++)
+      inputs[part] = input_of(before, parts, part, adapters ? adapters[row] : NULL, exact, rounded);
     for (int part = 0; part < outputs_of(before); part++) {
       for (int n = 0; n < parts[part].matrix.rows; n++) {
-        Expected y = product(&parts[part], n, exact, rounded);
-        if (before->mode == LINEAR_SWIGLU) y = swiglu(y, product(&parts[1], n, exact, rounded));
+        Expected y = product(&parts[part], n, &inputs[part]);
+        if (before->mode == LINEAR_SWIGLU) y = swiglu(y, product(&parts[1], n, &inputs[1]));
+        if (before->mode >= LINEAR_GELU_ERF) y = gelu(y, before->mode);
         double old = before->mode == LINEAR_ADD ? row_at(before->outputs[part], row)[n] : 0;
         require_close(row_at(after->outputs[part], row)[n], y.value + old,
                       y.bound + TOLERANCE * fabs(old), row, n);
@@ -89,31 +122,34 @@ static void compare(const Linear *before, const Linear *after, const Weights *pa
 }
 
 // Runs some of the tokens as a step of their own, on copies of their rows.
-static Linear run_rows(Linear op, int first, int count, int threads) {
+static Linear run_rows(Linear op, const Lora **adapters, int first, int count, int threads) {
   op.input = copy_rows(op.input, first, count);
   for (int n = 0; n < outputs_of(&op); n++) op.outputs[n] = copy_rows(op.outputs[n], first, count);
-  run_op(OP_LINEAR, &op, &(Step){.token_count = count}, threads);
+  Step step = step_with(adapters ? adapters + first : NULL, count);
+  run_op(OP_LINEAR, &op, &step, threads);
   return op;
 }
 
-static void check_same_in_steps(const Linear *op, const Linear *whole, int tokens) {
+static void check_same_in_steps(const Linear *op, const Linear *whole, const Lora **adapters,
+                                int tokens) {
   int threads = next_threads();
   for (int first = 0, count; first < tokens; first += count) {
     count = smaller(PICK(1, between(1, tokens), tokens), tokens - first);
-    Linear step = run_rows(*op, first, count, threads);
+    Linear step = run_rows(*op, adapters, first, count, threads);
     for (int n = 0; n < outputs_of(op); n++)
       require_same_bits(step.outputs[n], whole->outputs[n], first, count);
   }
 }
 
 // One bad value spoils all of its token's outputs, and none of the next token's.
-static void check_not_finite(const Linear *op, const Linear *whole, int tokens) {
+static void check_not_finite(const Linear *op, const Linear *whole, const Lora **adapters,
+                             int tokens) {
   const float values[] = {NAN, INFINITY, -INFINITY};
   int count = smaller(tokens, 2);
   Linear broken = *op;
   broken.input = copy_rows(op->input, 0, count);
   float value = broken.input.data[between(0, op->input.width - 1)] = values[between(0, 2)];
-  broken = run_rows(broken, 0, count, 1);
+  broken = run_rows(broken, adapters, 0, count, 1);
   for (int part = 0; part < outputs_of(op); part++) {
     Tensor output = broken.outputs[part];
     for (int n = 0; n < output.width; n++)
@@ -129,11 +165,13 @@ static float *random_factors(int count) {
 }
 
 static void check_case(Case c) {
-  describe("linear %s, %d parts, mode %d, %d tokens, %d columns, fill %d, norm %d, bias %d",
+  describe("linear %s, %d parts, mode %d, %d tokens, %d columns, fill %d, norm %d, bias %d, "
+           "adapters %d, wide %d",
            c.layouts[0]->name, c.parts, c.mode, c.tokens, c.columns, c.fill, c.has_norm,
-           c.has_bias);
+           c.has_bias, c.has_adapters, c.is_wide);
   Norm norm = {c.has_norm ? random_factors(c.columns) : NULL, 1e-5f};
-  Linear op = {make_input(&c, norm.weight), norm, c.mode, .part_count = c.parts};
+  Linear op = {make_input(&c, norm.weight), norm, c.mode, .part_count = c.parts,
+               .first_part = between(0, 5), .wide_input = c.is_wide};
   Weights parts[MAX_PARTS];
   for (int n = 0; n < c.parts; n++) {
     int rows = n && c.mode == LINEAR_SWIGLU ? op.parts[0].rows : between(1, c.most_rows);
@@ -142,10 +180,11 @@ static void check_case(Case c) {
     op.parts[n] = parts[n].matrix;
     if (n < outputs_of(&op)) op.outputs[n] = random_tensor(c.tokens, rows, 1);
   }
-  Linear whole = run_rows(op, 0, c.tokens, 1);
-  compare(&op, &whole, parts, c.tokens);
-  check_same_in_steps(&op, &whole, c.tokens);
-  check_not_finite(&op, &whole, c.tokens);
+  const Lora **adapters = c.has_adapters ? random_adapters(&op, c.tokens) : NULL;
+  Linear whole = run_rows(op, adapters, 0, c.tokens, 1);
+  compare(&op, &whole, parts, adapters, c.tokens);
+  check_same_in_steps(&op, &whole, adapters, c.tokens);
+  check_not_finite(&op, &whole, adapters, c.tokens);
   release_all();
 }
 
@@ -186,4 +225,36 @@ void check_linear(void) {
   check_case(in_mode(plain_case(&LAYOUTS[3], 2, 32, 3000), LINEAR_ADD));
   check_case(plain_case(&LAYOUTS[1], 35, 4201, 3));
   check_case(plain_case(&LAYOUTS[8], 35, 11008, 3));
+}
+
+void check_lora(void) {
+  for (int n = 0; n < 24; n++) {
+    int tokens = n % 4 ? between(1, 20) : between(65, 150);
+    Case c = in_mode(plain_case(&LAYOUTS[n % 5], tokens, between(1, 130), 40), n % 3);
+    c.has_adapters = true;
+    check_case(c);
+  }
+}
+
+// What pooling models add: GELU, and inputs of 16 bits.
+void check_wide(void) {
+  const Layout *q8_0 = LAYOUTS;
+  while (q8_0->type != Q8_0) q8_0++;
+  for (int n = 0; n < 20; n++) {
+    int tokens = n % 4 ? between(1, 23) : between(65, 150);
+    Case c = in_mode(plain_case(q8_0, tokens, between(1, 200), 30), n % 5);
+    c.layouts[1] = &LAYOUTS[n % 5];  // Another part may need the input in another form.
+    c.is_wide = true;
+    check_case(c);
+  }
+  for (int n = 0; n < 4; n++) {  // The largest products, and GELU where no rounding hides it.
+    Case c = plain_case(q8_0, 13, 64, 5);
+    c.fill = (int[]){0xff, 0x80, 0x7f, 0}[n];
+    c.is_wide = true;
+    check_case(c);
+    check_case(in_mode(plain_case(LAYOUTS, 30, between(1, 20), 40), LINEAR_GELU_ERF + n % 2));
+  }
+  Case deep = plain_case(q8_0, 45, 7008, 3);  // So many columns that a tile is small.
+  deep.is_wide = true;
+  check_case(deep);
 }

@@ -1,4 +1,4 @@
-// The operations on single rows: head norm, angles, RoPE and the selection of outputs.
+// The operations on single rows: the norms, angles, RoPE and the selection of outputs.
 #include "harness.h"
 
 static void check_head_norm(int tokens, int heads, int size) {
@@ -20,6 +20,27 @@ static void check_head_norm(int tokens, int heads, int size) {
     }
   }
   require_zero_padding(op.heads, tokens);
+}
+
+static void check_layer_norm(int tokens, int width) {
+  describe("layer norm of %d tokens of %d", tokens, width);
+  Tensor before = random_tensor(tokens, width, PICK(1, 3000) * 1e-3);
+  Tensor weight = random_tensor(1, width, 2), bias = random_tensor(1, width, 1);
+  for (int n = 0; n < width; n++) before.data[n] += 10;  // A mean far above the spread.
+  LayerNorm op = {copy_rows(before, 0, tokens), duplicate(weight.data, 4 * padded(width)),
+                  duplicate(bias.data, 4 * padded(width)), 1e-7f};
+  run_op(OP_LAYER_NORM, &op, &(Step){.token_count = tokens}, next_threads());
+  for (int row = 0; row < tokens; row++) {
+    const float *x = row_at(before, row);
+    double mean = 0, size = 0, variance = op.epsilon;
+    for (int n = 0; n < width; n++) mean += (double)x[n] / width, size = fmax(size, fabs(x[n]));
+    for (int n = 0; n < width; n++) variance += (x[n] - mean) * (x[n] - mean) / width;
+    for (int n = 0; n < width; n++) {
+      double factor = op.weight[n] / sqrt(variance), y = (x[n] - mean) * factor + op.bias[n];
+      require_close(row_at(op.rows, row)[n], y, 1e-6 * (size * fabs(factor) + 1), row, n);
+    }
+  }
+  require_zero_padding(op.rows, tokens);
 }
 
 static Tensor check_angles(int tokens, int size) {
@@ -73,6 +94,10 @@ static void check_rope(int tokens, int heads, Tensor angles, bool interleaved) {
   compare_rotation(&op, keys, op.keys, tokens);
 }
 
+static bool holds(LoraRun run, int row) {
+  return run.first_row <= row && row < run.first_row + run.count;
+}
+
 // A head norm follows, to show which rows a later operation runs on.
 static void check_selection(int tokens, int percent) {
   describe("selection of %d%% of %d tokens", percent, tokens);
@@ -88,9 +113,16 @@ static void check_selection(int tokens, int percent) {
   HeadNorm erase = {marks, {allocate(sizeof(float) * GROUP), 1}, 1};
   Op ops[] = {{OP_SELECT_OUTPUTS, &select}, {OP_HEAD_NORM, &erase}};
   Step step = {tokens, .output_count = count, .output_rows = duplicate(rows, 4 * count)};
+  // Two adapters, with rows of the base model between them.
+  LoraRun runs[] = {{NULL, 0, tokens / 3}, {NULL, tokens / 2, tokens - tokens / 2}};
+  step.lora_runs = duplicate(runs, sizeof runs);
+  step.lora_run_count = COUNT(runs);
   Runtime *runtime = arriero_create(kernels, 2);
   REQUIRE(runtime && !arriero_run(runtime, ops, COUNT(ops), &step), "arriero_run failed");
   arriero_destroy(runtime);
+  for (int row = 0; row < count; row++)
+    for (int n = 0; n < COUNT(runs); n++)
+      REQUIRE(holds(step.lora_runs[n], row) == holds(runs[n], rows[row]), "row %d's adapter", row);
   for (int row = 0; row < count; row++)
     for (int n = 0; n < 2; n++)
       require_same_bits(copy_rows(select.tensors[n], row, 1), before[n], rows[row], 1);
@@ -103,6 +135,7 @@ void check_rows(void) {
   for (int n = 0; n < COUNT(sizes); n++) {
     int tokens = n ? between(2, 50) : 1, heads = between(1, 3);
     check_head_norm(tokens, heads, sizes[n]);
+    check_layer_norm(tokens, heads * sizes[n] - n % 2);
     Tensor angles = check_angles(tokens, sizes[n]);
     check_rope(tokens, heads, angles, false);
     check_rope(tokens, heads, angles, true);

@@ -51,6 +51,8 @@ void close_runtimes(void);
 
 void check_embed(void);
 void check_linear(void);
+void check_lora(void);
+void check_wide(void);
 void check_rows(void);
 void check_attention(void);
 void check_sampling(void);

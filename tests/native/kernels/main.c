@@ -11,7 +11,8 @@ static const struct {
   void (*run)(void);
 } CHECKS[] = {
     {"embed", check_embed},         {"linear", check_linear},     {"rows", check_rows},
-    {"attention", check_attention}, {"sampling", check_sampling},
+    {"attention", check_attention}, {"sampling", check_sampling}, {"lora", check_lora},
+    {"wide", check_wide},
 };
 
 void describe(const char *format, ...) {
