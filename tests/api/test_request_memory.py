@@ -11,7 +11,7 @@ import pytest
 
 from arriero.api import prompts
 from arriero.api.executor import SerialExecutor
-from arriero.api.http import context
+from arriero.api.http import base_context
 from arriero.api.http.bodies import parse
 from arriero.api.openai import convert
 from arriero.api.openai.schema import ChatBody
@@ -141,7 +141,9 @@ def test_a_finished_request_keeps_nothing_on_its_connection(server, body):
 def test_a_large_body_is_parsed_off_the_event_loop(server, monkeypatch):
     threads = []
     monkeypatch.setattr(
-        context, "parse", lambda *args: threads.append(threading.current_thread()) or parse(*args)
+        base_context,
+        "parse",
+        lambda *args: threads.append(threading.current_thread()) or parse(*args),
     )
     for body in (chat(), chat(x=[[]] * 5000)):
         assert ask(server.port, post(body, path=CHAT)).status == 200

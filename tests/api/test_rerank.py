@@ -37,7 +37,7 @@ def test_teis_form(reranker):
     body = {"query": "5", "texts": ["30", "70"]}
     ranks = [{"index": 1, "score": score(2)}, {"index": 0, "score": score(-2)}]
     assert reranker.post("/rerank", **body) == reranker.post("/", **body) == ranks
-    best, _ = reranker.post("/rerank", **body, raw_scores=True, return_text=True)
+    [best] = reranker.post("/rerank", **body, top_n=1, raw_scores=True, return_text=True)
     assert best == {"index": 1, "text": "70", "score": 2}
     reranker.post("/rerank", query="5", texts=[LONG], truncate=True, truncation_direction="Left")
     assert reranker.backend.seen == [pair(*range(28, 40))]

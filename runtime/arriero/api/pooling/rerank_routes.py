@@ -64,7 +64,7 @@ async def rerank_texts(request: Request) -> Response:
     inputs = await model.encoder.texts(body.texts, options, context.memory, body.query)
     logits = [vector[0] for vector in await context.pool(inputs, body.priority)]
     ranks = []
-    for index in _best_first(logits):
+    for index in _best_first(logits, body.top_n):
         score = logits[index] if body.raw_scores else _sigmoid(logits[index])
         text = {"text": body.texts[index]} if body.return_text else {}
         ranks.append({"index": index, **text, "score": score})
@@ -78,7 +78,7 @@ async def _as_cohere(context: PoolingContext, body: CohereRerankBody, version: s
     texts = [_text(each, body.rank_fields, index) for index, each in enumerate(documents)]
     logits = await _logits(context, body, texts)
     results = []
-    for index in _best_first(logits)[: body.top_n or None]:
+    for index in _best_first(logits, body.top_n):
         document = {"document": documents[index]} if body.return_documents else {}
         results.append({"index": index, "relevance_score": _sigmoid(logits[index]), **document})
     context.memory.release()
@@ -129,9 +129,9 @@ def _text(document: dict[str, Any], fields: list[str], index: int) -> str:
     return "\n".join(values)
 
 
-def _best_first(logits: Sequence[float]) -> list[int]:
+def _best_first(logits: Sequence[float], top_n: int) -> list[int]:
     """By logit, as large ones have equal sigmoids. Ties keep the request's order."""
-    return sorted(range(len(logits)), key=logits.__getitem__, reverse=True)
+    return sorted(range(len(logits)), key=logits.__getitem__, reverse=True)[: top_n or None]
 
 
 def _sigmoid(logit: float) -> float:

@@ -98,3 +98,4 @@ class TeiRerankBody(TeiTruncation):
     texts: Texts
     raw_scores: bool = Field(False, description="Gives logits, not their sigmoid")
     return_text: bool = False
+    top_n: int = Field(0, ge=0, description="0: all. TEI lacks it, but LiteLLM sends it")
