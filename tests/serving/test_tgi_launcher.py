@@ -83,7 +83,7 @@ def test_the_launchers_whole_sequence(smollm, tmp_path):
         (["--sharded"], {}, "--num-shard 1"),
         (["--quantize", "bitsandbytes-nf4"], {}, "--quantize bitsandbytes-nf4"),
         (["--kv-cache-dtype", "fp8_e5m2"], {}, "--kv-cache-dtype"),
-        ([], {"LORA_ADAPTERS": "org/adapter"}, "LORA_ADAPTERS"),
+        ([], {"LORA_ADAPTERS": "org/adapter=a=b"}, "LORA_ADAPTERS"),
         ([], {"ROPE_SCALING": "dynamic", "ROPE_FACTOR": 2}, "dynamic"),
     ],
 )

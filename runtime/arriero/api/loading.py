@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from arriero import progress
 from arriero.net.connection import Connection, Deadlines
-from arriero.net.error_formats import ApiError
+from arriero.net.error_formats import ApiError, has_api_errors
 from arriero.net.http_error import HttpError
 from arriero.net.listener import Listener
 from arriero.planning.reports import Stage
@@ -60,6 +60,6 @@ def _error_body(error: HttpError, path: str) -> bytes:
         stage = _stage()
         body = {"error": "unhealthy", "error_type": "healthcheck", "reason": str(stage)}
         return json.dumps(body | {"phase": stage.phase, "percent": stage.percent}).encode()
-    if path.startswith("/v1/"):
+    if has_api_errors(path):
         return json.dumps(ApiError(error.status, str(error)).body(path)).encode()
     return json.dumps({"error": str(error), "error_type": "unavailable"}).encode()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from arriero.api.limits import DEFAULT_CONCURRENT_REQUESTS, Limits
-from arriero.api.served_model import ServedModel
+from arriero.api.served_model import Served, ServedModel
 from arriero.api.tracing import Tracing
 from arriero.backends import hardware, host
 from arriero.backends.contract import Watermark
@@ -38,7 +38,7 @@ from arriero.planning.plan import Plan
 log = logging.getLogger(__name__)
 
 
-def build_served_model(options: ServeOptions, group: Group | None = None) -> ServedModel:
+def build_served_model(options: ServeOptions, group: Group | None = None) -> Served:
     """Blocks while the model is downloaded, converted and loaded. A follower never returns."""
     check_options(options)
     options = aliases.before_planning(options)

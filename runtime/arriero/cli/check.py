@@ -16,6 +16,7 @@ from arriero.cli.planning import (
     plan_options,
     without_limits,
 )
+from arriero.cli.pooling import check_pooling_options
 from arriero.cli.template_file import MissingTemplateError, read_template
 from arriero.errors import OptionError, Setting
 from arriero.model.architectures.rope import RopeOverride
@@ -96,6 +97,8 @@ def check_model(
     requested = plan_options(options)
     plan = make_plan(facts, hardware, without_limits(requested))
     check_backend_options(plan, options)
+    if plan.pools:
+        check_pooling_options(options)
     if departure_error(plan):
         return  # The operator will choose other sizes, and check those.
     options, plan = after_planning(options, make_plan(facts, hardware, requested))
