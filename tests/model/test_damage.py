@@ -41,8 +41,8 @@ def test_a_truncated_gguf(tiny_gguf, tmp_path):
 
 
 def test_an_unsupported_architecture_in_safetensors(tiny, tmp_path):
-    line = serve_fails(copy_with(tiny, tmp_path / "m", architectures=["BertModel"]))
-    assert "'BertModel'] is not supported in safetensors; use a model that generates" in line
+    line = serve_fails(copy_with(tiny, tmp_path / "m", architectures=["BertForTokenClassification"]))
+    assert "Classification'] is not supported in safetensors; use a model that generates" in line
 
 
 def test_an_unsupported_architecture_in_gguf(tiny_gguf, tmp_path):
@@ -73,7 +73,7 @@ def test_a_config_that_is_not_json(tiny, tmp_path):
         ({"rms_norm_eps": float("inf")}, "rms_norm_eps in config.json"),
         ({"rope_scaling": "yarn"}, "rope_scaling in config.json"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "ForQuestionAnswering"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
     ],
 )

@@ -15,6 +15,7 @@ from arriero.errors import ModelError, OptionError, Setting
 from arriero.extras import how_to_install
 from arriero.model.architectures.rope import RopeOverride
 from arriero.model.cache import Cache, exclusive, publish, writing_to
+from arriero.model.conversion.pooling_writer import write_pooling_gguf
 from arriero.model.conversion.writer import CONVERTER_VERSION, WRITTEN_TYPES, write_gguf
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
@@ -55,19 +56,28 @@ def convert(
     output: Path,
     weight_type: str,
     threads: int,
-    need_tokenizer: bool = True,
+    for_serving: bool = False,
 ) -> None:
-    """Writes `output` atomically: an existing file is kept until the new one is complete."""
+    """Writes `output` atomically: an existing file is kept until the new one is complete.
+
+    A file `for_serving` is used only to generate text, and with the checkpoint's tokenizer.json.
+    So a tokenizer that GGUF cannot hold is no obstacle.
+    """
+
+    def write(path: Path, dtype: str) -> None:
+        if checkpoint.task and not for_serving:
+            write_pooling_gguf(checkpoint, path, dtype, threads)
+        else:
+            write_gguf(checkpoint, path, dtype, not for_serving, threads)
+
     quantize = _quantizer_for(weight_type)
     with writing_to(output), _scratch_folder(output) as scratch:
         unquantized, result = scratch / "unquantized.gguf", scratch / "result.gguf"
         if quantize is None:
-            write_gguf(checkpoint, result, weight_type, need_tokenizer, threads)
+            write(result, weight_type)
         else:
             # The checkpoint's own type loses nothing before quantizing.
-            write_gguf(
-                checkpoint, unquantized, checkpoint.facts.weight_type, need_tokenizer, threads
-            )
+            write(unquantized, checkpoint.facts.weight_type)
             with in_phase("Converting"):
                 quantize(unquantized, result, weight_type, threads)
         publish(result, output)
@@ -108,8 +118,7 @@ def convert_once(
     if not path.exists():
         with exclusive(path):
             if not path.exists():
-                # Serving reads tokenizer.json, so a tokenizer that GGUF cannot hold is no obstacle.
-                convert(checkpoint, path, weight_type, threads, need_tokenizer=False)
+                convert(checkpoint, path, weight_type, threads, for_serving=True)
                 log.info("Cached the conversion as %s", path)
 
 

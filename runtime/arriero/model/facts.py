@@ -1,5 +1,6 @@
 """The facts that planning needs about a checkpoint."""
 
+import contextlib
 from dataclasses import replace
 
 from arriero.errors import ModelError
@@ -9,7 +10,7 @@ from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.pooling.modules import GenerativeRerankerError
 from arriero.planning.architectures import is_native
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.weight_types import NATIVE_TENSOR_TYPES
 
 _MAX_FEATURE_LENGTH = 100  # It may hold a tensor's name, and must fit a termination message.
@@ -17,9 +18,14 @@ _MAX_FEATURE_LENGTH = 100  # It may hold a tensor's name, and must fit a termina
 
 def read_facts(checkpoint: Checkpoint) -> ModelFacts:
     """The checkpoint's own facts, and which backends could run it. Reads only headers."""
-    facts = checkpoint.facts
+    facts = _as_generator(checkpoint)
     if facts.task:
-        return replace(facts, native_kernels=_pools_natively(checkpoint, facts))
+        return replace(facts, native_kernels=_pools_natively(checkpoint, facts.task))
+    return facts
+
+
+def _as_generator(checkpoint: Checkpoint) -> ModelFacts:
+    facts = checkpoint.facts
     if not isinstance(checkpoint, GgufCheckpoint):
         return replace(facts, native_kernels=is_native(facts))
     facts = replace(facts, native_kernels=False)
@@ -34,24 +40,25 @@ def read_facts(checkpoint: Checkpoint) -> ModelFacts:
         return replace(facts, llamacpp_only=error.feature[:_MAX_FEATURE_LENGTH])
     except ModelError:  # llama.cpp may know the layout, or will say what is damaged.
         return replace(facts, llamacpp_only="an unusual set of tensors")
-    types = {tensor.type for tensor in checkpoint.tensors.values()}
-    return replace(facts, native_kernels=types.issubset(NATIVE_TENSOR_TYPES))
+    return replace(facts, native_kernels=_has_native_types(checkpoint))
 
 
-def _pools_natively(checkpoint: Checkpoint, facts: ModelFacts) -> bool:
+def _has_native_types(checkpoint: GgufCheckpoint) -> bool:
+    return {tensor.type for tensor in checkpoint.tensors.values()}.issubset(NATIVE_TENSOR_TYPES)
+
+
+def _pools_natively(checkpoint: Checkpoint, task: Task) -> bool:
     """Raises for a model that no backend could run, so that no pod is started for it."""
     from arriero.model.pooling import reading
     from arriero.model.pooling.weights import NotImplementedHereError
 
-    try:
-        reading.pooling_config(checkpoint, facts.task or "embed")
-    except GenerativeRerankerError:  # It may yet be served with the task generate.
-        pass
+    with contextlib.suppress(GenerativeRerankerError):  # The task may yet be set to generate.
+        reading.pooling_config(checkpoint, task)
     try:
         reading.pooling_weights(checkpoint)
     except NotImplementedHereError:
         return False
-    return True
+    return not isinstance(checkpoint, GgufCheckpoint) or _has_native_types(checkpoint)
 
 
 def facts_if_converted(checkpoint: Checkpoint, cache: Cache) -> ModelFacts | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from arriero.model.conversion import tensors
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.gguf_header import GgufTensor
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.sources.base import ModelFiles
 from arriero.planning.architectures import NATIVE_FAMILIES
 
 Blocks = Iterator[NDArray[np.float32]]
@@ -75,9 +76,10 @@ class _SafetensorsWeights:
 
 
 class GgufWeights:
-    def __init__(self, checkpoint: GgufCheckpoint) -> None:
+    def __init__(self, checkpoint: GgufCheckpoint, unused: Collection[str] = ()) -> None:
+        """`unused` names tensors that the file may have beside the network's."""
         self._checkpoint = checkpoint
-        self._stored = stored = checkpoint.tensors
+        self._stored = stored = {k: v for k, v in checkpoint.tensors.items() if k not in unused}
         facts, family = checkpoint.facts, checkpoint.architecture
         if family not in NATIVE_FAMILIES.values():
             raise self._unsupported(f"the architecture {family!r}")
@@ -147,7 +149,7 @@ class GgufWeights:
                     "download or convert it again."
                 )
         for type_name in sorted({tensor.type for tensor in stored.values()}):
-            if not _can_dequantize(type_name):
+            if not can_dequantize(type_name):
                 raise self._unsupported(f"weights of type {type_name}")
 
     def _unsupported(self, what: str) -> ModelError:
@@ -180,21 +182,22 @@ class GgufWeights:
         return np.concatenate(list(self._read(self._gguf_name(name), 1)))[:, 0]
 
     def _read(self, name: str, row_multiple: int) -> Blocks:
-        tensor = self._stored[name]
-        kind, columns = gguf.GGMLQuantizationType[tensor.type], math.prod(tensor.shape[1:])
-        row_bytes, rows = (
-            tensor.nbytes // tensor.shape[0],
-            _BLOCK_ROWS + -_BLOCK_ROWS % row_multiple,
-        )
-        with self._checkpoint.files.fetch(tensor.file).open("rb") as file:
-            file.seek(tensor.offset)
-            for first in range(0, tensor.shape[0], rows):
-                data = file.read(min(rows, tensor.shape[0] - first) * row_bytes)
-                block = gguf.dequantize(np.frombuffer(data, np.uint8).reshape(-1, row_bytes), kind)
-                yield block.astype(np.float32, copy=False).reshape(-1, columns)
+        return read_gguf_blocks(self._checkpoint.files, self._stored[name], row_multiple)
 
 
-def _can_dequantize(type_name: str) -> bool:
+def read_gguf_blocks(files: ModelFiles, tensor: GgufTensor, row_multiple: int = 1) -> Blocks:
+    """The tensor as [rows, columns] blocks, in the file's own order. Downloads the file."""
+    kind, columns = gguf.GGMLQuantizationType[tensor.type], math.prod(tensor.shape[1:])
+    row_bytes, rows = tensor.nbytes // tensor.shape[0], _BLOCK_ROWS + -_BLOCK_ROWS % row_multiple
+    with files.fetch(tensor.file).open("rb") as file:
+        file.seek(tensor.offset)
+        for first in range(0, tensor.shape[0], rows):
+            data = file.read(min(rows, tensor.shape[0] - first) * row_bytes)
+            block = gguf.dequantize(np.frombuffer(data, np.uint8).reshape(-1, row_bytes), kind)
+            yield block.astype(np.float32, copy=False).reshape(-1, columns)
+
+
+def can_dequantize(type_name: str) -> bool:
     """The gguf package has no public list of these types, so this tries one block."""
     kind = gguf.GGMLQuantizationType[type_name]
     try:

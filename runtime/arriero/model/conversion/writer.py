@@ -39,6 +39,8 @@ _BLOCK_WEIGHTS = 1 << 18  # Few enough that numpy's passes over a block stay in 
 _MAX_THREADS = 8  # More would only wait for the one that reads and writes.
 
 _Job = Callable[[], bytes]
+Output = tuple[tuple[int, ...], str, Iterable[_Job]]
+"""A tensor's shape, its type, and the jobs that give its data. It is read only as it is written."""
 
 
 def converted_context_length(config: ModelConfig) -> int:
@@ -54,16 +56,7 @@ def write_gguf(
     threads: int = 1,
 ) -> None:
     """`dtype` is one of `WRITTEN_TYPES`."""
-    config = checkpoint.config
-    architecture = NATIVE_FAMILIES[config.family]
-    if config.rope.type == "llama3" and architecture != "llama":
-        raise ModelError(f"GGUF has no llama3 RoPE scaling for {config.family}; use yarn.")
-    writer = gguf.GGUFWriter(path, architecture)
-    writer.add_name(Path(checkpoint.name).name or "model")
-    writer.add_file_type(_FILE_TYPES[dtype])
-    if dtype == "Q8_0":
-        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _write_dimensions(writer, config)
+    config, writer = checkpoint.config, new_decoder_writer(checkpoint, path, dtype)
     _write_sampling_defaults(writer, checkpoint)
     try:
         write_vocabulary(writer, checkpoint.tokenizer_files())
@@ -73,25 +66,68 @@ def write_gguf(
         writer.add_tokenizer_model("none")
 
     stored = dict(checkpoint.tensors)  # Checks the headers before any long download.
-    names = checkpoint.weight_files
-    paths = dict(zip(names, checkpoint.files.fetch_all(names), strict=True))
+    paths = fetch_weights(checkpoint)
     if config.tied and HEAD in stored and _tensors_equal(paths, stored[HEAD], stored[EMBEDDING]):
         del stored[HEAD]
+    outputs = decoder_outputs(config, stored, paths, dtype)
+    write_outputs(writer, path, outputs, checkpoint.name, threads)
 
+
+def new_writer(
+    checkpoint: SafetensorsCheckpoint, path: Path, architecture: str, dtype: str
+) -> gguf.GGUFWriter:
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(Path(checkpoint.name).name or "model")
+    writer.add_file_type(_FILE_TYPES[dtype])
+    if dtype == "Q8_0":
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    return writer
+
+
+def new_decoder_writer(
+    checkpoint: SafetensorsCheckpoint, path: Path, dtype: str
+) -> gguf.GGUFWriter:
+    config = checkpoint.config
+    architecture = NATIVE_FAMILIES[config.family]
+    if config.rope.type == "llama3" and architecture != "llama":
+        raise ModelError(f"GGUF has no llama3 RoPE scaling for {config.family}; use yarn.")
+    writer = new_writer(checkpoint, path, architecture, dtype)
+    _write_dimensions(writer, config)
+    return writer
+
+
+def fetch_weights(checkpoint: SafetensorsCheckpoint) -> dict[str, Path]:
+    names = checkpoint.weight_files
+    return dict(zip(names, checkpoint.files.fetch_all(names), strict=True))
+
+
+def decoder_outputs(
+    config: ModelConfig, stored: dict[str, StoredTensor], paths: dict[str, Path], dtype: str
+) -> dict[str, Output]:
+    architecture = NATIVE_FAMILIES[config.family]
     gguf_name = tensors.gguf_namer(architecture, config.layers)
-    # GGUF name -> shape, type, and the jobs that give its data. It is read only as it is written.
-    outputs: dict[str, tuple[tuple[int, ...], str, Iterable[_Job]]] = {}
+    outputs: dict[str, Output] = {}
     if config.rope.type == "llama3":
         divisors = np.array(config.rope.llama3_divisors(config.head_dim), "<f4")
         outputs["rope_freqs.weight"] = (divisors.shape, "F32", [divisors.tobytes])
     for name, tensor in stored.items():
-        kind = _tensor_type(tensor.shape, dtype)
         permuted = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
-        jobs = _encoding_jobs(
-            paths[tensor.file], name, tensor, kind, config.head_dim if permuted else None
-        )
-        outputs[gguf_name(name)] = (tensor.shape, kind, jobs)
+        head_dim = config.head_dim if permuted else None
+        outputs[gguf_name(name)] = output(paths[tensor.file], name, tensor, dtype, head_dim)
+    return outputs
 
+
+def output(
+    path: Path, name: str, tensor: StoredTensor, dtype: str, permuted_head_dim: int | None = None
+) -> Output:
+    kind = _tensor_type(tensor.shape, dtype)
+    return tensor.shape, kind, _encoding_jobs(path, name, tensor, kind, permuted_head_dim)
+
+
+def write_outputs(
+    writer: gguf.GGUFWriter, path: Path, outputs: dict[str, Output], model: str, threads: int
+) -> None:
+    """Writes the whole file. `outputs` has GGUF's names."""
     total = 0
     for name, (shape, kind, _) in outputs.items():
         ggml_type = gguf.GGMLQuantizationType[kind]
@@ -108,7 +144,7 @@ def write_gguf(
     threads = min(threads, _MAX_THREADS)
     with (
         path.open("r+b") as file,
-        byte_progress(f"Converting {checkpoint.name}", total, "Converting") as report,
+        byte_progress(f"Converting {model}", total, "Converting") as report,
         ThreadPoolExecutor(threads) as pool,
     ):
         file.seek(0, os.SEEK_END)  # Mode "ab" would recreate a deleted file, without its header.

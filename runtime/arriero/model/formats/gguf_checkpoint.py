@@ -13,6 +13,8 @@ from arriero.model.architectures.rope import Rope, RopeOverride, RopeType
 from arriero.model.formats.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
 from arriero.model.formats.gguf_names import part_names
 from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
+from arriero.model.pooling.config import PoolingTask
+from arriero.model.pooling.gguf_keys import detect_task, own_settings
 from arriero.model.sources.base import ModelFiles, redact_urls
 from arriero.planning.facts import ModelFacts
 
@@ -56,6 +58,11 @@ class GgufCheckpoint:
     @property
     def architecture(self) -> str:
         return str(self.metadata.get("general.architecture"))
+
+    @property
+    def task(self) -> PoolingTask | None:
+        """None for a model that generates text."""
+        return detect_task(self.metadata, self.tensors)
 
     def number(self, key: str, default: float | None = None) -> Any:
         """The positive number at ARCHITECTURE.`key`; an int, unless `default` is a float."""
@@ -121,6 +128,8 @@ class GgufCheckpoint:
         tensors = self._header.tensors.values()
         hidden, heads = self.number("embedding_length"), self.number("attention.head_count")
         rope, context = self.rope
+        if self.task:
+            context = min(context, own_settings(self.metadata).longest_input or context)
         return ModelFacts(
             format="gguf",
             architecture=self.architecture,
@@ -138,6 +147,7 @@ class GgufCheckpoint:
             or self.number("vocab_size"),
             context_length=context,
             rope_scaling=rope.type,
+            task=self.task,
         )
 
     def _weight_type(self) -> str:

@@ -54,3 +54,12 @@ class PoolingTokenizer(Protocol):
 
         Truncation keeps the special tokens, and shortens the longer side of a pair first.
         """
+
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        """For each token of `encode([text])`, its span of UTF-8 bytes. (0, 0) if it was added."""
+
+    def decode(self, tokens: list[int]) -> str:
+        """The text, with special tokens spelt out."""
+
+    def spelling(self, token: int) -> str:
+        """The token as the model's files write it, such as ##ing."""

@@ -64,5 +64,4 @@ def longest_input(positions: int, modules: Modules, tokenizer_config: dict[str, 
         or modules.transformer.max_seq_length
         or tokenizer_config.get("model_max_length", tokenizer_config.get("max_len"))
     )
-    is_limit = isinstance(stated, int | float) and 1 <= stated < positions
-    return int(stated) if is_limit else positions
+    return int(stated) if isinstance(stated, int | float) and 1 <= stated < positions else positions

@@ -138,7 +138,8 @@ class Modules:
     def pipeline(self) -> Pipeline:
         """Raises ModelError for whatever would change the result and is not implemented."""
         self._check_transformer()
-        pipeline, before = Pipeline(), None
+        pipeline = Pipeline()
+        before: str | None = None
         for entry in self._entries():
             package, _, kind = entry.type.rpartition(".")
             if package.partition(".")[0] != "sentence_transformers":

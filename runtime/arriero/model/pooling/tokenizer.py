@@ -4,7 +4,6 @@ The special tokens and the truncation are applied here. In the tokenizers librar
 setting of the whole tokenizer, which requests on several threads could not share.
 """
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,9 +11,7 @@ import tokenizers
 
 from arriero.errors import ModelError
 from arriero.model.pooling.config import Encoding
-
-Split = Callable[[list[str]], list[list[int]]]
-"""The tokens of each text, with no special ones added."""
+from arriero.model.pooling.splitters import FastSplitter, Splitter
 
 
 @dataclass(frozen=True)
@@ -36,10 +33,9 @@ class FramingTokenizer:
     """A `PoolingTokenizer`."""
 
     size: int
-    split: Split
+    splitter: Splitter
     single: Frame
     pair: Frame
-    special_ids: Collection[int]
     include_prompt: bool = True
     padding: int | None = None
     """A token that is dropped from the end of a pair, as a decoder scores the last other one."""
@@ -59,19 +55,29 @@ class FramingTokenizer:
         room = _room(truncate_to, self.single)
         prompt_end = self._prompt_end(prompt) if prompt and not self.include_prompt else 0
         encodings = []
-        for tokens in self.split(texts):
+        for tokens in self.splitter.split(texts):
             kept = tokens if room is None else _cut(tokens, room, keep)
             lost = len(tokens) - len(kept) if keep == "end" else 0
             unpooled = prompt_end and max(len(start), prompt_end - lost)
             encodings.append(Encoding([*start, *kept, *end], None, unpooled))
         return encodings
 
+    def offsets(self, text: str) -> list[tuple[int, int]]:
+        start, end = ([(0, 0)] * len(each) for each in (self.single.start, self.single.end))
+        return [*start, *self.splitter.offsets(text), *end]
+
+    def decode(self, tokens: list[int]) -> str:
+        return self.splitter.decode(tokens)
+
+    def spelling(self, token: int) -> str:
+        return self.splitter.spelling(token)
+
     def _pairs(
         self, pairs: list[tuple[str, str]], limit: int | None, keep: Literal["start", "end"]
     ) -> list[Encoding]:
         frame, room = self.pair, _room(limit, self.pair)
         texts = list({text for pair in pairs for text in pair})  # One query is in every pair.
-        tokens_of = dict(zip(texts, self.split(texts), strict=True))
+        tokens_of = dict(zip(texts, self.splitter.split(texts), strict=True))
         encodings = []
         for query, document in pairs:
             first, second = tokens_of[query], tokens_of[document]
@@ -88,8 +94,8 @@ class FramingTokenizer:
 
     def _prompt_end(self, prompt: str) -> int:
         """As sentence-transformers counts: the prompt alone, less one special token at its end."""
-        tokens = [*self.single.start, *self.split([prompt])[0], *self.single.end]
-        return len(tokens) - any(token in self.special_ids for token in tokens[-1:])
+        tokens = [*self.single.start, *self.splitter.split([prompt])[0], *self.single.end]
+        return len(tokens) - any(token in self.splitter.special_ids for token in tokens[-1:])
 
 
 def _room(limit: int | None, frame: Frame) -> int | None:
@@ -106,21 +112,11 @@ def _first_share(first: int, second: int, room: int) -> int:
     return shorter if first <= second else room - shorter
 
 
-def split_with(fast: tokenizers.Tokenizer) -> Split:
-    # tokenizer.json often keeps these settings from training.
-    fast.no_truncation()
-    fast.no_padding()
-    # The batch call releases the GIL, and the fast one computes no offsets.
-    return lambda texts: [e.ids for e in fast.encode_batch_fast(texts, add_special_tokens=False)]
-
-
 def from_fast(fast: tokenizers.Tokenizer, size: int, token_types: bool) -> FramingTokenizer:
     """Learns the frames from the tokenizer's post-processor, whatever its kind."""
-    split = split_with(fast)
-    added = fast.get_added_tokens_decoder()
-    special = frozenset(token for token, entry in added.items() if entry.special)
+    splitter = FastSplitter(fast)
     single, pair = _frame(fast.encode("a"), False), _frame(fast.encode("a", "a"), token_types)
-    return FramingTokenizer(size, split, single, pair, special)
+    return FramingTokenizer(size, splitter, single, pair)
 
 
 def _frame(sample: tokenizers.Encoding, token_types: bool) -> Frame:

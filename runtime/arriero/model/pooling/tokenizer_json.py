@@ -4,18 +4,20 @@ import json
 from typing import Any
 
 import tokenizers
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 from arriero.errors import ModelError
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.pooling.splitters import split_at_spaces
 from arriero.model.sources.base import read_json
 from arriero.model.tokenizer.tokenizer_json import flatten_steps
 
 # By the start of the tokenizer's class name, or the model_type: those that give token types.
 _WITH_TOKEN_TYPES = (
-    *("bert", "convbert", "deberta", "electra", "ernie", "megatron-bert", "mobilebert"),
-    *("rembert", "roformer", "squeezebert"),
+    *("bert", "convbert", "deberta", "electra", "ernie", "fnet", "megatron-bert"),
+    *("mobilebert", "squeezebert"),
 )
+_SPLIT_AT_SPACES = ("xlmroberta", "xlm-roberta", "camembert")
 _BERT_SETTINGS = {
     "do_lower_case": "lowercase",
     "strip_accents": "strip_accents",
@@ -25,11 +27,14 @@ _BERT_SETTINGS = {
 
 def fast_tokenizer(checkpoint: SafetensorsCheckpoint) -> tokenizers.Tokenizer:
     fast, settings = checkpoint.tokenizer_files().fast, _settings(checkpoint)
-    if max(fast.get_vocab_size() - 1, 0) >= checkpoint.facts.vocab_size:
+    if fast.get_vocab_size() > checkpoint.facts.vocab_size:
         raise ModelError(
             f"The tokenizer of {checkpoint.files.label} has {fast.get_vocab_size()} tokens and the "
             f"model {checkpoint.facts.vocab_size}; use the tokenizer.json that belongs with it."
         )
+    is_metaspace = isinstance(fast.pre_tokenizer, pre_tokenizers.Metaspace)
+    if is_metaspace and _kind(checkpoint).startswith(_SPLIT_AT_SPACES):
+        split_at_spaces(fast, settings.get("add_prefix_space") is not False)
     normalizer = fast.normalizer
     if isinstance(normalizer, normalizers.BertNormalizer) and not _is_generic(checkpoint):
         for key, attribute in _BERT_SETTINGS.items():
@@ -44,7 +49,9 @@ def fast_tokenizer(checkpoint: SafetensorsCheckpoint) -> tokenizers.Tokenizer:
 
 
 def gives_token_types(checkpoint: SafetensorsCheckpoint) -> bool:
-    """Whether transformers' tokenizer passes them to the model."""
+    """Whether transformers' tokenizer passes them with a pair, to a model that has several."""
+    if checkpoint.task != "rerank" or checkpoint.raw_config.get("type_vocab_size") in (0, 1):
+        return False
     names = _settings(checkpoint).get("model_input_names")
     if isinstance(names, list):
         return "token_type_ids" in names

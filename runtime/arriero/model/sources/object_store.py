@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from arriero.errors import ModelError, OptionError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.formats.gguf_names import choose_gguf, is_gguf, part_names
-from arriero.model.sources.base import is_model_folder
+from arriero.model.sources.base import MODULE_FOLDER, is_model_folder
 from arriero.model.sources.bucket import Bucket, translating_store_errors
 from arriero.model.sources.download import RemoteFiles
 from arriero.model.sources.remote_file import Body, RemoteFile
@@ -33,6 +33,11 @@ _WHOLE_MODEL = ("model.safetensors", "model.safetensors.index.json")
 _CHECKPOINT_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens"
     r"|chat_template|model\.safetensors\.index)\.json|.+\.(safetensors|jinja|py)"
+)
+# Earlier releases left these out, and also the modules' folders.
+_ADDED_FILE = re.compile(
+    r"(adapter_config|modules|config_sentence_transformers|sentence_[-a-z]+_config)\.json"
+    rf"|{MODULE_FOLDER.pattern}/(config\.json|model\.safetensors)"
 )
 
 
@@ -53,10 +58,15 @@ class ObjectFiles(RemoteFiles):
         self.label = f"{config.root}/{self._folder}".rstrip("/")
 
         def fetch() -> Snapshot:
-            snapshot = self._snapshot()
-            if revision not in (None, "", snapshot.revision):
-                raise objects_changed(config.label, str(revision))
-            return snapshot
+            files = self._current()
+            # A revision that an earlier release recorded still stands for the files that it saw.
+            earlier = {
+                name: file for name, file in files.items() if not _ADDED_FILE.fullmatch(name)
+            }
+            for snapshot in map(_snapshot, (files, earlier)):
+                if revision in (None, "", snapshot.revision):
+                    return snapshot
+            raise objects_changed(config.label, str(revision))
 
         snapshots = Snapshots(cache.stores, config.location, config.label)
         snapshot = snapshots.resolve(revision or "latest", fetch)
@@ -75,13 +85,10 @@ class ObjectFiles(RemoteFiles):
     def _key(self, name: str) -> str:
         return posixpath.join(self._folder, name)
 
-    def _snapshot(self) -> Snapshot:
+    def _current(self) -> dict[str, StoredFile]:
         if self.gguf_file:
-            files = {name: self._describe(name) for name in part_names(self.gguf_file)}
-        else:
-            files = self._list()
-        listing = sorted((name, file.size, file.version) for name, file in files.items())
-        return Snapshot(revision=key_of(json.dumps(listing)), files=files)
+            return {name: self._describe(name) for name in part_names(self.gguf_file)}
+        return self._list()
 
     def _describe(self, name: str) -> StoredFile:
         """It needs no right to list. The refusal of a GET has a reason, unlike that of a HEAD."""
@@ -168,8 +175,18 @@ class _Object:
 def _used(names: Collection[str], label: str) -> list[str]:
     """The files that the model is made of, so that a new README is no new revision."""
     if any(name in names for name in _WHOLE_MODEL) or not any(map(is_gguf, names)):
-        return [name for name in names if _CHECKPOINT_FILE.fullmatch(name)]
+        return [name for name in names if _is_checkpoint_file(name)]
     return part_names(choose_gguf(names, None, label))
+
+
+def _is_checkpoint_file(name: str) -> bool:
+    in_module = MODULE_FOLDER.fullmatch(posixpath.dirname(name))
+    return bool(_ADDED_FILE.fullmatch(name) or (_CHECKPOINT_FILE.fullmatch(name) and not in_module))
+
+
+def _snapshot(files: dict[str, StoredFile]) -> Snapshot:
+    listing = sorted((name, file.size, file.version) for name, file in files.items())
+    return Snapshot(revision=key_of(json.dumps(listing)), files=files)
 
 
 def _get(bucket: Bucket, key: str, options: "GetOptions") -> "GetResult":

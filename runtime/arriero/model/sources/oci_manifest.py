@@ -74,11 +74,16 @@ def files_in(
 ) -> dict[str, StoredFile]:
     layers = [layer for layer in manifest.layers if not _UNUSED_TYPES.search(layer.media_type)]
     ggufs = [layer for layer in layers if layer.media_type in _GGUF_TYPES]
+    if len(layers) == 1 and _ADAPTER_TYPES.search(layers[0].media_type):
+        return {"adapter.gguf": StoredFile(size=layers[0].size, version=layers[0].digest)}
     files: dict[str, StoredFile] = {}
     for layer in layers:
         kind, whole = layer.media_type, StoredFile(size=layer.size, version=layer.digest)
         if _ADAPTER_TYPES.search(kind):
-            raise ModelError(f"{label} has a LoRA adapter; merge it into the weights first.")
+            raise ModelError(
+                f"{label} has a LoRA adapter among its layers; merge it into the weights, or push "
+                "it as an artifact of its own."
+            )
         if layer in ggufs:  # They may have no names. Parts come in their order.
             part = f"-{ggufs.index(layer) + 1:05}-of-{len(ggufs):05}" if len(ggufs) > 1 else ""
             files[f"model{part}.gguf"] = whole

@@ -23,7 +23,7 @@ from arriero.planning.architectures import NATIVE_FAMILIES
 
 def needs_llamacpp(metadata: dict[str, Any]) -> bool:
     """Whether the file's tokenizer is of a kind that is not rebuilt here."""
-    keys = _tokenizer_keys(metadata)
+    keys = tokenizer_keys(metadata)
     if keys.get("model") != "llama":
         return keys.get("model") != "gpt2" or keys.get("pre") not in PRE_TOKENIZERS
     # llama.cpp has rules of its own for other families, and finds Phi-3's by the model's name.
@@ -36,7 +36,7 @@ def needs_llamacpp(metadata: dict[str, Any]) -> bool:
 
 def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokenizer]) -> Tokenizer:
     """`fallback` loads a kind of tokenizer that is not rebuilt here."""
-    keys = _tokenizer_keys(metadata)
+    keys = tokenizer_keys(metadata)
     if not isinstance(keys.get("tokens"), list):
         raise ModelError("The GGUF file holds no tokenizer; use one that does.")
     if needs_llamacpp(metadata):
@@ -60,7 +60,7 @@ def tokenizer_from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokeniz
     )
 
 
-def _tokenizer_keys(metadata: dict[str, Any]) -> dict[str, Any]:
+def tokenizer_keys(metadata: dict[str, Any]) -> dict[str, Any]:
     return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
 
 
