@@ -27,7 +27,7 @@ class _Pool:
     def add(self, x: Tensor, y: Tensor, is_foreign: Tensor) -> None:
         """Adds to `y` in place. `is_foreign` is [tokens, 1, ranks]."""
         tokens, _, ranks = is_foreign.shape
-        low = linear(x, self.a).view(tokens, -1, ranks).masked_fill(is_foreign, 0)
+        low = linear(x, self.a).view(tokens, -1, ranks).masked_fill_(is_foreign, 0)
         rows, start = y.view(tokens, -1), 0
         for number, b in enumerate(self.b):
             rows.narrow(1, start, b.shape[1]).addmm_(low[:, number], b)
