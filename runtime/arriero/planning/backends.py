@@ -41,6 +41,8 @@ class DeviceSupport:
     """What the default step and slots may grow to, out of memory that the KV cache would fill."""
     needs_ampere: bool = False
     """Its kernels need a GPU of compute capability 8.0 or more, as Triton's do."""
+    pooling_step_tokens: int = 512
+    """The default step of an embedder or a reranker. On a CPU, a larger one leaves the caches."""
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,10 @@ _POOLING_SPECS = (
     ),
     replace(
         BACKENDS["llamacpp"],
+        devices={
+            kind: replace(support, pooling_step_tokens=2048 if kind == "gpu" else 512)
+            for kind, support in BACKENDS["llamacpp"].devices.items()
+        },
         loads=lambda facts: facts.format == "gguf",
         memory_needs=memory.llamacpp_pooling_needs,
         multi_device=False,
@@ -208,7 +214,7 @@ _POOLING_SPECS = (
         # With no kernels of ours, it runs on any GPU.
         devices={
             "cpu": DeviceSupport("cuda", _FLOATS, "F32", 30, is_fallback=True),
-            "gpu": DeviceSupport("cuda", _FLOATS, None, 10),
+            "gpu": DeviceSupport("cuda", _FLOATS, None, 10, pooling_step_tokens=16384),
         },
         loads=lambda facts: facts.format == "safetensors",
         memory_needs=memory.torch_pooling_needs,

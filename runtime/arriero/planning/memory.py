@@ -6,7 +6,7 @@ A change to any total changes the pods that the operator renders, and so restart
 import math
 from dataclasses import dataclass, replace
 
-from arriero.planning.architectures import ENCODER_FAMILIES
+from arriero.planning.architectures import GGUF_ENCODERS
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.heads import HeadLayout
@@ -163,8 +163,8 @@ def llamacpp_pooling_needs(
     needs = llamacpp_needs(facts, kind, devices, 0, _without_step(options))
     # llama.cpp attends over a whole step at once, through a mask in 32 and in 16 bits.
     per_token = 6 * options.limits.step_tokens + _activation_bytes(facts)
-    if facts.architecture not in ENCODER_FAMILIES:  # It caches, and computes logits, regardless.
-        per_token += facts.kv_bytes_per_token + 2 * 4 * facts.vocab_size
+    if facts.architecture not in GGUF_ENCODERS:  # A decoder's step goes through a KV cache.
+        per_token += facts.kv_bytes_per_token
     return MemoryNeeds(needs.weights, needs.overhead, per_token)
 
 

@@ -168,13 +168,16 @@ class Plan:
         return self.slots * memory.whole_granules(self.context_tokens)
 
     def _fit_pooling(self, memory_bytes: int | None) -> "Plan":
-        limits, hardware = self.options.limits, replace(self.hardware, memory_bytes=memory_bytes)
         size = size_pooling(
-            lambda step: self.needs_with(0, step), self.served.context_length, limits, hardware
+            lambda step: self.needs_with(0, step),
+            self.served.context_length,
+            self.options.limits,
+            self.support.pooling_step_tokens,
+            memory_bytes,
         )
         return replace(
             self,
-            hardware=hardware,
+            hardware=replace(self.hardware, memory_bytes=memory_bytes),
             context_tokens=size.context_tokens,
             slots=size.inputs,
             step_tokens=size.step_tokens,

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 
 from arriero.errors import Part, Reason, Setting
 from arriero.planning.errors import PlanError
-from arriero.planning.hardware import Hardware
 from arriero.planning.memory import KV_GRANULE, MemoryNeeds
 from arriero.planning.options import AtLeast, RequestedLimits
 from arriero.units import format_bytes
 
-# A CPU gains nothing from more, as the activations then leave its caches.
-_STEP_TOKENS = {"cpu": 512, "gpu": 16384}
 _STEP_INPUTS = 256
 
 
@@ -31,17 +28,18 @@ def size_pooling(
     needs_of: Callable[[int], MemoryNeeds],
     model_context: int,
     limits: RequestedLimits,
-    hardware: Hardware,
+    default_step: int,
+    available: int | None,
 ) -> PoolingSize:
     """`needs_of` takes a step's tokens. What `limits` leaves open is halved until it fits."""
     if limits.kv_cache_tokens:
         cause: list[Part] = [Setting("max_batch_total_tokens"), " sizes a KV cache, which "]
         cause.append("an embedder or a reranker does not have")
         raise PlanError(Reason.LIMIT_EXCEEDED, cause, ["leave it out"])
-    asked, available = longest_input(limits), hardware.memory_bytes
+    asked = longest_input(limits)
     step_is_open = isinstance(limits.step_tokens, AtLeast)
     least = max(asked or min(KV_GRANULE, model_context), 0 if step_is_open else limits.step_tokens)
-    step = max(least, asked or model_context, _STEP_TOKENS[hardware.kind] * step_is_open)
+    step = max(least, asked or model_context, default_step * step_is_open)
     while available is not None and (needs := needs_of(step)).total(0) > available:
         if step == least:
             cause = [

@@ -3,7 +3,7 @@
 from typing import cast
 
 from arriero.errors import Part, Reason, Setting
-from arriero.planning.architectures import ENCODER_FAMILIES
+from arriero.planning.architectures import ENCODER_FAMILIES, GGUF_ENCODERS
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.options import PlanOptions
@@ -15,7 +15,7 @@ def task_of(facts: ModelFacts, options: PlanOptions) -> Task:
 
 def check_task(facts: ModelFacts, options: PlanOptions) -> None:
     task, own = task_of(facts, options), facts.task or "generate"
-    is_encoder = facts.task is not None and facts.architecture in ENCODER_FAMILIES
+    is_encoder = facts.architecture in (*ENCODER_FAMILIES, *GGUF_ENCODERS)
     if task != own and (task == "rerank" or (task == "generate" and is_encoder)):
         lack = "has no head that scores a pair" if task == "rerank" else "is an encoder"
         cause: list[Part] = [Setting("task"), f" is {task}, but the model {lack}"]
