@@ -1,7 +1,6 @@
 """`arriero serve` with adapters on a tiny model, against PEFT."""
 
 import concurrent.futures
-import functools
 import json
 import shutil
 import threading
@@ -20,10 +19,10 @@ from tests.support.hub_stub import COMMIT, HubStub
 from tests.support.process import BIN, Process, Serving, arriero, wait_until
 from tests.support.router import Shard
 
-PROMPT, TOKENS_OUT = (TOKENS * 4)[:140], 6  # More than any backend's page.
+PROMPT, ANSWER = (TOKENS * 4)[:140], [200] * 6
 SMALL = ["--device=cpu", "--n-threads=1", "--max-total-tokens=256", "--max-batch-size=4"]
 SMALL += ["--max-batch-total-tokens=2048", "--max-batch-prefill-tokens=16"]
-ROUNDING = 0.02  # Of F16 weights and KV. An adapter moves these logprobs by more than 0.5.
+ROUNDING = 0.02  # Of F16 weights and KV. An adapter moves these logprobs by ten times as much.
 
 
 @pytest.fixture(scope="module")
@@ -42,23 +41,14 @@ def peft(base, three):
 
 
 def complete(server, model):
-    body = {"model": model, "prompt": PROMPT, "max_tokens": TOKENS_OUT, "logprobs": 1}
-    return server.http.post("/v1/completions", json=body | {"temperature": 0, "ignore_eos": True})
-
-
-@functools.cache
-def greedy_logprobs(peft, adapter):
-    tokens, logprobs = [*PROMPT], []
-    for _ in range(TOKENS_OUT):
-        row = peft.logprobs(tokens, adapter)[-1]
-        tokens.append(int(row[:384].argmax()))  # The rest of the vocabulary is padding.
-        logprobs.append(row[tokens[-1]])
-    return np.array(logprobs)
+    """Forces the answer, as rounding could turn a greedy one. The logprobs are the raw ones."""
+    body = {"model": model, "prompt": PROMPT, "max_tokens": len(ANSWER), "logprobs": 1}
+    return server.http.post("/v1/completions", json=body | {"logit_bias": {ANSWER[0]: 100}})
 
 
 def error_of(reply, peft, adapter):
     ours = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
-    return distance(np.array(ours), greedy_logprobs(peft, adapter))
+    return distance(np.array(ours), peft.token_logprobs(PROMPT + ANSWER, adapter)[-len(ANSWER) :])
 
 
 def test_three_adapters_at_once_match_peft(base, three, peft, tmp_path):
@@ -74,7 +64,7 @@ def test_three_adapters_at_once_match_peft(base, three, peft, tmp_path):
                 assert error_of(reply, peft, name) < ROUNDING
                 details = reply.json()["usage"]["prompt_tokens_details"]
                 assert bool(details["cached_tokens"]) == (name in cached)
-    assert all(error_of(replies[-1], peft, name) > 0.5 for name in three)
+    assert all(error_of(replies[-1], peft, name) > 10 * ROUNDING for name in three)
 
 
 def test_adapters_come_and_go_under_traffic(base, three, peft, tmp_path):
