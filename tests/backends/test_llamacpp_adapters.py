@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -70,6 +71,13 @@ def scores(backend, adapter):
     return [choice.logprob for choice in result.scored]
 
 
+def only_down_proj(adapter, name):
+    """The adapter's first module, under any name."""
+    first = adapter.modules[0]
+    modules = [dataclasses.replace(first, name=name)]
+    return SimpleNamespace(modules=modules, read=lambda _: adapter.read(first))
+
+
 def close_to(expected):
     return pytest.approx(expected, abs=ROUNDING)
 
@@ -119,6 +127,12 @@ def test_a_gguf_adapter_keeps_its_scale_and_rows(backend, peft, adapter, base, f
     assert scores(backend, 4) == close_to(peft.token_logprobs(PROMPT, "plain"))
 
 
+def test_a_matrix_may_have_its_gguf_name(backend, adapter):
+    backend.add_adapter(4, only_down_proj(adapter("plain"), "model.layers.0.mlp.down_proj"))
+    backend.add_adapter(5, only_down_proj(adapter("plain"), "blk.0.ffn_down"))
+    assert scores(backend, 4) == scores(backend, 5) != close_to(scores(backend, 0))
+
+
 def test_the_active_adapter_can_be_replaced(backend, peft, adapter):
     scores(backend, 2)
     backend.remove_adapter(2)
@@ -129,16 +143,10 @@ def test_the_active_adapter_can_be_replaced(backend, peft, adapter):
 
 
 def test_a_failed_load_harms_nothing_and_leaves_no_file(backend, peft, adapter, tmp_path):
-    good, files = adapter("plain"), set(tmp_path.rglob("*"))
-
-    class ForDeeperModel:
-        modules = (dataclasses.replace(good.modules[0], name="model.layers.9.mlp.down_proj"),)
-
-        def read(self, _):
-            return good.read(good.modules[0])
-
+    deeper = only_down_proj(adapter("plain"), "model.layers.9.mlp.down_proj")
+    files = set(tmp_path.rglob("*"))
     with pytest.raises(ModelError, match=r"blk\.9\.ffn_down\.weight' does not exist"):
-        backend.add_adapter(4, ForDeeperModel())
+        backend.add_adapter(4, deeper)
     assert set(tmp_path.rglob("*")) == files
     assert scores(backend, 3) == close_to(peft.token_logprobs(PROMPT, "mixed"))
 

@@ -20,7 +20,6 @@ from tests.support.pooling import (
     encode,
     make_cross_encoder,
     make_embedder,
-    make_network,
     reference_embeddings,
     reference_logits,
 )
@@ -104,7 +103,7 @@ def test_a_model_that_padding_changes_takes_inputs_alone(tmp_path):
 
 
 def test_a_head_for_another_use_is_ignored_quietly(tmp_path, caplog):
-    folder = make_network(tmp_path, "bert", "AutoModelForMaskedLM")  # It has no pooler.
+    folder = make_embedder(tmp_path, normalize=False, auto_class="AutoModelForMaskedLM")
     found = results(folder)
     assert not [record for record in caplog.records if record.levelname == "WARNING"]
     assert found == close_to(reference_embeddings(folder))

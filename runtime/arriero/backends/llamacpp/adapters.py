@@ -7,6 +7,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -30,7 +31,7 @@ class Adapters:
         self._context = context
         self._facts = facts
         self._scratch = scratch
-        self._handles: dict[int, llama.llama_adapter_lora_p] = {}
+        self._handles: dict[int, Any] = {}
         self.active = 0
 
     def add(self, adapter_id: int, adapter: Adapter) -> None:

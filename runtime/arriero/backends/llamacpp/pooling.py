@@ -23,7 +23,9 @@ from arriero.model.pooling.weights import Dense
 from arriero.planning.memory import whole_granules
 
 # Attention and its mask grow with the square of a call, so short inputs are packed only this far.
-_PACKED_TOKENS = {"cpu": 512, "gpu": 2048}
+_PACKED_TOKENS = {"cpu": 256, "gpu": 2048}
+# llama.cpp sets a row of logits aside for each sequence, even for an encoder. Its limit is 256.
+_PACKED_INPUTS = {"cpu": 32, "gpu": 128}
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class LlamaCppPooling:
         self.capacity, self.description = capacity, description
         self._model, self._readout, self._pairs = model, readout, pairs
         self._packed = min(capacity.step_tokens, _PACKED_TOKENS[description.device])
-        self._inputs = min(capacity.step_inputs, self._packed, llama.llama_max_parallel_sequences())
+        self._inputs = min(capacity.step_inputs, self._packed, _PACKED_INPUTS[description.device])
         tokens = max(self._packed, capacity.sequence_tokens)
         sizes = Capacity(self._inputs, tokens, whole_granules(tokens), tokens, tokens)
         params = context_params(sizes, settings, rope)
@@ -89,10 +91,10 @@ class LlamaCppPooling:
         tokens = self._decode(inputs)
         if not self._pools:
             states = llama.llama_get_embeddings(self._context)
-            hidden = np.ctypeslib.as_array(states, (tokens, self._width))  # type: ignore[arg-type]
+            hidden = np.ctypeslib.as_array(states, (tokens, self._width))
             return pooler.pool(hidden, inputs, self._readout.modes)
         rows = (llama.llama_get_embeddings_seq(self._context, n) for n in range(len(inputs)))
-        return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in rows])  # type: ignore[arg-type]
+        return np.stack([np.ctypeslib.as_array(row, (self._width,)) for row in rows])
 
     def _decode(self, inputs: Sequence[Encoding]) -> int:
         """Runs each input as a sequence of its own, and returns the count of their tokens."""
@@ -102,19 +104,17 @@ class LlamaCppPooling:
         sequences = np.arange(len(inputs), dtype=np.int32).repeat(lengths)
         pointers = sequences.ctypes.data + 4 * np.arange(len(tokens), dtype=np.uintp)
         ones, outputs = np.ones_like(tokens), np.ones(len(tokens), np.int8)
-        int32s = ctypes.POINTER(ctypes.c_int32)
+        int32s, floats = ctypes.POINTER(ctypes.c_int32), ctypes.POINTER(ctypes.c_float)
+        rows = self._pairs(tokens, inputs) if self._pairs else None
         batch = llama.llama_batch(
             n_tokens=len(tokens),
+            token=tokens.ctypes.data_as(int32s) if rows is None else None,
+            embd=None if rows is None else rows.ctypes.data_as(floats),
             pos=positions.ctypes.data_as(int32s),
             n_seq_id=ones.ctypes.data_as(int32s),
             seq_id=pointers.ctypes.data_as(ctypes.POINTER(int32s)),
             logits=outputs.ctypes.data_as(ctypes.POINTER(ctypes.c_int8)),
         )
-        if self._pairs:
-            embeddings = self._pairs(tokens, inputs)
-            batch.embd = embeddings.ctypes.data_as(ctypes.POINTER(ctypes.c_float))
-        else:
-            batch.token = tokens.ctypes.data_as(int32s)
         if self._memory:
             llama.llama_memory_clear(self._memory, False)
         if status := llama.llama_decode(self._context, batch):

@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -123,12 +123,16 @@ class Pretrained:
                 f"{checkpoint.name} lacks the tensor {min(wrong)}, or has it in another shape; "
                 "use the weights that belong with this config.json."
             )
-        if unused := report["unexpected_keys"]:
+        if unused := self._worth_a_warning(model, report["unexpected_keys"]):
             log.warning(
                 "%d tensors are not part of the model, such as %s", len(unused), min(unused)
             )
         self._patch_rope(model)
         return model.eval().requires_grad_(False)
+
+    def _worth_a_warning(self, model: Any, unused: Iterable[str]) -> list[str]:
+        """Those of the file's unused tensors that suggest a wrong config."""
+        return list(unused)
 
     def _patch_rope(self, model: Any) -> None:
         if self._weights:

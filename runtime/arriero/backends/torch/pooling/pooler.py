@@ -27,7 +27,8 @@ def pool(hidden: Tensor, first: Tensor, end: Tensor, mode: PoolingMode) -> Tenso
 def head_on(device: torch.device, layers: Sequence[Dense]) -> torch.nn.Module:
     head = torch.nn.Sequential()
     for layer in layers:
-        linear = torch.nn.Linear(*layer.weight.shape[::-1], layer.bias is not None, device="meta")
+        outputs, inputs = layer.weight.shape
+        linear = torch.nn.Linear(inputs, outputs, layer.bias is not None, device="meta")
         linear.weight = torch.nn.Parameter(torch.tensor(layer.weight))
         if layer.bias is not None:
             linear.bias = torch.nn.Parameter(torch.tensor(layer.bias))

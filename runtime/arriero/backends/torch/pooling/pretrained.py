@@ -1,7 +1,7 @@
 """Loads an embedder or a reranker as a transformers model."""
 
 import inspect
-import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,10 @@ import torch
 import transformers
 
 from arriero.backends.torch.errors import blaming_the_model
-from arriero.backends.torch.model.pretrained import _DTYPES, Pretrained
+from arriero.backends.torch.model.pretrained import Pretrained
 from arriero.errors import ModelError, Setting
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.pooling.reading import has_own_code
-
-log = logging.getLogger(__name__)
 
 
 class PretrainedPooling(Pretrained):
@@ -59,32 +57,17 @@ class PretrainedPooling(Pretrained):
             return config, classes[type(config)]
 
     def load(self, weight_type: str, **placement: Any) -> Any:
-        checkpoint = self.checkpoint
-        options = placement | {"config": self.config, "dtype": _DTYPES[weight_type]}
-        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         if "add_pooling_layer" in inspect.signature(self._class).parameters:
-            options["add_pooling_layer"] = False  # Its output is not used, and many files lack it.
-        with (
-            self._staged(checkpoint, weights=True) as folder,
-            blaming_the_model(checkpoint.architecture),
-        ):
-            model, report = self._class.from_pretrained(folder, use_safetensors=True, **options)
-        # transformers would fill missing or mismatched tensors with random numbers.
-        if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
-            raise ModelError(
-                f"{checkpoint.name} lacks the tensor {min(wrong)}, or has it in another shape; "
-                "use the weights that belong with this config.json."
-            )
-        # The file may well have heads for other uses.
-        network = tuple(f"{name}." for name, _ in model.base_model.named_children())
-        names = (n.removeprefix(f"{model.base_model_prefix}.") for n in report["unexpected_keys"])
-        if unused := [name for name in names if name.startswith(network)]:
-            log.warning(
-                "%d tensors are not part of the model, such as %s", len(unused), min(unused)
-            )
-        self._patch_rope(model)
+            placement["add_pooling_layer"] = False  # Its output is unused, and many files lack it.
+        model, checkpoint = super().load(weight_type, **placement), self.checkpoint
         if checkpoint.rope_override and not checkpoint.needs_transformers:
             rope, rotary = checkpoint.config.rope, model.base_model.rotary_emb
             rotary.inv_freq.copy_(torch.tensor(rope.frequencies(checkpoint.config.head_dim)))
             rotary.attention_scaling = rope.attention_scale
-        return model.eval().requires_grad_(False)
+        return model
+
+    def _worth_a_warning(self, model: Any, unused: Iterable[str]) -> list[str]:
+        """Only the network's own, as the file may well have heads for other uses."""
+        network = tuple(f"{name}." for name, _ in model.base_model.named_children())
+        names = (name.removeprefix(f"{model.base_model_prefix}.") for name in unused)
+        return [name for name in names if name.startswith(network)]
