@@ -1,6 +1,7 @@
 """Prepares what needs the network, then runs a command in a private cluster."""
 
 import argparse
+import json
 import os
 import sys
 import tempfile
@@ -15,15 +16,15 @@ from devcluster import common, images, isolation, tools
 LOGS = common.ROOT / "build/cluster-logs"
 
 
-def download_model() -> str:
-    common.say(f"Fetching {common.MODEL} (270 MB the first time)")
+def download_model(name: str = common.MODEL, megabytes: int = 270) -> str:
+    common.say(f"Fetching {name} ({megabytes} MB the first time)")
     disable_progress_bars()
     try:
         return huggingface_hub.snapshot_download(
-            common.MODEL, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["*/*"]
+            name, allow_patterns=["*.json", "*.safetensors"], ignore_patterns=["onnx/*"]
         )
     except OSError as error:
-        raise common.SetupError(f"Could not download {common.MODEL}: {error}") from None
+        raise common.SetupError(f"Could not download {name}: {error}") from None
 
 
 def main() -> int:
@@ -37,7 +38,7 @@ def main() -> int:
     parser.add_argument(
         "--test-images",
         action="store_true",
-        help="also the jax image, earlier releases' images, and the servers that tests read from",
+        help="also the jax image, earlier releases' images, and the tests' servers and models",
     )
     parser.add_argument(
         "--prepare-only", action="store_true", help="fill the caches, and start no cluster"
@@ -60,6 +61,8 @@ def main() -> int:
                 names = images.build(arguments.test_images)
             if arguments.test_images:
                 programs += tools.install_servers()
+                folders = {n: download_model(n, 90) for n in (common.EMBEDDER, common.RERANKER)}
+                os.environ[common.POOLING_VARIABLE] = json.dumps(folders)
             if arguments.prepare_only:
                 return 0
             images.save(names, archives)

@@ -11,6 +11,8 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("ARRIERO_DEV_CACHE") or Path.home() / ".cache/arriero-dev")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 REGISTRY = "localhost"
 TAG = "dev"
 
@@ -23,6 +25,7 @@ DOMAIN = "cluster.local"
 # Set for the command that runs in the cluster, beside KUBECONFIG.
 VALUES_VARIABLE = "DEVCLUSTER_VALUES"  # Helm values that name the loaded images and the Hub stub.
 MODEL_VARIABLE = "DEVCLUSTER_MODEL"  # The folder that the Hub stub serves as MODEL.
+POOLING_VARIABLE = "DEVCLUSTER_POOLING"  # With --test-images, the other two's folders, as JSON.
 # Sent to process 1, it kills the API server and starts it again.
 RESTART_SIGNAL = signal.SIGUSR1
 
