@@ -38,7 +38,8 @@ Step step_with(const Lora *const *adapters, int tokens) {
   int count = 0;
   for (int row = 0; adapters && row < tokens; row++) {
     if (!adapters[row]) continue;
-    if (!row || adapters[row] != adapters[row - 1]) runs[count++] = (LoraRun){adapters[row], row, 0};
+    if (!row || adapters[row] != adapters[row - 1])
+      runs[count++] = (LoraRun){adapters[row], row, 0};
     runs[count - 1].count++;
   }
   if (!count) return (Step){.token_count = tokens};

@@ -234,6 +234,11 @@ void check_lora(void) {
     c.has_adapters = true;
     check_case(c);
   }
+  for (int mode = 0; mode < 3; mode++) {  // So many rows that a task has several panels.
+    Case c = in_mode(plain_case(&LAYOUTS[3], 5, 32, 2000), mode);
+    c.has_adapters = true;
+    check_case(c);
+  }
 }
 
 // What pooling models add: GELU, and inputs of 16 bits.

@@ -3,10 +3,8 @@
 
 #include "gelu.h"
 #include "lora.h"
-#include "matmul.h"
 
 enum {
-  MAX_TILE_TOKENS = 64,
   TILE_BYTES = 256 << 10,  // A tile of activations stays in the L2 cache.
   MIN_TILE_TOKENS = 16,    // With fewer, reading the weights again costs more than that saves.
   MAX_TASK_ROWS = 64,
@@ -38,10 +36,24 @@ static void input_task(const void *argument, int task, int thread) {
     prepare_row(&job->inputs, row, row_of(input, row), input.width, job->op->norm);
 }
 
-INLINE void multiply_part(const LinearJob *job, int part, int panel, int first, int tokens,
-                          Floats *sums) {
-  multiply_panel(&job->op->parts[part], panel, &job->inputs, first, tokens, sums);
-  if (job->lora.tasks) expand(&job->lora, part, panel, first, tokens, sums);
+INLINE void multiply_part(const LinearJob *job, int part, int panel, int panels, int first,
+                          int tokens, TileSums *sums) {
+  for (int p = 0; p < panels; p++) {
+    if (job->lora.tasks) prefetch_expansion(&job->lora, part, panel + p, first, tokens);
+    multiply_panel(&job->op->parts[part], panel + p, &job->inputs, first, tokens, sums[p]);
+  }
+  if (job->lora.tasks) expand(&job->lora, part, panel, panels, first, tokens, sums);
+}
+
+INLINE void store_panel(LinearMode mode, float *output, size_t stride, int tokens, Floats *sums,
+                        const Floats *ups) {
+  for (int t = 0; mode == LINEAR_GELU_ERF && t < tokens; t++) sums[t] = gelu_erf(sums[t]);
+  for (int t = 0; mode == LINEAR_GELU_TANH && t < tokens; t++) sums[t] = gelu_tanh(sums[t]);
+  for (int t = 0; t < tokens; t++, output += stride) {
+    Floats y = sums[t];
+    if (mode == LINEAR_SWIGLU) y = y * ups[t] / (1.0f + exp_of(-y));
+    store(output, mode == LINEAR_ADD ? y + load(output) : y);
+  }
 }
 
 static void linear_task(const void *argument, int task, int thread) {
@@ -56,17 +68,15 @@ static void linear_task(const void *argument, int task, int thread) {
 
   int panel = (task - job->first_task[part]) * job->task_panels;
   int end = MIN(panel + job->task_panels, divide_up(op->parts[part].rows, LANES));
-  for (; panel < end; panel++) {
-    Floats sums[MAX_TILE_TOKENS], ups[MAX_TILE_TOKENS];
-    multiply_part(job, part, panel, first, tokens, sums);
-    if (op->mode == LINEAR_SWIGLU) multiply_part(job, 1, panel, first, tokens, ups);
-    for (int t = 0; op->mode == LINEAR_GELU_ERF && t < tokens; t++) sums[t] = gelu_erf(sums[t]);
-    for (int t = 0; op->mode == LINEAR_GELU_TANH && t < tokens; t++) sums[t] = gelu_tanh(sums[t]);
-    for (int t = 0; t < tokens; t++) {
-      float *output = row_of(op->outputs[part], first + t) + panel * LANES;
-      Floats y = sums[t];
-      if (op->mode == LINEAR_SWIGLU) y = y * ups[t] / (1.0f + exp_of(-y));
-      store(output, op->mode == LINEAR_ADD ? y + load(output) : y);
+  Tensor output = op->outputs[part];
+  for (int panels; panel < end; panel += panels) {
+    TileSums sums[EXPAND_PANELS], ups[EXPAND_PANELS];
+    panels = job->lora.tasks ? MIN(EXPAND_PANELS, end - panel) : 1;
+    multiply_part(job, part, panel, panels, first, tokens, sums);
+    if (op->mode == LINEAR_SWIGLU) multiply_part(job, 1, panel, panels, first, tokens, ups);
+    for (int p = 0; p < panels; p++) {
+      float *to = row_of(output, first) + (panel + p) * LANES;
+      store_panel(op->mode, to, output.stride, tokens, sums[p], ups[p]);
     }
   }
 }
@@ -106,6 +116,7 @@ static bool linear(Runtime *runtime, const void *arguments) {
   int64_t panels = 0;
   for (int n = 0; n < job.output_count; n++) panels += tiles * divide_up(op->parts[n].rows, LANES);
   int even = divide_up(panels, LINEAR_TASKS_PER_THREAD * runtime->threads);
+  if (job.lora.tasks && even > 1) even = round_up(even, EXPAND_PANELS);
   job.task_panels = MIN(even, MAX_TASK_ROWS / LANES);
   int task_rows = job.task_panels * LANES;
   for (int n = 0; n < job.output_count; n++)

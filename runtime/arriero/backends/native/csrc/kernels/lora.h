@@ -5,13 +5,13 @@
 // matmul.h, a token's result does not depend on the other tokens in its step.
 #pragma once
 
-#include "rows.h"
+#include "matmul.h"
 
 enum {
   SHRINK_TASK_TOKENS = 32,
   SHRINK_TASK_RANKS = 16,
-  SHRINK_RANKS = 4,  // Rows of A that share each load of the input.
-  LORA_PREFETCH_BYTES = 2048,
+  SHRINK_RANKS = 4,   // Rows of A that share each load of the input.
+  EXPAND_PANELS = 4,  // Panels of B that share each load of the shrunk input.
 };
 
 typedef struct {
@@ -35,10 +35,6 @@ INLINE int shrink_tasks(const LoraRun *run, const Lora *lora) {
   return divide_up(run->count, SHRINK_TASK_TOKENS) * divide_up(lora->rank, SHRINK_TASK_RANKS);
 }
 
-INLINE void prefetch_lora(const uint16_t *at) {
-  __builtin_prefetch((const void *)((uintptr_t)at + LORA_PREFETCH_BYTES));
-}
-
 // Returns false if it is out of memory.
 static bool plan_lora(Runtime *runtime, const Linear *op, LoraJob *job) {
   const Step *step = runtime->step;
@@ -57,8 +53,8 @@ static bool plan_lora(Runtime *runtime, const Linear *op, LoraJob *job) {
 }
 
 // Multiplies up to SHRINK_RANKS rows of A by one or two tokens. `scales` completes their norm.
-INLINE void shrink_block(int tokens, const LoraJob *job, const uint16_t *a, int ranks, int row,
-                         const float *scales, float *shrunk) {
+INLINE void shrink_block(int tokens, bool has_norm, const LoraJob *job, const uint16_t *a,
+                         int ranks, int row, const float *scales, float *shrunk) {
   Tensor input = job->op->input;
   const float *norm = job->op->norm.weight;
   int columns = round_up(input.width, GROUP);
@@ -69,12 +65,13 @@ INLINE void shrink_block(int tokens, const LoraJob *job, const uint16_t *a, int 
     sums[r][0] = sums[r][1] = (Floats){0};
   }
   for (int n = 0; n < columns; n += LANES) {
+    // The next block's rows follow these.
     UNROLL for (int ahead = 0; ahead < SHRINK_RANKS * LANES; ahead += 32)
       __builtin_prefetch((const void *)((uintptr_t)a + 2 * (SHRINK_RANKS * (columns + n) + ahead)));
     Floats x[2];
     UNROLL for (int t = 0; t < tokens; t++) {
       x[t] = load(row_of(input, row + t) + n);
-      if (norm) x[t] *= load(norm + n);
+      if (has_norm) x[t] *= load(norm + n);
     }
     UNROLL for (int r = 0; r < SHRINK_RANKS; r++) {
       Floats weights = load_halves(rows[r] + n);
@@ -102,8 +99,10 @@ static void shrink_part(const LoraJob *job, const LoraRun *run, int part, int ta
     for (int r = first_rank; r < end_rank; r += SHRINK_RANKS) {
       const uint16_t *a = lora->a + r * round_up(input.width, GROUP);
       float *shrunk = shrunk_at(job, part, row) + r;
-      if (row + 1 < end) shrink_block(2, job, a, end_rank - r, row, scales, shrunk);
-      else shrink_block(1, job, a, end_rank - r, row, scales, shrunk);
+      // Constants give each case a loop of its own.
+      if (row + 1 == end) shrink_block(1, norm.weight, job, a, end_rank - r, row, scales, shrunk);
+      else if (norm.weight) shrink_block(2, true, job, a, end_rank - r, row, scales, shrunk);
+      else shrink_block(2, false, job, a, end_rank - r, row, scales, shrunk);
     }
   }
 }
@@ -122,34 +121,59 @@ static void shrink(const LoraJob *job, int task) {
   }
 }
 
-// Takes tokens from `first` in whole blocks, whose sums stay in registers. Returns the next token.
-INLINE int expand_blocks(int block, const uint16_t *b, int rank, const float *shrunk, size_t stride,
-                         int first, int end, Floats *sums) {
-  for (; first + block <= end; first += block) {
-    Floats own[8];
-    UNROLL for (int t = 0; t < block; t++) own[t] = sums[first + t];
-    for (int r = 0; r < rank; r++) {
-      Floats weights = load_halves(b + r * LANES);
-      UNROLL for (int t = 0; t < block; t++)
-        own[t] = fma_of(weights, broadcast(shrunk[(first + t) * stride + r]), own[t]);
+// Adds B times one or two tokens' shrunk inputs to sums[panel][first + t].
+INLINE void expand_block(int tokens, const uint16_t *const *b, int rank, const float *shrunk,
+                         size_t stride, int first, int panels, TileSums *sums) {
+  Floats changes[EXPAND_PANELS][2];
+  UNROLL for (int p = 0; p < EXPAND_PANELS; p++) changes[p][0] = changes[p][1] = (Floats){0};
+  for (size_t r = 0; r < (size_t)rank; r++) {
+    Floats x[2];
+    UNROLL for (int t = 0; t < tokens; t++) x[t] = broadcast(shrunk[(first + t) * stride + r]);
+    UNROLL for (int p = 0; p < EXPAND_PANELS; p++) {
+      Floats weights = load_halves(b[p] + r * LANES);
+      UNROLL for (int t = 0; t < tokens; t++) changes[p][t] = fma_of(weights, x[t], changes[p][t]);
     }
-    UNROLL for (int t = 0; t < block; t++) sums[first + t] = own[t];
   }
-  return first;
+  UNROLL for (int p = 0; p < EXPAND_PANELS; p++)
+    UNROLL for (int t = 0; t < tokens; t++)
+      if (p < panels) sums[p][first + t] += changes[p][t];
 }
 
-// Adds the adapters' share of one panel's outputs to sums[t], which is for token first + t.
-static void expand(const LoraJob *job, int part, int panel, int first, int tokens, Floats *sums) {
+// A run's B for one panel, and where its tokens are in a tile. The rank is 0 if it changes none.
+typedef struct {
+  const uint16_t *b;
+  int rank, first, end;
+} Expansion;
+
+INLINE Expansion expansion_of(const LoraJob *job, const LoraRun *run, int part, int panel,
+                              int first, int tokens) {
+  const Lora *lora = lora_of(job, run, part);
+  int start = MAX(run->first_row - first, 0);
+  int end = MIN(run->first_row + run->count - first, tokens);
+  if (!lora->rank || start >= end) return (Expansion){0};
+  return (Expansion){lora->b + (size_t)panel * lora->rank * LANES, lora->rank, start, end};
+}
+
+// Asks for the panel's B, which then arrives while the base's weights are multiplied.
+// It must be inlined, as GCC drops a call of a function that only prefetches.
+INLINE void prefetch_expansion(const LoraJob *job, int part, int panel, int first, int tokens) {
   for (const LoraRun *run = job->runs; run < job->runs_end; run++) {
-    const Lora *lora = lora_of(job, run, part);
-    int t = MAX(run->first_row - first, 0), end = MIN(run->first_row + run->count - first, tokens);
-    if (!lora->rank || t >= end) continue;
-    const uint16_t *b = lora->b + (size_t)panel * lora->rank * LANES;
-    for (int n = 0; n < lora->rank * LANES; n += 32) prefetch_lora(b + n);
-    const float *shrunk = shrunk_at(job, part, first);
-    t = expand_blocks(8, b, lora->rank, shrunk, job->rank, t, end, sums);
-    t = expand_blocks(4, b, lora->rank, shrunk, job->rank, t, end, sums);
-    t = expand_blocks(2, b, lora->rank, shrunk, job->rank, t, end, sums);
-    expand_blocks(1, b, lora->rank, shrunk, job->rank, t, end, sums);
+    Expansion e = expansion_of(job, run, part, panel, first, tokens);
+    for (int n = 0; n < e.rank * LANES; n += 32) __builtin_prefetch(e.b + n);
+  }
+}
+
+// Adds the adapters' share to sums[p][t], the outputs of `panel` + p for token `first` + t.
+static void expand(const LoraJob *job, int part, int panel, int panels, int first, int tokens,
+                   TileSums *sums) {
+  const float *shrunk = shrunk_at(job, part, first);
+  for (const LoraRun *run = job->runs; run < job->runs_end; run++) {
+    Expansion e = expansion_of(job, run, part, panel, first, tokens);
+    if (!e.rank) continue;
+    const uint16_t *b[EXPAND_PANELS];
+    UNROLL for (int p = 0; p < EXPAND_PANELS; p++) b[p] = e.b + MIN(p, panels - 1) * e.rank * LANES;
+    for (; e.first + 2 <= e.end; e.first += 2)
+      expand_block(2, b, e.rank, shrunk, job->rank, e.first, panels, sums);
+    if (e.first < e.end) expand_block(1, b, e.rank, shrunk, job->rank, e.first, panels, sums);
   }
 }

@@ -9,6 +9,10 @@
 #include "blocks.h"
 
 enum { PREFETCH_BYTES = 4096 };  // At half this distance, one stream was a tenth slower.
+enum { MAX_TILE_TOKENS = 64 };
+
+// One panel's outputs for each token of a tile.
+typedef Floats TileSums[MAX_TILE_TOKENS];
 
 // Asks for the weights that lie a fixed distance ahead of these `bytes`.
 INLINE void prefetch_weights(const uint8_t *at, int bytes) {
