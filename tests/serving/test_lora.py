@@ -120,6 +120,21 @@ def test_adapters_come_and_go_under_traffic(base, three, peft, tmp_path):
         assert server.wait() == 0
 
 
+def test_an_adapters_chat_template_is_used_or_warned_of(base, three, tmp_path, caplog):
+    saved = shutil.copytree(three["narrow"], tmp_path / "saved")
+    (saved / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    shutil.copytree(three["narrow"], same := tmp_path / "same")
+    shutil.copy(base / "tokenizer_config.json", same)
+    flags = [*SMALL, f"--cache-dir={tmp_path}", f"--lora=saved={saved}", f"--lora=same={same}"]
+    prompts = []
+    for model in (saved, base):
+        served = build_served_model(parse_serve_arguments([str(model), *flags]))
+        prompts.append(served.chat_template.render([{"role": "user", "content": "Hi"}]))
+    assert prompts == ["Q: Hi A:", "<|begin_of_text|>Hi<|eot_id|>"]
+    assert "saved was saved with another chat template" in caplog.text
+    assert "same was saved" not in caplog.text
+
+
 def test_tgis_launcher_downloads_and_serves_its_adapters(base, three, peft, tmp_path):
     program, socket = BIN / "text-generation-server", tmp_path / "tgi-0"
     env = {"ARRIERO_CACHE_DIR": tmp_path / "cache", "ARRIERO_LORA": f"wide={three['wide']}"}

@@ -105,6 +105,12 @@ class AdapterSources:
     def _open(self, entry: AdapterEntry) -> StoredAdapter:
         stored = open_adapter(entry.source, self._cache, entry.revision)
         stored.check(self._base)
+        if stored.own_chat_template(self._base):
+            log.warning(
+                "The adapter %s was saved with another chat template than its base's, and chats "
+                "use the server's; to change that one, give --chat-template",
+                entry.name,
+            )
         return stored
 
     def _find(self, entry: AdapterEntry) -> Found:

@@ -51,6 +51,8 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     cache = Cache(options.cache_dir)
     rope = RopeOverride.of(options.rope_scaling, options.rope_factor)
     checkpoint, own_adapter = open_model(options.model, cache, options.revision, rope)
+    if own_adapter and template is None:
+        template = own_adapter.own_chat_template(checkpoint)
     adapters = AdapterSources(options, checkpoint, own_adapter, cache)
     options = adapters.for_planning(options)
     plan = plan_checkpoint(checkpoint, cache, options, accelerator)
@@ -90,6 +92,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         log.info("Every output is capped at %d tokens, by %s", cap, origin)
     if values := defaults.sampling_defaults():
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
+    template_origin = "--chat-template" if options.chat_template else "the adapter"
     assert downloaded  # Only the leader gets here.
     engine = Engine(
         loaded.backend, loaded.tokenizer, options.speculate, options.step_timeout, draft
@@ -98,7 +101,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         name=adapters.model_name,
         engine=engine,
         tokenizer=loaded.tokenizer,
-        chat_template=_chat_template(template, loaded),
+        chat_template=_chat_template(template, template_origin, loaded),
         limits=Limits(options.max_input_tokens or context - 1, context, cap, requests),
         defaults=defaults,
         revision=(own_adapter or checkpoint).files.revision,
@@ -114,9 +117,9 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
     return model
 
 
-def _chat_template(text: str | None, loaded: Loaded) -> ChatTemplate:
+def _chat_template(text: str | None, origin: str, loaded: Loaded) -> ChatTemplate:
     if text is not None:
-        log.info("The chat template is that of --chat-template")
+        log.info("The chat template is that of %s", origin)
         return ChatTemplate(
             {"default": text}, loaded.tokenizer, loaded.chat_template.response_template
         )

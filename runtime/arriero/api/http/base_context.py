@@ -47,6 +47,8 @@ class BaseContext(abc.ABC):
         self.model = model
         self.memory = memory
         self.headers = headers
+        self.adapter: str | None = None
+        """The name of the adapter that answers."""
         self.body = b""
         self.failure: Failure | None = None
         self.reason: str | None = None

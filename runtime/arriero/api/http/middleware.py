@@ -153,7 +153,7 @@ def _report(name: str, status: int, context: BaseContext, attributes: Attributes
         attributes["error.type"] = context.failure.metric
     usage = ""
     if used := context.usage:
-        attributes["gen_ai.response.model"] = context.model.name
+        attributes["gen_ai.response.model"] = context.adapter or context.model.name
         attributes["gen_ai.usage.input_tokens"] = used.input_tokens
         usage = f", {used.input_tokens} tokens in"
         if used.output_tokens is not None:

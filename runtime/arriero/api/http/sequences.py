@@ -91,7 +91,8 @@ async def start_sequences(
     if not options.skip_special_tokens:
         visible_tokens = model.tokenizer.special_ids
     resumed = options.arriero_resume.said if options.arriero_resume else {}
-    lease = await model.adapters.lease(adapter_of(context, options.model))
+    context.adapter = adapter_of(context, options.model)
+    lease = await model.adapters.lease(context.adapter)
     requests = [
         Request(
             prompts[index // n],

@@ -79,6 +79,7 @@ async def generate(
     if not p.grammar.is_plain:
         grammar = await model.grammars.build(lambda: p.grammar.grammar("grammar"))
     constraints = await model.grammars.matchers(grammar, p.best_of)
+    context.adapter = adapter
     with contextlib.closing(await model.adapters.lease(adapter)) as lease:
         requests = [
             Request(

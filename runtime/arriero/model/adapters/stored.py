@@ -13,8 +13,11 @@ from arriero.errors import ModelError
 from arriero.model.adapters.adapter import Adapter, LoraModule
 from arriero.model.adapters.base_model import head_dim_of
 from arriero.model.checkpoint import Checkpoint
+from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.sources.base import ModelFiles
 from arriero.model.sources.folder import reading
+from arriero.model.tokenizer.gguf_tokenizer import chat_templates_from_gguf
+from arriero.model.tokenizer.tokenizer_json import chat_templates_in
 
 Matrices = tuple[NDArray[np.float32], NDArray[np.float32]]
 
@@ -47,6 +50,15 @@ class StoredAdapter(abc.ABC):
     @abc.abstractmethod
     def read(self, path: Path, module: LoraModule, head_dim: int) -> Matrices:
         """As `Adapter.read`, from the downloaded file."""
+
+    def own_chat_template(self, base: Checkpoint) -> str | None:
+        """The template that was saved with the adapter, unless it is the base's."""
+        own = None if self.is_gguf else chat_templates_in(self.files).get("default")
+        if isinstance(base, GgufCheckpoint):
+            bases = chat_templates_from_gguf(base.metadata)
+        else:
+            bases = chat_templates_in(base.files)
+        return own if own and own.strip() != bases.get("default", "").strip() else None
 
     def fetch(self) -> Path:
         return self.files.fetch(self.file)

@@ -34,6 +34,18 @@ def template_files(files: ModelFiles) -> dict[str, str]:
     return default | {match[1]: match[0] for match in named if match}
 
 
+def chat_templates_in(files: ModelFiles) -> dict[str, str]:
+    """The chat templates by name, looked for in the same order as in transformers."""
+    if separate := template_files(files):
+        return {name: read_text(files, file) for name, file in separate.items()}
+    stored = read_json(files, "tokenizer_config.json").get("chat_template")
+    stored = stored or read_json(files, "chat_template.json").get("chat_template")
+    if isinstance(stored, list):
+        entries = (entry for entry in stored if isinstance(entry, dict))
+        return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
+    return {"default": stored} if isinstance(stored, str) else {}
+
+
 class TokenizerFiles:
     def __init__(self, files: ModelFiles, vocab_size: int) -> None:
         if "tokenizer.json" not in files.names:
@@ -127,13 +139,4 @@ class TokenizerFiles:
         return template if isinstance(template, dict) else None
 
     def chat_templates(self) -> dict[str, str]:
-        """The chat templates by name, looked for in the same order as in transformers."""
-        if separate := template_files(self._files):
-            return {name: read_text(self._files, file) for name, file in separate.items()}
-        stored = self._config.get("chat_template") or read_json(
-            self._files, "chat_template.json"
-        ).get("chat_template")
-        if isinstance(stored, list):
-            entries = (entry for entry in stored if isinstance(entry, dict))
-            return {str(entry.get("name")): str(entry.get("template")) for entry in entries}
-        return {"default": stored} if isinstance(stored, str) else {}
+        return chat_templates_in(self._files)
