@@ -1,6 +1,5 @@
 """The facts that planning needs about a checkpoint."""
 
-import contextlib
 from dataclasses import replace
 
 from arriero.errors import ModelError
@@ -8,8 +7,8 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.pooling.modules import GenerativeRerankerError
-from arriero.planning.architectures import is_native
+from arriero.model.pooling.detection import can_generate
+from arriero.planning.architectures import GGUF_ENCODERS, is_native
 from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.weight_types import NATIVE_TENSOR_TYPES
 
@@ -52,12 +51,18 @@ def _pools_natively(checkpoint: Checkpoint, task: Task) -> bool:
     from arriero.model.pooling import reading
     from arriero.model.pooling.weights import NotImplementedHereError
 
-    with contextlib.suppress(GenerativeRerankerError):  # The task may yet be set to generate.
+    if isinstance(checkpoint, GgufCheckpoint):
+        generates = checkpoint.architecture not in GGUF_ENCODERS
+    else:
+        generates = can_generate(checkpoint.raw_config)
+    if not generates:  # Otherwise the task may yet be set to generate, and loading will check it.
         reading.pooling_config(checkpoint, task)
     try:
         reading.pooling_weights(checkpoint)
-    except NotImplementedHereError:
-        return False
+    except ModelError as error:
+        if isinstance(error, NotImplementedHereError) or isinstance(checkpoint, GgufCheckpoint):
+            return False
+        raise
     return not isinstance(checkpoint, GgufCheckpoint) or _has_native_types(checkpoint)
 
 

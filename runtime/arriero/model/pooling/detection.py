@@ -7,7 +7,6 @@ from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.modules import Modules
 from arriero.planning.architectures import ENCODER_FAMILIES
 
-_GENERATORS = ("ForCausalLM", "LMHeadModel")
 _ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining")
 # These count positions from the row after the padding token's.
 _AFTER_PADDING = (
@@ -23,6 +22,10 @@ def class_name(config: dict[str, Any]) -> str:
     return str(classes[0]) if isinstance(classes, list) else ""
 
 
+def can_generate(config: dict[str, Any]) -> bool:
+    return class_name(config).endswith(("ForCausalLM", "LMHeadModel"))
+
+
 def own_classes(config: dict[str, Any]) -> list[str]:
     """The Auto classes for which the checkpoint brings code of its own."""
     classes = config.get("auto_map")
@@ -32,7 +35,7 @@ def own_classes(config: dict[str, Any]) -> list[str]:
 def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
     """None for a model that generates text. Raises ModelError for one that does none of these."""
     name = class_name(config)
-    if not modules.listed and name.endswith(_GENERATORS):
+    if not modules.listed and can_generate(config):
         return None
     if not config.get("is_encoder_decoder"):
         if modules.listed:

@@ -23,6 +23,7 @@ from arriero.model.pooling.heads import HeadLayer, check_one_label, load_head, w
 from arriero.model.pooling.modules import GenerativeRerankerError
 from arriero.model.pooling.weights import Dense, EncoderConfig, NotImplementedHereError
 from arriero.model.weights import GgufWeights, LlamaCppOnlyError, can_dequantize, read_gguf_blocks
+from arriero.planning.architectures import GGUF_ENCODERS
 
 _DENSE = ("dense_2", "dense_3")  # sentence-transformers' Dense modules, with no activation.
 _HEAD_TENSORS = frozenset(
@@ -38,7 +39,7 @@ class GgufUse:
 
     def __init__(self, checkpoint: GgufCheckpoint, task: PoolingTask) -> None:
         self._checkpoint, self._task = checkpoint, task
-        self._is_encoder = checkpoint.architecture in gguf_keys.ENCODERS
+        self._is_encoder = checkpoint.architecture in GGUF_ENCODERS
         if checkpoint.task == "rerank" and "tokenizer.chat_template.rerank" in checkpoint.metadata:
             raise GenerativeRerankerError(checkpoint.name)
         if task == "rerank" and checkpoint.task != "rerank":

@@ -17,7 +17,7 @@ from arriero.model.formats.safetensors_header import (
     read_safetensors_header,
 )
 from arriero.model.pooling.config import PoolingConfig, PoolingMode, PoolingTask
-from arriero.model.pooling.detection import class_name, own_classes
+from arriero.model.pooling.detection import can_generate, class_name, own_classes
 from arriero.model.pooling.encoder import bert_name, encoder_shapes, parse_encoder_config
 from arriero.model.pooling.heads import HeadLayer, check_one_label, load_head, with_truncation
 from arriero.model.pooling.modules import MODULES, DenseModule, Pipeline
@@ -63,8 +63,7 @@ class SafetensorsUse:
 
     def _default_mode(self) -> PoolingMode:
         raw = self._checkpoint.raw_config
-        is_generator = class_name(raw).endswith(("ForCausalLM", "LMHeadModel"))
-        return "lasttoken" if is_generator and raw.get("is_causal", True) else "mean"
+        return "lasttoken" if can_generate(raw) and raw.get("is_causal", True) else "mean"
 
     @cached_property
     def config(self) -> PoolingConfig:

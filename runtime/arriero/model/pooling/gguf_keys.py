@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from arriero.errors import ModelError
 from arriero.model.pooling.config import PoolingMode, PoolingTask
+from arriero.planning.architectures import GGUF_ENCODERS
 
 SETTINGS_KEY = "arriero.pooling"  # `OwnSettings` as JSON. llama.cpp ignores it.
 TOKENIZER_KEY = "tokenizer.huggingface.json"
@@ -19,10 +20,6 @@ POOLING_TYPES: dict[PoolingMode, PoolingType] = {
     "cls": PoolingType.CLS,
     "lasttoken": PoolingType.LAST,
 }
-ENCODERS = (
-    *("bert", "eurobert", "gemma-embedding", "jina-bert-v2", "jina-bert-v3", "llama-embed"),
-    *("modern-bert", "neo-bert", "nomic-bert", "nomic-bert-moe", "t5encoder"),
-)
 
 
 class OwnSettings(pydantic.BaseModel):
@@ -58,7 +55,10 @@ def detect_task(metadata: dict[str, Any], tensors: Collection[str]) -> PoolingTa
     kind = pooling_type(metadata)
     if kind == PoolingType.RANK:
         return "rerank"
-    if kind not in POOLING_TYPES.values() and metadata.get("general.architecture") not in ENCODERS:
+    if (
+        kind not in POOLING_TYPES.values()
+        and metadata.get("general.architecture") not in GGUF_ENCODERS
+    ):
         return None
     # llama.cpp's converter gives a cross-encoder no pooling type.
     has_head = f"{CLASSIFIER}.weight" in tensors or (f"{POOLER}.weight" in tensors and not kind)

@@ -13,6 +13,7 @@ from arriero.model.pooling.splitters import FastSplitter, PlainSplitter, split_a
 from arriero.model.pooling.tokenizer import Frame, FramingTokenizer, from_fast
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.gguf_tokenizer import tokenizer_from_gguf, tokenizer_keys
+from arriero.planning.architectures import GGUF_ENCODERS
 
 WORD_START = "▁"  # GGUF's WordPiece marks a word's first piece with it, and not the others with ##.
 
@@ -23,7 +24,7 @@ _BERT_IDS = {"bos": 101, "seperator": 102, "unknown": 100, "padding": 0, "mask":
 
 def from_gguf(metadata: dict[str, Any], fallback: Callable[[], Tokenizer]) -> FramingTokenizer:
     keys, types = tokenizer_keys(metadata), gguf_keys.own_settings(metadata).token_types
-    is_encoder = metadata.get("general.architecture") in gguf_keys.ENCODERS
+    is_encoder = metadata.get("general.architecture") in GGUF_ENCODERS
     try:
         if types is not None:
             fast = tokenizers.Tokenizer.from_str(metadata[gguf_keys.TOKENIZER_KEY])
