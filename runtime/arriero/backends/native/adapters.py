@@ -47,7 +47,8 @@ class PackedAdapters:
         table = (library.Lora * self._parts)()
         for module, a, b in zip(modules, pieces, pieces[len(modules) :], strict=False):
             self._pack(adapter, module, a, b)
-            table[self._target(module).part] = (a.ctypes.data, b.ctypes.data, module.rank)
+            part = self._target(module).part
+            table[part] = library.Lora(a.ctypes.data, b.ctypes.data, module.rank)
         self._loaded[adapter_id] = table, memory
 
     def remove(self, adapter_id: int) -> None:
