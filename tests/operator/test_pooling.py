@@ -99,6 +99,17 @@ def test_the_runtime_takes_what_its_pod_is_told(tmp_path, node, facts, spec, lon
 
 
 @pytest.mark.parametrize(
+    "args",
+    [["--max-total-tokens=256"], ["--max-input-tokens=64"], ["--task=auto"]],
+)
+def test_args_override_what_an_embedders_pod_is_told(tmp_path, args):
+    placement, template = placed(cpu(), MINILM, args=args)
+    assert len(flags_of(template).keys() & {"max-input-tokens", "max-total-tokens"}) == 1
+    inspected = InspectedModel(**dataclasses.asdict(MINILM))
+    assert refusal(tmp_path, render_check_job(OWNER, template, inspected, placement.pool)) is None
+
+
+@pytest.mark.parametrize(
     ("node", "spec"),
     [(l4(), {}), (cpu(memory="16Gi"), {}), (cpu(), {"resources": {"limits": {"memory": "16Gi"}}})],
 )

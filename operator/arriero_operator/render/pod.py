@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from arriero.planning.aliases import as_our_flags
 from arriero.planning.options import DEFAULT_SLOTS
 from arriero.planning.reports import PLAN_VARIABLE, encode_plan
 from arriero_operator.api.records import Pool
@@ -129,7 +130,7 @@ def _chat_template_path(spec: Spec) -> str | None:
 
 def _mount_chat_template(pod: Json, source: ConfigMapKey) -> None:
     # Optional, so that the runtime starts and reports what is missing. A pod that waits for a
-    # volume says why only in Events, and the operator may read neither those nor ConfigMaps.
+    # volume says why only in Events, and the operator may lack the right to read those.
     items = [{"key": source.key, "path": source.key}]
     config_map = {"name": source.name, "items": items, "optional": True}
     pod["volumes"].append({"name": "chat-template", "configMap": config_map})
@@ -151,7 +152,9 @@ def _arguments(
         "max_batch_total_tokens": size.kv_tokens if size.fixes_kv_cache else None,
     }
     if size.plan.pools:  # With no answer and no KV cache, a step's size decides the memory.
-        sizes = {"max_input_tokens": size.context_tokens}
+        # The runtime takes the lower of the two limits, so one in args could not raise ours.
+        is_given = any(flag.startswith("--max-total-tokens=") for flag in as_our_flags(spec.args))
+        sizes = {"max_input_tokens": None if is_given else size.context_tokens}
         sizes["max_batch_prefill_tokens"] = size.plan.step_tokens
     given = common.flags(
         served_model_name=spec.model.served_name or name,
@@ -171,8 +174,6 @@ def _arguments(
         max_concurrent_requests=limits.max_concurrent_requests,
         drain_timeout=DRAIN_SECONDS,
     )
-    if size.plan.pools:  # A pod that is told its plan and no task generates.
-        given += common.flags(task=request.task)
     if spec.lora_ranks:
         file = f"{adapters.LISTS_PATH}/{adapters.list_for(spec.model)}"
         given += common.flags(lora_file=file, max_total_lora_rank=spec.lora_ranks)
@@ -180,7 +181,9 @@ def _arguments(
         given += common.flags(hosts=pool.hosts, join_timeout=config.startup_seconds)
     if spec.tgi_router:
         given += common.flags(uds_path=f"{_SOCKET_FOLDER}/shard", port=names.PORT_BEHIND_ROUTER)
-    own = map(common.literal, spec.args)
+    own = [*map(common.literal, spec.args)]
+    if size.plan.pools:  # Last, as a pod that is told its plan generates if its task is auto.
+        own += common.flags(task=request.task)
     return ["serve", "--json-output", *given, *own, "--", common.model_argument(spec)]
 
 
