@@ -35,9 +35,9 @@ class AdapterSimulation(Simulation):
     def list_adapters(self, *adapters, **fields):
         self.edit(model=self.resource["spec"]["model"] | {"adapters": list(adapters)} | fields)
 
-    def add_claim(self, name, mode="ReadOnlyMany"):
+    def add_claim(self, name, mode="ReadOnlyMany", phase="Bound"):
         body = {"metadata": {"name": name}, "spec": {"accessModes": [mode]}}
-        self.api.create({"kind": "PersistentVolumeClaim", **body})
+        self.api.create({"kind": "PersistentVolumeClaim", "status": {"phase": phase}, **body})
 
     def entries(self, pod):
         """The list in the file that the pod's runtime follows."""

@@ -6,6 +6,7 @@ import pytest
 
 from arriero_operator.api.spec import InvalidSpecError, parse_spec
 from arriero_operator.controller.inspection import inspection_key
+from arriero_operator.kube.client import ApiError
 from arriero_operator.objects import names, pods
 from tests.operator.adapter_simulation import (
     CONFIG_MAP,
@@ -175,14 +176,97 @@ def test_deleting_an_unused_claim_releases_it():
     assert "tuned" not in json.dumps([pod["spec"] for pod in sim.servers])
 
 
-@pytest.mark.parametrize(("mode", "spec"), [("ReadWriteOncePod", {}), ("ReadWriteOnce", GROUPS)])
-def test_a_claim_that_not_every_pod_could_mount_fails_its_adapter(mode, spec):
-    sim = serving(replicas=2, **spec)
+@pytest.mark.parametrize("from_the_start", [False, True])
+@pytest.mark.parametrize(
+    ("claim", "spec", "reason"),
+    [
+        (["ReadWriteOncePod"], {"replicas": 2}, "ClaimNotShared"),
+        (["ReadWriteOnce"], {"replicas": 2}, "ClaimNotShared"),
+        (["ReadWriteOnce"], GROUPS, "ClaimNotShared"),
+        (["ReadWriteOnce", "Pending"], {}, "ClaimNotBound"),
+        (["ReadOnlyMany", "Lost"], {}, "ClaimNotBound"),
+    ],
+)
+def test_a_claim_that_would_hold_up_pods_fails_only_its_adapter(
+    claim, spec, reason, from_the_start
+):
+    sim = AdapterSimulation(**spec) if from_the_start else serving(**spec)
     before = uids(sim)
-    sim.add_claim("single", mode)
-    sim.list_adapters(adapter(source="pvc://single/a"))
+    sim.add_claim("single", *claim)
+    sim.list_adapters(adapter(source="pvc://single/a"), CHAT)
     sim.run(60)
-    assert (sim.adapters["sql"]["reason"], uids(sim)) == ("ClaimNotShared", before)
+    assert (sim.health[0], sim.adapters["chat"]["state"]) == ("Ready", "Ready")
+    assert sim.adapters["sql"]["reason"] == reason
+    assert from_the_start or uids(sim) == before
+
+
+def test_replicas_that_are_tied_to_one_node_anyway_take_a_claim_for_one_node():
+    sim = serving()
+    for name in ("first", "second"):
+        sim.add_claim(name, "ReadWriteOnce")
+    first = adapter("first", "pvc://first/a")
+    sim.list_adapters(first)
+    sim.run(100)
+    sim.edit(replicas=2)
+    sim.list_adapters(first, adapter("second", "pvc://second/a"))
+    sim.run(200)
+    assert sim.states == {"first": ("Ready", 2), "second": ("Ready", 2)}
+
+
+@pytest.mark.parametrize(("replicas", "reason"), [(0, "NoReplicaServing"), (1, "AwaitingRollout")])
+def test_a_claims_failure_ends_when_the_claim_is_made(replicas, reason):
+    sim = serving()
+    sim.edit(replicas=replicas)
+    sim.list_adapters(adapter(source="pvc://late/a"))
+    sim.run(60)
+    sim.add_claim("late")
+    sim.run(20)
+    assert (sim.adapters["sql"]["reason"], len(sim.events("AdapterFailed"))) == (reason, 1)
+
+
+@pytest.mark.parametrize("senior", [SQL, ON_CLAIM])
+def test_a_new_pod_gives_room_first_to_the_adapters_that_have_served(senior):
+    sim = serving(senior)
+    sim.list_adapters(adapter("new", "hf://org/absent"), senior)
+    sim.run(10)
+    sim.api.restart_operator()
+    sim.evict(sim.servers[0])
+    sim.run(40)
+    assert (sim.lists, [*sim.adapters]) == ([[senior["name"], "new"]], ["new", senior["name"]])
+
+
+def test_without_the_right_to_config_maps_removing_the_field_ends_the_stall(monkeypatch):
+    sim = serving(**model())
+    before, get = uids(sim), sim.api.get
+
+    def refuse(kind, *key):
+        if kind == "ConfigMap":
+            raise ApiError(403, "configmaps is forbidden")
+        return get(kind, *key)
+
+    monkeypatch.setattr(sim.api, "get", refuse)
+    sim.list_adapters(SQL)
+    sim.run(20)
+    assert sim.health[:2] == ("Stalled", "ApplyFailed")
+    sim.edit(**model())
+    sim.run(20)
+    assert (sim.health[0], sim.condition, uids(sim)) == ("Ready", (None, None), before)
+
+
+def test_a_policy_that_undoes_a_write_to_the_config_map_causes_no_loop(monkeypatch):
+    sim = serving(SQL)
+    live, apply, tries = sim.api.objects[CONFIG_MAP], sim.api.apply, []
+    live["metadata"]["labels"]["app.kubernetes.io/managed-by"] = "policy"
+
+    def undo(body, *args, **options):
+        if body["kind"] != "ConfigMap":
+            return apply(body, *args, **options)
+        tries.append(body)
+        return clone(live)
+
+    monkeypatch.setattr(sim.api, "apply", undo)
+    sim.run(sim.config.resync_seconds + 20, step=2)
+    assert len(tries) == 1
 
 
 def test_edits_reach_a_spec_that_was_rolled_back_to_and_retry_nothing():

@@ -12,6 +12,7 @@ from arriero_operator.api.adapters import Adapter, AdapterStatus
 from arriero_operator.api.health import Health, Phase
 from arriero_operator.api.wording import about_adapter
 from arriero_operator.controller.adapter_poller import Answer
+from arriero_operator.controller.claims import ADAPTER_REASONS
 
 CONDITION = "AdaptersReady"
 REVISION = re.compile(r"[0-9a-f]{40}|sha256:[0-9a-f]{64}")
@@ -19,10 +20,7 @@ REVISION = re.compile(r"[0-9a-f]{40}|sha256:[0-9a-f]{64}")
 _MAX_MESSAGE_LENGTH = 512
 _NO_REPLICA = "NoReplicaServing", "It is loaded when a replica starts."
 _LOADING = "Loading", "The replicas are loading it."
-_OUTDATED = (
-    "AwaitingRollout",
-    "It is left to the replicas of the new spec.",
-)
+_OUTDATED = "AwaitingRollout", "It is left to the replicas of the new spec."
 _SILENT = (
     "ReplicaUnreachable",
     "A replica does not answer the operator, though it may serve the adapter: "
@@ -84,6 +82,8 @@ def status_of(listed: Listed, replicas: Sequence[Replica], problem: Health | Non
 
     if problem:
         return not_ready("Failed", problem.reason, problem.message)
+    if before and before.reason in ADAPTER_REASONS:  # The claim has been put right.
+        before = None
     # A restart of the operator, or a new replica, is no news until the pods have been asked.
     is_unasked = any(id_ not in answer.states and not answer.is_silent for answer in answers)
     if before and (is_unasked or (not replicas and before.state != "Loading")):

@@ -70,32 +70,36 @@ class AdapterController:
         has_room = "maxTotalLoraRank" in self.resource["spec"].get("limits", {})
         if model.adapters is None and not (has_room or in_use):
             if self._has_config_map:
-                self.children.remove("ConfigMap", name)
+                self._remove(name)
             self._has_config_map = False
             return
         self._has_config_map = True
         self.recheck_in(self.config.resync_seconds)
         live = self.children.find("ConfigMap", name)
         self._listed = self._list(_pins_in(live))
-        entries = [rendering.entry_of(each.adapter, each.id, each.pin) for each in self._listed]
+        # A pod gives room in this order. So a restart takes none from an adapter that has served.
+        ordered = sorted(self._listed, key=lambda each: not self._has_served(each))
+        entries = [rendering.entry_of(each.adapter, each.id, each.pin) for each in ordered]
         pins = {each.observed_for: each.pin for each in self._listed if each.pin}
         owner = self.resource["metadata"]
         desired = rendering.render_config_map(owner, model, entries, pins, in_use, live)
-        applied = self.children.apply_over(desired, live)
-        if applied is not live:
+        version = self.children.apply_over(desired, live)["metadata"]["resourceVersion"]
+        if not live or live["metadata"]["resourceVersion"] != version:
             self.state.adapters_written[self.key] = self.now
-        self._nudge(servers, applied["metadata"]["resourceVersion"])
+        self._nudge(servers, version)
 
-    def for_pods(self, spec: Spec, placement: Placement | None) -> Spec:
+    def for_pods(self, spec: Spec, placement: Placement | None, templates: list[Json]) -> Spec:
         """Leaves out the claims that would keep pods from starting. Their adapters fail alone."""
         if not spec.lora_ranks:
             return spec
-        hosts = placement.pool.hosts if placement and placement.pool else 1
-        for name in spec.adapter_claims:
-            claim = self.kube.get("PersistentVolumeClaim", self.key[0], name)
-            if problem := claims.problem_for_adapters(name, claim, spec, hosts):
-                self._claim_problems[name] = problem
-                self.recheck_in(_CLAIM_SECONDS)
+        hosts = min((option.hosts or 1 for option in spec.hardware or ()), default=1)
+        hosts = max(hosts, placement.pool.hosts if placement and placement.pool else 1)
+        mounted = {claim for template in templates for claim in rendering.claims_of(template)}
+        self._claim_problems = claims.problems_for_adapters(
+            self.kube, self.key[0], spec, hosts, mounted
+        )
+        if self._claim_problems:
+            self.recheck_in(_CLAIM_SECONDS)
         return spec.with_adapter_claims(spec.adapter_claims - self._claim_problems.keys())
 
     def observe(
@@ -138,6 +142,18 @@ class AdapterController:
             pin = pin or adapter_status.first_revision(adapter, id_, [*self._answers.values()])
             listed.append(Listed(adapter, id_, observed_for, before, pin))
         return listed
+
+    def _has_served(self, listed: Listed) -> bool:
+        is_on_record = listed.pin or (listed.before and listed.before.rank)
+        return bool(is_on_record) or any(a.serves(listed.id, None) for a in self._answers.values())
+
+    def _remove(self, name: str) -> None:
+        """A refusal is ignored, as the operator may never have had the right to make it."""
+        try:
+            self.children.remove("ConfigMap", name)
+        except ApiError as error:
+            if not error.is_refusal:
+                raise
 
     def _nudge(self, servers: list[Json], version: str) -> None:
         """A kubelet refreshes a pod's volumes when the pod changes, or else only once a minute.

@@ -96,12 +96,13 @@ class _Reconcile:
                 raise
 
     def _converge(self) -> Health:
+        templates = self._revision_controller.running_templates
         try:
             spec = admit(self._resource.get("spec"), self._config)
             spec = spec.as_scaled(self._children.cached("Deployment"), self._resource)
-            spec = self._spec = self._adapters.for_pods(spec, self._result.placement)
+            spec = self._spec = self._adapters.for_pods(spec, self._result.placement, templates)
         finally:  # The pods of the last good spec follow the list, even if this spec is invalid.
-            self._adapters.publish(self._revision_controller.running_templates)
+            self._adapters.publish(templates)
         model, claims = self._resolve(spec)
         if isinstance(model, Health):
             if model.phase >= Phase.DEGRADED:  # A failing inspection never times out.
