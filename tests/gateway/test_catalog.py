@@ -55,6 +55,15 @@ def test_a_bare_name_means_the_default_namespace_and_no_other(catalog):
     ]
 
 
+def test_adapters_behind_tgis_router_are_refused_at_once(catalog):
+    spec = {"tgiRouter": {"image": "tgi"}, "model": {"adapters": []}}
+    deploy(catalog, "home", "llm", "10.0.0.1", spec=spec)
+    assert catalog.resolve("llm").model.id == "home/llm"
+    spec["model"]["adapters"].append({"name": "sql"})
+    deploy(catalog, "home", "llm", "10.0.0.1", spec=spec)
+    assert [status_of(catalog.resolve, name) for name in ("llm", "llm:sql")] == [400, 400]
+
+
 def test_the_pods_of_a_deleted_service_with_the_same_name_get_no_requests(catalog):
     deploy(catalog, "home", "llm", "10.0.0.1", uid="earlier")
     assert not catalog.resolve("llm").model.replicas.up

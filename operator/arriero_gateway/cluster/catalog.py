@@ -9,6 +9,7 @@ from arriero_gateway.catalog import Model, Target
 from arriero_gateway.cluster.model import ClusterModel, Workload
 from arriero_gateway.cluster.naming import Naming
 from arriero_gateway.cluster.reflector import Reflector
+from arriero_gateway.errors import GatewayError
 from arriero_operator.kube.client import Kube
 from arriero_operator.kube.login import connect
 from arriero_operator.objects import names
@@ -52,7 +53,16 @@ class ClusterCatalog:
     def resolve(self, name: object, task: str | None = None) -> Target:
         if task and name is None:
             return self._naming.only_model_for(task)
-        return self._naming.resolve(name)
+        target = self._naming.resolve(name)
+        # TGI's router drops our header, and takes any `model` for the name of an adapter.
+        if (
+            isinstance(target.model, ClusterModel)
+            and target.model.has_router
+            and target.model.adapters
+        ):
+            message = f"{target.model.id} has adapters behind tgiRouter; use its own Service."
+            raise GatewayError(400, message, param="model")
+        return target
 
     def models(self) -> list[Model]:
         return [self._models[key] for key in sorted(self._models)]
@@ -95,6 +105,7 @@ class ClusterCatalog:
     def _describe(self, model: ClusterModel, body: Json, is_new: bool) -> None:
         listed = body["spec"].get("model", {}).get("adapters", ())
         model.set_key(body["spec"].get("apiKeySecretRef"))
+        model.has_router = "tgiRouter" in body["spec"]
         model.task = body.get("status", {}).get("task")
         previous, model.adapters = model.adapters, [a["name"] for a in listed]
         if is_new or model.adapters != previous:

@@ -74,6 +74,7 @@ class ClusterModel(Model):
         super().__init__(f"{metadata['namespace']}/{metadata['name']}", Replicas(session), created)
         self.owner = {key: metadata[key] for key in ("name", "namespace", "uid")}
         self.task: str | None = None
+        self.has_router = False
         self._kube = kube
         self._key: ApiKey | None = None
         self._workload: Workload | None = None

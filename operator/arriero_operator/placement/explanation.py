@@ -27,7 +27,7 @@ def _needs(request: PlacementRequest, result: SearchResult) -> str:
     pools = map(smallest_pool, options_of(request))
     plans = [request.plan(pool) for pool in pools if not request.plan_error(pool)]
     sizes = {each.weight_type: each.weight_bytes for each in [p.served for p in plans] or [facts]}
-    weights = " or ".join(f"{size / GIB:.1f} GiB as {name}" for name, size in sizes.items())
+    weights = " or ".join(f"{_gibibytes(size)} as {name}" for name, size in sizes.items())
     if request.pools:
         inputs = f", and inputs have up to {plans[0].context_tokens} tokens" if plans else ""
         return f"The weights take {weights}{inputs}."
@@ -40,8 +40,13 @@ def _needs(request: PlacementRequest, result: SearchResult) -> str:
     size = tokens * facts.kv_bytes_per_token
     adapters = ""
     if plans and plans[0].lora_ranks:
-        adapters = f" Adapters take {plans[0].lora_bytes() / GIB:.1f} GiB on each device."
+        adapters = f" Adapters take {_gibibytes(plans[0].lora_bytes())} on each device."
     return f"The weights take {weights}, and {cache} {size / GIB:.1f} GiB.{adapters}"
+
+
+def _gibibytes(size: int) -> str:
+    """An embedder may be a few hundredths of one."""
+    return f"{size / GIB:.{1 if size >= GIB / 10 else 2}f} GiB"
 
 
 def _remedies(request: PlacementRequest, result: SearchResult, causes: set[Cause]) -> Iterator[str]:
