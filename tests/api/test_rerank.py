@@ -66,13 +66,24 @@ def test_logits_too_large_for_a_sigmoid_keep_their_order():
             [pair(*range(10, 22)), pair(22)],
         ),
         ({"a": "6", "b": "7", "text": "8"}, {"rank_fields": ["b", "c", "a"]}, [pair(7, 6)]),
+        ("6", {"rank_fields": ["a"]}, [pair(6)]),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_the_model_is_given(reranker, document, fields, seen):
     reranker.post("/v1/rerank", query="5", documents=[document], **fields)
     assert sorted(reranker.backend.seen) == seen
     assert {each.first_segment for step in reranker.backend.steps for each in step} == {3}
+
+
+@pytest.mark.parametrize("fields", [{}, {"truncate_prompt_tokens": 5}, {"max_tokens_per_doc": 1}])
+def test_the_query_is_tokenized_once_for_all_documents(reranker, monkeypatch, fields):
+    splitter, texts = reranker.model.tokenizer.splitter, []
+    split = splitter.split
+    monkeypatch.setattr(splitter, "split", lambda some: texts.extend(some) or split(some))
+    query = " " * 20_000 + "5"
+    reranker.post("/v1/rerank", query=query, documents=["6"] * 50, **fields)
+    assert (texts.count(query), reranker.backend.seen) == (1, [pair(6)] * 50)
 
 
 def test_a_document_scores_as_its_best_chunk(reranker):

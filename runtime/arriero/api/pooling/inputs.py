@@ -87,11 +87,8 @@ class InputEncoder:
     ) -> list[Encoding]:
         """With a query, each input is a pair."""
         limit, inputs = options.truncate_to or self._limit, list[Encoding]()
-        is_query_cut = False
-        if query is not None:
-            whole, query = query, await self.clip(query, limit, options.keep, "query")
-            is_query_cut = len(query) < len(whole)
-        async for encoding, is_cut in self._encoded(texts, query, limit, options):
+        first, is_query_cut = (None, False) if query is None else await self._query(query, options)
+        async for encoding, is_cut in self._encoded(texts, first, limit, options):
             _check_length(encoding, len(inputs), limit, options, is_cut or is_query_cut)
             memory.reserve_tokens(len(encoding.tokens))
             inputs.append(encoding)
@@ -108,9 +105,8 @@ class InputEncoder:
     ) -> list[list[Encoding]]:
         """For each text, pairs of the whole query and successive chunks of the text's start."""
         limit = options.truncate_to or self._limit
-        query = await self.clip(query, limit, "start", "query")
-        probe = partial(self._tokenizer.encode, [(query, ""), (query, "a")], options.prompt)
-        frame = Frame.of(*await self.executor.run(2 * len(query), probe))
+        first, _ = await self._query(query, options)
+        frame = Frame.of(*self._tokenizer.encode([(first, ""), (first, "a")]))
         if (room := limit - frame.size) < 1:
             raise InputTooLongError(
                 f"The query is too long: at least {frame.size} tokens leave no room for a document "
@@ -119,7 +115,7 @@ class InputEncoder:
             )
         most = min(room * most_chunks, most_tokens or room * most_chunks)
         uncut, documents = replace(options, truncate_to=None, keep="start"), []
-        async for encoding, _ in self._encoded(texts, query, most, uncut):
+        async for encoding, _ in self._encoded(texts, first, most, uncut):
             tokens = frame.inside(encoding.tokens)[:most]
             starts = range(0, len(tokens) or 1, room)
             memory.reserve_tokens(len(tokens) + frame.size * len(starts))
@@ -176,15 +172,21 @@ class InputEncoder:
             size = min(2 * size, most)
         return text
 
+    async def _query(self, query: str, options: InputOptions) -> tuple[list[int], bool]:
+        """Its tokens, found once for all its pairs, and whether only a part of it was read."""
+        part = await self.clip(query, options.truncate_to or self._limit, options.keep, "query")
+        split = partial(self._tokenizer.split, options.prompt + part)
+        return await self.executor.run(len(part), split), len(part) < len(query)
+
     async def _encoded(
-        self, texts: Sequence[str], query: str | None, needed: int, options: InputOptions
+        self, texts: Sequence[str], query: list[int] | None, needed: int, options: InputOptions
     ) -> AsyncIterator[tuple[Encoding, bool]]:
         """Each input, and whether its text was read only as far as its `needed` tokens."""
         parts = [
             await self.clip(text, needed, options.keep, f"{options.field}.{index}")
             for index, text in enumerate(texts)
         ]
-        extra = len(query or "") + len(options.prompt) + CHARACTERS_PER_CALL
+        extra = len(query or ()) + len(options.prompt) + CHARACTERS_PER_CALL
         for start, end, characters in _batches([len(part) + extra for part in parts]):
             some = parts[start:end]
             batch = some if query is None else [(query, part) for part in some]

@@ -75,7 +75,7 @@ async def rerank_texts(request: Request) -> Response:
 async def _as_cohere(context: PoolingContext, body: CohereRerankBody, version: str) -> Response:
     check_count(body.documents, "documents")
     documents = [{"text": each} if isinstance(each, str) else each for each in body.documents]
-    texts = [_text(each, body.rank_fields, index) for index, each in enumerate(documents)]
+    texts = [_text(each, body.rank_fields, index) for index, each in enumerate(body.documents)]
     logits = await _logits(context, body, texts)
     results = []
     for index in _best_first(logits, body.top_n):
@@ -118,7 +118,9 @@ async def _logits(context: PoolingContext, body: CohereRerankBody, texts: list[s
     return [max(next(vectors)[0] for _ in chunks) for chunks in documents]
 
 
-def _text(document: dict[str, Any], fields: list[str], index: int) -> str:
+def _text(document: str | dict[str, Any], fields: list[str], index: int) -> str:
+    if isinstance(document, str):
+        return document
     values = [document[field] for field in dict.fromkeys(fields) if document.get(field) is not None]
     if not values or not all(isinstance(value, str) for value in values):
         raise PoolingRequestError(

@@ -1,11 +1,13 @@
 """What a pooling model's own files say about its use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 PoolingTask = Literal["embed", "rerank"]
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+Pair = tuple[str | list[int], str]
+"""A query, or its tokens from `split`, and a document."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,18 @@ class PoolingTokenizer(Protocol):
 
     def encode(
         self,
-        inputs: list[str] | list[tuple[str, str]],
+        inputs: Sequence[str] | Sequence[Pair],
         prompt: str = "",
         truncate_to: int | None = None,
         keep: Literal["start", "end"] = "start",
     ) -> list[Encoding]:
-        """`prompt` goes before each text, or before each pair's first.
+        """`prompt` goes before each text, or before each query that is a text.
 
         Truncation keeps the special tokens, and shortens the longer side of a pair first.
         """
+
+    def split(self, text: str) -> list[int]:
+        """The text's own tokens, with no special ones added."""
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         """For each token of `encode([text])`, its span of UTF-8 bytes. (0, 0) if it was added."""

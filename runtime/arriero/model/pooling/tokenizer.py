@@ -4,13 +4,14 @@ The special tokens and the truncation are applied here. In the tokenizers librar
 setting of the whole tokenizer, which requests on several threads could not share.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 import tokenizers
 
 from arriero.errors import ModelError
-from arriero.model.pooling.config import Encoding
+from arriero.model.pooling.config import Encoding, Pair
 from arriero.model.pooling.splitters import FastSplitter, Splitter
 
 
@@ -42,15 +43,14 @@ class FramingTokenizer:
 
     def encode(
         self,
-        inputs: list[str] | list[tuple[str, str]],
+        inputs: Sequence[str] | Sequence[Pair],
         prompt: str = "",
         truncate_to: int | None = None,
         keep: Literal["start", "end"] = "start",
     ) -> list[Encoding]:
         texts = [prompt + each for each in inputs if isinstance(each, str)]
-        pairs = [(prompt + each[0], each[1]) for each in inputs if not isinstance(each, str)]
-        if pairs:
-            return self._pairs(pairs, truncate_to, keep)
+        if pairs := [each for each in inputs if not isinstance(each, str)]:
+            return self._pairs(pairs, prompt, truncate_to, keep)
         start, end = self.single.start, self.single.end
         room = _room(truncate_to, self.single)
         prompt_end = self._prompt_end(prompt) if prompt and not self.include_prompt else 0
@@ -61,6 +61,9 @@ class FramingTokenizer:
             unpooled = prompt_end and max(len(start), prompt_end - lost)
             encodings.append(Encoding([*start, *kept, *end], None, unpooled))
         return encodings
+
+    def split(self, text: str) -> list[int]:
+        return self.splitter.split([text])[0]
 
     def offsets(self, text: str) -> list[tuple[int, int]]:
         start, end = ([(0, 0)] * len(each) for each in (self.single.start, self.single.end))
@@ -73,14 +76,13 @@ class FramingTokenizer:
         return self.splitter.spelling(token)
 
     def _pairs(
-        self, pairs: list[tuple[str, str]], limit: int | None, keep: Literal["start", "end"]
+        self, pairs: list[Pair], prompt: str, limit: int | None, keep: Literal["start", "end"]
     ) -> list[Encoding]:
         frame, room = self.pair, _room(limit, self.pair)
-        texts = list({text for pair in pairs for text in pair})  # One query is in every pair.
-        tokens_of = dict(zip(texts, self.splitter.split(texts), strict=True))
+        documents = self.splitter.split([document for _, document in pairs])
         encodings = []
-        for query, document in pairs:
-            first, second = tokens_of[query], tokens_of[document]
+        for (query, _), second in zip(pairs, documents, strict=True):
+            first = self.split(prompt + query) if isinstance(query, str) else query
             if room is not None and len(first) + len(second) > room:
                 share = _first_share(len(first), len(second), room)
                 first, second = _cut(first, share, keep), _cut(second, room - share, keep)
@@ -94,7 +96,7 @@ class FramingTokenizer:
 
     def _prompt_end(self, prompt: str) -> int:
         """As sentence-transformers counts: the prompt alone, less one special token at its end."""
-        tokens = [*self.single.start, *self.splitter.split([prompt])[0], *self.single.end]
+        tokens = [*self.single.start, *self.split(prompt), *self.single.end]
         return len(tokens) - any(token in self.splitter.special_ids for token in tokens[-1:])
 
 
