@@ -10,6 +10,9 @@ import pytest
 
 from arriero.backends.llamacpp import library
 from arriero.errors import ModelError
+from arriero.model.architectures.rope import RopeOverride
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
 from arriero.model.facts import read_facts
 from arriero.model.pooling import reading
 from arriero.model.pooling.encoder import POSITIONS, encoder_shapes
@@ -189,3 +192,9 @@ def test_what_gguf_cannot_express_is_not_converted(make, options, message, tmp_p
     with pytest.raises(ModelError, match=f"{message}, which GGUF cannot express"):
         to_gguf(make(tmp_path / "model", **options), tmp_path / "model.gguf")
     assert not (tmp_path / "model.gguf").exists()
+
+
+def test_rope_scaling_cannot_lengthen_a_table_of_positions(reranker):
+    longer = open_checkpoint(str(reranker), Cache(), rope=RopeOverride.of("linear", 4))
+    with pytest.raises(ModelError, match="no RoPE; leave out --rope-scaling"):
+        read_facts(longer)

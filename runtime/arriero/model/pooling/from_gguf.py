@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from arriero.errors import ModelError
+from arriero.errors import ModelError, Setting
 from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.conversion.tensors import gguf_namer
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
@@ -29,7 +29,7 @@ _DENSE = ("dense_2", "dense_3")  # sentence-transformers' Dense modules, with no
 _HEAD_TENSORS = frozenset(
     f"{name}.{suffix}" for name in (POOLER, CLASSIFIER, *_DENSE) for suffix in ("weight", "bias")
 )
-_TOKEN_TYPES = "token_types.weight"
+_POSITIONS, _TOKEN_TYPES = "position_embd.weight", "token_types.weight"
 
 
 class GgufUse:
@@ -44,6 +44,15 @@ class GgufUse:
             raise GenerativeRerankerError(checkpoint.name)
         if task == "rerank" and checkpoint.task != "rerank":
             raise ModelError(f"{checkpoint.name} has no head that scores a pair; use a reranker.")
+        if checkpoint.rope_override and _POSITIONS in checkpoint.tensors:
+            # The longer context would be read from beyond the end of that table.
+            raise ModelError(
+                f"{checkpoint.name} has a table of positions and no RoPE; leave out ",
+                Setting("rope_scaling"),
+                " and ",
+                Setting("rope_factor"),
+                ".",
+            )
 
     @cached_property
     def config(self) -> PoolingConfig:
