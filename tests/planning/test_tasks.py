@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from arriero.cli.check import check_model, check_options
 from arriero.cli.main import parse_serve_arguments
 from arriero.cli.planning import plan_options
 from arriero.errors import OptionError, Reason
@@ -71,6 +72,22 @@ def test_the_longest_input_shrinks_to_the_memory_unless_it_was_asked_for():
 def test_an_input_may_take_the_whole_context():
     assert plan(limits=RequestedLimits(min_context_tokens=257)).context_tokens == 256
     assert plan(limits=RequestedLimits(min_context_tokens=101)).context_tokens == 100
+
+
+@pytest.mark.parametrize(
+    ("task", "inputs", "total"),
+    [("auto", 100, 100), ("auto", 100, 4096), ("embed", 100, 100), ("embed", 200, 100)],
+)
+def test_only_a_generator_needs_room_for_an_answer(task, inputs, total):
+    flags = ["model", "--device=cpu", f"--max-input-tokens={inputs}", f"--max-total-tokens={total}"]
+    options = parse_serve_arguments([*flags, f"--task={task}"])
+    check_options(options)
+    assert make_plan(MINILM, CPU, plan_options(options)).context_tokens == 100
+    if inputs >= total:
+        with pytest.raises(OptionError, match="must be below"):
+            check_options(parse_serve_arguments([*flags, "--task=generate"]))
+        with pytest.raises(OptionError, match="must be below"):
+            check_model(parse_serve_arguments(flags), FACTS_1B, None, 1)
 
 
 @pytest.mark.parametrize(

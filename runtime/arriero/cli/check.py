@@ -25,6 +25,7 @@ from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.plan import make_plan
 from arriero.planning.selection import requested_weight_type
+from arriero.planning.tasks import no_room_for_answer
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +42,13 @@ def parse_facts(text: str, flag: str = "--facts") -> ModelFacts:
 def check_options(options: ServeOptions) -> None:
     """The checks that need no model."""
     inputs, total = options.max_input_tokens, options.max_total_tokens
-    if inputs and total and inputs >= total:
-        raise OptionError(
-            Setting("max_input_tokens"),
-            f" ({inputs}) must be below ",
-            Setting("max_total_tokens"),
-            f" ({total}), to leave room for an answer.",
-        )
+    requested = plan_options(options)
+    # An embedder gives no answer. So with equal limits and no known task, the plan decides.
+    generates = requested.task == "generate" or (requested.task == "auto" and inputs != total)
+    if generates and inputs and total and inputs >= total:
+        raise no_room_for_answer(inputs, total)
     RopeOverride.of(options.rope_scaling, options.rope_factor)
-    requested_weight_type(plan_options(options))
+    requested_weight_type(requested)
     _check_draft_options(options)
     lora_entries(options)
     if options.lora_file and os.path.exists(options.lora_file):  # noqa: PTH110 - never raises

@@ -20,8 +20,9 @@ class PoolingSize:
 
 
 def longest_input(limits: RequestedLimits) -> int:
-    """The input length that was asked for, or 0. With no answer, it takes the whole context."""
-    return max(limits.context_tokens or 0, limits.min_context_tokens - 1)
+    """The lower of the two limits, or 0 with neither. With no answer, they mean the same."""
+    asked = (limits.context_tokens or 0, limits.min_context_tokens - 1)
+    return min((each for each in asked if each > 0), default=0)
 
 
 def size_pooling(
