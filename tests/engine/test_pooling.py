@@ -66,6 +66,15 @@ def test_long_inputs_get_every_second_step_under_a_flood_of_short_ones():
     assert upload.waiting_tokens == 0
 
 
+def test_only_a_single_input_takes_a_step_past_the_packed_size():
+    scheduler = PoolingScheduler(PoolingCapacity(100, 100, 50), packed_tokens=10)
+    scheduler.add(upload := job(100, 40, *[3] * 6))
+    scheduler.add(job(1))
+    steps = iter(scheduler.schedule, [])
+    sizes = [[len(each.inputs[index].tokens) for each, index in step] for step in steps]
+    assert (sizes, upload.waiting_tokens) == ([[100], [1, 3, 3, 3], [40], [3, 3, 3]], 0)
+
+
 def test_equal_requests_run_one_after_another():
     jobs = [job(8, 8, 8, 8) for _ in range(3)]
     order = [each for step in iter(scheduler_with(*jobs).schedule, []) for each, _ in step]

@@ -47,7 +47,10 @@ def build_pooling_model(
     backend = entrypoint_of(plan.backend).load_pooling(plan, request, config)
 
     capacity = backend.capacity
-    longest = min(options.max_input_tokens or capacity.sequence_tokens, capacity.sequence_tokens)
+    longest = capacity.sequence_tokens
+    # A step that is large only to hold the longest input is not filled with short ones: on a CPU
+    # it would take minutes, which every query would wait for, and could pass --step-timeout.
+    packed = None if capacity.step_tokens > longest else plan.support.pooling_step_tokens
     log.info(
         "An input has up to %d tokens, and a step has up to %d tokens of %d inputs",
         *(longest, capacity.step_tokens, capacity.step_inputs),
@@ -63,7 +66,7 @@ def build_pooling_model(
     requests = options.max_concurrent_requests or DEFAULT_CONCURRENT_REQUESTS
     return PoolingModel(
         name=options.served_model_name or checkpoint.name,
-        engine=PoolingEngine(backend, options.step_timeout),
+        engine=PoolingEngine(backend, options.step_timeout, packed),
         tokenizer=tokenizer,
         config=config,
         limits=Limits(longest, longest, max_concurrent_requests=requests),

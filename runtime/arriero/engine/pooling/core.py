@@ -34,10 +34,11 @@ class PoolingCore:
         on_ended: Callable[[Ended], None],
         on_step: Callable[[PoolingStepStats], None],
         on_failure: Callable[[str], None],
+        packed_tokens: int | None,
     ) -> None:
         """The callbacks run on the engine's thread."""
         self._backend = backend
-        self._scheduler = PoolingScheduler(backend.capacity)
+        self._scheduler = PoolingScheduler(backend.capacity, packed_tokens)
         self._on_ended = on_ended
         self._on_step = on_step
         self._on_failure = on_failure

@@ -14,7 +14,9 @@ from arriero.errors import ArrieroError, RequestError, UnavailableError
 class PoolingEngine(BaseEngine):
     _core: PoolingCore
 
-    def __init__(self, backend: PoolingBackend, step_timeout: float = 600.0) -> None:
+    def __init__(
+        self, backend: PoolingBackend, step_timeout: float = 600.0, packed_tokens: int | None = None
+    ) -> None:
         super().__init__(backend.description, step_timeout)
         self.capacity = backend.capacity
         self.on_step: Callable[[PoolingStepStats], None] = lambda _: None
@@ -25,6 +27,7 @@ class PoolingEngine(BaseEngine):
             on_ended=lambda ended: self._call_on_loop(lambda: self._deliver(ended)),
             on_step=lambda stats: self.on_step(stats),
             on_failure=lambda reason: self._call_on_loop(lambda: self._fail(reason)),
+            packed_tokens=packed_tokens,
         )
 
     @property

@@ -15,8 +15,10 @@ class PoolingScheduler:
     would idle while their clients all made their next requests.
     """
 
-    def __init__(self, capacity: PoolingCapacity) -> None:
+    def __init__(self, capacity: PoolingCapacity, packed_tokens: int | None = None) -> None:
+        """Only a single input takes a step past `packed_tokens`."""
         self._capacity = capacity
+        self._packed_tokens = min(capacity.step_tokens, packed_tokens or capacity.step_tokens)
         self._jobs: dict[Job, None] = {}  # Oldest first.
         self._oldest_leads = False
 
@@ -34,7 +36,7 @@ class PoolingScheduler:
         for job in sorted(self._jobs, key=self._rank):
             while len(step) < slots and (index := job.take(room)) is not None:
                 step.append((job, index))
-                room -= len(job.inputs[index].tokens)
+                room = min(room, self._packed_tokens) - len(job.inputs[index].tokens)
             if not job.waiting_tokens:
                 del self._jobs[job]
         return step
