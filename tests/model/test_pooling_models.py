@@ -10,7 +10,10 @@ import transformers
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from arriero.backends.pooling.pooler import pool, through_head
+from arriero.cli.options import ServeOptions
+from arriero.cli.planning import plan_checkpoint
 from arriero.errors import ModelError
+from arriero.model.cache import Cache
 from arriero.model.facts import read_facts
 from arriero.model.pooling import reading
 from arriero.model.pooling.encoder import encoder_shapes
@@ -240,6 +243,16 @@ def test_an_unknown_classifier_is_left_to_transformers(tmp_path):
 def test_several_labels_are_refused(family, tmp_path):
     with pytest.raises(ModelError, match="a classifier with 3 labels"):
         read_facts(open_pooling(make_cross_encoder(tmp_path, family, num_labels=3)))
+
+
+def test_a_causal_embedder_that_is_asked_to_generate_has_its_whole_context(tiny, tmp_path):
+    folder = copy_with(tiny, tmp_path / "model")
+    (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Transformer"}]')
+    edit_json(folder / TRANSFORMER, max_seq_length=64)
+    assert read_facts(checkpoint := open_pooling(folder)).context_length == 64
+    options = ServeOptions(str(folder), task="generate")
+    plan = plan_checkpoint(checkpoint, Cache(tmp_path), options, None)
+    assert plan.source == read_facts(open_pooling(tiny))
 
 
 def test_a_generative_reranker_is_served_only_if_asked_to_generate(tiny, tmp_path):

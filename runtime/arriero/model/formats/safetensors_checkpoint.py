@@ -26,7 +26,7 @@ from arriero.model.formats.safetensors_header import (
     read_safetensors_header,
 )
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
-from arriero.model.pooling.detection import detect_task, first_position, longest_input
+from arriero.model.pooling.detection import can_generate, detect_task, first_position, longest_input
 from arriero.model.pooling.modules import Modules
 from arriero.model.sources.base import ModelFiles, read_json
 from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
@@ -66,6 +66,12 @@ class SafetensorsCheckpoint:
         """None for a model that generates text."""
         self.architecture = family_of(self.raw_config)
         self.needs_transformers = self.architecture not in NATIVE_FAMILIES
+
+    def use_as_generator(self) -> None:
+        """Sets aside sentence-transformers' files, if the model is a causal one as well."""
+        if self.task and can_generate(self.raw_config):
+            self.task = None
+            self.__dict__.pop("facts", None)
 
     @cached_property
     def config(self) -> ModelConfig:
