@@ -48,11 +48,12 @@ def adapter(base, folders, tmp_path):
 
 
 @pytest.fixture
-def backend(base, adapter, tmp_path):
+def backend(base, adapter, tmp_path, request):
     cache, limits = Cache(tmp_path), RequestedLimits(256, kv_cache_tokens=512, slots=8)
     checkpoint = open_checkpoint(str(base), cache)
     plan = cpu_plan(checkpoint, "llamacpp", "F32", limits, max_total_lora_rank=31)
-    loaded = loader.load(checkpoint, cache, plan, LlamaCppSettings(1, 1), pytest.fail)
+    settings = LlamaCppSettings(1, 1, flash_attention=getattr(request, "param", True))
+    loaded = loader.load(checkpoint, cache, plan, settings, pytest.fail)
     with contextlib.closing(loaded.backend) as backend:
         assert backend.capacity.lora_ranks == 31
         for adapter_id, name in enumerate(NAMES[1:], 1):
@@ -149,6 +150,29 @@ def test_a_failed_load_harms_nothing_and_leaves_no_file(backend, peft, adapter, 
         backend.add_adapter(4, deeper)
     assert set(tmp_path.rglob("*")) == files
     assert scores(backend, 3) == close_to(peft.token_logprobs(PROMPT, "mixed"))
+
+
+@pytest.mark.parametrize("backend", [True, False], indirect=True, ids=["flash", "plain"])
+@pytest.mark.parametrize("draw", [True, False], ids=["whole prompt", "part of one"])
+def test_an_adapter_that_overflows_harms_no_other_sequence(backend, peft, adapter, draw):
+    plain, tokens = adapter("plain"), TOKENS[:100]
+
+    def huge(module):
+        return [np.sign(matrix) * 6e4 for matrix in plain.read(module)]
+
+    backend.add_adapter(4, SimpleNamespace(modules=plain.modules, read=huge))
+    backend.step([scoring(0, 2, tokens[:6])])
+    backend.share(0, 1, 6)
+    bad = Chunk(2, TOKENS[: 150 - draw], 0, 149, 150 - draw, RAW, draw, adapter=4)
+    failed, base = backend.step([bad, scoring(3, 0)])
+    assert "overflowed" in failed.error
+    assert [c.logprob for c in base.scored] == close_to(peft.token_logprobs(PROMPT))
+    for slot in (0, 1):
+        going_on = dataclasses.replace(scoring(slot, 2, tokens, start=6), scored=range(90, 99))
+        result, failed = backend.step([going_on, bad])
+        assert "overflowed" in failed.error
+        expected = peft.token_logprobs(tokens, "wide")[90:]
+        assert [c.logprob for c in result.scored] == close_to(expected)
 
 
 def test_removal_frees_the_weights(backend, adapter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import re
 import tempfile
@@ -21,6 +22,10 @@ from arriero.model.cache import writing_to
 from arriero.model.conversion.tensors import permute_qk
 from arriero.planning.facts import ModelFacts
 
+log = logging.getLogger(__name__)
+
+OVERFLOWED = "The adapter's values have overflowed, so it is switched off; replace it."
+
 
 class Adapters:
     def __init__(
@@ -33,6 +38,8 @@ class Adapters:
         self._scratch = scratch
         self._handles: dict[int, Any] = {}
         self.active = 0
+        self.overflowed: set[int] = set()
+        """Those that have put NaN into the KV cache, and must not run again."""
 
     def add(self, adapter_id: int, adapter: Adapter) -> None:
         # llama.cpp reads adapters only from files. One that is a GGUF already is written anew too,
@@ -52,6 +59,7 @@ class Adapters:
         if self.active == adapter_id:  # The context would keep a pointer to the freed adapter.
             self.activate(0)
         llama.llama_adapter_lora_free(self._handles.pop(adapter_id))
+        self.overflowed.discard(adapter_id)
 
     def activate(self, adapter_id: int) -> None:
         """After a change, the next decode builds and reserves three graphs before its own."""
@@ -63,6 +71,23 @@ class Adapters:
             self._context, pointers, len(handles), (ctypes.c_float * 1)(1)
         )
         self.active = adapter_id
+
+    def contain_overflow(self) -> None:
+        """Switches the active adapter off, and zeroes the free KV cells. Release its slots first.
+
+        All sequences share the cells, and llama.cpp's mask does not hide a NaN, even in a free one.
+        It can only zero them all, so the rest of the KV waits in a file meanwhile.
+        """
+        log.error("An adapter's values have overflowed; its requests fail until it is replaced")
+        self.overflowed.add(self.active)
+        context, tokens, count = self._context, (llama.llama_token * 1)(), ctypes.c_size_t()
+        with _nameless_file(self._scratch) as path:
+            saved = llama.llama_state_save_file(context, bytes(path), tokens, 0)
+            llama.llama_memory_clear(llama.llama_get_memory(context), True)
+            if not saved or not llama.llama_state_load_file(
+                context, bytes(path), tokens, 0, ctypes.byref(count)
+            ):
+                raise RuntimeError(f"The KV cache could not be rid of NaN: {first_error()}")
 
 
 def write_adapter(adapter: Adapter, facts: ModelFacts, path: Path) -> None:

@@ -1,5 +1,6 @@
 """Implements `Backend` and its optional methods on a llama.cpp context with a unified KV cache."""
 
+import contextlib
 import ctypes
 import mmap
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ import numpy as np
 from gguf.constants import GGMLQuantizationType
 
 from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
-from arriero.backends.llamacpp.adapters import Adapters
+from arriero.backends.llamacpp.adapters import OVERFLOWED, Adapters
 from arriero.backends.llamacpp.batching import split_step, turns
 from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.model import Model
@@ -60,6 +61,10 @@ def context_params(
 
 def _bytes_of(buffer: mmap.mmap) -> "ctypes.Array[ctypes.c_uint8]":
     return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)
+
+
+class _OverflowError(Exception):
+    """Ends the turn of an adapter that has been switched off."""
 
 
 class LlamaCppBackend:
@@ -126,8 +131,12 @@ class LlamaCppBackend:
             return self._turn(chunks)
         results: dict[int, ChunkResult] = {}
         for adapter, turn in turns([chunk.adapter for chunk in chunks], self._adapters.active):
-            self._adapters.activate(adapter)
-            results.update(zip(turn, self._turn([chunks[n] for n in turn]), strict=True))
+            if adapter not in self._adapters.overflowed:
+                self._adapters.activate(adapter)
+                with contextlib.suppress(_OverflowError):
+                    results.update(zip(turn, self._turn([chunks[n] for n in turn]), strict=True))
+            if adapter in self._adapters.overflowed:
+                results.update({number: ChunkResult(error=OVERFLOWED) for number in turn})
         return [results[number] for number in range(len(chunks))]
 
     def _turn(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
@@ -155,12 +164,29 @@ class LlamaCppBackend:
                 self._wants_logits[position + shifts[-1]] = 1
             used = span.stop
         self._batch.n_tokens = used
+        probes = self._probe(chunks, shifts) if self._adapters.active else ()
         if status := llama.llama_decode(self._context, self._batch):
             raise RuntimeError(f"llama_decode returned {status}: {first_error()}")
+        if not all(np.isfinite(self._logits(0, index).max()) for index in probes):
+            for chunk in chunks:
+                self.release(chunk.slot)
+            self._adapters.contain_overflow()
+            raise _OverflowError
         return [
             finish_chunk(chunk, partial(self._logits, shift))
             for chunk, shift in zip(chunks, shifts, strict=True)
         ]
+
+    def _probe(self, chunks: Sequence[Chunk], shifts: Sequence[int]) -> list[int]:
+        """Asks for the logits of each chunk's last token, which show a NaN anywhere in its KV."""
+        wanted = self._wants_logits[: self._batch.n_tokens]
+        lasts = [
+            shift + chunk.end + len(chunk.drafts) - 1
+            for chunk, shift in zip(chunks, shifts, strict=True)
+        ]
+        spare = self.capacity.step_outputs - np.count_nonzero(wanted)
+        wanted[[index for index in lasts if not wanted[index]][:spare]] = 1
+        return [index for index in lasts if wanted[index]]
 
     def _logits(self, shift: int, position: int) -> Logits:
         """A view of llama.cpp's buffer, valid until the next step."""
