@@ -19,7 +19,7 @@ from tests.support.adapters import (
     make_adapter,
     make_three,
 )
-from tests.support.checkpoints import edit_json, make_tiny
+from tests.support.checkpoints import edit_json, make_tiny, to_gguf
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -76,7 +76,7 @@ def test_a_gguf_adapter_reads_the_same_as_pefts(family, tmp_path):
     folder = make_adapter(tmp_path / "adapter", base, lora_alpha=12)
     file = as_gguf(tmp_path / "adapter.gguf", folder, base)
     peft, gguf = (load_adapter(each, base, tmp_path) for each in (folder, file))
-    assert (gguf.identity, gguf.gguf_path) == (peft.identity, file)
+    assert gguf.identity == peft.identity
 
 
 def test_the_identity_follows_the_weights_and_their_scale(base, three, copy, tmp_path):
@@ -92,6 +92,14 @@ def test_a_config_works_however_it_was_saved(base, three, copy, tmp_path):
     (copy / CONFIG).write_bytes(codecs.BOM_UTF8 + text.encode())
     ours, original = (load_adapter(each, base, tmp_path) for each in (copy, three["narrow"]))
     assert ours.identity == original.identity
+
+
+def test_what_trainers_leave_in_a_config_has_no_effect(base, three, copy, cache, tmp_path):
+    left = {"loftq_config": {"loftq_bits": 4}, "lorap_emb_lr": 1e-6, "enable_lora": None}
+    edit_json(copy / CONFIG, revision="unsloth", **left)
+    ours, original = (load_adapter(each, base, tmp_path) for each in (copy, three["narrow"]))
+    assert ours.identity == original.identity
+    assert open_adapter(str(copy), cache).base_revision is None
 
 
 @pytest.mark.parametrize(
@@ -113,6 +121,9 @@ def test_a_config_works_however_it_was_saved(base, three, copy, tmp_path):
         ("r", 0),
         ("lora_alpha", "much"),
         ("alpha_pattern", {"(a+)+b": 1}),
+        ("alpha_pattern", {"(.|.)" * 40: 1}),
+        ("alpha_pattern", {"a{99999999999999999999}": 1}),
+        ("init_lora_weights", "loftq"),
         ("rank_pattern", {"(": 1}),
     ],
 )
@@ -178,6 +189,9 @@ def test_a_base_of_another_size_or_architecture_is_refused(base, three, tmp_path
         ("NousResearch/Meta-Llama-3.1-8B-Instruct", True),
         ("bartowski/Meta-Llama-3.1-8B-Instruct-GGUF:Q4_K_M", True),
         ("someone/llama-3.1-8b-instruct-Q8_0-GGUF/model.gguf", True),
+        ("nvidia/Llama-3.1-8B-Instruct-NVFP4", True),
+        ("someone/Llama-3.1-8B-Instruct-MXFP4-GGUF", True),
+        ("someone/Llama-3.1-8B-Instruct-qat-q4_0-unquantized", True),
         ("/models/anything", True),
         ("s3://bucket/anything", True),
         ("meta-llama/Llama-3.1-8B", False),
@@ -216,3 +230,20 @@ def test_an_adapter_beside_its_base_is_applied(base, copy, cache):
     edit_json(copy / CONFIG, base_model_name_or_path="someone/elsewhere")
     checkpoint, adapter = open_model(str(copy), cache)
     assert (checkpoint.name, adapter.rank) == (str(copy), 3)
+
+
+def test_a_merged_model_is_served_though_its_adapters_files_are_left(base, copy, cache, caplog):
+    as_gguf(copy / "file.gguf", copy, base)
+    assert open_model(str(copy), cache)[1].file == WEIGHTS
+    (copy / "file.gguf").unlink()
+    to_gguf(base, copy / "file.gguf")
+    checkpoint, adapter = open_model(str(copy), cache)
+    assert (checkpoint.parts[0], adapter) == ("file.gguf", None)
+    assert "without the LoRA adapter beside it" in caplog.text
+
+    shutil.copytree(base, copy, dirs_exist_ok=True)
+    (copy / WEIGHTS).rename(copy / "adapter_model.bin")
+    with pytest.raises(ModelError, match="save the adapter as safetensors"):
+        open_model(str(copy), cache)
+    (copy / "adapter_model.bin").unlink()
+    assert open_model(str(copy), cache)[1] is None

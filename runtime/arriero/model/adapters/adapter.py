@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol
 
 
@@ -34,10 +33,6 @@ class Adapter(Protocol):
     @property
     def revision(self) -> str | None:
         """The revision that its source resolved to."""
-
-    @property
-    def gguf_path(self) -> Path | None:
-        """The file, if the adapter is a GGUF."""
 
     def read(self, module: LoraModule) -> tuple[memoryview, memoryview]:
         """A as [rank, inputs] and B as [outputs, rank], in float32 and in transformers' row order.

@@ -29,9 +29,9 @@ PROJECTIONS = {
 _HUB_ID = re.compile(r"(\w[\w.-]*)/(\w[\w.-]*)(?::[\w.-]+|/.+\.gguf)?", re.I | re.A)
 # What a mirror or a quantized copy adds to a model's name.
 _PACKAGING = re.compile(
-    r"(?<![a-z0-9])(i?q\d(_[a-z0-9]{1,2})*|b?fp?(8|16|32)|int[48]|[48]bit|w\da\d+"
-    r"|awq|bnb|dynamic|gguf|gptq|hf|i1|imatrix|meta|mlx|quantized|safetensors|sharded|unsloth)"
-    r"(?![a-z0-9])"
+    r"(?<![a-z0-9])(i?q\d(_[a-z0-9]{1,2})*|(b|n|mx|nv)?fp?(4|8|16|32)|int[48]|[2-8]-?bits?|w\da\d+"
+    r"|awq|bnb|dynamic|ggml|gguf|gptq|hf|i1|imat(rix)?|meta|mlx|qat|(un)?quantized|safetensors"
+    r"|sharded|unsloth)(?![a-z0-9])"
 )
 _OWN_BASE = "serve it on the model that it was trained on"
 

@@ -1,12 +1,13 @@
 """Opens an adapter from any source, and a MODEL that may turn out to be one."""
 
+import logging
 import os
 from pathlib import Path
 
 from arriero.errors import ArrieroError, ModelError, Setting
 from arriero.model.adapters.base_model import is_hub_id
 from arriero.model.adapters.gguf_adapter import GgufAdapter, is_adapter
-from arriero.model.adapters.peft_adapter import WEIGHTS, PeftAdapter
+from arriero.model.adapters.peft_adapter import PICKLE, WEIGHTS, PeftAdapter
 from arriero.model.adapters.peft_config import CONFIG
 from arriero.model.adapters.stored import StoredAdapter
 from arriero.model.architectures.rope import RopeOverride
@@ -20,6 +21,8 @@ from arriero.model.sources.folder import FolderFiles
 from arriero.model.sources.source import Source, open_source
 
 __all__ = ["StoredAdapter", "open_adapter", "open_model"]
+
+log = logging.getLogger(__name__)
 
 
 def open_adapter(source: str, cache: Cache, revision: str | None = None) -> StoredAdapter:
@@ -45,8 +48,10 @@ def open_model(
     source = open_source(model, revision, cache, lambda s: is_complete(s) or _has_peft_files(s))
     adapter: StoredAdapter
     if _is_peft(source):
+        if whole := _model_in_place_of_adapter(source, rope):
+            return whole, None
         adapter = PeftAdapter(source.files, source.name)
-        if {SINGLE_FILE, INDEX}.intersection(source.files.names):
+        if _has_base_weights(source):
             adapter.base_model = None  # As in transformers, the weights beside it are its base.
             base = checkpoint_from(source, rope)
         else:
@@ -59,6 +64,31 @@ def open_model(
         base = _open_base(adapter, cache, rope)
     adapter.check(base)
     return base, adapter
+
+
+def _model_in_place_of_adapter(source: Source, rope: RopeOverride) -> Checkpoint | None:
+    """Trainers leave an adapter's files in the folder of the model that they merged it into."""
+    files = source.files
+    if _has_base_weights(source):
+        return (
+            None if {WEIGHTS, PICKLE}.intersection(files.names) else checkpoint_from(source, rope)
+        )
+    try:
+        name = choose_gguf(files.names, None, files.label)
+    except ModelError:
+        return None
+    if is_adapter(file := GgufCheckpoint(files, name, source.name, rope)):
+        return None
+    log.warning(
+        "Serving %s without the LoRA adapter beside it, which is usually merged into such a file; "
+        "if it is not, give it with --lora",
+        name,
+    )
+    return file
+
+
+def _has_base_weights(source: Source) -> bool:
+    return SINGLE_FILE in source.files.names or INDEX in source.files.names
 
 
 def _is_peft(source: Source) -> bool:

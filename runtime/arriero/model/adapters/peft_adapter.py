@@ -21,7 +21,7 @@ from arriero.model.formats.safetensors_header import (
 from arriero.model.sources.base import ModelFiles
 from arriero.planning.architectures import NATIVE_FAMILIES
 
-WEIGHTS = "adapter_model.safetensors"
+WEIGHTS, PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 
 # A module inside a numbered layer. Some trainers leave in PEFT's name for the adapter.
 _TENSOR = re.compile(
@@ -37,7 +37,7 @@ class PeftAdapter(StoredAdapter):
         self.base_model, self.base_revision = config.base_model_name_or_path, config.revision
         if WEIGHTS not in files.names:
             remedy = "add it"
-            if "adapter_model.bin" in files.names:
+            if PICKLE in files.names:
                 remedy = "save the adapter as safetensors, as a pickle can run code"
             raise ModelError(f"{files.label} has {CONFIG} but no {WEIGHTS}; {remedy}.")
         self._tensors: dict[str, dict[str, StoredTensor]] = {}

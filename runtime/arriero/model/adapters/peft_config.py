@@ -16,9 +16,11 @@ CONFIG = "adapter_config.json"
 MERGE = "merge the adapter into its base with PEFT, and serve that"
 
 # These matter only in training, or say which modules have tensors, which the file shows.
+# An init's own config counts only if init_lora_weights names that init.
 _WITHOUT_EFFECT = """
-    auto_mapping ensure_weight_tying eva_config exclude_modules fan_in_fan_out inference_mode
-    layers_pattern layers_to_transform lora_dropout megatron_core merge_weights peft_version
+    astra_config auto_mapping corda_config ensure_weight_tying eva_config exclude_modules
+    fan_in_fan_out inference_mode layers_pattern layers_to_transform loftq_config lora_dropout
+    lora_dtype lora_ga_config lorap_emb_lr lorap_lr_ratio megatron_core merge_weights peft_version
     qalora_group_size runtime_config target_modules
 """
 # The only values that we implement. Any other init rewrites the base's weights when PEFT loads it.
@@ -28,7 +30,7 @@ _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "bias": (None, "none"),
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),
 }
-_MAX_PATTERNS, _MAX_PATTERN_LENGTH, _MAX_REPEATS = 4096, 256, 3
+_MAX_PATTERNS, _MAX_PATTERN_LENGTH, _MAX_REPEATS, _MAX_BRANCHES = 4096, 256, 3, 256
 
 
 class PeftConfig(pydantic.BaseModel):
@@ -42,6 +44,12 @@ class PeftConfig(pydantic.BaseModel):
     use_rslora: bool | None = False
     rank_pattern: dict[str, PositiveInt] | None = Field(None, max_length=_MAX_PATTERNS)
     alpha_pattern: dict[str, float] | None = Field(None, max_length=_MAX_PATTERNS)
+
+    @pydantic.field_validator("revision")
+    @classmethod
+    def _drop_unsloths_mark(cls, revision: str | None) -> str | None:
+        """Older releases of Unsloth put their name there, which is no revision."""
+        return None if revision == "unsloth" else revision
 
     @cached_property
     def _patterns(self) -> tuple[dict[re.Pattern[str], float], ...]:
@@ -93,10 +101,12 @@ def _compiled(option: str, patterns: Mapping[str, float] | None) -> dict[re.Patt
                 raise re.error("it is too long, or repeats too much")
             if re.search(r"\)[*+{]", pattern):
                 raise re.error("it repeats a group")
+            if math.prod(1 + part.count("|") for part in re.split("[()]", pattern)) > _MAX_BRANCHES:
+                raise re.error("it has too many alternatives")
             compiled[re.compile(rf"(.*\.)?({pattern})$")] = value
-        except re.error as error:
+        except (re.error, OverflowError) as error:
             raise ModelError(
-                f"{pattern[:60]!r} in the {option} of {CONFIG} cannot be used ({error.msg}); "
+                f"{pattern[:60]!r} in the {option} of {CONFIG} cannot be used ({error}); "
                 "give the modules' names."
             ) from error
     return compiled

@@ -78,9 +78,8 @@ class StoredAdapter(abc.ABC):
                         f"{module.name} in {self.label} has values that are not finite, or too "
                         "large for float16; use an undamaged adapter."
                     )
-                digest.update(matrix)
-        identity, gguf_path = digest.hexdigest()[:32], path if self.is_gguf else None
-        return _Checked(self.modules, self.rank, identity, self.revision, gguf_path, weights)
+                digest.update(matrix.data)
+        return _Checked(self.modules, self.rank, digest.hexdigest()[:32], self.revision, weights)
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,6 @@ class _Checked:
     rank: int
     identity: str
     revision: str | None
-    gguf_path: Path | None
     weights: _Weights
 
     def read(self, module: LoraModule) -> tuple[memoryview, memoryview]:
