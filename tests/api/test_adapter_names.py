@@ -103,6 +103,16 @@ def test_tgis_adapter_id(lora):
     )
 
 
+def test_tgis_routes_do_not_pass_over_a_model(lora, server):
+    def generate(server, name):
+        body = {"model": name, "inputs": "Hi", "parameters": {"max_new_tokens": 3}}
+        return server.http.post("/generate", json=body)
+
+    assert generate(lora, "sql").json()["generated_text"] == said(lora, SQL)
+    assert generate(lora, "other").status_code == 404
+    assert generate(server, "other").status_code == generate(server, 5).status_code == 200
+
+
 def test_the_shards_adapter_id(lora):
     prompt = lora.tokenizer.encode("Hi")
     with Shard(lora.socket) as shard:

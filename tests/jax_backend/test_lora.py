@@ -8,7 +8,7 @@ from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import TOKENS, make_tiny, to_gguf
 from tests.support.jax_backend import load_jax
 from tests.support.numerics import TOP
-from tests.support.paged_lora import RANKS, lora_errors, peft_adapters
+from tests.support.paged_lora import RANKS, errors_after_caching, lora_errors, peft_adapters
 
 SIZES = RequestedLimits(context_tokens=256, kv_cache_tokens=512, slots=4, step_tokens=64)
 
@@ -31,6 +31,7 @@ def test_from_a_gguf_with_unrolled_layers(model, tmp_path):
     backend = load(to_gguf(base, tmp_path / "m.gguf"), stacked=False)
     assert backend.capacity.lora_ranks == RANKS
     assert max((errors := lora_errors(backend, *adapters)).values()) < 1e-3, errors
+    assert max((errors := errors_after_caching(backend, base, *adapters)).values()) < 1e-3, errors
 
 
 def test_int8_weights_take_an_adapter_that_is_not_quantized(model):

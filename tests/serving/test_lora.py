@@ -51,10 +51,11 @@ def error_of(reply, peft, adapter):
     return distance(np.array(ours), peft.token_logprobs(PROMPT + ANSWER, adapter)[-len(ANSWER) :])
 
 
-def test_three_adapters_at_once_match_peft(base, three, peft, tmp_path):
-    """On the default backend. Each backend's own tests compare it with PEFT too."""
+@pytest.mark.parametrize("backend", ["native", "llamacpp"])
+def test_three_adapters_at_once_match_peft(base, three, peft, tmp_path, backend):
+    """Also after another has cached the prompt. jax and torch check that in their own tests."""
     flags = [f"--lora={name}={folder}" for name, folder in three.items()]
-    flags += ["--dtype=float16", f"--cache-dir={tmp_path}"]
+    flags += [f"--backend={backend}", "--dtype=float16", f"--cache-dir={tmp_path}"]
     names = [*three, None]
     with Serving(base, *SMALL, *flags) as server, concurrent.futures.ThreadPoolExecutor() as pool:
         complete(server, "wide")
@@ -177,6 +178,18 @@ def test_a_bad_adapter_stops_the_start_before_the_base_is_loaded(
         options = parse_serve_arguments([str(model), f"--cache-dir={tmp_path}", *SMALL, *flags])
         with pytest.raises(ArrieroError, match=words):
             build_served_model(options)
+
+
+def test_an_adapter_is_no_draft_model(base, three, tmp_path, caplog):
+    def start(draft):
+        flags = [f"--cache-dir={tmp_path}", f"--draft-model={draft}", *SMALL]
+        return build_served_model(parse_serve_arguments([str(base), *flags]))
+
+    with pytest.raises(ArrieroError, match=r"--draft-model: .* is a LoRA adapter; name a whole"):
+        start(three["narrow"])
+    both = shutil.copytree(three["narrow"], tmp_path / "both")
+    start(shutil.copytree(base, both, dirs_exist_ok=True))
+    assert "draft model runs without the LoRA adapter" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,18 @@
 """Holds a paged backend's adapters to an oracle: in one batch, and while they come and go."""
 
+import asyncio
 import copy
 
 import numpy as np
 import torch
 
 from arriero.backends.contract import Chunk
+from arriero.engine.engine import Engine
+from arriero.engine.request import Request
 from arriero.model.adapters.adapter import LoraModule
-from tests.support.adapters import PeftOracle, load_adapter, make_adapter, make_three
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import load_tokenizer, open_checkpoint
+from tests.support.adapters import THREE, PeftOracle, load_adapter, make_adapter, make_three
 from tests.support.checkpoints import TOKENS
 from tests.support.numerics import TOP
 from tests.support.oracle import Oracle
@@ -110,4 +115,30 @@ def lora_errors(backend, adapters, oracle, length=11, decodes=3):
             for choice, row in zip(choices[name], expected, strict=True)
             for token, logprob in [(choice.token, choice.logprob), *choice.top]
         )
+    return found
+
+
+def errors_after_caching(backend, base, adapters, oracle):
+    """Through an engine: wide caches a prompt, then all three and the base get it in one batch."""
+    tokenizer, _ = load_tokenizer(open_checkpoint(str(base), Cache()), None)
+    engine, prompt = Engine(backend, tokenizer, 0), TOKENS[: backend.capacity.page_tokens + 3]
+
+    async def answers(ids):
+        updates = asyncio.Queue()
+        options = {"ignore_eos": True, "output_kind": "final_only"}
+        requests = [Request(prompt, 4, TOP, adapter=each, **options) for each in ids]
+        engine.submit(requests, updates.put_nowait)
+        return sorted([await updates.get() for _ in ids], key=lambda update: update.index)
+
+    async def run():
+        async with engine.running():
+            ids = {name: await engine.add_adapter(adapters[name]) for name in THREE} | {None: 0}
+            await answers([ids["wide"]])
+            return dict(zip(ids, await answers(list(ids.values())), strict=True))
+
+    found = {}
+    for name, update in asyncio.run(run()).items():
+        assert bool(update.finish.cached_tokens) == (name == "wide")
+        expected = oracle.token_logprobs(prompt + [token.id for token in update.tokens], name)
+        found[name] = np.abs([token.logprob for token in update.tokens] - expected[-4:]).max()
     return found

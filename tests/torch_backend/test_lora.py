@@ -11,6 +11,7 @@ from tests.support.paged_lora import (
     RANKS,
     MergedOracle,
     SeededAdapter,
+    errors_after_caching,
     lora_errors,
     peft_adapters,
 )
@@ -27,6 +28,12 @@ def llama(tmp_path_factory):
 def test_adapters_share_steps_and_come_and_go_while_a_step_runs_ahead(llama):
     assert llama[0].capacity.lora_ranks == RANKS
     assert max((errors := lora_errors(*llama)).values()) < 1e-3, errors
+
+
+def test_a_prompt_that_another_adapter_has_cached(llama, tmp_path):
+    base = make_tiny(tmp_path, attention_bias=True)
+    backend = load_torch(base, lora_ranks=RANKS, run_ahead=True)
+    assert max((errors := errors_after_caching(backend, base, *llama[1:])).values()) < 1e-3, errors
 
 
 def test_a_prompt_that_joins_the_step_ahead_keeps_its_adapter(llama):

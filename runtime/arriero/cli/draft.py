@@ -12,8 +12,9 @@ from arriero.backends.loading import LoadRequest, entrypoint_of
 from arriero.cli.options import ServeOptions
 from arriero.engine.spec_decode.draft_runner import DraftModel
 from arriero.errors import ArrieroError, ModelError, Setting
+from arriero.model.adapters.opening import open_model
 from arriero.model.cache import Cache
-from arriero.model.checkpoint import Checkpoint, load_tokenizer, open_checkpoint
+from arriero.model.checkpoint import Checkpoint, load_tokenizer
 from arriero.model.facts import facts_if_converted, read_facts
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.planning.draft import SAME_VOCABULARY, with_draft
@@ -30,7 +31,13 @@ def plan_draft(
 ) -> tuple[Checkpoint, Plan]:
     """The draft's checkpoint, and the target's plan with the draft's. Downloads no weights."""
     with _naming_the_draft():
-        draft = open_checkpoint(model, cache, options.draft_revision)
+        draft, adapter = open_model(model, cache, options.draft_revision)
+        if adapter and adapter.files is not draft.files:
+            raise ModelError(
+                f"{adapter.files.label} is a LoRA adapter; name a whole model, such as its base."
+            )
+        if adapter:
+            log.warning("The draft model runs without the LoRA adapter that is beside its weights")
         # As for the target, a cached conversion serves without its safetensors.
         converts = plan.backend.runs_gguf and plan.support.default_weight_type
         facts = (facts_if_converted(draft, cache) if converts else None) or read_facts(draft)

@@ -69,7 +69,8 @@ async def generate(
 ) -> Response:
     """`compatible` is POST /, which repeats the prompt by default and wraps its reply in a list."""
     model, p = context.model, body.parameters
-    adapter = _adapter(model, p.adapter_id)
+    named = model.adapters.adapter_name(body.model) if isinstance(body.model, str) else None
+    adapter = _adapter(model, p.adapter_id or named)
     details = p.details or p.decoder_input_details
     sampling = _sampling(model, p, with_logprobs=stream or details or p.best_of > 1)
     _check(p, sampling, stream, model.limits.max_input_tokens)

@@ -56,3 +56,4 @@ class GenerateBody(TokenizeBody):
     inputs: str = Field(min_length=1)
     parameters: Parameters = Parameters(do_sample=True)  # As in TGI.
     stream: bool = Field(False, description="Used only by POST /")
+    model: Any = Field(None, description="With adapters, the default for parameters.adapter_id")
