@@ -249,7 +249,8 @@ def test_a_causal_embedder_that_is_asked_to_generate_has_its_whole_context(tiny,
     folder = copy_with(tiny, tmp_path / "model")
     (folder / "modules.json").write_text('[{"type": "sentence_transformers.models.Transformer"}]')
     edit_json(folder / TRANSFORMER, max_seq_length=64)
-    assert read_facts(checkpoint := open_pooling(folder)).context_length == 64
+    checkpoint = open_pooling(folder)
+    assert read_facts(checkpoint).context_length == 64
     options = ServeOptions(str(folder), task="generate")
     plan = plan_checkpoint(checkpoint, Cache(tmp_path), options, None)
     assert plan.source == read_facts(open_pooling(tiny))
