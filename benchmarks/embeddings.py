@@ -31,9 +31,9 @@ LEAST_WORDS, MOST_WORDS = 5, 180  # The longest stay under the model's 256 token
 # The peers' settings that --search tries. The first of each is the best that it has found.
 BATCH_SIZES = (16, 8, 32, 64)
 PEER_SETTINGS = (
-    ("Q8_0", "-np 4 -c 2048 -b 512 -ub 512"),
-    ("Q8_0", "-np 1 -c 512"),
     ("Q8_0", "-np 4 -c 2048 -b 256 -ub 256"),
+    ("Q8_0", "-np 1 -c 512"),
+    ("Q8_0", "-np 4 -c 2048 -b 512 -ub 512"),
     ("Q8_0", "-np 4 -c 2048 -b 512 -ub 512 -fa off"),
     ("Q8_0", "-np 16 -c 8192 -b 2048 -ub 2048"),
     ("F16", "-np 4 -c 2048 -b 512 -ub 512"),
