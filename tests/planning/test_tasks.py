@@ -145,11 +145,12 @@ def test_adapters_are_counted_in_the_memory(kind, backend, width):
         (b"{}", "not a JSON list"),
         (b"[1]", "not a JSON list"),
         (b"[" * 100_000, "not a JSON list"),
-        (b'[{"name": "a", "source": 5}]', "not a JSON list"),
+        (b'[{"name": "a", "source": 5}]', "entry 1 has no text as its source"),
+        (b'[{"name": "a", "source": "s"},\n]', "line 2 column 1|line 1 column 30"),
         (b'[{"name": "a b", "source": "s"}]', "'a b' is no name"),
         (b'[{"name": "a", "source": "s"}, {"name": "a", "source": "t"}]', "Two adapters"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_bad_list_of_adapters_says_what_is_wrong(text, message):
     with pytest.raises(OptionError, match=message):

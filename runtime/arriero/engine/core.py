@@ -1,13 +1,11 @@
 """The engine's thread, which schedules and runs steps. No other thread calls the backend."""
 
-import logging
-import queue
-import threading
 import time
 from collections.abc import Callable, Iterable
 
 from arriero.backends.contract import Backend
 from arriero.engine.generation import Generation
+from arriero.engine.lifecycle import Core
 from arriero.engine.request import Update
 from arriero.engine.scheduler import STALLED_SECONDS, Scheduler
 from arriero.engine.spec_decode.draft_budget import MAX_DRAFTS, DraftBudget
@@ -17,8 +15,6 @@ from arriero.engine.stats import EngineStats, StepStats
 from arriero.engine.update_pacer import UpdatePacer
 from arriero.errors import GenerationError
 
-log = logging.getLogger(__name__)
-
 StepOutputs = list[tuple[Generation, Update]]
 
 
@@ -26,7 +22,7 @@ def _flushed(generations: Iterable[Generation]) -> StepOutputs:
     return [(generation, update) for generation in generations if (update := generation.flush())]
 
 
-class EngineCore:
+class EngineCore(Core):
     def __init__(
         self,
         backend: Backend,
@@ -37,6 +33,7 @@ class EngineCore:
         draft_model: DraftModelProposer | None = None,
     ) -> None:
         """The callbacks run on the engine's thread."""
+        super().__init__(on_failure)
         self._backend = backend
         self._max_drafts = MAX_DRAFTS if max_drafts is None else max_drafts
         self._scheduler = Scheduler[Generation](backend, self._max_drafts)
@@ -45,11 +42,7 @@ class EngineCore:
         self._draft_model = draft_model
         self._on_updates = on_updates
         self._on_step = on_step
-        self._on_failure = on_failure
-        self._input_queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run_busy_loop, name="engine", daemon=True)
         self.stats = EngineStats()
-        self.busy_since: float | None = None
 
     def add(self, generations: list[Generation]) -> None:
         self._post(self._scheduler.add, generations)
@@ -73,9 +66,6 @@ class EngineCore:
 
         self._input_queue.put(apply)
 
-    def stop(self) -> None:
-        self._input_queue.put(None)
-
     def _post(self, action: Callable[[Generation], None], generations: list[Generation]) -> None:
         """Queues one message for all the generations, so that no step sees only some of them."""
 
@@ -85,33 +75,11 @@ class EngineCore:
 
         self._input_queue.put(apply)
 
-    def _run_busy_loop(self) -> None:
-        try:
-            idle = True
-            while self._process_input_queue(wait=idle):
-                self.busy_since = time.monotonic()
-                idle = not self._step()
-                self.busy_since = None
-        except Exception as error:
-            log.exception("The engine has failed")
-            self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
-
-    def _process_input_queue(self, wait: bool) -> bool:
+    def _idle_seconds(self) -> float | None:
         # Wake up periodically, to admit waiting sequences if a lock-step client has stalled.
-        timeout = STALLED_SECONDS / 4 if self._scheduler.waiting else None
-        while wait or not self._input_queue.empty():
-            try:
-                message = self._input_queue.get(timeout=timeout)
-            except queue.Empty:
-                break
-            if message is None:
-                return False
-            message()
-            wait = False
-        return True
+        return STALLED_SECONDS / 4 if self._scheduler.waiting else None
 
     def _step(self) -> bool:
-        """Returns whether there was anything to do."""
         started = time.perf_counter()
         step = self._scheduler.schedule()
         has_preempted = self._scheduler.preemptions > self.stats.preemptions

@@ -4,10 +4,10 @@ import abc
 import asyncio
 import contextlib
 import logging
+import queue
 import threading
 import time
-from collections.abc import AsyncIterator
-from typing import Protocol
+from collections.abc import AsyncIterator, Callable
 
 from arriero.backends.contract import Description
 from arriero.errors import Setting
@@ -17,12 +17,50 @@ log = logging.getLogger(__name__)
 SHUTTING_DOWN = "The server is shutting down."
 
 
-class Core(Protocol):
+class Core(abc.ABC):
     """The part of an engine that has its own thread, and calls the backend."""
 
-    thread: threading.Thread
-    busy_since: float | None
-    """When the running step began, by `time.monotonic`."""
+    def __init__(self, on_failure: Callable[[str], None]) -> None:
+        self._on_failure = on_failure
+        self._input_queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._run_busy_loop, name="engine", daemon=True)
+        self.busy_since: float | None = None
+        """When the running step began, by `time.monotonic`."""
+
+    def stop(self) -> None:
+        self._input_queue.put(None)
+
+    @abc.abstractmethod
+    def _step(self) -> bool:
+        """Returns whether there was anything to do."""
+
+    def _idle_seconds(self) -> float | None:
+        """How long an idle thread waits for a message before it tries a step anyway."""
+        return None
+
+    def _run_busy_loop(self) -> None:
+        try:
+            idle = True
+            while self._process_input_queue(wait=idle):
+                self.busy_since = time.monotonic()
+                idle = not self._step()
+                self.busy_since = None
+        except Exception as error:
+            log.exception("The engine has failed")
+            self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
+
+    def _process_input_queue(self, wait: bool) -> bool:
+        timeout = self._idle_seconds()
+        while wait or not self._input_queue.empty():
+            try:
+                message = self._input_queue.get(timeout=timeout)
+            except queue.Empty:
+                break
+            if message is None:
+                return False
+            message()
+            wait = False
+        return True
 
 
 class BaseEngine(abc.ABC):

@@ -9,7 +9,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from arriero.errors import OptionError
 
@@ -60,22 +60,28 @@ def encode_entries(entries: Iterable[AdapterEntry]) -> str:
 def decode_entries(data: bytes) -> list[AdapterEntry]:
     try:
         items = json.loads(data)
-        if not isinstance(items, list):
-            raise TypeError
-        entries = [
-            AdapterEntry(item["name"], item["source"], item.get("revision"), item.get("id"))
-            for item in items
-        ]
-        for name, source, *optional in map(dataclasses.astuple, entries):
-            given = [name, source, *(value for value in optional if value is not None)]
-            if not all(isinstance(value, str) and value for value in given):
-                raise TypeError
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        raise OptionError(
-            'The adapters are not a JSON list of {"name": ..., "source": ...}; correct the file.'
-        ) from None
+    except (ValueError, RecursionError) as error:
+        raise _not_a_list(str(error)) from None
+    if not isinstance(items, list):
+        raise _not_a_list("it does not start with [")
+    entries = [_entry(item, number) for number, item in enumerate(items, 1)]
     check_entries(entries)
     return entries
+
+
+def _entry(item: object, number: int) -> AdapterEntry:
+    given = item if isinstance(item, dict) else {}
+    values = {field.name: given.get(field.name) for field in dataclasses.fields(AdapterEntry)}
+    for key, value in values.items():
+        is_left_out = value is None and key not in ("name", "source")
+        if not (is_left_out or (isinstance(value, str) and value)):
+            raise _not_a_list(f"entry {number} has no text as its {key}")
+    return AdapterEntry(**cast(dict[str, str], values))
+
+
+def _not_a_list(why: str) -> OptionError:
+    shape = '{"name": ..., "source": ...}'
+    return OptionError(f"The adapters are not a JSON list of {shape} ({why}); correct the file.")
 
 
 def encode_states(states: Iterable[AdapterState]) -> str:

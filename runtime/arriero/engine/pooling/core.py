@@ -1,20 +1,16 @@
 """The pooling engine's thread. It goes from step to step without waiting for the event loop."""
 
-import logging
 import math
-import queue
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from arriero.backends.pooling.contract import PoolingBackend
+from arriero.engine.lifecycle import Core
 from arriero.engine.pooling.job import Job
 from arriero.engine.pooling.scheduler import PoolingScheduler, Step
 from arriero.errors import GenerationError, Setting
-
-log = logging.getLogger(__name__)
 
 Ended = dict[Job, GenerationError | None]
 
@@ -27,7 +23,7 @@ class PoolingStepStats:
     total_seconds: float
 
 
-class PoolingCore:
+class PoolingCore(Core):
     def __init__(
         self,
         backend: PoolingBackend,
@@ -37,45 +33,19 @@ class PoolingCore:
         packed_tokens: int | None,
     ) -> None:
         """The callbacks run on the engine's thread."""
+        super().__init__(on_failure)
         self._backend = backend
         self._scheduler = PoolingScheduler(backend.capacity, packed_tokens)
         self._on_ended = on_ended
         self._on_step = on_step
-        self._on_failure = on_failure
-        self._messages: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.thread = threading.Thread(target=self._run_busy_loop, name="engine", daemon=True)
-        self.busy_since: float | None = None
 
     def add(self, job: Job) -> None:
-        self._messages.put(partial(self._scheduler.add, job))
+        self._input_queue.put(partial(self._scheduler.add, job))
 
     def remove(self, job: Job) -> None:
-        self._messages.put(partial(self._scheduler.remove, job))
-
-    def stop(self) -> None:
-        self._messages.put(None)
-
-    def _run_busy_loop(self) -> None:
-        try:
-            idle = True
-            while self._read_messages(wait=idle):
-                self.busy_since = time.monotonic()
-                idle = not self._step()
-                self.busy_since = None
-        except Exception as error:
-            log.exception("The engine has failed")
-            self._on_failure(f"The engine has failed ({type(error).__name__}: {error}).")
-
-    def _read_messages(self, wait: bool) -> bool:
-        while wait or not self._messages.empty():
-            if (message := self._messages.get()) is None:
-                return False
-            message()
-            wait = False
-        return True
+        self._input_queue.put(partial(self._scheduler.remove, job))
 
     def _step(self) -> bool:
-        """Returns whether there was anything to do."""
         started = time.monotonic()
         step = self._scheduler.schedule()
         if not step:
