@@ -5,13 +5,13 @@ import os
 import re
 from pathlib import Path
 
-import httpx2
 import pytest
 
 from devcluster.common import MODEL_VARIABLE, NODE_ADDRESS
 from tests.e2e import servers
 from tests.e2e.cluster import manifest
 from tests.e2e.servers import PASSWORD, REGISTRY, USER
+from tests.e2e.traffic import client
 from tests.support.artifacts import docker_config, files_of, oras_layers
 from tests.support.certificates import Certificates
 from tests.support.process import arriero, refusal
@@ -99,8 +99,7 @@ def test_pods_serve_from_both_once_their_credentials_are_right(ns, bucket, regis
     for name in SOURCES:
         ns.wait_for(name, "Ready", "Serving")
         question = {"prompt": "The capital of France is", "max_tokens": 4, "temperature": 0}
-        url = f"http://{ns.address(name)}:8080/v1/completions"
-        answer = httpx2.post(url, json=question | {"model": name}, timeout=120)
+        answer = client(ns, name).post("/v1/completions", json=question | {"model": name})
         assert "Paris" in answer.json()["choices"][0]["text"]
         assert PASSWORD not in ns.kubectl("logs", f"deployment/{name}")
 
