@@ -9,7 +9,12 @@ import typer
 from arriero.net.memory_estimate import DEFAULT_PAYLOAD_LIMIT
 from arriero.planning.aliases import MAX_GPU_LAYERS
 from arriero.planning.backends import BACKEND_CHOICES, MAX_SLOTS
-from arriero.planning.options import DEFAULT_LORA_RANKS, DEFAULT_MICRO_BATCH_TOKENS, MAX_LORA_RANKS
+from arriero.planning.options import (
+    DEFAULT_LORA_RANKS,
+    DEFAULT_MICRO_BATCH_TOKENS,
+    MAX_LORA_RANKS,
+    TASK_CHOICES,
+)
 from arriero.planning.weight_types import GGUF_TYPES
 
 ENVIRONMENT = {"auto_envvar_prefix": "ARRIERO"}
@@ -20,8 +25,10 @@ SAME_ON_ALL_HOSTS = (
 
 if TYPE_CHECKING:
     BackendChoice = str
+    TaskChoice = str
 else:
     BackendChoice = Literal[BACKEND_CHOICES]
+    TaskChoice = Literal[TASK_CHOICES]
 
 
 def _options(panel: str) -> Any:
@@ -55,7 +62,7 @@ Quantize = Annotated[
     str | None, _model(f"The weights' type: {', '.join(GGUF_TYPES)}. On JAX, int8.")
 ]
 Task = Annotated[
-    Literal["auto", "generate", "embed", "rerank"],
+    TaskChoice,
     _model("What the model is served for. auto reads it from the model's files."),
 ]
 RopeScaling = Annotated[

@@ -83,7 +83,7 @@ def llamacpp_needs(
     facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
 ) -> MemoryNeeds:
     step_tokens = min(options.limits.step_tokens, options.max_physical_batch_total_tokens)
-    activations = 4 * step_tokens * (8 * facts.hidden_size + 3 * facts.intermediate_size)
+    activations = step_tokens * _activation_bytes(facts)
     logits = 2 * 4 * outputs * facts.vocab_size  # In the graph, and again in the output buffer.
     process = _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
     # Each cached token adds a column to the step's mask, and without flash attention to its scores.
@@ -132,8 +132,7 @@ def torch_needs(
     ways = 1 if facts.architecture == "phi3" else devices
     heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, ways, kind == "tpu")
     width = float_bytes(facts.weight_type)
-    per_step_token = 8 * facts.hidden_size + 3 * facts.intermediate_size
-    overhead = 4 * options.limits.step_tokens * per_step_token
+    overhead = options.limits.step_tokens * _activation_bytes(facts)
     overhead += _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size
     if kind == "cpu":
         overhead += _TORCH_PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
@@ -176,6 +175,7 @@ def torch_pooling_needs(
 
 
 def _activation_bytes(facts: ModelFacts) -> int:
+    """For each token of a step, in float32."""
     return 4 * (8 * facts.hidden_size + 3 * facts.intermediate_size)
 
 

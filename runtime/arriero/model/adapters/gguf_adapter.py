@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from arriero.errors import ModelError
 from arriero.model.adapters import base_model
 from arriero.model.adapters.adapter import LoraModule
-from arriero.model.adapters.peft_config import MERGE
 from arriero.model.adapters.stored import Matrices, StoredAdapter, module_of
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.conversion.tensors import unpermute_qk
@@ -46,10 +45,7 @@ class GgufAdapter(StoredAdapter):
         self._tensors: dict[str, dict[str, GgufTensor]] = {}
         for key, tensor in file.tensors.items():
             if not (match := _TENSOR.fullmatch(key)):
-                raise ModelError(
-                    f"{self.label} has the tensor {key[:120]}, but only LoRA of the linear layers "
-                    f"in a decoder's layers is supported; {MERGE}."
-                )
+                raise self._unsupported_tensor(key)
             if tensor.type not in _TYPES:
                 raise ModelError(
                     f"{key} in {self.label} is {tensor.type}; convert to {', '.join(_TYPES)}."

@@ -8,7 +8,7 @@ import numpy as np
 from arriero.errors import ModelError
 from arriero.model.adapters import base_model
 from arriero.model.adapters.adapter import LoraModule
-from arriero.model.adapters.peft_config import CONFIG, MERGE, read_peft_config
+from arriero.model.adapters.peft_config import CONFIG, read_peft_config
 from arriero.model.adapters.stored import Matrices, StoredAdapter, module_of
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.conversion.tensors import read_blocks
@@ -44,10 +44,7 @@ class PeftAdapter(StoredAdapter):
         for key, tensor in sorted(read_safetensors_header(files, WEIGHTS).items()):
             match = _TENSOR.fullmatch(key) if len(key) <= 256 else None
             if not match:
-                raise ModelError(
-                    f"{self.label} has the tensor {key[:120]}, but only LoRA of the linear layers "
-                    f"in a decoder's layers is supported; {MERGE}."
-                )
+                raise self._unsupported_tensor(key)
             if tensor.dtype not in FLOAT_BYTES:
                 raise ModelError(
                     f"{key} in {self.label} is not float32, float16 or bfloat16; save it as one."

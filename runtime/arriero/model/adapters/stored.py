@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from arriero.errors import ModelError
 from arriero.model.adapters.adapter import Adapter, LoraModule
 from arriero.model.adapters.base_model import head_dim_of
+from arriero.model.adapters.peft_config import MERGE
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.sources.base import ModelFiles
@@ -54,11 +55,19 @@ class StoredAdapter(abc.ABC):
     def own_chat_template(self, base: Checkpoint) -> str | None:
         """The template that was saved with the adapter, unless it is the base's."""
         own = None if self.is_gguf else chat_templates_in(self.files).get("default")
+        if not own:
+            return None
         if isinstance(base, GgufCheckpoint):
             bases = chat_templates_from_gguf(base.metadata)
         else:
             bases = chat_templates_in(base.files)
-        return own if own and own.strip() != bases.get("default", "").strip() else None
+        return own if own.strip() != bases.get("default", "").strip() else None
+
+    def _unsupported_tensor(self, key: str) -> ModelError:
+        return ModelError(
+            f"{self.label} has the tensor {key[:120]}, but only LoRA of the linear layers "
+            f"in a decoder's layers is supported; {MERGE}."
+        )
 
     def fetch(self) -> Path:
         return self.files.fetch(self.file)
