@@ -46,6 +46,18 @@ class Capacity:
     """
     lora_ranks: int = 0
     """The ranks of all loaded adapters may sum to this. Above 0, `SupportsAdapters` is required."""
+    recurrent: bool = False
+    """Whether a slot has a state that sums up all its tokens, and so cannot be cut back.
+
+    `share` then gives all of the source or nothing, and `truncate` to fewer tokens empties the
+    slot. The engine sends no drafts, and keeps checkpoints by sharing a slot into a spare one.
+    """
+    window_tokens: int = 0
+    """Above 0, the layers with a window may drop the KV that is over this far from a slot's end.
+
+    `share` and `truncate` give 0 if the window before their `length` is gone. It is always there
+    for the whole slot, and for the slot without its last step's drafts.
+    """
 
     @property
     def all_slots(self) -> int:

@@ -63,6 +63,10 @@ class BackendSpec:
     """
     sliding_window: bool = False
     """It implements the sliding window of a safetensors model. If not, the context ends there."""
+    pools_windows: bool = False
+    """Its layers with a window keep little more than that window of each sequence."""
+    bounds_spare_slots: bool = False
+    """Slots for cached prefixes count towards a device's `max_slots`."""
     multi_device: bool = False
     """It splits a model over a host's accelerators. If not, it uses only the first."""
     split_problem: Callable[[ModelFacts, int], str | None] = lambda facts, devices: None
@@ -112,6 +116,8 @@ _SPECS = (
         memory_needs=memory.llamacpp_needs,
         runs_gguf=True,
         trims_heap=True,
+        pools_windows=True,
+        bounds_spare_slots=True,
         multi_device=True,
         options=(
             *("n_threads_batch", "max_physical_batch_total_tokens", "n_gpu_layers", "split_mode"),
@@ -158,6 +164,7 @@ _SPECS = (
         loads=_native_or_transformers,
         memory_needs=memory.torch_needs,
         sliding_window=True,
+        pools_windows=True,
         multi_device=True,
         split_problem=architectures.tensor_parallel_problem,
         multi_host=True,

@@ -5,7 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from arriero.planning.kv_layout import KvGroup
+
 Task = Literal["generate", "embed", "rerank"]
+
+QUANTIZED_TYPES = ("FP8", "AWQ", "GPTQ", "W4A16", "W8A16", "MXFP4", "NVFP4")
+"""The `weight_type`s of quantized safetensors. W4A16 and W8A16 are compressed-tensors' integers."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,18 @@ class ModelFacts:
     """What the model's files say that it is for. None is the same as generate."""
     lora_rank: int | None = None
     """Set if the source is a LoRA adapter. Except for `revision`, the rest is about its base."""
+    kv_groups: tuple[KvGroup, ...] | None = None
+    """None if each of `layers` caches `kv_heads` keys and values of `head_dim` for every token."""
+    state_bytes: int | None = None
+    """The state of the recurrent layers for one sequence. It is float32 on every backend."""
+    multimodal: str | None = None
+    """The checkpoint's `model_type`, if it has other towers. The rest is about its text model."""
+    unused_bytes: int | None = None
+    """Tensors that are downloaded and never loaded, such as those of other towers."""
+    torch_only: str | None = None
+    """A feature of the safetensors that torch-xla lacks, such as "attention sinks"."""
+    split_problem: str | None = None
+    """Why the safetensors cannot be split over devices, beyond what the other facts show."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":
@@ -46,7 +63,29 @@ class ModelFacts:
         served = report.get("served_context_length")
         if served and served < report["context_length"]:
             values["sliding_window"] = served
+        if (groups := values.get("kv_groups")) is not None:
+            names = [field.name for field in dataclasses.fields(KvGroup)]
+            values["kv_groups"] = tuple(
+                KvGroup(**{name: group[name] for name in names if name in group})
+                for group in groups
+            )
         return cls(**values)
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether these are quantized safetensors. `parameters` counts their weights unpacked."""
+        return self.format == "safetensors" and self.weight_type in QUANTIZED_TYPES
+
+    @property
+    def kv_layout(self) -> tuple[KvGroup, ...]:
+        if self.kv_groups is None:
+            return (KvGroup(self.layers, self.kv_heads, self.head_dim, self.head_dim),)
+        return self.kv_groups
+
+    @property
+    def longest_window(self) -> int:
+        """0 if no layer has a window."""
+        return max((group.window or 0 for group in self.kv_layout), default=0)
 
     @property
     def identity(self) -> str:
@@ -56,7 +95,7 @@ class ModelFacts:
     @property
     def kv_bytes_per_token(self) -> int:
         """The keys and values of one token in all layers, at 16 bits."""
-        return 2 * self.layers * self.kv_heads * self.head_dim * 2
+        return 2 * sum(group.values_per_token for group in self.kv_layout)
 
     @property
     def layer_parameters(self) -> int:

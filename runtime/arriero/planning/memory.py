@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from arriero.planning.architectures import GGUF_ENCODERS
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import QUANTIZED_TYPES, ModelFacts
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.heads import HeadLayout
 from arriero.planning.options import PlanOptions
@@ -59,7 +59,9 @@ def whole_granules(tokens: int) -> int:
 
 def compute_type(weight_type: str, kind: DeviceKind) -> str:
     """The type of activations and of the KV cache. A CPU multiplies float32 fastest."""
-    return weight_type if weight_type != "INT8" else "F32" if kind == "cpu" else "BF16"
+    if weight_type not in ("INT8", *QUANTIZED_TYPES):
+        return weight_type
+    return "F32" if kind == "cpu" else "BF16"
 
 
 # In the four estimates below, `facts` describe the weights as they are served, `devices` is the

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass, replace
 
 from arriero.errors import Part, Reason, Setting
-from arriero.planning import memory
+from arriero.planning import kv_layout, memory
 from arriero.planning.backends import BackendSpec, DeviceSupport
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts, Task
@@ -65,6 +65,34 @@ class Plan:
     def lora_ranks(self) -> int:
         """What the ranks of all loaded adapters may sum to. 0 if it serves none."""
         return self.options.max_total_lora_rank + (self.source.lora_rank or 0)
+
+    @property
+    def window_cache_tokens(self) -> int:
+        """What the layers with a window hold, if that is less than the KV cache. Otherwise 0."""
+        tokens = self._window_tokens(self.slots, self.step_tokens)
+        return tokens if tokens < self.kv_cache_tokens else 0
+
+    @property
+    def spare_slots(self) -> int | None:
+        """Slots for cached prefixes, where each takes memory. None leaves it to the backend."""
+        if self.served.state_bytes or self.window_cache_tokens:
+            return self._spare_slots(self.slots)
+        return None
+
+    def _spare_slots(self, slots: int) -> int:
+        most = self.support.max_slots - slots if self.backend.bounds_spare_slots else slots + 2
+        return min(kv_layout.spare_slots(slots), most)
+
+    def _window_tokens(self, slots: int, step_tokens: int) -> int:
+        if not (self.backend.pools_windows and (window := self.served.longest_window)):
+            return 0
+        all_slots = slots + self._spare_slots(slots)
+        return memory.whole_granules(kv_layout.window_cache_tokens(window, all_slots, step_tokens))
+
+    @property
+    def compute_type(self) -> str:
+        """The float type of activations and of the KV cache, on jax and torch."""
+        return memory.compute_type(self.weight_type, self.hardware.kind)
 
     @property
     def weight_type(self) -> str:

@@ -70,7 +70,7 @@ def serve(
     if workers:
         workers.send_sizes(capacity)
     shapes = device.shapes(capacity)
-    rank_model = RankModel(model, probe.layers, shapes, device, pools)
+    rank_model = RankModel(model, probe.layers, shapes, device, pools, probe.cached)
     rank_model.compile(lambda *numbers: log.info("Compiled %d of %d, for %d tokens", *numbers))
     runner = TorchRunner(rank_model, workers)
     if device.fixed_sampler:
@@ -99,6 +99,7 @@ def _fit(
 ) -> Plan:
     """Sizes the plan to the memory that the loaded model leaves."""
     per_token = bytes_per_token(device, probe.layers, model.dtype)
+    per_token += sum(layer.values_per_token for layer in probe.cached) * model.dtype.itemsize
     # The plan's overhead has the pools, at their size in a Llama. Another layer may need more.
     pooled = pools.nbytes if pools else 0
     planned = min(pooled, plan.lora_bytes())
@@ -141,7 +142,9 @@ def follow(
         room = measure_room(model, probe.layers, pools, capacity, device, samples=False)
         ranks.least(room, device)
         capacity, is_trial = ranks.read_sizes(next(messages))
-    rank_model = RankModel(model, probe.layers, device.shapes(capacity), device, pools)
+    rank_model = RankModel(
+        model, probe.layers, device.shapes(capacity), device, pools, probe.cached
+    )
     rank_model.compile()
     for bucket, rows, step in map(ranks.read_step, steps_among(messages, pools)):
         rank_model(bucket, step, rows)

@@ -14,6 +14,8 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from arriero.backends.torch.attention.interface import PAGED, Layer, dense, visible
 from arriero.backends.torch.errors import cannot_serve
+from arriero.backends.torch.layers.base import CachedLayer
+from arriero.backends.torch.layers.registry import cached_layers
 
 PROBE = "arriero_probe"
 
@@ -29,6 +31,7 @@ class AttentionProbe:
     logprobs: list[float]
     """The reference logprob of each token but the first, computed with no cache or batching."""
     largest_logit: float
+    cached: list[CachedLayer]
 
 
 class _UnsupportedError(Exception):
@@ -104,13 +107,17 @@ def probe_attention(model: Any, context: int, device: torch.device, length: int)
     config, observer = model.config, _Observer(context)
     tokens = random.Random(0).choices(range(config.vocab_size), k=min(length, context))
     ids = torch.tensor(tokens, device=device)
-    model.set_attn_implementation(PROBE)
+    cached = cached_layers(model)
+    # No model has both latent attention and the plain kind.
+    is_latent = any(layer.attends for layer in cached)
+    model.set_attn_implementation("eager" if is_latent else PROBE)
     try:
         logits = model(ids[None], use_cache=False, observer=observer).logits[0].float()
     except _UnsupportedError as error:
         raise cannot_serve(config.model_type, str(error)) from None
-    if len(observer.layers) < config.num_hidden_layers:
+    if not cached and len(observer.layers) < config.num_hidden_layers:
         raise cannot_serve(config.model_type, "some of its layers have no attention")
     model.set_attn_implementation(PAGED)
     logprobs = logits[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    return AttentionProbe(observer.layers, tokens, logprobs.tolist(), float(logits.abs().max()))
+    largest = float(logits.abs().max())
+    return AttentionProbe(observer.layers, tokens, logprobs.tolist(), largest, cached)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.trial_steps import warm_up_step
 from arriero.backends.torch.attention.interface import Layer
 from arriero.backends.torch.devices.base import Device, Program
+from arriero.backends.torch.layers.base import CachedLayer, StepContext
 from arriero.backends.torch.model.lora import TorchPools
 
 
@@ -30,6 +31,7 @@ class RankModel:
         shapes: Shapes,
         device: Device,
         pools: TorchPools | None = None,
+        cached: Sequence[CachedLayer] = (),
     ) -> None:
         self.shapes = shapes
         self.device = device
@@ -40,6 +42,7 @@ class RankModel:
         self._caches = [
             (layer, zeros(*pool, *device.cache_shape(layer), dtype=model.dtype)) for layer in layers
         ]
+        self._own_caches = [(each, each.new_cache(shapes, device, model.dtype)) for each in cached]
         self.history = zeros(pool, dtype=torch.long)
         """The token id at each position of the cache, for penalties."""
         self.drawn = zeros(shapes.capacity.step_outputs, dtype=torch.long)
@@ -81,7 +84,8 @@ class RankModel:
         tokens = torch.where(tokens < 0, self.drawn[(-1 - tokens).clamp(min=0)], tokens)
         self.history.index_put_((pages, positions % self.shapes.page_tokens), tokens)
         attend, caches = self.device.attention(step, self.shapes), iter(self._caches)
-        with self._pools.applied(step, count) if self._pools else contextlib.nullcontext():
+        adapters = self._pools.applied(step, count) if self._pools else contextlib.nullcontext()
+        with adapters, self._own_layers(StepContext(step, self.shapes, self.device)):
             logits: Tensor = self._model(
                 tokens[None],
                 position_ids=positions[None],
@@ -90,3 +94,13 @@ class RankModel:
                 next_layer=lambda *heads: attend(*next(caches), *heads),
             ).logits[0]
         return logits
+
+    @contextlib.contextmanager
+    def _own_layers(self, step: StepContext) -> Iterator[None]:
+        for layer, cache in self._own_caches:
+            layer.module.forward = partial(layer.forward, step, cache)
+        try:
+            yield
+        finally:
+            for layer, _ in self._own_caches:
+                del layer.module.forward
