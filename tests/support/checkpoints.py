@@ -82,6 +82,11 @@ def make_tiny(folder, family="llama", dtype="float32", shard_size="1GB", **confi
             spread = 1.3 / math.sqrt(weight.shape[1]) if weight.dim() == 2 else 0.3
             weight.normal_(1.0 if "norm" in name else 0.0, spread, generator=generator)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    add_tokenizer(folder)
+    return folder
+
+
+def add_tokenizer(folder):
     (folder / "tokenizer.json").write_text(_tiny_tokenizer())
     edit_json(
         folder / "tokenizer_config.json",
@@ -90,7 +95,6 @@ def make_tiny(folder, family="llama", dtype="float32", shard_size="1GB", **confi
         eos_token="<|end_of_text|>",
         chat_template=TEMPLATE,
     )
-    return folder
 
 
 def edit_json(path, /, drop=(), **changes):
