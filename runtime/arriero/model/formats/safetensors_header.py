@@ -4,16 +4,20 @@ The safetensors package needs the whole file on disk, and torch or jax for bfloa
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 import pydantic
 
 from arriero.errors import ModelError
 from arriero.model.sources.base import ModelFiles
+from arriero.planning.facts import QUANTIZED_TYPES
 from arriero.units import MIB
 
 _MAX_HEADER_BYTES = 100 * MIB  # The format's own limit.
 FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_BYTES = FLOAT_BYTES | {"I32": 4} | dict.fromkeys(("I8", "U8", "F8_E4M3", "F8_E8M0"), 1)
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,17 @@ class StoredTensor:
     nbytes: int
     dtype: str
     shape: tuple[int, ...]
+
+
+class _Described(Protocol):
+    @property
+    def dtype(self) -> str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+_Tensor = TypeVar("_Tensor", bound=_Described)
 
 
 class _Entry(pydantic.BaseModel):
@@ -51,7 +66,7 @@ def read_safetensors_header(files: ModelFiles, name: str) -> dict[str, StoredTen
     tensors = {}
     for key, entry in entries.items():
         start, end = entry.data_offsets
-        width = FLOAT_BYTES.get(entry.dtype)
+        width = _BYTES.get(entry.dtype)
         if width and end - start != width * math.prod(entry.shape):
             raise damaged
         tensors[key] = StoredTensor(name, 8 + length + start, end - start, entry.dtype, entry.shape)
@@ -64,15 +79,15 @@ def read_safetensors_header(files: ModelFiles, name: str) -> dict[str, StoredTen
 
 
 def check_tensor(
-    stored: dict[str, StoredTensor], name: str, shape: tuple[int, ...], model: str
-) -> StoredTensor:
-    """The tensor, which must have this shape and a float type."""
+    stored: Mapping[str, _Tensor], name: str, shape: tuple[int, ...], model: str
+) -> _Tensor:
+    """The tensor, which must have this shape, and a float type or a quantization that we read."""
     remedy = "use the weights that belong with this config.json"
     if name not in stored:
         raise ModelError(f"{model} lacks the tensor {name}; {remedy}.")
     if stored[name].shape != shape:
         raise ModelError(f"{name} has shape {stored[name].shape}, not {shape}; {remedy}.")
-    if stored[name].dtype not in FLOAT_BYTES:
+    if stored[name].dtype not in (*FLOAT_BYTES, *QUANTIZED_TYPES):
         raise ModelError(
             f"{name} is {stored[name].dtype}; use weights in float32, float16 or bfloat16."
         )
