@@ -49,15 +49,18 @@ class Capacity:
     recurrent: bool = False
     """Whether a slot has a state that sums up all its tokens, and so cannot be cut back.
 
-    `share` then gives all of the source or nothing, and `truncate` to fewer tokens empties the
-    slot. The engine sends no drafts, and keeps checkpoints by sharing a slot into a spare one.
+    `share` then gives all of the source, if `length` is all of it and is whole pages, and otherwise
+    nothing. `truncate` to fewer tokens empties the slot. The engine sends no drafts, and keeps
+    checkpoints by sharing a slot into a spare one.
     """
     window_tokens: int = 0
     """Above 0, the layers with a window may drop the KV that is over this far from a slot's end.
 
     `share` and `truncate` give 0 if the window before their `length` is gone. It is always there
-    for the whole slot, and for the slot without its last step's drafts.
+    for the whole slot. Until the next step it is also there for a slot without its drafts.
     """
+    window_cache_tokens: int = 0
+    """With `window_tokens`, what those layers hold. A backend never lets them run out of it."""
 
     @property
     def all_slots(self) -> int:

@@ -8,6 +8,8 @@ it wrote KV only past the end of each sequence.
 
 A prompt that arrives meanwhile joins the step that is launched early, as its caller needs no result
 before its last token (see `Capacity.runs_ahead`). So arrivals do not leave the device idle.
+
+A step changes a recurrent state for good, so none is prefetched for a model that has one.
 """
 
 import math
@@ -26,7 +28,14 @@ from arriero.backends.contract import (
     Description,
 )
 from arriero.backends.paged.adapters import LoadedAdapters, LoraPools
-from arriero.backends.paged.layout import Shapes, Span, advance_step, lay_out, step_packing
+from arriero.backends.paged.layout import (
+    Shapes,
+    Span,
+    advance_step,
+    lay_out,
+    step_packing,
+    with_window_pages,
+)
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.pages import Pages
 from arriero.backends.paged.sampling_metadata import (
@@ -35,6 +44,8 @@ from arriero.backends.paged.sampling_metadata import (
     advance_sampling,
     lay_out_sampling,
 )
+from arriero.backends.paged.states import StateRows
+from arriero.backends.paged.window_pages import Extent, WindowedPages
 from arriero.model.adapters.adapter import Adapter
 
 Launched = TypeVar("Launched")
@@ -65,6 +76,8 @@ class _InFlightStep(Generic[Launched]):
     first_row: dict[int, int]
     """Each slot's first index in `rows`. A slot is removed if its result must not be used."""
     only_decodes: bool
+    extents: Sequence[Extent] = ()
+    """Only with recurrent states or a pool for windows."""
     launched: Launched | None = None
     input_tokens: dict[int, int] = field(default_factory=dict)
     """In a prefetched step, each slot's input token, once the step before has been fetched."""
@@ -81,14 +94,19 @@ class PagedBackend(Generic[Launched]):
         pools: LoraPools | None = None,
     ) -> None:
         """`pools` is required if the capacity has LoRA ranks."""
+        run_ahead = run_ahead and not shapes.capacity.recurrent
         self.capacity = capacity = replace(shapes.capacity, shares_pages=True, runs_ahead=run_ahead)
         self.description = description
         self._runner = runner
         self._shapes = shapes
         self._vocab_size = vocab_size
         self._run_ahead = run_ahead
-        page = capacity.page_tokens
-        self._pages = Pages(capacity.all_slots, capacity.total_tokens // page, page)
+        sizes, window = (capacity.all_slots, shapes.pages - 1, shapes.page_tokens), None
+        if capacity.window_tokens:
+            window = WindowedPages(*sizes, capacity.window_tokens, shapes.window_pages - 1)
+        self._window_pages = window
+        self._pages = window or Pages(*sizes)
+        self._states = StateRows(capacity.all_slots) if capacity.recurrent else None
         self._prefetched_step: _InFlightStep[Launched] | None = None
         self._adapters = LoadedAdapters(pools, capacity.lora_ranks) if pools else None
 
@@ -100,10 +118,10 @@ class PagedBackend(Generic[Launched]):
             needs_results = any(c.draw or c.scored for c in remaining)
             if not needs_results and self._prefetch_next(chunks, prefetched, add_prompts=True):
                 remaining = ()
-        if remaining:
-            spans = [Span(c.slot, c.start, c.tokens, c.outputs) for c in remaining]
-            rows = [row for chunk in remaining for row in _sample_rows(chunk)]
-            steps.append(self._launch(self._lay_out(spans, rows, chunks)))
+        if self._states:
+            steps = [self._launch_chunks(turn) for turn in self._states.in_turns(chunks)]
+        elif remaining:
+            steps.append(self._launch_chunks(remaining))
             if not prefetched and self._is_predictable(chunks):
                 self._prefetch_next(chunks, steps[0], add_prompts=False)
 
@@ -111,6 +129,11 @@ class PagedBackend(Generic[Launched]):
         for current in steps:
             self._read_results(current, chunks, results)
         return [results.get(chunk.slot) or ChunkResult() for chunk in chunks]
+
+    def _launch_chunks(self, chunks: Sequence[Chunk]) -> _InFlightStep[Launched]:
+        spans = [Span(c.slot, c.start, c.tokens, c.outputs) for c in chunks]
+        rows = [row for chunk in chunks for row in _sample_rows(chunk)]
+        return self._launch(self._lay_out(spans, rows, chunks))
 
     def _is_predictable(self, chunks: Sequence[Chunk]) -> bool:
         """Whether the next step is likely to be known before this one's results are."""
@@ -151,7 +174,11 @@ class PagedBackend(Generic[Launched]):
 
     def _launch(self, current: _InFlightStep[Launched]) -> _InFlightStep[Launched]:
         if current.launched is None:
-            current.launched = self._runner.launch(current.bucket, current.step, current.sampling)
+            bucket, step = current.bucket, current.step
+            if window := self._window_pages:  # Not earlier, as the step might never have run.
+                window.start_step(current.extents)
+                step = with_window_pages(step, self._shapes, bucket, window.twin_of)
+            current.launched = self._runner.launch(bucket, step, current.sampling)
         return current
 
     def _lay_out(
@@ -168,10 +195,17 @@ class PagedBackend(Generic[Launched]):
             of_slot = {chunk.slot: chunk.adapter for chunk in chunks}
             parts = step_packing(self._shapes, bucket).parts(step)
             self._adapters.mark(parts, [of_slot[span.slot] for span in spans])
+        extents: list[Extent] = []
+        if self._states or self._window_pages:
+            extents = [(slot, start, start + len(tokens)) for slot, start, tokens, _ in spans]
+        if self._states:
+            parts = step_packing(self._shapes, bucket).parts(step)
+            moves = np.array([self._states.advance(slot, end) for slot, _, end in extents])
+            parts["state_sources"][: len(spans)], parts["state_targets"][: len(spans)] = moves.T
         sampling = (
             lay_out_sampling(rows, self._pages, self._shapes, self._vocab_size) if rows else None
         )
-        return _InFlightStep(bucket, step, sampling, rows, first_row, only_decodes)
+        return _InFlightStep(bucket, step, sampling, rows, first_row, only_decodes, extents)
 
     def _prefetch_next(
         self, chunks: Sequence[Chunk], current: _InFlightStep[Launched], add_prompts: bool
@@ -223,14 +257,24 @@ class PagedBackend(Generic[Launched]):
         tables = {number: self._pages.of_slot[rows[number].slot] for number in new_page_rows}
         step = advance_step(current.step, self._shapes, current.bucket, len(rows), tables)
         sampling = advance_sampling(current.sampling, self._shapes, tables)
-        return _InFlightStep(current.bucket, step, sampling, rows, dict(current.first_row), True)
+        first_row = dict(current.first_row)
+        extents = [(slot, end, end + 1) for slot, _, end in current.extents]
+        return _InFlightStep(current.bucket, step, sampling, rows, first_row, True, extents)
 
     def share(self, source: int, target: int, length: int) -> int:
+        if self._states is None:
+            return self._pages.share(source, target, length)
+        if length != self._states.lengths[source] or length % self.capacity.page_tokens:
+            return 0
+        self._states.share(source, target)
         return self._pages.share(source, target, length)
 
     def truncate(self, slot: int, length: int) -> int:
         if self._prefetched_step:
             self._prefetched_step.first_row.pop(slot, None)
+        if self._states and length < self._states.lengths[slot]:
+            self._states.release(slot)
+            length = 0
         return self._pages.truncate(slot, length)
 
     def release(self, slot: int) -> None:

@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from arriero.backends.contract import Capacity
 from arriero.backends.paged.packing import Int32Buffer, Packing
 from arriero.backends.paged.pages import Pages, PageTable
+from arriero.backends.paged.window_pages import most_pinned_pages
 
 TILE_TOKENS = 32  # Query tokens of one sequence that attention handles as a block.
 ALL_SINGLE_TOKENS = 16  # In a bucket up to this size, attention uses no tiles.
@@ -53,6 +54,15 @@ class Shapes:
         return self.capacity.total_tokens // self.page_tokens + 1
 
     @property
+    def window_pages(self) -> int:
+        """The same for each layer with a window. Its pages are those that `windowed` gives."""
+        capacity = self.capacity
+        if not capacity.window_tokens:
+            return self.pages
+        planned = capacity.window_cache_tokens // self.page_tokens
+        return min(self.pages, max(planned, most_pinned_pages(capacity)) + 1)
+
+    @property
     def pages_per_sequence(self) -> int:
         return -(-self.capacity.sequence_tokens // self.capacity.page_tokens)
 
@@ -84,11 +94,23 @@ def bucket_for(count: int, buckets: list[int]) -> int:
 def step_packing(shapes: Shapes, tokens: int) -> Packing:
     sequences = min(tokens, shapes.capacity.slots)
     tables: dict[str, tuple[int, ...]] = {"page_table": (sequences, shapes.pages_per_sequence)}
+    windows: dict[str, tuple[int, ...]] = {}
+    if shapes.capacity.window_tokens:  # See `windowed`.
+        windows = {"window_pages": (tokens,)}
+        if shapes.packed_tables:  # Those tables follow the others in `page_table`.
+            windows["window_table_starts"] = (sequences + 1,)
+        else:
+            windows["window_page_table"] = tables["page_table"]
     if shapes.packed_tables:  # Each row's offset and then the total, and room for the most pages.
         tables = {
             "table_starts": (sequences + 1,),
-            "page_table": (math.prod(tables["page_table"]),),
+            "page_table": (math.prod(tables["page_table"]) * (2 if windows else 1),),
         }
+    states: dict[str, tuple[int, ...]] = {}
+    if shapes.capacity.recurrent:
+        # Rows of a pool of `all_slots + 1` states. No target is another sequence's source or
+        # target. Padding has row 0. At position 0 the state is zeros, whatever the source holds.
+        states = {"state_sources": (sequences,), "state_targets": (sequences,)}
     lora: dict[str, tuple[int, ...]] = {}
     if ranks := shapes.capacity.lora_ranks:  # Each token's adapter, and that of each pool row.
         lora = {"adapters": (tokens,), "owners": (ranks,)}
@@ -107,8 +129,35 @@ def step_packing(shapes: Shapes, tokens: int) -> Packing:
         tiles=(tokens // TILE_TOKENS + sequences, 2),
         tile_count=(),
         **lora,
+        **states,
+        **windows,
         **tables,
     )
+
+
+def windowed(parts: dict[str, Any]) -> dict[str, Any]:
+    """A step's parts for the layers with a window: pages are in a pool of `Shapes.window_pages`.
+
+    A page that none of the step's tokens can see may be the scratch page.
+    """
+    names = ("pages", "page_table", "table_starts")
+    return parts | {name: parts[f"window_{name}"] for name in names if f"window_{name}" in parts}
+
+
+def with_window_pages(
+    step: Int32Buffer, shapes: Shapes, bucket: int, twin_of: Int32Buffer
+) -> Int32Buffer:
+    """A copy of a step, with the parts that `windowed` gives. `twin_of` maps pages to that pool."""
+    packing = step_packing(shapes, bucket)
+    twins = twin_of[packing.parts(step)["page_table"]]
+    step = np.concatenate([step, twins]) if shapes.packed_tables else step.copy()
+    part = packing.parts(step)
+    part["window_pages"][:] = twin_of[part["pages"]]
+    if shapes.packed_tables:
+        part["window_table_starts"][:] = part["table_starts"] + len(twins)
+    else:
+        part["window_page_table"][:] = twins
+    return step
 
 
 def lay_out(spans: Sequence[Span], pages: Pages, shapes: Shapes) -> tuple[int, Int32Buffer]:
@@ -176,8 +225,7 @@ def _new_step(
             part["page_table"][row, : len(table)] = table
         return buffer, part
     ends = list(accumulate(map(len, tables), initial=0))
-    unused = min(bucket, shapes.capacity.slots) * shapes.pages_per_sequence - ends[-1]
-    buffer = np.zeros(packing.size - unused, np.int32)
+    buffer = np.zeros(packing.offset("page_table") + ends[-1], np.int32)
     part = packing.parts(buffer)
     part["table_starts"][:] = ends[-1]
     part["table_starts"][: len(ends)] = ends

@@ -21,6 +21,10 @@ class Packing:
     def __iter__(self) -> Iterator[tuple[str, slice, tuple[int, ...]]]:
         return ((name, span, shape) for name, (span, shape) in self._parts.items())
 
+    def offset(self, name: str) -> int:
+        start: int = self._parts[name][0].start
+        return start
+
     def new(self) -> tuple[Int32Buffer, dict[str, Int32Buffer]]:
         """A buffer of zeros, and views of its parts. Never reused: a device may still read it."""
         buffer = np.zeros(self.size, np.int32)

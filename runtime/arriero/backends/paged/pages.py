@@ -41,12 +41,16 @@ class Pages:
 
     def truncate(self, slot: int, length: int) -> int:
         pages = self.of_slot[slot]
-        whole, rest = divmod(length, self.page_tokens)
-        if rest and self._ref_counts[pages[whole]] > 1:  # Appending would overwrite a shared page.
-            rest = 0
-        while len(pages) > whole + bool(rest):
+        length = self._writable(slot, length)
+        while len(pages) > -(-length // self.page_tokens):
             page = pages.pop()
             self._ref_counts[page] -= 1
             if not self._ref_counts[page]:
                 self._free.append(page)
-        return whole * self.page_tokens + rest
+        return length
+
+    def _writable(self, slot: int, length: int) -> int:
+        """Rounds down a length in a shared page, which appending would overwrite."""
+        whole, rest = divmod(length, self.page_tokens)
+        is_shared = rest and self._ref_counts[self.of_slot[slot][whole]] > 1
+        return length - rest if is_shared else length

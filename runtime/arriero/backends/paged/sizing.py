@@ -12,6 +12,14 @@ def paged_capacity(plan: Plan, page_tokens: int, max_pages_per_sequence: int) ->
     while page * max_pages_per_sequence < context:
         page *= 2
     kv_tokens = max(plan.kv_cache_tokens - plan.kv_cache_tokens % page, context + -context % page)
-    spare = min(kv_tokens // page, _MAX_SPARE_SLOTS)
+    if (spare := plan.spare_slots) is None:
+        spare = min(kv_tokens // page, _MAX_SPARE_SLOTS)
     sizes = plan.slots, context, kv_tokens, plan.step_tokens, plan.step_outputs, page
-    return Capacity(*sizes, spare_slots=spare, lora_ranks=plan.lora_ranks)
+    return Capacity(
+        *sizes,
+        spare_slots=spare,
+        lora_ranks=plan.lora_ranks,
+        recurrent=bool(plan.served.state_bytes),
+        window_tokens=plan.served.longest_window if plan.window_cache_tokens else 0,
+        window_cache_tokens=plan.window_cache_tokens,
+    )

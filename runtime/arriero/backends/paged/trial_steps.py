@@ -1,9 +1,11 @@
-"""Steps that are run only to compile and to measure. They touch no page but the scratch page."""
+"""Steps that are run only to compile and to measure. They touch only scratch pages and rows."""
 
 from dataclasses import replace
 
+import numpy as np
+
 from arriero.backends.contract import MAX_TOP_LOGPROBS, Sampling, Watermark
-from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
+from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing, with_window_pages
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.pages import SCRATCH_PAGE, Pages
 from arriero.backends.paged.sampling_metadata import (
@@ -35,8 +37,8 @@ def warm_up_step(shapes: Shapes, bucket: int) -> Int32Buffer:
     buffer, part = step_packing(shapes, bucket).new()
     part["sequence_count"][0] = part["lengths"][0] = part["single_count"][...] = 1
     part["starts"][1:] = 1
-    if "table_starts" in part:
-        part["table_starts"][1:] = 1
+    for name in {"table_starts", "window_table_starts"} & part.keys():
+        part[name][1:] = 1
     return buffer
 
 
@@ -60,6 +62,8 @@ def largest_step(
         pages.of_slot[slot].extend([SCRATCH_PAGE] * pages.pages_needed(slot, count))
         left, wanted = left - count, max(0, wanted - count)
     bucket, step = lay_out(spans, pages, shapes)
+    if capacity.window_tokens:
+        step = with_window_pages(step, shapes, bucket, np.array([SCRATCH_PAGE], np.int32))
 
     pages.of_slot[sequences].extend([SCRATCH_PAGE] * shapes.pages_per_sequence)
     row = SampleRow(sequences, context, 1, _EVERY_STAGE, allowed=b"\xff" * mask_bytes(vocab_size))
