@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from arriero.errors import ModelError, Setting
+from arriero.errors import ModelError
 from arriero.model.architectures.rope import Positions, Rope, RopeOverride, rope_from_config
 
 _QWEN_DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
@@ -104,7 +104,7 @@ class ModelConfig:
 
 
 def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
-    family = family_of(raw)
+    family = str(raw.get("model_type"))
     if family not in _FAMILY_DEFAULTS:
         raise ModelError(
             f"The architecture {family!r} runs only on the torch and torch-xla backends; "
@@ -170,17 +170,3 @@ def _full_attention_layers(family: str, config: _ConfigJson) -> frozenset[int]:
     if config.layer_types is None:
         return frozenset(layers[: 0 if family == "mistral" else max(0, config.max_window_layers)])
     return frozenset(n for n, kind in enumerate(config.layer_types) if kind != "sliding_attention")
-
-
-def family_of(raw: dict[str, Any]) -> str:
-    """The config's model_type. Raises ModelError for a model that no backend can serve."""
-    family = str(raw.get("model_type"))
-    if quantization := raw.get("quantization_config"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise ModelError(
-            f"Checkpoints quantized with {method or 'another tool'} are not supported; "
-            "use the original weights with ",
-            Setting("quantize"),
-            ", or a GGUF file.",
-        )
-    return family

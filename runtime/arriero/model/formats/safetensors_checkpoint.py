@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from arriero.errors import ModelError
 from arriero.model.architectures.generic_config import GenericConfig, parse_generic_config
@@ -15,10 +16,11 @@ from arriero.model.architectures.llama_config import (
     EMBEDDING,
     HEAD,
     ModelConfig,
-    family_of,
     parse_config,
 )
+from arriero.model.architectures.own_code import has_own_generator
 from arriero.model.architectures.rope import RopeOverride
+from arriero.model.architectures.text_model import TextModel, text_model_of, whole_model
 from arriero.model.formats.safetensors_header import (
     FLOAT_BYTES,
     StoredTensor,
@@ -64,29 +66,66 @@ class SafetensorsCheckpoint:
         self.modules = Modules(files)
         self.task = detect_task(self.raw_config, self.modules)
         """None for a model that generates text."""
-        self.architecture = family_of(self.raw_config)
+        self._choose_model()
+
+    def _choose_model(self) -> None:
+        self.text_model: TextModel = (whole_model if self.task else text_model_of)(self.raw_config)
+        self.quantization_config = self.text_model.quantization
+        self.architecture = self.text_model.family
         self.needs_transformers = self.architecture not in NATIVE_FAMILIES
 
     def use_as_generator(self) -> None:
         """Sets aside sentence-transformers' files, if the model is a causal one as well."""
         if self.task and can_generate(self.raw_config):
             self.task = None
-            self.__dict__.pop("facts", None)
+            self._choose_model()
+            for name, value in vars(SafetensorsCheckpoint).items():
+                if isinstance(value, cached_property):
+                    self.__dict__.pop(name, None)
+
+    @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The config.json of the model that is run: with no other towers, and in floats."""
+        if not self.text_model.leaves_tying_open:
+            return self.text_model.config
+        names = self._weight_map or self.stored
+        tied = HEAD not in map(self.text_model.name_of, names) and HEAD not in names
+        return self.text_model.config | {"tie_word_embeddings": tied}
+
+    @property
+    def runs_own_code(self) -> bool:
+        """Whether it has code of its own, which torch prefers to transformers' if it is trusted."""
+        return self.needs_transformers and has_own_generator(self.raw_config)
 
     @cached_property
     def config(self) -> ModelConfig:
         """The parsed config.json. Like `tensors`, it is available only for a native family."""
-        return parse_config(self.raw_config, self.rope_override)
+        return parse_config(self.text_config, self.rope_override)
+
+    def _name_of(self, stored: str) -> str | None:
+        if self.task:
+            return stored if self.needs_transformers else _BARE_DECODER.sub("model.", stored)
+        return stored if self.runs_own_code else self.text_model.name_of(stored)
 
     @cached_property
-    def weight_files(self) -> list[str]:
-        """The shards in the index. A glob could also match a copy of them in another layout."""
+    def _weight_map(self) -> dict[str, str]:
+        """The shard of each tensor. Empty if there is only one file."""
         if SINGLE_FILE in self.files.names:
-            return [SINGLE_FILE]
+            return {}
         weight_map = read_json(self.files, INDEX).get("weight_map")
         if not isinstance(weight_map, dict):
             raise ModelError(f"{INDEX} in {self.files.label} has no weight_map; replace it.")
-        names = sorted({str(name) for name in weight_map.values()})
+        return {name: str(file) for name, file in weight_map.items()}
+
+    @cached_property
+    def weight_files(self) -> list[str]:
+        """The shards in the index that hold any of the model that is run.
+
+        A glob could also match a copy of them in another layout.
+        """
+        if SINGLE_FILE in self.files.names:
+            return [SINGLE_FILE]
+        names = sorted({file for name, file in self._weight_map.items() if self._name_of(name)})
         for name in names:
             if name not in self.files.names:
                 raise ModelError(f"{self.files.label} lacks {name}, which {INDEX} lists; add it.")
@@ -95,7 +134,7 @@ class SafetensorsCheckpoint:
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         """The model's tensors in its own order, checked against the config."""
-        shapes, stored = self.config.tensor_shapes(), dict(self.stored)
+        shapes, stored = self.config.tensor_shapes(), dict(self.logical)
         if self.config.tied and EMBEDDING not in stored and HEAD in stored:
             # safetensors' save_model keeps one name of a shared tensor, and it is the head's.
             stored[EMBEDDING] = stored.pop(HEAD)
@@ -112,18 +151,28 @@ class SafetensorsCheckpoint:
         return {name: stored[name] for name in shapes}
 
     @cached_property
-    def stored(self) -> dict[str, StoredTensor]:
-        """Every tensor, unchecked. A native family's are named as in its ForCausalLM class."""
+    def _in_files(self) -> dict[str, StoredTensor]:
         headers = (read_safetensors_header(self.files, name) for name in self.weight_files)
-        stored = {name: tensor for header in headers for name, tensor in header.items()}
-        if self.task and not self.needs_transformers:
-            return {_BARE_DECODER.sub("model.", name): tensor for name, tensor in stored.items()}
-        return stored
+        return {name: tensor for header in headers for name, tensor in header.items()}
+
+    @cached_property
+    def original_names(self) -> dict[str, str]:
+        """The name in the files of each tensor in `stored`."""
+        return {name: each for each in self._in_files if (name := self._name_of(each))}
+
+    @cached_property
+    def stored(self) -> dict[str, StoredTensor]:
+        """Every tensor of the model that is run, unchecked, and named as in a checkpoint of it."""
+        return {name: self._in_files[each] for name, each in self.original_names.items()}
+
+    @cached_property
+    def logical(self) -> dict[str, StoredTensor]:
+        return self.stored
 
     @cached_property
     def _dimensions(self) -> ModelConfig | GenericConfig:
         if self.needs_transformers:
-            raw = self.raw_config
+            raw = self.text_config
             if self.architecture == "distilbert":
                 raw = raw | {name: raw.get(own) for name, own in _DISTILBERT_KEYS.items()}
             return parse_generic_config(raw, self.rope_override)
@@ -135,12 +184,14 @@ class SafetensorsCheckpoint:
         if isinstance(config, ModelConfig) and not self.task:
             used = [self.tensors[name] for name in config.tensor_shapes()]
         else:
-            used = list(self.stored.values())
+            used = list(self.logical.values())
         types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
         if not types:
             raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
         parameters = sum(math.prod(tensor.shape) for tensor in used)
-        return self._facts(parameters, types.most_common(1)[0][0], sum(t.nbytes for t in used))
+        facts = self._facts(parameters, types.most_common(1)[0][0], sum(t.nbytes for t in used))
+        unused = sum(t.nbytes for name, t in self._in_files.items() if not self._name_of(name))
+        return dataclasses.replace(facts, unused_bytes=unused or None)
 
     def facts_from_config(self) -> ModelFacts:
         """For a native family, without reading any weights file. It assumes that they are BF16."""
@@ -173,6 +224,7 @@ class SafetensorsCheckpoint:
             sliding_window=window,
             experts=experts,
             task=self.task,
+            multimodal=self.text_model.multimodal,
         )
 
     def _longest_input(self) -> int:

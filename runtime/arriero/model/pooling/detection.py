@@ -3,6 +3,7 @@
 from typing import Any
 
 from arriero.errors import ModelError
+from arriero.model.architectures.text_model import is_multimodal
 from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.modules import Modules
 from arriero.planning.architectures import ENCODER_FAMILIES
@@ -23,7 +24,10 @@ def class_name(config: dict[str, Any]) -> str:
 
 
 def can_generate(config: dict[str, Any]) -> bool:
-    return class_name(config).endswith(("ForCausalLM", "LMHeadModel"))
+    name = class_name(config)
+    if is_multimodal(config) and name.endswith("ForConditionalGeneration"):
+        return True
+    return name.endswith(("ForCausalLM", "LMHeadModel"))
 
 
 def own_classes(config: dict[str, Any]) -> list[str]:

@@ -9,18 +9,20 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 import transformers
 from torch import Tensor
 
 from arriero.backends.torch.errors import blaming_the_model, cannot_serve
+from arriero.backends.torch.model.text_only import causal_lm_class, with_experts_transposed
 from arriero.errors import ModelError, Part, Setting
 from arriero.model.architectures.generic_config import LENGTH_DEPENDENT_ROPE
 from arriero.model.architectures.llama_config import ModelConfig
+from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
-from arriero.model.sources.base import read_json
 from arriero.model.weights import Weights, weights_of
 
 log = logging.getLogger(__name__)
@@ -41,17 +43,20 @@ class Pretrained:
         if isinstance(checkpoint, GgufCheckpoint):
             assert self._weights
             self.config = _config_of_gguf(self._weights.config)
-            self._class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+            self.model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
             return
         with self._staged(checkpoint) as folder:
-            self.config, self._class = self._read_config(folder, checkpoint.architecture)
-        if not self._class.is_backend_compatible():
+            self.config, self.model_class = self._read_config(folder, checkpoint.architecture)
+        # Hybrids disclaim this for their recurrent layers, which our own code takes over.
+        is_hybrid = checkpoint.architecture in RECURRENT_FAMILIES
+        if not is_hybrid and not self.model_class.is_backend_compatible():
             raise cannot_serve(self.config.model_type, "its attention cannot be replaced")
 
     def _read_config(self, folder: Path, family: str) -> tuple[Any, Any]:
-        remote = json.loads((folder / "config.json").read_text()).get("auto_map")
-        remote = remote.get("AutoModelForCausalLM") if isinstance(remote, dict) else None
-        runs_remote = bool(remote and self.trust_remote_code and not self._weights)
+        assert isinstance(self.checkpoint, SafetensorsCheckpoint)
+        has_code = self.checkpoint.runs_own_code
+        remote = has_code and self.checkpoint.raw_config["auto_map"]["AutoModelForCausalLM"]
+        runs_remote = has_code and self.trust_remote_code
         if not runs_remote and family not in transformers.CONFIG_MAPPING:
             remedy: list[Part] = ["upgrade it, or use a GGUF file."]
             if remote:
@@ -66,13 +71,12 @@ class Pretrained:
             if runs_remote:
                 loader = transformers.dynamic_module_utils.get_class_from_dynamic_module
                 return config, loader(str(remote), folder)
-            return config, transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            return config, causal_lm_class(config)
 
     @contextlib.contextmanager
     def _staged(self, checkpoint: SafetensorsCheckpoint, weights: bool = False) -> Iterator[Path]:
         """Yields a temporary folder with a cleaned config.json, and only the files to be read."""
-        files = checkpoint.files
-        config = _without_run_keys(read_json(files, "config.json"))
+        config = _without_run_keys(checkpoint.text_config)
         if self._weights:  # We compute RoPE for the native families, and `load` installs it.
             config = {key: value for key, value in config.items() if key not in _ROPE_KEYS}
         linked = checkpoint.weight_files if weights else []
@@ -80,7 +84,8 @@ class Pretrained:
             folder = Path(name)
             (folder / "config.json").write_text(json.dumps(config))
             if weights and SINGLE_FILE not in linked:
-                index = {"metadata": {}, "weight_map": read_json(files, INDEX)["weight_map"]}
+                names, stored = checkpoint.original_names, checkpoint.stored
+                index = {"metadata": {}, "weight_map": {names[n]: stored[n].file for n in stored}}
                 (folder / INDEX).write_text(json.dumps(index))
             self._link(folder, linked)
             yield folder
@@ -102,21 +107,40 @@ class Pretrained:
         self._link(folder, checkpoint.needed_files() + index)
         return folder
 
-    def load(self, weight_type: str, **placement: Any) -> Any:
-        """`placement` is transformers' `device_map` or `distributed_config`, and the like."""
-        checkpoint = self.checkpoint
-        options = placement | {"config": self.config, "dtype": _DTYPES[weight_type]}
-        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    def load(self, weight_type: str, keep_quantized: bool = False, **placement: Any) -> Any:
+        """`placement` is transformers' `device_map` or `distributed_config`, and the like.
+
+        With `keep_quantized`, `weight_type` is that of the tensors that are stored as floats.
+        """
+        checkpoint, dtype = self.checkpoint, _DTYPES[weight_type]
         if isinstance(checkpoint, GgufCheckpoint):
             assert self._weights
-            state = _dequantized(self._weights, self.config, _DTYPES[weight_type])
-            model, report = self._class.from_pretrained(None, state_dict=state, **options)
-        else:
-            with (
-                self._staged(checkpoint, weights=True) as folder,
-                blaming_the_model(checkpoint.architecture),
-            ):
-                model, report = self._class.from_pretrained(folder, use_safetensors=True, **options)
+            state = _dequantized(self._weights, self.config, dtype)
+            return self._load(self.model_class, None, state_dict=state, dtype=dtype, **placement)
+        with blaming_the_model(checkpoint.architecture):
+            if checkpoint.quantization_config:
+                from arriero.backends.torch.quantization.dequantizing import dequantized
+
+                tensors = dequantized(checkpoint, dtype)
+            elif checkpoint.text_model.multimodal:
+                tensors = _slices(checkpoint)
+            else:  # A model's own code may expect a folder.
+                with self._staged(checkpoint, weights=True) as folder:
+                    placement |= {"use_safetensors": True, "dtype": dtype}
+                    return self._load(self.model_class, folder, **placement)
+            model_class = self.model_class
+            if keep_quantized:
+                from arriero.backends.torch.quantization.loading import keeping_quantized
+
+                model_class = keeping_quantized(model_class)
+            if checkpoint.text_model.multimodal == "qwen3_vl_moe":
+                tensors = with_experts_transposed(tensors, self.config)
+            return self._load(model_class, None, state_dict=tensors, dtype=dtype, **placement)
+
+    def _load(self, model_class: Any, folder: Path | None, **options: Any) -> Any:
+        checkpoint = self.checkpoint
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        model, report = model_class.from_pretrained(folder, config=self.config, **options)
         # transformers would fill missing or mismatched tensors with random numbers.
         if wrong := [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]:
             raise ModelError(
@@ -143,6 +167,13 @@ class Pretrained:
             # These switch frequencies by the batch's highest position, but only past our context.
             if getattr(module, "rope_type", None) in LENGTH_DEPENDENT_ROPE:
                 module.rope_type = "default"
+
+
+def _slices(checkpoint: SafetensorsCheckpoint) -> dict[str, Any]:
+    """The text model's tensors, each read only when it is indexed."""
+    files, names = checkpoint.files, checkpoint.original_names
+    opened = {n: safetensors.safe_open(files.fetch(n), "pt") for n in checkpoint.weight_files}
+    return {n: opened[each.file].get_slice(names[n]) for n, each in checkpoint.stored.items()}
 
 
 def _without_run_keys(config: dict[str, Any]) -> dict[str, Any]:

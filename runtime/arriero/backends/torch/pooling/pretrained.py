@@ -28,7 +28,7 @@ class PretrainedPooling(Pretrained):
         self._weights = None
         self._classifies = classifies
         with self._staged(checkpoint) as folder:
-            self.config, self._class = self._read_config(folder, checkpoint.architecture)
+            self.config, self.model_class = self._read_config(folder, checkpoint.architecture)
         self.config.use_cache = False
 
     def _read_config(self, folder: Path, family: str) -> tuple[Any, Any]:
@@ -56,10 +56,10 @@ class PretrainedPooling(Pretrained):
                 return config, loader(str(own), folder)
             return config, classes[type(config)]
 
-    def load(self, weight_type: str, **placement: Any) -> Any:
-        if "add_pooling_layer" in inspect.signature(self._class).parameters:
+    def load(self, weight_type: str, keep_quantized: bool = False, **placement: Any) -> Any:
+        if "add_pooling_layer" in inspect.signature(self.model_class).parameters:
             placement["add_pooling_layer"] = False  # Its output is unused, and many files lack it.
-        model, checkpoint = super().load(weight_type, **placement), self.checkpoint
+        model, checkpoint = super().load(weight_type, keep_quantized, **placement), self.checkpoint
         if checkpoint.rope_override and not checkpoint.needs_transformers:
             rope, rotary = checkpoint.config.rope, model.base_model.rotary_emb
             rotary.inv_freq.copy_(torch.tensor(rope.frequencies(checkpoint.config.head_dim)))
