@@ -27,7 +27,7 @@ class Work(NamedTuple):
     """[items]: the running total of `counts`."""
 
 
-def split_singles(step: Step, window: int | None, shares: int) -> Work:
+def split_singles(step: Step, window: int | None, shares: int, chunked: bool = False) -> Work:
     """Cuts each single token's keys into pieces of at most one of `shares` equal shares of all.
 
     So a long sequence is split beside any number of short ones. The longest come first: those that
@@ -37,21 +37,26 @@ def split_singles(step: Step, window: int | None, shares: int) -> Work:
     most = tokens if tokens <= ALL_SINGLE_TOKENS else len(step["lengths"])
     firsts = step["singles"][:most].flip(0)
     real = torch.arange(most - 1, -1, -1, device=firsts.device) < step["single_count"]
-    keys = (step["positions"].index_select(0, firsts) + 1) * real
+    positions = step["positions"].index_select(0, firsts)
+    if window and chunked:  # A later position may then have fewer keys than an earlier one.
+        keys, order = ((positions % window + 1) * real).sort(descending=True)
+        firsts = firsts[order]
+    else:
+        keys = (positions + 1) * real
     if window:
         keys = keys.clamp(max=window)
     share = (keys.sum() // shares + 1).clamp(min=_LEAST_SPLIT_KEYS)
-    return _deal(firsts, (keys - 1) // share + 1, most + shares)
+    return deal(firsts, (keys - 1) // share + 1, most + shares)
 
 
 def tile_chunks(step: Step, group: int, rows: int) -> Work:
     """Cuts each chunk of several tokens into tiles of `rows` (token, query head) pairs."""
     tokens, lengths = len(step["tokens"]), step["starts"].diff()
     counts = (lengths * group + (rows - 1)) // rows * (lengths > 1)
-    return _deal(step["starts"], counts, tokens * group // rows + min(len(lengths), tokens // 2))
+    return deal(step["starts"], counts, tokens * group // rows + min(len(lengths), tokens // 2))
 
 
-def _deal(firsts: Tensor, counts: Tensor, most_pieces: int) -> Work:
+def deal(firsts: Tensor, counts: Tensor, most_pieces: int) -> Work:
     ends = counts.cumsum(0, dtype=torch.int32)
     pieces = torch.arange(most_pieces, dtype=torch.int32, device=ends.device)
     return Work(torch.searchsorted(ends, pieces, right=True, out_int32=True), firsts, counts, ends)

@@ -71,6 +71,8 @@ class TorchPools:
             return y
 
         product.forward = forward
+        # For latent attention, which reads one layer's weight and never calls the layer.
+        product.low_rank = lambda: (pool.a, pool.b[0], self._is_foreign)
         if mesh:  # The layer's own collective goes around both, so LoRA needs none.
             style.install_forward(product, mesh)
 
