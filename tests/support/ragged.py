@@ -3,29 +3,39 @@
 import torch
 
 
-def plain_attention(layer, spans, pages, bucket, dtype):
+def plain_attention(layer, spans, pages, bucket, dtype, sinks=None):
     """Returns a cache with the spans' past, the step's (queries, keys, values), and its output.
 
-    All else in the cache is NaN, as an earlier sequence may have left it.
+    All else in the cache is NaN, as another sequence may have left it. So is what no window covers.
     """
     chance, size = torch.Generator().manual_seed(0), pages.page_tokens
 
+    sizes = [layer.head_dim, layer.value_size]
+
     def normal(*shape):
-        return torch.randn(*shape, layer.head_dim, generator=chance).to(dtype)
+        return torch.randn(*shape, generator=chance).to(dtype)
+
+    def first_seen(position):
+        if layer.chunked:
+            return position // layer.window * layer.window
+        return max(0, position + 1 - layer.window) if layer.window else 0
 
     count = pages.free + sum(map(len, pages.of_slot)) + 1
-    cache = torch.full((count, size, layer.kv_heads, 2, layer.head_dim), torch.nan, dtype=dtype)
-    queries, new, expected = normal(bucket, layer.heads), normal(bucket, layer.kv_heads, 2), []
+    cache = torch.full((count, size, layer.kv_heads, sum(sizes)), torch.nan, dtype=dtype)
+    queries = normal(bucket, layer.heads, layer.head_dim)
+    new, expected = normal(bucket, layer.kv_heads, sum(sizes)), []
     for span in spans:
-        past, first = normal(span.start, layer.kv_heads, 2), len(expected)
-        for position, entry in enumerate(past):
+        past, first = normal(span.start, layer.kv_heads, sum(sizes)), len(expected)
+        for position, entry in list(enumerate(past))[first_seen(span.start) :]:
             cache[pages.of_slot[span.slot][position // size], position % size] = entry
         whole = torch.cat([past, new[first : first + len(span.tokens)]]).double()
         whole = whole.repeat_interleave(layer.heads // layer.kv_heads, dim=1)
         for end in range(span.start + 1, len(whole) + 1):
-            keys, values = whole[max(0, end - (layer.window or end)) : end].unbind(2)
+            keys, values = whole[first_seen(end - 1) : end].split(sizes, dim=2)
             scores = layer.scale * (keys * queries[len(expected)]).sum(-1)
             if layer.softcap:
                 scores = layer.softcap * (scores / layer.softcap).tanh()
-            expected.append((scores.softmax(0)[:, :, None] * values).sum(0))
-    return cache, (queries, *new.unbind(2)), torch.stack(expected)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[None]])
+            expected.append((scores.softmax(0)[: len(values), :, None] * values).sum(0))
+    return cache, (queries, *new.split(sizes, dim=2)), torch.stack(expected)

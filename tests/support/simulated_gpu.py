@@ -27,8 +27,8 @@ class Padded(Device):
         attend, count = super().attention(step, shapes), int(step["starts"][-1])
         self.steps.append((int(step["sequence_count"]), count, shapes.capacity.total_tokens))
 
-        def padded(layer, cache, *heads):
-            output = attend(layer, cache, *(each[:count] for each in heads))
+        def padded(layer, cache, *heads, sinks=None):
+            output = attend(layer, cache, *(each[:count] for each in heads), sinks=sinks)
             return pad(output, (0, 0, 0, 0, 0, len(heads[0]) - count))
 
         return padded

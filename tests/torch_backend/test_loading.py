@@ -112,17 +112,11 @@ def test_longrope_is_served_up_to_where_its_frequencies_would_change(spelling, t
 @pytest.mark.parametrize(
     ("family", "config", "why"),
     [
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, "its attention takes s_aux"),
         ("falcon", {}, "its attention cannot be replaced"),
         (
             "lfm2",
             {"layer_types": ["conv", "full_attention"]},
             "some of its layers have no attention",
-        ),
-        (
-            "llama4_text",
-            {"attention_chunk_size": 64, "num_local_experts": 2, "intermediate_size_mlp": 32},
-            "its attention is neither causal nor a sliding window",
         ),
         ("gemma3_text", {"use_bidirectional_attention": True}, "its attention is not causal"),
     ],

@@ -66,7 +66,7 @@ def test_the_tpu_kernels_inputs_give_torch_xlas_reference_plain_attention(window
     plain, inputs, expected = plain_attention(layer, spans, pages, bucket, torch.float32)
     cache = torch.zeros(33, 8, *xla.kernel_cache_shape(layer))
     assert cache.shape[2:] == (8, 128)
-    cache[:, :, :6, :24] = plain.flatten(2, 3)
+    cache[:, :, :6, :24] = plain.view(33, 8, 6, 24)
 
     output = xla.ragged_kernel(step, layer, cache, *inputs, use_kernel=False)
     torch.testing.assert_close(output.double(), expected, atol=1e-4, rtol=0)

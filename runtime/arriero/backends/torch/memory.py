@@ -9,7 +9,7 @@ import torch
 
 from arriero.backends.contract import Backend, Capacity
 from arriero.backends.paged.trial_steps import largest_step
-from arriero.backends.torch.attention.interface import Layer
+from arriero.backends.torch.attention.probe import AttentionProbe
 from arriero.backends.torch.devices.base import MAX_GRAPH_TOKENS, Device
 from arriero.backends.torch.model.lora import TorchPools
 from arriero.backends.torch.model.rank_model import RankModel
@@ -57,7 +57,7 @@ def run_largest_step(backend: Backend) -> Peak | None:
 @torch.no_grad()
 def measure_room(
     model: Any,
-    layers: list[Layer],
+    probe: AttentionProbe,
     pools: TorchPools | None,
     capacity: Capacity,
     device: Device,
@@ -66,18 +66,19 @@ def measure_room(
     """The bytes that this rank has for a KV cache, beside steps of that size and their graphs.
 
     All ranks must call it together. The steps run eagerly, on a cache of only the scratch page.
+    The recurrent states are allocated, as their size does not depend on the KV cache's.
     """
     shapes, vocab_size = device.shapes(replace(capacity, total_tokens=0)), model.config.vocab_size
+    gc.collect()  # Collection is off while the server starts, and a cycle may hold old weights.
+    rank_model = RankModel(model, probe.layers, shapes, device, pools, probe.cached)
 
     def run(most_tokens: int | None, samples: bool) -> None:
-        rank_model = RankModel(model, layers, shapes, device, pools)
         if samples:
             TorchRunner(rank_model).run_largest_step()
         else:
             bucket, step, metadata = largest_step(shapes, vocab_size, most_tokens)
             rank_model(bucket, step, metadata.rows)
 
-    gc.collect()  # Collection is off while the server starts, and a cycle may hold old weights.
     # Graphs keep a pool that steps outside them cannot use, and one buffer for their logits.
     graphs = peak_of(lambda: run(MAX_GRAPH_TOKENS, samples=False), device).added
     logits: int = min(MAX_GRAPH_TOKENS, capacity.step_outputs) * vocab_size * model.dtype.itemsize

@@ -13,6 +13,7 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sampling_metadata import SamplingMetadata, sampling_packing
 from arriero.backends.paged.trial_steps import largest_step, warm_up_step
 from arriero.backends.torch.distributed.ranks import Workers, share_drawn
+from arriero.backends.torch.model.rank_caches import CacheBytes
 from arriero.backends.torch.model.rank_model import RankModel
 from arriero.backends.torch.sampling import FIXED_STAGES, Sampler, to_int32_buffer
 
@@ -22,6 +23,7 @@ Launched = Callable[[], NDArray[Any]]
 class TorchRunner:
     def __init__(self, rank_model: RankModel, workers: Workers | None = None) -> None:
         self.device = rank_model.device
+        self.cache_bytes = rank_model.caches.nbytes
         self._rank_model = rank_model
         self._workers = workers
         self._sample = Sampler(
@@ -88,3 +90,8 @@ class TorchBackend(PagedBackend[Launched]):
     def runner(self) -> TorchRunner:
         assert isinstance(self._runner, TorchRunner)
         return self._runner
+
+    @property
+    def cache_bytes(self) -> CacheBytes:
+        """What rank 0 has allocated for keys and values, and for recurrent states."""
+        return self.runner.cache_bytes

@@ -14,6 +14,7 @@ from arriero.backends.contract import Backend, Capacity, Description
 from arriero.backends.out_of_memory import is_out_of_memory
 from arriero.backends.paged.broadcast import BroadcastPools, steps_among
 from arriero.backends.paged.sizing import paged_capacity
+from arriero.backends.torch.agreement import agreed_plan, check_device
 from arriero.backends.torch.attention.probe import AttentionProbe, probe_attention
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed import ranks
@@ -22,7 +23,8 @@ from arriero.backends.torch.memory import measure_room
 from arriero.backends.torch.model.fusion import fuse
 from arriero.backends.torch.model.lora import TorchPools
 from arriero.backends.torch.model.lora_targets import finding_targets
-from arriero.backends.torch.model.rank_model import RankModel, bytes_per_token
+from arriero.backends.torch.model.rank_caches import bytes_per_token
+from arriero.backends.torch.model.rank_model import RankModel
 from arriero.backends.torch.model.unmapping import unmap
 from arriero.backends.torch.runner import TorchBackend, TorchRunner
 from arriero.backends.torch.self_check import self_check
@@ -35,6 +37,7 @@ from arriero.units import format_bytes
 log = logging.getLogger(__name__)
 
 _MAX_PAGES_PER_SEQUENCE = {"tpu": 256, "gpu": 1024, "cpu": 1024}  # Each step carries the table.
+_ID_BYTES = torch.long.itemsize
 
 
 def prepare(
@@ -44,6 +47,7 @@ def prepare(
     with blaming_the_model(model.config.model_type), ExitStack() as watching:
         targets = watching.enter_context(finding_targets(model)) if lora_ranks else {}
         probe = probe_attention(model, context, device.loads_on, device.checked_tokens)
+    check_device(probe, device, model.config.model_type)
     # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
     eager = device.backend == "torch"
     on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -66,6 +70,7 @@ def serve(
     """Serves a loaded transformers model. `available` is a device's memory before loading."""
     facts = plan.served
     probe, pools = prepare(model, device, facts.context_length, plan.lora_ranks)
+    plan = agreed_plan(plan, probe)
     capacity = _capacity_of(_fit(model, probe, pools, plan, device, available, workers), device)
     if workers:
         workers.send_sizes(capacity)
@@ -98,8 +103,8 @@ def _fit(
     workers: ranks.Workers | None,
 ) -> Plan:
     """Sizes the plan to the memory that the loaded model leaves."""
-    per_token = bytes_per_token(device, probe.layers, model.dtype)
-    per_token += sum(layer.values_per_token for layer in probe.cached) * model.dtype.itemsize
+    # A model with no attention still keeps each token's id.
+    per_token = bytes_per_token(device, probe.layers, probe.cached, model.dtype) or _ID_BYTES
     # The plan's overhead has the pools, at their size in a Llama. Another layer may need more.
     pooled = pools.nbytes if pools else 0
     planned = min(pooled, plan.lora_bytes())
@@ -118,7 +123,7 @@ def _fit(
         if workers:
             workers.send_sizes(capacity, is_trial=True)
         try:
-            room = measure_room(model, probe.layers, pools, capacity, device, samples=True)
+            room = measure_room(model, probe, pools, capacity, device, samples=True)
         except RuntimeError as error:
             if workers or not is_out_of_memory(error):  # The others may be inside a collective.
                 raise
@@ -139,7 +144,7 @@ def follow(
     probe, pools = prepare(model, device, facts.context_length, lora_ranks)
     capacity, is_trial = ranks.read_sizes(next(messages))
     while is_trial:
-        room = measure_room(model, probe.layers, pools, capacity, device, samples=False)
+        room = measure_room(model, probe, pools, capacity, device, samples=False)
         ranks.least(room, device)
         capacity, is_trial = ranks.read_sizes(next(messages))
     rank_model = RankModel(

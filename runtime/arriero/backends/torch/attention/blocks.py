@@ -26,8 +26,12 @@ class Blocks(NamedTuple):
     """For each thread. Left to choose, ptxas may spill a small tile to fit in a second program."""
 
 
+def columns_for(size: int) -> int:
+    return max(_LEAST, int(triton.next_power_of_2(size)))
+
+
 def head_columns(layer: Layer) -> int:
-    return max(_LEAST, int(triton.next_power_of_2(layer.head_dim)))
+    return columns_for(max(layer.head_dim, layer.value_size))
 
 
 def _keys(layer: Layer) -> int:

@@ -5,17 +5,19 @@ Nothing is taken from the config, whose keys mean different things to different 
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from arriero.backends.torch.attention.interface import PAGED, Layer, dense, visible
+from arriero.backends.torch.attention.interface import PAGED, Layer, dense, own_sinks, visible
+from arriero.backends.torch.attention.temperature import take_over_temperature
 from arriero.backends.torch.errors import cannot_serve
 from arriero.backends.torch.layers.base import CachedLayer
 from arriero.backends.torch.layers.registry import cached_layers
+from arriero.backends.torch.layers.unknown import refusing_unknown_recurrence
 
 PROBE = "arriero_probe"
 
@@ -42,44 +44,70 @@ class _Observer:
     def __init__(self, context: int) -> None:
         self.layers: list[Layer] = []
         self._context = context
+        self._stored: list[tuple[Tensor, Tensor]] = []
+        self._windows: dict[object, tuple[int | None, bool]] = {}
 
     def attend(
         self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, options: dict[str, Any]
     ) -> Tensor:
         scale, softcap = options.pop("scaling", None), options.pop("softcap", None)
-        causal = options.pop("is_causal", None)
+        causal, sinks = options.pop("is_causal", None), options.pop("s_aux", None)
         if not (getattr(module, "is_causal", True) if causal is None else causal):
             raise _UnsupportedError("its attention is not causal")
         if unknown := [
             n for n, value in options.items() if value is not None and n not in _HARMLESS
         ]:
             raise _UnsupportedError(f"its attention takes {' and '.join(sorted(unknown))}")
-        if k.shape != v.shape or q.shape[2:] != k.shape[2:]:
-            raise _UnsupportedError("its queries, keys and values differ in size")
+        if k.shape[:3] != v.shape[:3] or q.shape[2:] != k.shape[2:]:
+            raise _UnsupportedError("it has more or fewer keys than queries or values")
         if not hasattr(mask, "rule"):
             raise _UnsupportedError("it changes the mask of its attention")
-        window = self._window(mask.rule, q.device)
+        heads, size = q.shape[1], q.shape[3]
         layer = Layer(
-            q.shape[1], k.shape[1], q.shape[3], scale or q.shape[3] ** -0.5, window, softcap
+            *(heads, k.shape[1], size, scale or size**-0.5),
+            softcap=softcap,
+            value_dim=v.shape[3] if v.shape[3] != size else None,
+            has_sinks=sinks is not None,
+            temperature=take_over_temperature(module),  # It has been applied to `q`.
         )
-        self.layers.append(layer)
+        if mask.rule not in self._windows:  # A context may have millions of tokens.
+            self._windows[mask.rule] = self._window(layer, mask.rule, q.device)
+        window, chunked = self._windows[mask.rule]
+        layer = replace(layer, window=window, chunked=chunked)
+        self.layers.append(replace(layer, reads=self._owner(layer, k, v)))
+        self._stored.append((k, v))
         positions = torch.arange(q.shape[2], device=q.device)
         seen = visible(layer, positions[:, None], positions)[None]
-        return dense(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen)
+        sinks = None if sinks is None else own_sinks(sinks, heads)
+        return dense(layer, q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen, sinks)
 
-    def _window(self, rule: Callable[..., Tensor], device: torch.device) -> int | None:
-        """Infers the sliding window from the model's mask function, sampled across the context."""
-        last = self._context - 1
-        queries = torch.tensor([0, last // 3, last // 2, last - 1, last], device=device)[:, None]
-        keys = torch.arange(self._context, device=device)
+    def _owner(self, layer: Layer, k: Tensor, v: Tensor) -> int | None:
+        """The earlier layer that had these very keys and values, and keeps as many of them."""
+        for number, (other, (keys, values)) in enumerate(
+            zip(self.layers, self._stored, strict=True)
+        ):
+            if keys is k and values is v and other.window == layer.window:
+                return number
+        return None
+
+    def _window(
+        self, layer: Layer, rule: Callable[..., Tensor], device: torch.device
+    ) -> tuple[int | None, bool]:
+        """Infers the window, and whether it is a chunk, from samples of the mask function."""
+        last, keys = self._context - 1, torch.arange(self._context, device=device)
         try:
+            window = int(rule(keys[0], keys[0], keys, keys[0]).sum())  # Those that see the first.
+            samples = [0, min(window, last), last // 3, last // 2, last - 1, last]
+            queries = torch.tensor(samples, device=device)[:, None]
             seen = rule(keys[0], keys[0], queries, keys)
         except IndexError:
             raise _UnsupportedError("the mask of its attention depends on the text") from None
-        window = int(seen[-1].sum())
-        if not torch.equal(seen, (keys <= queries) & (keys > queries - window)):
-            raise _UnsupportedError("its attention is neither causal nor a sliding window")
-        return window if window < self._context else None
+        for chunked in (False, True):
+            if torch.equal(
+                seen, visible(replace(layer, window=window, chunked=chunked), queries, keys)
+            ):
+                return (window, chunked) if window < self._context else (None, False)
+        raise _UnsupportedError("its attention is not causal, in a sliding window or in chunks")
 
 
 def _observed(
@@ -112,7 +140,8 @@ def probe_attention(model: Any, context: int, device: torch.device, length: int)
     is_latent = any(layer.attends for layer in cached)
     model.set_attn_implementation("eager" if is_latent else PROBE)
     try:
-        logits = model(ids[None], use_cache=False, observer=observer).logits[0].float()
+        with refusing_unknown_recurrence(model, cached):
+            logits = model(ids[None], use_cache=False, observer=observer).logits[0].float()
     except _UnsupportedError as error:
         raise cannot_serve(config.model_type, str(error)) from None
     if not cached and len(observer.layers) < config.num_hidden_layers:

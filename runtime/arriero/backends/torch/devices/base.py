@@ -63,7 +63,11 @@ class Device:
 
     def cache_shape(self, layer: Layer) -> tuple[int, ...]:
         """The shape of one token's keys and values in a layer."""
-        return layer.kv_heads, 2, layer.head_dim
+        return layer.kv_heads, layer.head_dim + layer.value_size
+
+    def lacks(self, layer: Layer) -> str | None:
+        """A feature of the layer that this device's attention does not have."""
+        return None
 
     def attention(self, step: Step, shapes: Shapes) -> Attend:
         return CpuPagedAttention(
@@ -77,6 +81,10 @@ class Device:
 
         `empty` has the bucket's full size. With packed page tables, other steps may be shorter.
         """
+        return self.warm_up(forward, empty)
+
+    def warm_up(self, forward: Callable[[Tensor], Tensor], empty: Int32Buffer) -> Program:
+        """As `compile`, but with no CUDA graph."""
 
         def program(packed: Int32Buffer) -> Tensor:
             logits = forward(self.send(packed))

@@ -7,8 +7,9 @@ from arriero.backends.paged.layout import Shapes
 from arriero.backends.torch.attention.interface import Attend, Step
 from arriero.backends.torch.attention.kernels import TritonAttention
 from arriero.backends.torch.devices.base import Device
-from arriero.backends.torch.model.experts import experts_implementation
+from arriero.backends.torch.model.experts import experts_implementation, route_llama4
 from arriero.backends.torch.model.fused_layers import fuse_layers
+from arriero.backends.torch.quantization.kernel_check import use_quantized_kernels
 
 _BUCKETS_PER_DOUBLING = 4  # Padding is then under a fifth of a large step, with 24 graphs in all.
 
@@ -25,6 +26,8 @@ class TritonDevice(Device):
 
     def use_kernels(self, model: Any) -> None:
         model.config._experts_implementation = experts_implementation(self.capability, model)
+        route_llama4(model)
+        use_quantized_kernels(model, check=self.target.type == "cuda")
         fuse_layers(model)
 
     def attention(self, step: Step, shapes: Shapes) -> Attend:

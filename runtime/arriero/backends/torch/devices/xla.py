@@ -69,6 +69,15 @@ class Xla(Device):
     def cache_shape(self, layer: Layer) -> tuple[int, ...]:
         return kernel_cache_shape(layer) if self.kind == "tpu" else super().cache_shape(layer)
 
+    def lacks(self, layer: Layer) -> str | None:
+        """What the TPU's kernel lacks. The CPU stands in for a TPU, and refuses the same."""
+        features = {
+            "attention sinks": layer.has_sinks,
+            "chunked attention": layer.chunked,
+            "keys and values of different sizes": layer.value_dim,
+        }
+        return next((name for name, is_used in features.items() if is_used), None)
+
     def attention(self, step: Step, shapes: Shapes) -> Attend:
         return (
             partial(ragged_kernel, step)
@@ -96,14 +105,22 @@ class WholeCacheAttention:
         self._key_positions = (own[:, :, None] * page + numbers(page)).flatten(1)
 
     def __call__(
-        self, layer: Layer, cache: Tensor, queries: Tensor, keys: Tensor, values: Tensor
+        self,
+        layer: Layer,
+        cache: Tensor,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        # No mask hides a NaN, so a sequence's NaN must not enter the cache that all attend to.
-        new = torch.stack([keys, values], dim=2)
-        _store(self._step, cache, torch.where(new.abs() < torch.inf, new, 0))
+        if layer.reads is None:
+            # No mask hides a NaN, so a sequence's NaN must not enter the cache that all attend to.
+            new = torch.cat([keys, values], dim=2)
+            _store(self._step, cache, torch.where(new.abs() < torch.inf, new, 0))
         mask = visible(layer, self._step["positions"][:, None], self._key_positions)
-        keys, values = cache.flatten(0, 1)[None].unbind(3)
-        return dense(layer, queries[None], keys, values, mask[None])[0]
+        keys, values = cache.flatten(0, 1)[None].chunk(2, dim=3)
+        return dense(layer, queries[None], keys, values, mask[None], sinks)[0]
 
 
 def kernel_cache_shape(layer: Layer) -> tuple[int, int]:
@@ -120,13 +137,17 @@ def ragged_kernel(
     keys: Tensor,
     values: Tensor,
     use_kernel: bool = True,
+    *,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attention by the TPU's Pallas kernel, or without `use_kernel` by torch_xla's reference."""
     from torch_xla.experimental.custom_kernel import ragged_paged_attention
 
+    assert sinks is None
     columns, groups = cache.shape[3] - layer.head_dim, cache.shape[2] // 2 - layer.kv_heads
-    new = torch.stack([keys, values], dim=2).flatten(1, 2)
-    _store(step, cache, pad(new, (0, columns, 0, 2 * groups)))
+    if layer.reads is None:
+        new = torch.stack([keys, values], dim=2).flatten(1, 2)
+        _store(step, cache, pad(new, (0, columns, 0, 2 * groups)))
     table = step["page_table"]
     output: Tensor = ragged_paged_attention(
         pad(queries, (0, columns, 0, groups * (layer.heads // layer.kv_heads))),

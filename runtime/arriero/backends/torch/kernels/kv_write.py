@@ -46,7 +46,7 @@ def store(
     key_stride, key_head_stride, value_stride, value_head_stride, query_stride, query_head_stride,
     cos, sin, query_weight, key_weight, eps, offset,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    ROTATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROTATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, VALUE: tl.constexpr,
 ):  # fmt: skip
     """Handles one KV head of one token, and the query heads of its group."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -66,11 +66,12 @@ def store(
         tl.store(new_queries + slot * SIZE + column, query, (row < GROUP) & real)
     else:
         key = tl.load(own_key + column, real)
-    value = tl.load(values + token * value_stride + kv_head * value_head_stride + column, real)
+    own_value = values + token * value_stride + kv_head * value_head_stride
+    value = tl.load(own_value + column, column < VALUE)
     place = tl.load(pages + token).to(tl.int64) * PAGE + tl.load(positions + token) % PAGE
-    target = cache + (place * KV_HEADS + kv_head) * 2 * SIZE + column
+    target = cache + (place * KV_HEADS + kv_head) * (SIZE + VALUE) + column
     tl.store(target, key, real)
-    tl.store(target + SIZE, value, real)
+    tl.store(target + SIZE, value, column < VALUE)
 
 
 def write_kv(
@@ -87,11 +88,12 @@ def write_kv(
         if rotary.norms:
             query_norm, key_norm = rotary.norms
             norms = query_norm.weight, key_norm.weight, key_norm.eps, key_norm.offset
-    rows, columns = triton.next_power_of_2(group), triton.next_power_of_2(size)
+    value_size = values.shape[2]
+    rows, columns = triton.next_power_of_2(group), triton.next_power_of_2(max(size, value_size))
     store[tokens, kv_heads](
         cache, step["pages"], step["positions"], keys, values, queries, new_queries,
         *keys.stride()[:2], *values.stride()[:2], *queries.stride()[:2], cos, sin, *norms,
-        KV_HEADS=kv_heads, GROUP=group, SIZE=size, PAGE=cache.shape[1],
+        KV_HEADS=kv_heads, GROUP=group, SIZE=size, VALUE=value_size, PAGE=cache.shape[1],
         ROTATED=0 if cos is None else cos.shape[1], ROWS=rows, COLUMNS=columns,
         num_warps=min(8, max(1, rows * columns // 512)),
     )  # fmt: skip

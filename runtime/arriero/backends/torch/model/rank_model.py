@@ -1,7 +1,6 @@
 """One rank's part of a model, with its KV cache. It turns a step's buffer into logits."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -9,17 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arriero.backends.paged.layout import Shapes, step_packing
+from arriero.backends.paged.layout import Shapes, step_packing, windowed
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.trial_steps import warm_up_step
-from arriero.backends.torch.attention.interface import Layer
+from arriero.backends.torch.attention.interface import Layer, Step
+from arriero.backends.torch.attention.temperature import tuned
 from arriero.backends.torch.devices.base import Device, Program
 from arriero.backends.torch.layers.base import CachedLayer, StepContext
 from arriero.backends.torch.model.lora import TorchPools
-
-
-def bytes_per_token(device: Device, layers: list[Layer], dtype: torch.dtype) -> int:
-    return sum(math.prod(device.cache_shape(layer)) for layer in layers) * dtype.itemsize
+from arriero.backends.torch.model.rank_caches import RankCaches
 
 
 class RankModel:
@@ -38,12 +35,8 @@ class RankModel:
         self.vocab_size: int = model.config.vocab_size
         self._model, self._pools = model, pools
         zeros = partial(torch.zeros, device=device.target)
-        pool = shapes.pages, shapes.page_tokens
-        self._caches = [
-            (layer, zeros(*pool, *device.cache_shape(layer), dtype=model.dtype)) for layer in layers
-        ]
-        self._own_caches = [(each, each.new_cache(shapes, device, model.dtype)) for each in cached]
-        self.history = zeros(pool, dtype=torch.long)
+        self.caches = RankCaches(layers, cached, shapes, device, model.dtype)
+        self.history = zeros(shapes.pages, shapes.page_tokens, dtype=torch.long)
         """The token id at each position of the cache, for penalties."""
         self.drawn = zeros(shapes.capacity.step_outputs, dtype=torch.long)
         """The token that the previous step sampled in each row."""
@@ -58,7 +51,10 @@ class RankModel:
         for number, bucket in enumerate(reversed(buckets), 1):
             forward = partial(self._forward, bucket, bucket, self.rows(bucket))
             step = warm_up_step(self.shapes, bucket)
-            self._programs[bucket] = self.device.compile(forward, step, bucket)
+            if all(layer.can_be_captured(bucket) for layer, _ in self.caches.own):
+                self._programs[bucket] = self.device.compile(forward, step, bucket)
+            else:
+                self._programs[bucket] = self.device.warm_up(forward, step)
             report(number, len(buckets), bucket)
 
     def rows(self, bucket: int) -> int:
@@ -83,7 +79,6 @@ class RankModel:
         )
         tokens = torch.where(tokens < 0, self.drawn[(-1 - tokens).clamp(min=0)], tokens)
         self.history.index_put_((pages, positions % self.shapes.page_tokens), tokens)
-        attend, caches = self.device.attention(step, self.shapes), iter(self._caches)
         adapters = self._pools.applied(step, count) if self._pools else contextlib.nullcontext()
         with adapters, self._own_layers(StepContext(step, self.shapes, self.device)):
             logits: Tensor = self._model(
@@ -91,16 +86,33 @@ class RankModel:
                 position_ids=positions[None],
                 use_cache=False,
                 logits_to_keep=step["outputs"][:rows].long(),
-                next_layer=lambda *heads: attend(*next(caches), *heads),
+                next_layer=self._attention(step, positions),
             ).logits[0]
         return logits
 
+    def _attention(self, step: Step, positions: Tensor) -> Callable[..., Tensor]:
+        """Each call of the result attends for the next layer."""
+        caches = iter(self.caches.plain)
+        whole = in_window = self.device.attention(step, self.shapes)
+        if self.shapes.capacity.window_tokens:
+            in_window = self.device.attention(windowed(step), self.shapes)
+
+        def next_layer(queries: Tensor, *rest: Any, sinks: Tensor | None = None) -> Tensor:
+            layer, cache, is_windowed = next(caches)
+            if layer.temperature:
+                queries = tuned(queries, positions, layer.temperature)
+            return (in_window if is_windowed else whole)(layer, cache, queries, *rest, sinks=sinks)
+
+        return next_layer
+
     @contextlib.contextmanager
     def _own_layers(self, step: StepContext) -> Iterator[None]:
-        for layer, cache in self._own_caches:
+        # Tensor parallelism may have given a module a `forward` of its own, which must come back.
+        before = [(layer.module, layer.module.forward) for layer, _ in self.caches.own]
+        for layer, cache in self.caches.own:
             layer.module.forward = partial(layer.forward, step, cache)
         try:
             yield
         finally:
-            for layer, _ in self._own_caches:
-                del layer.module.forward
+            for module, forward in before:
+                module.forward = forward
