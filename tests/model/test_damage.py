@@ -76,7 +76,7 @@ def test_a_config_that_is_not_json(tiny, tmp_path):
         ({"rope_scaling": "yarn"}, "rope_scaling in config.json"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "ForQuestionAnswering"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
     ],
 )
 def test_a_wrong_config_value_is_named(config, message, tiny, tmp_path, models):

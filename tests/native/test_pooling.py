@@ -7,7 +7,7 @@ import safetensors.numpy
 
 from arriero.backends.native import pooling_weights
 from arriero.errors import ModelError
-from arriero.model.conversion.tensors import read_blocks
+from arriero.model.conversion.tensors import read_tensor
 from arriero.model.pooling import from_safetensors
 from arriero.model.pooling.config import Encoding
 from arriero.planning.options import RequestedLimits
@@ -99,7 +99,7 @@ def test_neither_the_batch_nor_threads_change_a_bit(bert):
 def test_blocks_of_the_source_may_end_inside_a_panel(bert, monkeypatch):
     inputs = encode(bert, TEXTS)
     expected = load_native_pooling(bert, "Q8_0").pool(inputs)
-    monkeypatch.setattr(from_safetensors, "read_blocks", lambda *at: read_blocks(*at, 1, 13 * 64))
+    monkeypatch.setattr(from_safetensors, "read_tensor", lambda *at: read_tensor(*at, 1, 13 * 64))
     monkeypatch.setattr(pooling_weights, "_RUN_WEIGHTS", 32 * 64)
     assert load_native_pooling(bert, "Q8_0").pool(inputs) == expected
 

@@ -76,8 +76,9 @@ def convert(
         if quantize is None:
             write(result, weight_type)
         else:
-            # The checkpoint's own type loses nothing before quantizing.
-            write(unquantized, checkpoint.facts.weight_type)
+            # The checkpoint's own float type loses nothing before quantizing, and BF16 little.
+            facts = checkpoint.facts
+            write(unquantized, "BF16" if facts.is_quantized else facts.weight_type)
             with in_phase("Converting"):
                 quantize(unquantized, result, weight_type, threads)
         publish(result, output)

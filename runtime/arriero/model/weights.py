@@ -71,8 +71,7 @@ class _SafetensorsWeights:
         return self.config.rope.frequencies(self.config.head_dim)
 
     def blocks(self, name: str) -> Blocks:
-        tensor = self._checkpoint.tensors[name]
-        return tensors.read_blocks(self._checkpoint.files.fetch(tensor.file), tensor)
+        return tensors.read_tensor(self._checkpoint.files.fetch, self._checkpoint.tensors[name])
 
 
 class GgufWeights:

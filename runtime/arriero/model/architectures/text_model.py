@@ -25,7 +25,6 @@ class TextModel:
     """As the config.json of a checkpoint with only this model, and in floats."""
     multimodal: str | None
     """The checkpoint's own `model_type`, if it has other towers."""
-    quantization: Any
 
     @property
     def family(self) -> str:
@@ -58,7 +57,7 @@ def is_multimodal(raw: Json) -> bool:
 def whole_model(raw: Json) -> TextModel:
     """The checkpoint as it is, for an embedder or a reranker."""
     config = {key: value for key, value in raw.items() if key != "quantization_config"}
-    return TextModel(config, None, raw.get("quantization_config") or None)
+    return TextModel(config, None)
 
 
 def text_model_of(raw: Json) -> TextModel:
@@ -69,8 +68,7 @@ def text_model_of(raw: Json) -> TextModel:
             f"The multimodal architecture {family!r} is not supported, as {why}; use another model."
         )
     if family not in MULTIMODAL:
-        whole = whole_model(raw)
-        return TextModel(_as_run(whole.config), None, whole.quantization)
+        return TextModel(_as_run(whole_model(raw).config), None)
     nested = raw.get("text_config")
     if not isinstance(nested, dict | None):
         raise ModelError("text_config in config.json is wrong (it is no object); fix the file.")
@@ -87,8 +85,8 @@ def text_model_of(raw: Json) -> TextModel:
         config[_TIE] = True
     elif raw.get(_TIE) is False:
         config[_TIE] = False
-    quantization = config.pop("quantization_config", None)
-    return TextModel(_as_run(config), family, raw.get("quantization_config") or quantization)
+    config.pop("quantization_config", None)
+    return TextModel(_as_run(config), family)
 
 
 def _as_run(config: Json) -> Json:

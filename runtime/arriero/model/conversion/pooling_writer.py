@@ -10,6 +10,7 @@ from arriero.model.conversion import writer as common
 from arriero.model.conversion.pooling_vocabulary import write_pooling_vocabulary
 from arriero.model.conversion.tensors import gguf_namer
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.formats.safetensors_header import StoredTensor
 from arriero.model.pooling import gguf_keys
 from arriero.model.pooling.encoder import POSITIONS, TOKEN_TYPES
 from arriero.model.pooling.from_safetensors import SafetensorsNetwork, SafetensorsUse
@@ -56,6 +57,11 @@ def write_pooling_gguf(
     else:
         # llama.cpp counts positions from row 0.
         table, rows = stored[POSITIONS], config.positions - config.first_position
+        if not isinstance(table, StoredTensor):
+            raise ModelError(
+                f"{checkpoint.name} has a quantized table of positions, which cannot be converted; "
+                "use the original weights."
+            )
         skipped = table.nbytes // config.positions * config.first_position
         stored[POSITIONS] = dataclasses.replace(
             table, offset=table.offset + skipped, shape=(rows, config.hidden_size)
@@ -63,7 +69,7 @@ def write_pooling_gguf(
         gguf_name, outputs = gguf_namer("bert", config.layers), {}
         for name, tensor in stored.items():
             own_type = "F32" if name in (POSITIONS, TOKEN_TYPES) else dtype  # As llama.cpp needs.
-            outputs[gguf_name(name)] = common.output(paths[tensor.file], name, tensor, own_type)
+            outputs[gguf_name(name)] = common.output(paths, name, tensor, own_type)
     if is_rank:
         for name, layer in zip((gguf_keys.POOLER, gguf_keys.CLASSIFIER), use.head(), strict=True):
             for suffix, values in (("weight", layer.weight), ("bias", layer.bias)):

@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from arriero.errors import ModelError
 from arriero.model.conversion import q8_0
 from arriero.model.formats.safetensors_header import FLOAT_BYTES, StoredTensor
+from arriero.model.quantization.reader import TensorReader
+from arriero.model.quantization.tensor import LogicalTensor
 
 _BLOCK_WEIGHTS = 1 << 22  # Weights converted at a time, which bounds the memory in use.
 _STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}  # numpy has no bfloat16.
@@ -33,7 +35,7 @@ def read_blocks(
 ) -> Iterator[NDArray[np.float32]]:
     """The tensor as float32 blocks of [rows, columns]; a vector is one column."""
     columns = math.prod(tensor.shape[1:])
-    rows = max(1, block_weights // (columns * row_multiple)) * row_multiple
+    rows = _block_rows(columns, row_multiple, block_weights)
     with path.open("rb") as file:
         file.seek(tensor.offset)
         for first in range(0, tensor.shape[0], rows):
@@ -44,6 +46,26 @@ def read_blocks(
             if tensor.dtype == "BF16":
                 stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
             yield stored.astype(np.float32, copy=False).reshape(-1, columns)
+
+
+def read_tensor(
+    fetch: Callable[[str], Path],
+    tensor: LogicalTensor,
+    row_multiple: int = 1,
+    block_weights: int = _BLOCK_WEIGHTS,
+) -> Iterator[NDArray[np.float32]]:
+    """Like `read_blocks`, for a matrix that may be quantized. `fetch` gives a file's path."""
+    if isinstance(tensor, StoredTensor):
+        yield from read_blocks(fetch(tensor.file), tensor, row_multiple, block_weights)
+        return
+    (total, columns), reader = tensor.shape, TensorReader(tensor, fetch)
+    rows = _block_rows(columns, row_multiple, block_weights)
+    for first in range(0, total, rows):
+        yield reader.matrix(rows=slice(first, first + rows)).dequantize()
+
+
+def _block_rows(columns: int, row_multiple: int, block_weights: int) -> int:
+    return max(1, block_weights // (columns * row_multiple)) * row_multiple
 
 
 def permute_qk(block: NDArray[np.float32], head_dim: int) -> NDArray[np.float32]:

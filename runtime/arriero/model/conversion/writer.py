@@ -19,8 +19,8 @@ from arriero.model.conversion import q8_0, tensors
 from arriero.model.conversion.vocabulary import UnsupportedTokenizerError, write_vocabulary
 from arriero.model.formats.gguf_header import WINDOW_KEY
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.formats.safetensors_header import StoredTensor
 from arriero.model.generation_config import generation_config_to_gguf
+from arriero.model.quantization.tensor import LogicalTensor
 from arriero.planning.architectures import NATIVE_FAMILIES
 from arriero.progress import byte_progress
 
@@ -102,7 +102,7 @@ def fetch_weights(checkpoint: SafetensorsCheckpoint) -> dict[str, Path]:
 
 
 def decoder_outputs(
-    config: ModelConfig, stored: dict[str, StoredTensor], paths: dict[str, Path], dtype: str
+    config: ModelConfig, stored: dict[str, LogicalTensor], paths: dict[str, Path], dtype: str
 ) -> dict[str, Output]:
     architecture = NATIVE_FAMILIES[config.family]
     gguf_name = tensors.gguf_namer(architecture, config.layers)
@@ -113,15 +113,19 @@ def decoder_outputs(
     for name, tensor in stored.items():
         permuted = architecture == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         head_dim = config.head_dim if permuted else None
-        outputs[gguf_name(name)] = output(paths[tensor.file], name, tensor, dtype, head_dim)
+        outputs[gguf_name(name)] = output(paths, name, tensor, dtype, head_dim)
     return outputs
 
 
 def output(
-    path: Path, name: str, tensor: StoredTensor, dtype: str, permuted_head_dim: int | None = None
+    paths: dict[str, Path],
+    name: str,
+    tensor: LogicalTensor,
+    dtype: str,
+    permuted_head_dim: int | None = None,
 ) -> Output:
     kind = _tensor_type(tensor.shape, dtype)
-    return tensor.shape, kind, _encoding_jobs(path, name, tensor, kind, permuted_head_dim)
+    return tensor.shape, kind, _encoding_jobs(paths, name, tensor, kind, permuted_head_dim)
 
 
 def write_outputs(
@@ -165,9 +169,14 @@ def _tensor_type(shape: tuple[int, ...], dtype: str) -> str:
 
 
 def _encoding_jobs(
-    path: Path, name: str, tensor: StoredTensor, dtype: str, permuted_head_dim: int | None
+    paths: dict[str, Path],
+    name: str,
+    tensor: LogicalTensor,
+    dtype: str,
+    permuted_head_dim: int | None,
 ) -> Iterator[_Job]:
-    for block in tensors.read_blocks(path, tensor, permuted_head_dim or 1, _BLOCK_WEIGHTS):
+    rows = permuted_head_dim or 1
+    for block in tensors.read_tensor(paths.__getitem__, tensor, rows, _BLOCK_WEIGHTS):
         if permuted_head_dim:
             block = tensors.permute_qk(block, permuted_head_dim)
         yield partial(tensors.encode, block, dtype, name)
@@ -184,8 +193,8 @@ def _results(jobs: Iterable[_Job], pool: ThreadPoolExecutor, ahead: int) -> Iter
         yield pending.popleft().result()
 
 
-def _tensors_equal(paths: dict[str, Path], first: StoredTensor, second: StoredTensor) -> bool:
-    blocks = (tensors.read_blocks(paths[tensor.file], tensor) for tensor in (first, second))
+def _tensors_equal(paths: dict[str, Path], first: LogicalTensor, second: LogicalTensor) -> bool:
+    blocks = (tensors.read_tensor(paths.__getitem__, tensor) for tensor in (first, second))
     return all(np.array_equal(one, other) for one, other in zip(*blocks, strict=True))
 
 

@@ -30,6 +30,9 @@ from arriero.model.formats.safetensors_header import (
 from arriero.model.generation_config import GenerationConfig, parse_generation_config
 from arriero.model.pooling.detection import can_generate, detect_task, first_position, longest_input
 from arriero.model.pooling.modules import Modules
+from arriero.model.quantization.logical import logical_tensors
+from arriero.model.quantization.scheme import SCHEME_FILES, declared_scheme
+from arriero.model.quantization.tensor import LogicalTensor, is_filler_bias, quantized_type
 from arriero.model.sources.base import ModelFiles, read_json
 from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
 from arriero.planning.architectures import NATIVE_FAMILIES
@@ -63,6 +66,7 @@ class SafetensorsCheckpoint:
         self.name = name
         self.rope_override = rope
         self.raw_config = read_json(files, "config.json")
+        declared_scheme(self.raw_config)  # Refuses a quantization that we cannot read.
         self.modules = Modules(files)
         self.task = detect_task(self.raw_config, self.modules)
         """None for a model that generates text."""
@@ -70,7 +74,6 @@ class SafetensorsCheckpoint:
 
     def _choose_model(self) -> None:
         self.text_model: TextModel = (whole_model if self.task else text_model_of)(self.raw_config)
-        self.quantization_config = self.text_model.quantization
         self.architecture = self.text_model.family
         self.needs_transformers = self.architecture not in NATIVE_FAMILIES
 
@@ -132,7 +135,7 @@ class SafetensorsCheckpoint:
         return names
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, LogicalTensor]:
         """The model's tensors in its own order, checked against the config."""
         shapes, stored = self.config.tensor_shapes(), dict(self.logical)
         if self.config.tied and EMBEDDING not in stored and HEAD in stored:
@@ -146,7 +149,7 @@ class SafetensorsCheckpoint:
         remedy = "use the weights that belong with this config.json"
         for name in stored.keys() - shapes.keys():
             # Old checkpoints store RoPE's frequencies, which follow from the config.
-            if not name.endswith("rotary_emb.inv_freq"):
+            if not name.endswith("rotary_emb.inv_freq") and not is_filler_bias(name, stored):
                 raise ModelError(f"{self.files.label} has the unexpected tensor {name}; {remedy}.")
         return {name: stored[name] for name in shapes}
 
@@ -166,8 +169,9 @@ class SafetensorsCheckpoint:
         return {name: self._in_files[each] for name, each in self.original_names.items()}
 
     @cached_property
-    def logical(self) -> dict[str, StoredTensor]:
-        return self.stored
+    def logical(self) -> dict[str, LogicalTensor]:
+        """`stored`, with the parts of each quantized tensor as one."""
+        return logical_tensors(self.files, self.raw_config, self.stored)
 
     @cached_property
     def _dimensions(self) -> ModelConfig | GenericConfig:
@@ -186,10 +190,11 @@ class SafetensorsCheckpoint:
         else:
             used = list(self.logical.values())
         types = Counter(t.dtype for t in used if len(t.shape) == 2 and t.dtype in FLOAT_BYTES)
-        if not types:
+        weight_type = quantized_type(used) or max(types, key=types.__getitem__, default=None)
+        if not weight_type:
             raise ModelError(f"{self.files.label} has no weights in float32, float16 or bfloat16.")
         parameters = sum(math.prod(tensor.shape) for tensor in used)
-        facts = self._facts(parameters, types.most_common(1)[0][0], sum(t.nbytes for t in used))
+        facts = self._facts(parameters, weight_type, sum(t.nbytes for t in used))
         unused = sum(t.nbytes for name, t in self._in_files.items() if not self._name_of(name))
         return dataclasses.replace(facts, unused_bytes=unused or None)
 
@@ -245,9 +250,11 @@ class SafetensorsCheckpoint:
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
 
     def fetch(self) -> list[Path]:
-        # It is no part of the fingerprint, or the conversions of a release would be made again.
-        added = {"added_tokens.json"}.intersection(self.files.names)
-        return self.files.fetch_all([*self.needed_files(), *added])
+        return self.files.fetch_all([*self.needed_files(), *self.extra_files()])
+
+    def extra_files(self) -> list[str]:
+        """No part of the fingerprint, or the conversions of a release would be made again."""
+        return [name for name in ("added_tokens.json", *SCHEME_FILES) if name in self.files.names]
 
     def needed_files(self) -> list[str]:
         metadata = (name for name in _METADATA_FILES if name in self.files.names)

@@ -9,19 +9,16 @@ from numpy.typing import NDArray
 
 from arriero.errors import ModelError
 from arriero.model.architectures.llama_config import ModelConfig
-from arriero.model.conversion.tensors import read_blocks
+from arriero.model.conversion.tensors import read_tensor
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.formats.safetensors_header import (
-    StoredTensor,
-    check_tensor,
-    read_safetensors_header,
-)
+from arriero.model.formats.safetensors_header import check_tensor, read_safetensors_header
 from arriero.model.pooling.config import PoolingConfig, PoolingMode, PoolingTask
 from arriero.model.pooling.detection import can_generate, class_name, own_classes
 from arriero.model.pooling.encoder import bert_name, encoder_shapes, parse_encoder_config
 from arriero.model.pooling.heads import HeadLayer, check_one_label, load_head, with_truncation
 from arriero.model.pooling.modules import MODULES, DenseModule, Pipeline
 from arriero.model.pooling.weights import Dense, EncoderConfig, NotImplementedHereError
+from arriero.model.quantization.tensor import LogicalTensor
 from arriero.planning.architectures import ENCODER_FAMILIES, NATIVE_FAMILIES
 
 _ROBERTA_HEAD = ("classifier.dense", "classifier.out_proj")
@@ -127,20 +124,19 @@ class SafetensorsUse:
                     f"{module.file} in {self._files.label} takes {module.inputs} values but gets "
                     f"{size}; use the modules that belong with this model."
                 )
-            stored = read_safetensors_header(self._files, module.file)
+            stored = dict(read_safetensors_header(self._files, module.file))
             layers.append(self._layer(stored, "linear", module))
             size = module.outputs
         return layers
 
-    def _layer(self, stored: dict[str, StoredTensor], name: str, module: DenseModule) -> HeadLayer:
+    def _layer(self, stored: dict[str, LogicalTensor], name: str, module: DenseModule) -> HeadLayer:
         shapes: dict[str, tuple[int, ...]] = {f"{name}.weight": (module.outputs, module.inputs)}
         shapes |= {f"{name}.bias": (module.outputs,)} if module.bias else {}
         for key, shape in shapes.items():
             check_tensor(stored, key, shape, self._files.label)
 
         def blocks(suffix: str) -> Iterator[NDArray[np.float32]]:
-            tensor = stored[f"{name}.{suffix}"]
-            return read_blocks(self._files.fetch(tensor.file), tensor)
+            return read_tensor(self._files.fetch, stored[f"{name}.{suffix}"])
 
         return HeadLayer(module.outputs, module.bias, module.activation, blocks)
 
@@ -156,8 +152,8 @@ def _check_positions(checkpoint: SafetensorsCheckpoint) -> None:
         )
 
 
-def _named_as_in_bert(checkpoint: SafetensorsCheckpoint) -> dict[str, StoredTensor]:
-    return {bert_name(name): tensor for name, tensor in checkpoint.stored.items()}
+def _named_as_in_bert(checkpoint: SafetensorsCheckpoint) -> dict[str, LogicalTensor]:
+    return {bert_name(name): tensor for name, tensor in checkpoint.logical.items()}
 
 
 class SafetensorsNetwork:
@@ -181,7 +177,7 @@ class SafetensorsNetwork:
         else:
             self.config = dataclasses.replace(checkpoint.config, tied=True)
             shapes = self.config.tensor_shapes()
-            stored = checkpoint.stored if checkpoint.task else checkpoint.tensors
+            stored = checkpoint.logical if checkpoint.task else checkpoint.tensors
         self.tensors = {
             name: check_tensor(stored, name, shape, files.label) for name, shape in shapes.items()
         }
@@ -194,8 +190,7 @@ class SafetensorsNetwork:
         return config.rope.frequencies(config.head_dim) if isinstance(config, ModelConfig) else []
 
     def blocks(self, name: str) -> Iterator[NDArray[np.float32]]:
-        tensor = self.tensors[name]
-        return read_blocks(self._files.fetch(tensor.file), tensor)
+        return read_tensor(self._files.fetch, self.tensors[name])
 
     def in_gguf(self, name: str) -> None:
         return None

@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -80,7 +80,7 @@ def quantized_type(tensors: Iterable[LogicalTensor]) -> str | None:
     return sizes.most_common(1)[0][0] if sizes else None
 
 
-def is_filler_bias(name: str, weight: LogicalTensor | None) -> bool:
-    """AutoGPTQ gave every layer a bias, of zeros where the model has none. `weight` is its own."""
-    is_gptq = isinstance(weight, QuantizedTensor) and weight.packing is Packing.GPTQ
-    return is_gptq and name.endswith(".bias")
+def is_filler_bias(name: str, tensors: Mapping[str, LogicalTensor]) -> bool:
+    """For a tensor that the model lacks. AutoGPTQ gave such a layer a bias of zeros."""
+    weight = tensors.get(f"{name.removesuffix('.bias')}.weight")
+    return isinstance(weight, QuantizedTensor) and weight.packing is Packing.GPTQ

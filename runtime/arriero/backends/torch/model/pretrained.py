@@ -16,6 +16,7 @@ from torch import Tensor
 
 from arriero.backends.torch.errors import blaming_the_model, cannot_serve
 from arriero.backends.torch.model.text_only import causal_lm_class, with_experts_transposed
+from arriero.backends.torch.quantization.dequantizing import dequantized
 from arriero.errors import ModelError, Part, Setting
 from arriero.model.architectures.generic_config import LENGTH_DEPENDENT_ROPE
 from arriero.model.architectures.llama_config import ModelConfig
@@ -23,6 +24,7 @@ from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+from arriero.model.quantization.tensor import is_filler_bias
 from arriero.model.weights import Weights, weights_of
 
 log = logging.getLogger(__name__)
@@ -104,7 +106,7 @@ class Pretrained:
             self._link(folder, checkpoint.parts)
             return folder / checkpoint.parts[0]
         index = [] if checkpoint.weight_files == [SINGLE_FILE] else [INDEX]
-        self._link(folder, checkpoint.needed_files() + index)
+        self._link(folder, checkpoint.needed_files() + checkpoint.extra_files() + index)
         return folder
 
     def load(self, weight_type: str, keep_quantized: bool = False, **placement: Any) -> Any:
@@ -118,10 +120,8 @@ class Pretrained:
             state = _dequantized(self._weights, self.config, dtype)
             return self._load(self.model_class, None, state_dict=state, dtype=dtype, **placement)
         with blaming_the_model(checkpoint.architecture):
-            if checkpoint.quantization_config:
-                from arriero.backends.torch.quantization.dequantizing import dequantized
-
-                tensors = dequantized(checkpoint, dtype)
+            if checkpoint.logical != checkpoint.stored:
+                tensors = dequantized(checkpoint, _slices(checkpoint), dtype)
             elif checkpoint.text_model.multimodal:
                 tensors = _slices(checkpoint)
             else:  # A model's own code may expect a folder.
@@ -156,7 +156,9 @@ class Pretrained:
 
     def _worth_a_warning(self, model: Any, unused: Iterable[str]) -> list[str]:
         """Those of the file's unused tensors that suggest a wrong config."""
-        return list(unused)
+        if isinstance(self.checkpoint, GgufCheckpoint):
+            return list(unused)
+        return [name for name in unused if not is_filler_bias(name, self.checkpoint.logical)]
 
     def _patch_rope(self, model: Any) -> None:
         if self._weights:
