@@ -24,7 +24,7 @@ export UV_SYSTEM_CERTS ?= 1
 # Compile at install, as pip does. Where Python may not write bytecode, each start would be slower.
 export UV_COMPILE_BYTECODE ?= 1
 
-.PHONY: help check-templates run setup test test-quick test-arm test-clients test-hosts test-tpu test-xla lint format pin-clients protos bench bench-divergence bench-download bench-draft bench-embeddings bench-lora bench-neighbours bench-overheads bench-streams bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
+.PHONY: help check-configs check-templates run setup test test-quick test-arm test-clients test-hosts test-tpu test-xla lint format pin-clients protos bench bench-divergence bench-download bench-draft bench-embeddings bench-lora bench-neighbours bench-overheads bench-streams bench-admission bench-gateway bench-hosts bench-jax bench-torch bench-gpu soak
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## /{printf "  make %-16s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -83,6 +83,9 @@ pin-clients: | $(UV) ## Pin the newest releases of the clients in tests/clients/
 protos: setup ## Regenerate the Python modules of the .proto files
 	$(BIN)/python scripts/generate_protos.py runtime
 	$(BIN)/python scripts/generate_protos.py operator operator
+
+check-configs: setup ## Serve a tiny model of each config.json, and compare with transformers: DIR=folder
+	$(BIN)/python -m scripts.check_configs $(or $(DIR),tests/support/configs) $(ARGS)
 
 check-templates: setup ## Check chat templates against transformers and our parser: DIR=folder
 	$(BIN)/python -m scripts.check_templates $(or $(DIR),tests/support/templates)

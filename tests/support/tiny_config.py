@@ -3,7 +3,7 @@
 from tests.support.checkpoints import BOS, END_OF_TEXT
 
 VOCABULARY = 416  # Padded beyond the tokenizer, as most are.
-CONTEXT = 2048
+CONTEXT = 8192
 WINDOW = 24  # For windows, chunks and sparse attention. Well below the length of a test's text.
 BLOCK = 32  # Of quantization scales, so that a matrix has several.
 

@@ -19,6 +19,25 @@ class Record(Model):
     )
 
 
+class KvGroup(Record):
+    layers: pydantic.PositiveInt
+    """The number of layers that cache the same."""
+    kv_heads: pydantic.PositiveInt
+    """The number of key and value heads in each."""
+    key_size: pydantic.PositiveInt
+    """The dimension of a key, or of the latent in latent attention."""
+    value_size: pydantic.NonNegativeInt
+    """The dimension of a value, or 0 in latent attention."""
+    window: pydantic.PositiveInt | None = None
+    """The most tokens that one attends to, in sliding-window or chunked attention."""
+
+
+_NEWER_FACTS = (
+    *("task", "lora_rank", "kv_groups", "state_bytes", "multimodal", "unused_bytes"),
+    *("torch_only", "split_problem"),
+)
+
+
 class Inspected(Record):
     inspected_for: str = ""
     """A digest of the source and the revision that were asked for."""
@@ -66,6 +85,20 @@ class Inspected(Record):
     """What the model's files say that it is for. If not set, it generates text."""
     lora_rank: pydantic.PositiveInt | None = None
     """Set if the source is a LoRA adapter. The other facts, but for revision, are its base's."""
+    kv_groups: list[KvGroup] | None = None
+    """What the layers cache for each token, unless all have the heads above and no window."""
+    state_bytes: pydantic.PositiveInt | None = None
+    """The size of the recurrent layers' state for one sequence, in bytes."""
+    multimodal: str | None = None
+    """The family of a multimodal checkpoint. It is served as text only, by its language model."""
+    unused_bytes: pydantic.NonNegativeInt | None = None
+    """The size of the tensors that are downloaded and never loaded, in bytes."""
+    torch_only: str | None = None
+    """A feature of the model that torch has and torch-xla lacks."""
+    split_problem: str | None = None
+    """Why the model cannot be split over several devices."""
+    runs_on: dict[str, list[str]] | None = None
+    """The backends that can run the model on each kind of device, the automatic choice first."""
 
     @property
     def facts(self) -> ModelFacts:
@@ -73,8 +106,8 @@ class Inspected(Record):
 
     def as_report(self) -> str:
         """For `arriero check`. The newer facts appear only if set, so a running Job is kept."""
-        unset = {name for name in ("task", "lora_rank") if getattr(self, name) is None}
-        return json.dumps(self.model_dump(exclude={"inspected_for", "draft", *unset}))
+        unset = {name for name in _NEWER_FACTS if getattr(self, name) is None}
+        return json.dumps(self.model_dump(exclude={"inspected_for", "draft", "runs_on", *unset}))
 
 
 class InspectedModel(Inspected):

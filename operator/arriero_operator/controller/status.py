@@ -140,7 +140,8 @@ def _available(result: ReconcileResult) -> tuple[bool, str, str]:
 def _what(model: Inspected) -> str:
     pin = f" at {model.revision}" if model.revision else ""
     adapter = f", with an adapter of rank {model.lora_rank}" if model.lora_rank else ""
-    return f"{model.architecture} in {model.format}{adapter}{pin}"
+    text_only = f" (text only, from {model.multimodal})" if model.multimodal else ""
+    return f"{model.architecture}{text_only} in {model.format}{adapter}{pin}"
 
 
 def _where(placement: Placement) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from arriero.planning.architectures import is_native
 from arriero_operator.api.accelerators import GPUS, TPUS
 from arriero_operator.api.hardware import HardwareOption
 from arriero_operator.objects.quantities import GIB
@@ -38,10 +39,17 @@ def _needs(request: PlacementRequest, result: SearchResult) -> str:
     elif result.pool and not result.pool.contexts:
         cache, tokens = f"{CONTEXTS} contexts of {tokens} tokens", CONTEXTS * tokens
     size = tokens * facts.kv_bytes_per_token
+    state = ""
+    if plans and facts.longest_window:
+        needs = plans[0].needs
+        size = size * needs.kv_bytes(tokens) // max(1, needs.per_token * tokens)
+    if plans and facts.state_bytes:
+        slots = plans[0].slots
+        state = f" The states of {slots} sequences take {_gibibytes(plans[0].needs.state)}."
     adapters = ""
     if plans and plans[0].lora_ranks:
         adapters = f" Adapters take {_gibibytes(plans[0].lora_bytes())} on each device."
-    return f"The weights take {weights}, and {cache} {size / GIB:.1f} GiB.{adapters}"
+    return f"The weights take {weights}, and {cache} {size / GIB:.1f} GiB.{state}{adapters}"
 
 
 def _gibibytes(size: int) -> str:
@@ -60,8 +68,14 @@ def _remedies(request: PlacementRequest, result: SearchResult, causes: set[Cause
     yield "lower limits." + ("kvCacheTokens" if spec.limits.kv_cache_tokens else tokens)
     if spec.lora_ranks:
         yield "lower limits.maxTotalLoraRank"
-    if request.facts.format == "safetensors":
+    if request.facts.state_bytes:
+        yield "lower limits.maxBatchSize"
+    if request.facts.format == "safetensors" and is_native(request.facts):
         yield "set a smaller model.quantization"
+    elif request.facts.format == "safetensors" and not (
+        request.pools or request.facts.is_quantized
+    ):
+        yield "name a quantized checkpoint for a GPU"
     if spec.model.draft:
         yield "remove model.draft"
     if Cause.INSUFFICIENT_DISK in causes:

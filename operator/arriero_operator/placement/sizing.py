@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from arriero.planning.backends import BACKENDS, ImageVariant
-from arriero.planning.draft import check_vocab_size
+from arriero.planning.draft import check_rewinds, check_vocab_size
 from arriero.planning.errors import OptionError, PlanError
 from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
@@ -133,6 +133,7 @@ class PlacementRequest:
                 self.spec.check_pooling(self.task)
             if self.draft_facts:
                 check_vocab_size(self.facts, self.draft_facts)
+                check_rewinds(self.facts, self.draft_facts)
         except PlanError as error:
             raise InvalidSpecError(in_spec_terms(error.parts)) from None
         limits, own = self.spec.limits, self.facts.context_length

@@ -16,6 +16,7 @@ from arriero.planning.hardware import Hardware
 from arriero.planning.options import PlanOptions
 from arriero.planning.plan import Plan, make_plan
 from arriero.planning.reports import encode_error
+from arriero.planning.selection import runs_on
 from arriero.units import format_bytes
 
 _USUAL_CONTEXT = 8192
@@ -37,22 +38,41 @@ def _write(output: Path | None, report: str) -> None:
 
 
 def report_of(name: str, plan: Plan) -> dict[str, object]:
-    """The JSON report. Its memory figures are those of `plan`."""
+    """The JSON report. Its first memory figures are those of `plan`."""
     facts = plan.source
     return {
         "model": name,
         **dataclasses.asdict(facts),
         "kv_bytes_per_token": 0 if plan.pools else facts.kv_bytes_per_token,
         "served_context_length": facts.windowed_context_length,
+        "runs_on": runs_on(facts, plan.options),
         "memory": [
             {
-                "weight_type": plan.weight_type,
-                "kv_tokens": 0 if plan.pools else tokens,
-                "bytes": _needed_bytes(plan, tokens),
+                "device": each.hardware.kind,
+                "backend": each.backend.name,
+                "weight_type": each.weight_type,
+                "slots": each.slots,
+                "kv_tokens": 0 if each.pools else tokens,
+                "kv_bytes": _kv_bytes(each, tokens),
+                "state_bytes": each.needs.state,
+                "bytes": _needed_bytes(each, tokens),
             }
-            for tokens in _contexts(plan)
+            for each in _shown_plans(plan)
+            for tokens in _contexts(each)
         ],
     }
+
+
+def _shown_plans(plan: Plan) -> list[Plan]:
+    """Quantized safetensors have another size on a GPU, where they are not converted."""
+    if not plan.source.is_quantized:
+        return [plan]
+    options = PlanOptions(task=plan.options.task, limits=plan.options.limits)
+    return [plan, make_plan(plan.source, Hardware("gpu"), options)]
+
+
+def _kv_bytes(plan: Plan, tokens: int) -> int:
+    return plan.needs.kv_bytes(tokens) - plan.needs.per_masked_token * tokens
 
 
 def _contexts(plan: Plan) -> list[int]:
@@ -64,6 +84,14 @@ def _needed_bytes(plan: Plan, tokens: int) -> int:
     if plan.pools:
         return plan.needs_with(0, max(tokens, min(plan.step_tokens, _USUAL_CONTEXT))).total(0)
     return plan.needs.total(tokens)
+
+
+def _kv_cache(facts: ModelFacts) -> str:
+    text = f"{format_bytes(facts.kv_bytes_per_token)} a token"
+    if windowed := sum(2 * group.values_per_token for group in facts.kv_layout if group.window):
+        window = f"a window of {facts.longest_window:,} tokens"
+        text += f", of which {format_bytes(windowed)} is for layers with {window}"
+    return text
 
 
 def facts_of(checkpoint: Checkpoint, adapter: StoredAdapter | None) -> ModelFacts:
@@ -95,19 +123,30 @@ def print_report(
         "Task": plan.task,
         "Format": f"{facts.format}, {facts.weight_type}",
         "Architecture": facts.architecture,
+        "Multimodal": facts.multimodal and f"{facts.multimodal}, served as text only",
+        "Runs on": "; ".join(
+            f"{kind.upper()}: {', '.join(names)}" for kind, names in runs_on(facts, options).items()
+        ),
         "Parameters": f"{facts.parameters:,}",
         "Layers": f"{facts.layers}, of width {facts.hidden_size}",
         "Heads": f"{facts.heads} query and {facts.kv_heads} KV, of size {facts.head_dim}",
         "Vocabulary": f"{facts.vocab_size:,}",
         "Context": f"{facts.context_length:,} tokens, RoPE scaling {facts.rope_scaling}",
         "Weights": format_bytes(facts.weight_bytes),
-        "KV cache": None if plan.pools else f"{format_bytes(facts.kv_bytes_per_token)} a token",
+        "KV cache": None if plan.pools else _kv_cache(facts),
     }
-    for tokens in _contexts(plan):
-        total = format_bytes(_needed_bytes(plan, tokens))
-        rows[f"Memory at {tokens:,} tokens"] = (
-            f"about {total}, as {plan.weight_type} on {plan.backend.name}"
+    if facts.state_bytes:
+        each_and_all = map(format_bytes, (facts.state_bytes, plan.needs.state))
+        rows["Recurrent state"] = "{} a sequence, and {} for a batch of {}".format(
+            *each_and_all, plan.slots
         )
+    for each in _shown_plans(plan):
+        subject = "Memory" if each is plan else "GPU memory"
+        for tokens in _contexts(each):
+            total = format_bytes(_needed_bytes(each, tokens))
+            rows[f"{subject} at {tokens:,} tokens"] = (
+                f"about {total}, as {each.weight_type} on {each.backend.name}"
+            )
     width = max(map(len, rows))
     for name, value in rows.items():
         if value:

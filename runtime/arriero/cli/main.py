@@ -142,9 +142,12 @@ def inspect_model(
     as_json: Annotated[bool, typer.Option("--json", help="Prints one JSON object.")] = False,
     revision: o.Revision = None,
     task: o.Task = "auto",
+    backend: o.SizedBackend = "auto",
     quantize: o.Quantize = None,
+    max_batch_size: o.SizedBatch = None,
     rope_scaling: o.RopeScaling = None,
     rope_factor: o.RopeFactor = None,
+    trust_remote_code: o.TrustRemoteCode = False,
     cache_dir: o.CacheDir = None,
     output: Annotated[
         Path | None, typer.Option(help="Also writes the JSON, or the error as JSON, to this file.")
@@ -155,12 +158,14 @@ def inspect_model(
     from arriero.model.adapters.opening import open_model
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
-    from arriero.planning.options import PlanOptions
+    from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
 
+    limits = RequestedLimits(slots=max_batch_size or DEFAULT_SLOTS)
+    options = PlanOptions(backend, quantize, limits=limits, task=task)
     with inspection.reporting_errors_to(output):
         rope = RopeOverride.of(rope_scaling, rope_factor)
         opened = open_model(model, Cache(cache_dir), revision, rope)
-        inspection.print_report(*opened, PlanOptions(quantize=quantize, task=task), as_json, output)
+        inspection.print_report(*opened, options, as_json, output)
 
 
 @app.command(context_settings=o.ENVIRONMENT)

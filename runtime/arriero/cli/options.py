@@ -59,7 +59,22 @@ CacheDir = Annotated[
     Path | None, _model("The folder for downloads and conversions. Default: ~/.cache/arriero.")
 ]
 Quantize = Annotated[
-    str | None, _model(f"The weights' type: {', '.join(GGUF_TYPES)}. On JAX, int8.")
+    str | None,
+    _model(
+        f"The weights' type: {', '.join(GGUF_TYPES)}. On JAX, int8. "
+        "A quantized checkpoint needs none, and accepts its own, such as awq."
+    ),
+]
+TrustRemoteCode = Annotated[
+    bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")
+]
+# A pod's variables also reach its inspection, where they need not hold for a CPU.
+SizedBackend = Annotated[
+    BackendChoice, _model("The backend to size a CPU's memory for.", allow_from_autoenv=False)
+]
+SizedBatch = Annotated[
+    int | None,
+    _limit("The batch size to size for.", min=1, max=MAX_SLOTS, allow_from_autoenv=False),
 ]
 Task = Annotated[
     TaskChoice,
@@ -143,9 +158,7 @@ class ServeOptions:
             max=MAX_GPU_LAYERS,
         ),
     ] = None
-    trust_remote_code: Annotated[
-        bool, _model("On torch, lets the model's own Python code run.", "--trust-remote-code")
-    ] = False
+    trust_remote_code: TrustRemoteCode = False
     rope_scaling: RopeScaling = None
     rope_factor: RopeFactor = None
     generation_config: Annotated[

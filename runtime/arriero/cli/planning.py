@@ -146,6 +146,14 @@ def choose_plan(
     plan = make_plan(facts, plan.hardware, requested)
     name, kind = plan.backend.name, plan.hardware.kind
     log.log(level, "Using the %s backend on the %s: %s", name, kind.upper(), why)
+    if facts.multimodal:
+        log.warning(
+            "The model is served as text only: the other towers of %s are not loaded, "
+            "and a request with an image is refused",
+            facts.multimodal,
+        )
+    if facts.is_quantized and not plan.served.is_quantized:
+        log.info("The %s weights are converted to %s", facts.weight_type, plan.weight_type)
     if plan.split_problem:
         there = plan.hardware.devices * plan.hardware.hosts
         used = plan.devices, there, plan.split_problem

@@ -39,11 +39,14 @@ def tensor_parallel_problem(facts: ModelFacts, ranks: int) -> str | None:
     """Why transformers cannot split the model over so many ranks. It copies too few KV heads."""
     if ranks == 1:
         return None
+    if facts.split_problem:
+        return facts.split_problem
     if facts.architecture in WITHOUT_TP_PLAN:
         return f"transformers cannot split the architecture {facts.architecture!r}"
-    if facts.heads % ranks or (facts.kv_heads % ranks and ranks % facts.kv_heads):
-        heads = f"{facts.heads} query and {facts.kv_heads} KV heads"
-        return f"the model's {heads} cannot be split {ranks} ways"
+    for kv_heads in (group.kv_heads for group in facts.kv_layout):
+        if facts.heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+            heads = f"{facts.heads} query and {kv_heads} KV heads"
+            return f"the model's {heads} cannot be split {ranks} ways"
     if facts.experts and facts.experts % ranks:
         return f"the model's {facts.experts} experts cannot be split {ranks} ways"
     return None

@@ -28,7 +28,7 @@ class DeviceSupport:
     """The runtime image that has the backend, built for this device."""
     weight_types: tuple[str, ...]
     default_weight_type: str | None
-    """None keeps a BF16 checkpoint in BF16, and serves any other as F16."""
+    """None serves a BF16 or a quantized checkpoint as BF16, and any other as F16."""
     priority: int | None
     """`auto` takes the backend with the lowest that can load the model. None is never automatic."""
     is_fallback: bool = False
@@ -41,6 +41,8 @@ class DeviceSupport:
     """What the default step and slots may grow to, out of memory that the KV cache would fill."""
     needs_ampere: bool = False
     """Its kernels need a GPU of compute capability 8.0 or more, as Triton's do."""
+    keeps_quantized: bool = False
+    """Quantized safetensors stay so in memory. If not, they are converted like any others."""
     pooling_step_tokens: int = 512
     """The default step of an embedder or a reranker. On a CPU, a larger one leaves the caches."""
 
@@ -67,6 +69,8 @@ class BackendSpec:
     """Its layers with a window keep little more than that window of each sequence."""
     bounds_spare_slots: bool = False
     """Slots for cached prefixes count towards a device's `max_slots`."""
+    scratch_slots: int = 0
+    """Further recurrent states, which a step's padding writes to."""
     multi_device: bool = False
     """It splits a model over a host's accelerators. If not, it uses only the first."""
     split_problem: Callable[[ModelFacts, int], str | None] = lambda facts, devices: None
@@ -81,7 +85,7 @@ class BackendSpec:
 
 
 def _native_or_transformers(facts: ModelFacts) -> bool:
-    """Only loading shows whether transformers has an architecture, so any safetensors pass."""
+    """Reading the facts refuses the safetensors that torch cannot run."""
     return facts.format == "safetensors" or architectures.is_native(facts)
 
 
@@ -159,12 +163,14 @@ _SPECS = (
                 fills_memory=True,
                 larger_steps=GPU_STEPS,
                 needs_ampere=True,
+                keeps_quantized=True,
             ),
         },
         loads=_native_or_transformers,
         memory_needs=memory.torch_needs,
         sliding_window=True,
         pools_windows=True,
+        scratch_slots=1,
         multi_device=True,
         split_problem=architectures.tensor_parallel_problem,
         multi_host=True,
@@ -180,7 +186,7 @@ _SPECS = (
                 "xla", ("BF16",), "BF16", 20, max_slots=_TPU_SLOTS, fills_memory=True
             ),
         },
-        loads=_native_or_transformers,
+        loads=lambda facts: _native_or_transformers(facts) and not facts.torch_only,
         memory_needs=memory.torch_needs,
         sliding_window=True,
         loads_on_host=True,

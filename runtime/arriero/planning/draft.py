@@ -34,6 +34,14 @@ def check_vocab_size(target: ModelFacts, draft: ModelFacts) -> None:
         raise PlanError(Reason.MODEL_UNUSABLE, cause, [SAME_VOCABULARY])
 
 
+def check_rewinds(target: ModelFacts, draft: ModelFacts) -> None:
+    """Both models must be able to take back a rejected draft."""
+    if target.state_bytes or draft.state_bytes:
+        whose = "the model has" if target.state_bytes else "it has"
+        why = f" cannot be used, as {whose} a recurrent state that cannot be cut back"
+        raise PlanError(Reason.MODEL_UNUSABLE, [Setting("draft_model"), why], ["leave it out"])
+
+
 def with_draft(target: Plan, facts: ModelFacts) -> Plan:
     """The target's plan, with the draft's as `Plan.draft`. Pure. Raises `PlanError`."""
     if target.pools:
@@ -41,6 +49,7 @@ def with_draft(target: Plan, facts: ModelFacts) -> Plan:
         raise PlanError(Reason.MODEL_UNUSABLE, cause, ["leave it out"])
     check_hosts(target.hardware.hosts)
     check_vocab_size(target.source, facts)
+    check_rewinds(target.source, facts)
     draft = _choose_backend(target, facts)
     options = replace(draft.options, limits=_limits(target, draft.served.context_length))
     draft = make_plan(facts, draft.hardware, options)

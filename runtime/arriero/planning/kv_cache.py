@@ -46,14 +46,17 @@ def size_kv_cache(
         least_kv_cache_tokens(limits, model_context),
     )
     if least_tokens > fitting:
+        state = f"recurrent state {format_bytes(needs.state)}, " if needs.state else ""
         cause = [
             f"a KV cache of {least_tokens} tokens needs {format_bytes(needs.total(least_tokens))} "
             f"of memory (weights {format_bytes(needs.weights)}, KV cache "
-            f"{format_bytes(needs.per_token * least_tokens)}, overhead "
+            f"{format_bytes(needs.kv_bytes(least_tokens))}, {state}overhead "
             f"{format_bytes(needs.overhead)}) and {format_bytes(available)} is available"
         ]
         remedy = f"lower the token limits to {fitting}" if fitting else "use smaller weights"
-        raise PlanError(Reason.INSUFFICIENT_MEMORY, cause, [f"{remedy}, or allow more memory"])
+        fewer: list[Part] = [", lower ", Setting("max_batch_size")] * bool(needs.state)
+        remedies = [remedy, *fewer, ", or allow more memory"]
+        raise PlanError(Reason.INSUFFICIENT_MEMORY, cause, remedies)
 
     if kv_tokens is None and fills_memory:
         kv_tokens = min(fitting, limits.slots * whole_granules(context or model_context))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WINDOW_MARGIN = 128  # Tokens kept beyond a window: for drafts that are cut back, and whole pages.
+MAX_PAGES_PER_SEQUENCE = 1024  # On torch. For a longer context, pages double in size.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ def spare_slots(slots: int) -> int:
     return max(2, slots // 2)
 
 
-def window_cache_tokens(window: int, all_slots: int, step_tokens: int) -> int:
+def window_cache_tokens(window: int, context: int, all_slots: int, step_tokens: int) -> int:
     """The tokens that windowed layers must hold, however long the sequences are."""
-    return all_slots * (window + WINDOW_MARGIN) + step_tokens
+    page = 1 << ((context - 1) // MAX_PAGES_PER_SEQUENCE).bit_length()
+    # A window starts and ends inside a page, and the next token may open another.
+    margin = max(WINDOW_MARGIN, (3 if window % page else 2) * page)
+    return all_slots * (window + margin) + step_tokens

@@ -7,7 +7,6 @@ from arriero.errors import Part, Reason, Setting
 from arriero.planning.errors import PlanError
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
 from arriero.planning.kv_cache import least_kv_cache_tokens
-from arriero.planning.memory import KV_GRANULE
 from arriero.planning.plan import Plan
 from arriero.planning.steps import kept_tokens, promised_tokens
 from arriero.units import format_bytes
@@ -21,18 +20,17 @@ def fit_measured(
     """Takes the largest step that leaves enough, and gives the rest to the KV cache.
 
     `available` is the usable memory before loading. `room_beside` measures the bytes that are free
-    beside the weights and a plan's largest step. The memory that was not counted as usable stays
-    free, except where the default step would otherwise cost context that the estimate promised.
+    beside the weights and a plan's states and largest step. Memory that was not counted as usable
+    stays free, unless the default step would then cost context that the estimate promised.
     """
     margin = int(available / USABLE_DEVICE_SHARE) - available
     *larger, least = plan.fits(available, bytes_per_token)
 
-    def tokens_in(room: float) -> int:
-        tokens = max(0, int(room)) // bytes_per_token
-        return tokens - tokens % KV_GRANULE
+    def tokens_in(room: float, sized: Plan = least) -> int:
+        return sized.fitted_needs.measured(bytes_per_token).tokens_in(int(room))
 
     for each in larger:
-        tokens = tokens_in(room_beside(each) - margin)
+        tokens = tokens_in(room_beside(each) - margin, each)
         if tokens >= kept_tokens(least.kv_cache, plan.options):
             return replace(each, kv_cache_tokens=min(tokens, each.useful_kv_cache_tokens))
 
@@ -47,8 +45,9 @@ def fit_measured(
 
 
 def _shortage(plan: Plan, needed: int, bytes_per_token: int, room: int, most: int) -> PlanError:
+    size = plan.fitted_needs.measured(bytes_per_token).kv_bytes(needed)
     cause = (
-        f"a KV cache of {needed} tokens needs {format_bytes(needed * bytes_per_token)}, and the "
+        f"a KV cache of {needed} tokens needs {format_bytes(size)}, and the "
         f"loaded weights and a step of {plan.step_tokens} tokens and {plan.step_outputs} outputs "
         f"leave {format_bytes(max(0, room))}, some of which the driver needs"
     )

@@ -10,6 +10,7 @@ from arriero.planning.architectures import GGUF_ENCODERS
 from arriero.planning.facts import QUANTIZED_TYPES, ModelFacts
 from arriero.planning.hardware import DeviceKind
 from arriero.planning.heads import HeadLayout
+from arriero.planning.kv_layout import KvGroup
 from arriero.planning.options import PlanOptions
 from arriero.planning.weight_types import KV_CACHE_BITS, float_bytes, parse_type
 from arriero.units import GIB, MIB
@@ -41,16 +42,43 @@ class MemoryNeeds:
     overhead: int
     per_token: int
     """For each token in the KV cache."""
+    per_window_token: int = 0
+    """The part of `per_token` that is for layers with a window."""
+    window_tokens: int = _ANY_TOKENS
+    """The most tokens that those layers hold."""
+    per_masked_token: int = 0
+    """The part of `per_token` that is for a step's attention mask, and no KV."""
+    state: int = 0
+    """The recurrent state of all slots."""
+
+    def kv_bytes(self, kv_tokens: int) -> int:
+        dropped = max(0, kv_tokens - self.window_tokens)
+        return self.per_token * kv_tokens - self.per_window_token * dropped
 
     def total(self, kv_tokens: int) -> int:
-        return self.weights + self.overhead + self.per_token * kv_tokens
+        return self.weights + self.overhead + self.state + self.kv_bytes(kv_tokens)
 
     def tokens_within(self, available: int) -> int:
-        """The largest KV cache that fits. With none to hold, any count fits or none does."""
-        if not self.per_token:
-            return _ANY_TOKENS * (self.total(0) <= available)
-        tokens = max(0, available - self.total(0)) // self.per_token
+        """The largest KV cache that fits."""
+        return self.tokens_in(available - self.total(0))
+
+    def tokens_in(self, room: int) -> int:
+        """The largest KV cache of at most `room` bytes. If tokens take none, any count fits."""
+        if room < 0:
+            return 0
+        tokens, per_token = 0, self.per_token
+        if room >= (with_full_windows := self.kv_bytes(self.window_tokens)):
+            tokens, room = self.window_tokens, room - with_full_windows
+            per_token -= self.per_window_token
+        tokens += room // per_token if per_token else _ANY_TOKENS
         return tokens - tokens % KV_GRANULE
+
+    def measured(self, per_token: int | None) -> "MemoryNeeds":
+        """With the bytes that a loaded model caches for a token, in place of the estimate."""
+        if not per_token:
+            return self
+        windowed = self.per_window_token * per_token // max(1, self.per_token)
+        return replace(self, per_token=per_token, per_window_token=windowed)
 
 
 def whole_granules(tokens: int) -> int:
@@ -65,7 +93,8 @@ def compute_type(weight_type: str, kind: DeviceKind) -> str:
 
 
 # In the four estimates below, `facts` describe the weights as they are served, `devices` is the
-# number that the model is split over, and `outputs` is the rows of logits in one step.
+# number that the model is split over, and `outputs` is the rows of logits in one step. Their
+# `state` is that of one slot.
 
 
 def native_needs(
@@ -90,16 +119,24 @@ def llamacpp_needs(
     process = _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
     # Each cached token adds a column to the step's mask, and without flash attention to its scores.
     column = step_tokens * (4 + 4 * facts.heads if options.disable_flash_attention else 2)
-    key_and_value_bits = sum(
+    key_bits, value_bits = (
         KV_CACHE_BITS[parse_type(name, getattr(options, name), tuple(KV_CACHE_BITS))]
         for name in ("type_k", "type_v")
     )
-    kv_bytes = int(facts.kv_bytes_per_token * key_and_value_bits / 32)
     share = math.ceil(facts.layers / devices) / facts.layers  # Each GPU holds whole layers.
+
+    def kv_bytes(group: KvGroup) -> int:
+        bits = group.key_size * key_bits + group.value_size * value_bits
+        whole = int(group.layers * group.kv_heads * bits / 8)
+        return whole - math.floor(whole * (1 - share))
+
     return MemoryNeeds(
         weights=math.ceil(facts.weight_bytes * share),
         overhead=process + activations + logits + CUDA_CONTEXT_BYTES * (kind == "gpu"),
-        per_token=kv_bytes - math.floor(kv_bytes * (1 - share)) + column,
+        per_token=sum(map(kv_bytes, facts.kv_layout)) + column,
+        per_window_token=sum(kv_bytes(group) for group in facts.kv_layout if group.window),
+        per_masked_token=column,
+        state=math.ceil((facts.state_bytes or 0) * share),
     )
 
 
@@ -132,8 +169,17 @@ def torch_needs(
     """This estimate has not been checked on an accelerator."""
     # Every rank gathers the output of Phi-3's fused projection, and so caches all of its heads.
     ways = 1 if facts.architecture == "phi3" else devices
-    heads = HeadLayout(facts.heads, facts.kv_heads, facts.head_dim, ways, kind == "tpu")
-    width = float_bytes(facts.weight_type)
+    width = float_bytes(compute_type(facts.weight_type, kind))
+
+    def kv_bytes(group: KvGroup) -> int:
+        keys, values = (
+            HeadLayout(facts.heads, group.kv_heads, size, ways, kind == "tpu")
+            for size in (group.key_size, group.value_size)
+        )
+        size = keys.cached_head_dim + values.cached_head_dim
+        return group.layers * keys.groups_per_device * size * width
+
+    weights = facts.weight_bytes if facts.is_quantized else facts.parameters * width
     overhead = options.limits.step_tokens * _activation_bytes(facts)
     overhead += _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size
     if kind == "cpu":
@@ -142,9 +188,11 @@ def torch_needs(
     else:
         overhead += _TORCH_DEVICE_BYTES
     return MemoryNeeds(
-        weights=math.ceil(facts.parameters * width / devices),
+        weights=math.ceil(weights / devices),
         overhead=overhead,
-        per_token=2 * facts.layers * heads.groups_per_device * heads.cached_head_dim * width,
+        per_token=sum(map(kv_bytes, facts.kv_layout)),
+        per_window_token=sum(kv_bytes(group) for group in facts.kv_layout if group.window),
+        state=facts.state_bytes or 0,
     )
 
 
@@ -208,7 +256,8 @@ def conversion_bytes(facts: ModelFacts) -> int:
 
 def disk_bytes(facts: ModelFacts, converted: ModelFacts | None, downloads: bool) -> int:
     """The peak size of the model cache. Quantizing first writes an unquantized GGUF."""
-    files = facts.weight_bytes * downloads
+    files = (facts.weight_bytes + (facts.unused_bytes or 0)) * downloads
     if converted:
-        files += converted.weight_bytes + facts.weight_bytes * converted.weight_type.startswith("Q")
+        unquantized = 2 * facts.parameters if facts.is_quantized else facts.weight_bytes
+        files += converted.weight_bytes + unquantized * converted.weight_type.startswith("Q")
     return int(files * 1.02) + 512 * MIB  # Tokenizers, logs and temporary files.

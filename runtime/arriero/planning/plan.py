@@ -13,15 +13,18 @@ from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import Hardware
 from arriero.planning.kv_cache import KvCacheSize, least_kv_cache_tokens, size_kv_cache
-from arriero.planning.options import PlanOptions
+from arriero.planning.options import LEAST_DEFAULT_SLOTS, AtLeast, PlanOptions
 from arriero.planning.pooling import longest_input, size_pooling
 from arriero.planning.selection import select
 from arriero.planning.steps import kept_tokens, larger_steps
 from arriero.planning.tasks import check_task, task_of
 from arriero.planning.weight_types import float_bytes, least_weight_bytes, stored_as
+from arriero.units import MIB
 
 # Scoring a prompt takes a row of logits for each token, so it is slow with only one for each slot.
 _WANTED_STEP_OUTPUTS = 64
+_SMALL_STATE_BYTES = 512 * MIB
+_STATE_SHARE_OF_WEIGHTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,9 @@ class Plan:
         if not (self.backend.pools_windows and (window := self.served.longest_window)):
             return 0
         all_slots = slots + self._spare_slots(slots)
-        return memory.whole_granules(kv_layout.window_cache_tokens(window, all_slots, step_tokens))
+        context = self.options.limits.context_tokens or self.served.context_length
+        tokens = kv_layout.window_cache_tokens(window, context, all_slots, step_tokens)
+        return memory.whole_granules(tokens)
 
     @property
     def compute_type(self) -> str:
@@ -114,7 +119,9 @@ class Plan:
     def kv_cache(self) -> KvCacheSize:
         return KvCacheSize(self.context_tokens, self.kv_cache_tokens)
 
-    def needs_with(self, step_outputs: int, step_tokens: int | None = None) -> memory.MemoryNeeds:
+    def needs_with(
+        self, step_outputs: int, step_tokens: int | None = None, slots: int | None = None
+    ) -> memory.MemoryNeeds:
         kind, options = self.hardware.kind, self.options
         if step_tokens:
             options = replace(options, limits=replace(options.limits, step_tokens=step_tokens))
@@ -122,7 +129,12 @@ class Plan:
         if self.pools:  # The step's activations take the place of a KV cache.
             step = needs.per_token * options.limits.step_tokens
             return memory.MemoryNeeds(needs.weights, needs.overhead + step, per_token=0)
-        needs = replace(needs, overhead=needs.overhead + self.lora_bytes())
+        slots = slots or options.limits.slots
+        states = slots + self._spare_slots(slots) + self.backend.scratch_slots
+        overhead = needs.overhead + self.lora_bytes()
+        needs = replace(needs, overhead=overhead, state=states * needs.state)
+        if window_tokens := self._window_tokens(slots, options.limits.step_tokens):
+            needs = replace(needs, window_tokens=window_tokens)
         if not self.draft:
             return needs
         # The draft's KV cache has a fixed size, so it is overhead to this plan.
@@ -136,9 +148,14 @@ class Plan:
         width = float_bytes(memory.compute_type(stored, self.hardware.kind))
         return memory.lora_bytes(self.source, self.lora_ranks, width)
 
+    @property
+    def fitted_needs(self) -> memory.MemoryNeeds:
+        """With the step and the slots that `fit` chose."""
+        return self.needs_with(self.step_outputs, self.step_tokens, self.slots)
+
     def total_bytes(self) -> int:
         """The memory on each device, with the sizes that `fit` chose."""
-        return self.needs_with(self.step_outputs, self.step_tokens).total(self.kv_cache_tokens)
+        return self.fitted_needs.total(self.kv_cache_tokens)
 
     def host_bytes(self) -> int:
         """The host memory that goes with the accelerators of one host."""
@@ -181,14 +198,23 @@ class Plan:
             return [least]
         plans, kept = [], kept_tokens(least.kv_cache, self.options)
         for step in larger_steps(self.support.larger_steps, self.options.limits, memory_bytes):
-            outputs = max(step.slots, least.step_outputs)
-            needs = self.needs_with(outputs, step.tokens)
-            needs = replace(needs, per_token=kv_bytes_per_token or needs.per_token)
-            if (fitting := needs.tokens_within(memory_bytes)) >= kept:
-                larger = replace(least, slots=step.slots, step_tokens=step.tokens)
-                tokens = min(fitting, larger.useful_kv_cache_tokens)
-                plans.append(replace(larger, step_outputs=outputs, kv_cache_tokens=tokens))
+            for slots in self._slot_choices(step.slots, least.slots):
+                outputs = max(slots, least.step_outputs)
+                larger = replace(least, slots=slots, step_tokens=step.tokens, step_outputs=outputs)
+                needs = larger.fitted_needs.measured(kv_bytes_per_token)
+                if (fitting := needs.tokens_within(memory_bytes)) >= kept:
+                    tokens = min(fitting, larger.useful_kv_cache_tokens)
+                    plans.append(replace(larger, kv_cache_tokens=tokens))
+                    break
         return [*plans, least]
+
+    def _slot_choices(self, most: int, least: int) -> list[int]:
+        """Where each slot takes memory, a default number of them may be halved to make room."""
+        takes_memory = self.served.state_bytes or self._window_tokens(most, 0)
+        choices = [most]
+        while takes_memory and isinstance(self.options.limits.slots, AtLeast) and most > least:
+            choices.append(most := max(least, most // 2))
+        return choices
 
     @property
     def useful_kv_cache_tokens(self) -> int:
@@ -215,10 +241,14 @@ class Plan:
         limits, model_context = self.options.limits, self.served.context_length
         available = sys.maxsize if memory_bytes is None else memory_bytes
         least_tokens = least_kv_cache_tokens(limits, model_context)
-        wanted = max(limits.slots, min(_WANTED_STEP_OUTPUTS, limits.step_tokens))
-        for outputs in range(wanted, limits.slots - 1, -1):
-            needs = self.needs_with(outputs)
-            needs = replace(needs, per_token=kv_bytes_per_token or needs.per_token)
+        wanted = min(_WANTED_STEP_OUTPUTS, limits.step_tokens)
+        sizes = (
+            (slots, outputs)
+            for slots in self._slot_choices(limits.slots, LEAST_DEFAULT_SLOTS)
+            for outputs in range(max(slots, wanted), slots - 1, -1)
+        )
+        for slots, outputs in sizes:
+            needs = self.needs_with(outputs, slots=slots).measured(kv_bytes_per_token)
             if needs.tokens_within(available) >= least_tokens:
                 break
         size = size_kv_cache(needs, available, model_context, limits, self.support.fills_memory)
@@ -227,7 +257,7 @@ class Plan:
             hardware=replace(self.hardware, memory_bytes=memory_bytes),
             context_tokens=size.context_tokens,
             kv_cache_tokens=size.kv_cache_tokens,
-            slots=int(limits.slots),
+            slots=int(slots),
             step_tokens=int(limits.step_tokens),
             step_outputs=int(outputs),
         )
@@ -243,7 +273,18 @@ def make_plan(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Pl
     devices, problem = _split(backend, facts, hardware, options)
     plan = Plan(backend, hardware, options, facts, served, selection.notes, devices, problem)
     _check_limits(plan)
-    return plan.fit(hardware.memory_bytes)
+    return _with_affordable_slots(plan).fit(hardware.memory_bytes)
+
+
+def _with_affordable_slots(plan: Plan) -> Plan:
+    """Halves the default slots until their states are small beside the weights."""
+    while isinstance(slots := plan.options.limits.slots, AtLeast) and slots > LEAST_DEFAULT_SLOTS:
+        needs = plan.needs
+        if needs.state <= max(_SMALL_STATE_BYTES, needs.weights * _STATE_SHARE_OF_WEIGHTS):
+            break
+        limits = replace(plan.options.limits, slots=AtLeast(slots // 2))
+        plan = replace(plan, options=replace(plan.options, limits=limits))
+    return plan
 
 
 def _split(

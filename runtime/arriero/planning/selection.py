@@ -1,16 +1,17 @@
 """Chooses the backend and the weight type for a model on given hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import get_args
 
 from arriero.errors import OptionError, Part, Reason, Setting
 from arriero.planning import architectures
 from arriero.planning.backends import BACKENDS, WEIGHT_TYPES, BackendSpec, backends_for
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
-from arriero.planning.hardware import Hardware
+from arriero.planning.hardware import DeviceKind, Hardware
 from arriero.planning.options import ExpectedPlan, PlanOptions
 from arriero.planning.tasks import task_of
-from arriero.planning.weight_types import DTYPES, parse_type
+from arriero.planning.weight_types import DTYPES, STORED_FORMATS, canonical, parse_type
 
 TOO_OLD = "torch's kernels need a GPU of compute capability 8.0 or more"
 
@@ -24,12 +25,28 @@ class Selection:
 
 
 def requested_weight_type(options: PlanOptions) -> str | None:
+    """None also if `quantize` only says how the checkpoint is stored, which changes nothing."""
     unquantized = options.dtype and DTYPES[options.dtype]
-    quantized = options.quantize and parse_type("quantize", options.quantize, WEIGHT_TYPES)
+    quantized = canonical(options.quantize or "")
+    if options.quantize and quantized not in STORED_FORMATS:
+        parse_type("quantize", options.quantize, WEIGHT_TYPES)
     if unquantized and quantized and unquantized != quantized:
         dtype, quantize = Setting("dtype"), Setting("quantize")
         raise OptionError(dtype, " and ", quantize, " both set the weight type; give only one.")
-    return quantized or unquantized or None
+    return None if quantized in STORED_FORMATS else quantized or unquantized or None
+
+
+def runs_on(facts: ModelFacts, options: PlanOptions) -> dict[DeviceKind, list[str]]:
+    """The backends that can load the model on each kind of device, the automatic choice first."""
+    found: dict[DeviceKind, list[str]] = {}
+    automatic = PlanOptions(task=options.task)
+    backends = backends_for(task_of(facts, options)).values()
+    for hardware in map(Hardware, get_args(DeviceKind)):
+        able = [each for each in backends if not _load_error(each, facts, hardware, automatic)]
+        if able:
+            first = _candidates(facts, hardware, automatic)[0]
+            found[hardware.kind] = [each.name for each in sorted(able, key=lambda b: b != first)]
+    return found
 
 
 def select(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Selection:
@@ -115,8 +132,9 @@ def _candidates(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> 
         raise PlanError(Reason.UNSUPPORTED_DEVICE, [cause], ["use a GPU or a CPU"])
     automatic = [backends[name] for *_, name in ranked]
     able = [each for each in automatic if not _load_error(each, facts, hardware, options)]
-    # If none is able, the one that implements the model has the most telling error.
-    first, *others = able or sorted(automatic, key=lambda backend: not backend.loads(facts))
+    # If none is able, the one that comes closest to the model has the most telling error.
+    closest = replace(facts, torch_only=None)
+    first, *others = able or sorted(automatic, key=lambda backend: not backend.loads(closest))
     candidates = [first, *(backend for backend in others if backend.devices[kind].is_fallback)]
     told = _expected_on(hardware, options)
     expected = backends.get(told.backend) if told else None
@@ -139,27 +157,28 @@ def _load_error(
     """Why the backend cannot run this model on this hardware in any weight type."""
     subject, kind = f"the {backend.name} backend", hardware.kind
     task = task_of(facts, options)
-    backends = backends_for(task)
+    able = {name: other for name, other in backends_for(task).items() if other.loads(facts)}
+    anywhere = [
+        f"{name} (on a {' or '.join(map(str.upper, other.devices))})"
+        for name, other in able.items()
+    ]
     if kind not in backend.devices:
-        others = [name for name, other in backends.items() if kind in other.devices]
+        others = [name for name, other in able.items() if kind in other.devices]
         cause = f"{subject} has no {kind.upper()} support"
-        return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others))
+        return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others or anywhere))
     if not backend.loads(facts):
-        others = [
-            f"{name} (on a {' or '.join(map(str.upper, other.devices))})"
-            for name, other in backends.items()
-            if other.loads(facts)
-        ]
         cause = f"{subject} lacks the architecture {facts.architecture!r}"
         if architectures.is_native(facts):
             cause = f"{subject} lacks a type that this {facts.weight_type} file has weights in"
+        if facts.torch_only and backend.name == "torch-xla":
+            cause = f"the model has {facts.torch_only}, which {subject} lacks"
         if task != "generate" and backend.name != "native":
             cause = f"{subject} cannot {task} with a model in {facts.format}"
         if facts.llamacpp_only:
             cause = f"the model has {facts.llamacpp_only}, which only llama.cpp can run"
-        return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(others))
+        return PlanError(Reason.UNSUPPORTED_ARCHITECTURE, [cause], _use_one_of(anywhere))
     if hardware.hosts > 1 and not backend.multi_host:
-        others = [name for name, other in backends.items() if other.multi_host]
+        others = [name for name, other in able.items() if other.multi_host]
         remedy = [*_use_one_of(others), ", or one host"] if others else ["use one host"]
         return PlanError(Reason.CANNOT_SPLIT, [f"{subject} cannot span hosts"], remedy)
     return None
@@ -172,7 +191,9 @@ def _use_one_of(backends: list[str]) -> list[Part]:
 def _weight_type_error(
     backend: BackendSpec, facts: ModelFacts, hardware: Hardware, options: PlanOptions
 ) -> PlanError | None:
-    if not (requested := requested_weight_type(options)):
+    requested = requested_weight_type(options)
+    covered = STORED_FORMATS.get(canonical(options.quantize or ""))
+    if not (requested or covered):
         return None
     given = Setting("dtype", options.dtype)
     if options.quantize:
@@ -183,8 +204,12 @@ def _weight_type_error(
             Reason.UNSUPPORTED_WEIGHT_TYPE, ["a GGUF file's weight type is fixed"], remedy
         )
     types = backend.devices[hardware.kind].weight_types
-    if requested in types:
+    if requested in types or (facts.is_quantized and facts.weight_type in (covered or ())):
         return None
+    if covered:
+        stored = f" is for a checkpoint that is stored so, and this one is {facts.weight_type}"
+        remedy = [f"name such a checkpoint, leave it out, or use one of {', '.join(types)}"]
+        return PlanError(Reason.UNSUPPORTED_WEIGHT_TYPE, [given, stored], remedy)
     where = f" is not supported by the {backend.name} backend on a {hardware.kind.upper()}"
     return PlanError(
         Reason.UNSUPPORTED_WEIGHT_TYPE, [given, where], [f"use one of {', '.join(types)}"]
@@ -203,4 +228,7 @@ def _default_weight_type(
         and expected.weight_type in support.weight_types
     ):
         return expected.weight_type
-    return support.default_weight_type or ("BF16" if facts.weight_type == "BF16" else "F16")
+    if facts.is_quantized and support.keeps_quantized:
+        return facts.weight_type
+    needs_range = facts.is_quantized or facts.weight_type == "BF16"
+    return support.default_weight_type or ("BF16" if needs_range else "F16")

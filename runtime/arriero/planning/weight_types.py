@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from arriero.errors import OptionError, Setting
-from arriero.planning.facts import ModelFacts
+from arriero.planning.facts import QUANTIZED_TYPES, ModelFacts
 
 # Bits per weight, as (least, most). The K types store some tensors in a wider type.
 _BITS = {
@@ -36,6 +36,15 @@ NATIVE_TENSOR_TYPES = (
 """The types of GGUF tensors that the native backend has kernels for."""
 NATIVE_TYPES = tuple(name for name in GGUF_TYPES if name.startswith(NATIVE_TENSOR_TYPES))
 """The conversions that have only such tensors."""
+STORED_FORMATS = {name: (name,) for name in QUANTIZED_TYPES} | {
+    "AWQ_MARLIN": ("AWQ",),
+    "GPTQ_MARLIN": ("GPTQ",),
+    "MARLIN": ("GPTQ",),
+    "FBGEMM_FP8": ("FP8",),
+    "MODELOPT": ("FP8", "NVFP4"),
+    "COMPRESSED_TENSORS": QUANTIZED_TYPES,
+}
+"""TGI's and vLLM's names for how a checkpoint is already quantized, with the types they cover."""
 DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 KV_CACHE_BITS = {
     name: _BITS[name][0] for name in ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
@@ -43,10 +52,13 @@ KV_CACHE_BITS = {
 """llama.cpp's KV cache types, with their bits per value."""
 
 
+def canonical(name: str) -> str:
+    """Any letter case will do, and so will TGI's spelling with hyphens."""
+    return name.strip().upper().replace("-", "_")
+
+
 def parse_type(setting: str, value: str, choices: tuple[str, ...]) -> str:
-    """Returns the canonical name. Accepts any letter case, and TGI's spelling with hyphens."""
-    name = value.strip().upper().replace("-", "_")
-    if name not in choices:
+    if (name := canonical(value)) not in choices:
         raise OptionError(
             Setting(setting, value), f" is not supported; use one of {', '.join(choices)}."
         )
@@ -64,7 +76,7 @@ def least_weight_bytes(facts: ModelFacts, weight_type: str) -> int:
 
 def stored_as(facts: ModelFacts, weight_type: str) -> ModelFacts:
     """The model's facts in another weight type. `weight_bytes` is an upper bound."""
-    if facts.format == "gguf" and weight_type == facts.weight_type:
+    if (facts.format == "gguf" or facts.is_quantized) and weight_type == facts.weight_type:
         return facts
     if weight_type == "INT8":  # The embedding and the head stay in 16 bits.
         layers = facts.layers * facts.layer_parameters
