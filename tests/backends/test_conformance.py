@@ -1,5 +1,6 @@
 """The behaviour that the engine relies on. The `backend` fixture runs it on every backend."""
 
+import contextlib
 import dataclasses
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from arriero.backends.contract import Capacity, Chunk, Sampling, supports_host_cache
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.scripted import ScriptedBackend
+from arriero.backends.scripted import ContractError, ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.planning.options import RequestedLimits
@@ -24,23 +25,45 @@ STORY = (
     "The mule driver counted his animals at dawn: one, two, three, four, five, six, seven. "
     "The mule driver counted his animals at dusk: one, two, three,"
 )
+TINY_VOCABULARY = 256
 
 
-@pytest.fixture(scope="module", params=[TORCH] if ON_XLA else [*OTHERS, TORCH])
-def loaded(request, smollm, cache_dir):
+def scripted(**fields):
+    capacity = Capacity(4, 256, 256, 128, 64, 8, host_tokens=256, spare_slots=2, **fields)
+    return lambda folder, sizes: ScriptedBackend(noisy(VOCABULARY), VOCABULARY, capacity)
+
+
+TINY = {
+    "scripted, recurrent": scripted(recurrent=True),
+    "scripted, windowed": scripted(window_tokens=8),
+}
+"""Models with a state or a window, of at least `TINY_VOCABULARY`: `load(folder, sizes)`."""
+
+
+@pytest.fixture(scope="module", params=[TORCH] if ON_XLA else [*OTHERS, TORCH, *TINY])
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def loaded(kind, smollm, cache_dir, tmp_path_factory):
     sizes = RequestedLimits(context_tokens=256, kv_cache_tokens=256, slots=4, step_tokens=128)
-    if request.param == "llamacpp":
+    if kind in TINY:
+        backend = TINY[kind](tmp_path_factory.mktemp("tiny"), sizes)
+        assert backend.capacity.recurrent == ("recurrent" in kind)
+        assert backend.capacity.window_tokens or "windowed" not in kind
+    elif kind == "llamacpp":
         cache = Cache(cache_dir)
         checkpoint = open_checkpoint(str(smollm), cache)
         backend = load_llamacpp(checkpoint, cache, LlamaCppSettings(1, 1), sizes, "F16").backend
-    elif request.param == "native":
+    elif kind == "native":
         backend = load_native(smollm, sizes=sizes, threads=2)
-    elif request.param == "jax":
+    elif kind == "jax":
         backend = load_jax(smollm, sizes=sizes, run_ahead=True, tries_largest=True)
-    elif request.param == TORCH:
+    elif kind == TORCH:
         backend = load_torch(smollm, sizes=sizes, run_ahead=True)
     else:
-        page = 8 if "pages" in request.param else 1
+        page = 8 if "pages" in kind else 1
         capacity = Capacity(4, 256, 256, 128, 64, page, host_tokens=256)
         backend = ScriptedBackend(noisy(VOCABULARY), VOCABULARY, capacity)
     yield backend
@@ -55,8 +78,9 @@ def backend(loaded):
 
 
 @pytest.fixture(scope="module")
-def story(smollm):
-    return text_tools(smollm)[0].encode(STORY)
+def story(smollm, kind):
+    tokens = text_tools(smollm)[0].encode(STORY)
+    return [token % TINY_VOCABULARY for token in tokens] if kind in TINY else tokens
 
 
 def chunk(slot, history, start=0, end=None, sampling=GREEDY, **fields):
@@ -79,6 +103,23 @@ def alone(backend, history, **fields):
 def assert_same(first, second):
     assert first.token == second.token
     assert [p for _, p in first.top] == pytest.approx([p for _, p in second.top], abs=0.05)
+
+
+def assert_kept(backend, kept, length):
+    """What `share` and `truncate` may give for a part of a slot."""
+    capacity = backend.capacity
+    if capacity.recurrent:
+        assert kept == 0
+    elif kept or not capacity.window_tokens:
+        assert length - capacity.page_tokens < kept <= length
+
+
+def attempt(backend, call, *args):
+    """The scripted backend raises at a cut of a state, to catch the engine, and others give 0."""
+    with contextlib.suppress(*[ContractError] * backend.capacity.recurrent):
+        return call(*args)
+    backend.release(args[-2])
+    return 0
 
 
 def test_a_draw_reports_the_likeliest_tokens_best_first(backend, story):
@@ -126,8 +167,8 @@ def test_a_prompt_that_joins_running_decodes_gets_its_own_token(backend, story):
 def test_a_shared_prefix_outlives_its_source_and_leaves_it_whole(backend, story):
     other = story[:19] + story[:6]
     backend.step([chunk(0, story, 0, len(story) - 1)])
-    shared = backend.share(0, 1, 19)
-    assert 19 - backend.capacity.page_tokens < shared <= 19
+    shared = attempt(backend, backend.share, 0, 1, 19)
+    assert_kept(backend, shared, 19)
     backend.step([chunk(1, other, shared, len(other) - 1)])
     assert_same(draw(backend, 0, story, len(story) - 1), alone(backend, story))
     backend.release(0)
@@ -137,9 +178,43 @@ def test_a_shared_prefix_outlives_its_source_and_leaves_it_whole(backend, story)
 def test_truncating_forgets_the_end(backend, story):
     other = story[:20] + story[:5]
     draw(backend, 0, story)
-    kept = backend.truncate(0, 20)
-    assert 20 - backend.capacity.page_tokens < kept <= 20
+    assert backend.truncate(0, len(story)) == len(story)
+    kept = attempt(backend, backend.truncate, 0, 20)
+    assert_kept(backend, kept, 20)
     assert_same(draw(backend, 0, other, kept), alone(backend, other))
+
+
+@pytest.mark.parametrize("keeps_source", [True, False])
+def test_copies_of_a_whole_slot_go_their_own_ways_in_one_step(backend, story, keeps_source):
+    """This is a checkpoint. Without its source, every holder of the state writes at once."""
+    spare = backend.capacity.all_slots - 1
+    histories = [story[:32] + story[n : 2 * n] for n in (1, 3, 5)]
+    backend.step([chunk(0, story, 0, 32)])
+    assert [backend.share(*pair, 32) for pair in ((0, spare), (spare, 1), (1, 2))] == [32] * 3
+    if not keeps_source:
+        backend.release(spare)
+    results = backend.step([chunk(n, history, 32) for n, history in enumerate(histories)])
+    choices = [result.drawn[0] for result in results]
+    if keeps_source:
+        backend.release(0)
+        assert backend.share(spare, 0, 32) == 32
+        backend.release(spare)
+        choices.append(draw(backend, 0, story, 32))
+    for choice, history in zip(choices, [*histories, story], strict=False):
+        assert_same(choice, alone(backend, history))
+
+
+def test_a_checkpoint_outlasts_any_work_in_other_slots(backend, story):
+    spare, other = backend.capacity.all_slots - 2, (story[::-1] * 4)[:96]
+    backend.step([chunk(0, story, 0, 32)])
+    assert backend.share(0, spare, 32) == 32
+    backend.step([chunk(0, story[:32] + other, 32)])
+    for slot in (0, 1, 0):
+        backend.release(slot)
+        backend.step([chunk(slot, other, 0, 80)])
+    backend.release(1)
+    assert backend.share(spare, 1, 32) == 32
+    assert_same(draw(backend, 1, story, 32), alone(backend, story))
 
 
 def test_host_tokens_come_with_save_and_restore(backend):
@@ -149,8 +224,11 @@ def test_host_tokens_come_with_save_and_restore(backend):
 def test_a_finished_sequence_can_be_kept_and_resumed_in_another_slot(backend, story):
     """It is kept in host memory, or else in a spare slot. Every backend must offer one of them."""
     capacity, other, length = backend.capacity, story[:16] + story[:5], len(story) - 1
-    backend.step([chunk(0, story, 0, length)])
+    if capacity.recurrent and not capacity.host_tokens:
+        length -= length % capacity.page_tokens
+    backend.step([chunk(0, story, 0, 16)])
     backend.step([chunk(2, other, backend.share(0, 2, 16), len(other) - 1)])
+    backend.step([chunk(0, story, 16, length)])
     if capacity.host_tokens:
         saved, kept = backend.save(0), length
     else:
@@ -195,19 +273,25 @@ def test_a_step_may_have_as_many_outputs_as_promised(backend, story):
 
 
 def test_drafts_are_accepted_up_to_the_first_wrong_one(backend, story):
+    if backend.capacity.recurrent:  # It is sent none, and so must not launch a step early either.
+        assert not backend.capacity.runs_ahead
+        return
     expected = []
     for _ in range(3):
         expected.append(alone(backend, story + expected).token)
     drafts = [*expected[:2], expected[2] + 1, 5]
     [result] = backend.step([chunk(0, story, drafts=drafts)])
     assert [choice.token for choice in result.drawn] == expected
+    kept = len(story) + 2
+    assert backend.truncate(0, kept) == kept
+    assert_same(draw(backend, 0, story + expected, kept), alone(backend, story + expected))
 
 
 def test_a_mask_is_obeyed(backend, story):
     mask = np.zeros(VOCABULARY, np.uint8)
-    mask[[1203, 1204]] = 1
+    mask[[203, 204]] = 1
     allowed = np.packbits(mask, bitorder="little").tobytes()
-    assert alone(backend, story, allowed=allowed).token in (1203, 1204)
+    assert alone(backend, story, allowed=allowed).token in (203, 204)
 
 
 def test_a_draw_follows_its_seed_and_not_its_slot(backend, story):

@@ -61,6 +61,8 @@ class Capacity:
     """
     window_cache_tokens: int = 0
     """With `window_tokens`, what those layers hold. A backend never lets them run out of it."""
+    host_state_tokens: int = 0
+    """What a saved slot counts for in `host_tokens` beside its length, such as for its state."""
 
     @property
     def all_slots(self) -> int:

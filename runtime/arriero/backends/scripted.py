@@ -1,6 +1,7 @@
 """A backend with no model, for tests: its logits are a function of the tokens that a slot holds.
 
 It is as strict as a paged, fixed-shape backend would be, and raises on any breach of the contract.
+With a recurrent state it also raises where a real one would give 0, as the engine knows better.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,6 +41,7 @@ class ScriptedBackend:
         self.adapters: dict[int, Adapter] = {}
         self._used_ids = {0}
         self._slot_adapters = [0] * capacity.all_slots  # What each slot's KV was computed with.
+        self._drafts: dict[int, int] = {}  # For each slot of the last step.
 
     def step(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         capacity = self.capacity
@@ -49,6 +51,8 @@ class ScriptedBackend:
         _require(sum(sizes) <= capacity.step_tokens, "too many tokens in a step")
         _require(sum(len(c.outputs) for c in chunks) <= capacity.step_outputs, "too many outputs")
         _require(len({chunk.slot for chunk in chunks}) == len(chunks), "a slot appears twice")
+        self._drafts = {chunk.slot: len(chunk.drafts) for chunk in chunks}
+        _require(not (capacity.recurrent and any(self._drafts.values())), "drafts for a state")
         for chunk in chunks:
             held = self._slot_tokens[chunk.slot]
             _require(held == chunk.history[: chunk.start], "the slot holds other tokens")
@@ -85,6 +89,11 @@ class ScriptedBackend:
     def share(self, source: int, target: int, length: int) -> int:
         _require(not self._slot_tokens[target], "the target of a share is not empty")
         _require(length <= len(self._slot_tokens[source]), "the source of a share is too short")
+        if self.capacity.recurrent:
+            is_whole = length == len(self._slot_tokens[source])
+            _require(is_whole and not length % self.capacity.page_tokens, "a share cuts a state")
+        if not self._has_window(source, length):
+            return 0
         self._slot_tokens[target] = self._slot_tokens[source][
             : length - length % self.capacity.page_tokens
         ]
@@ -93,13 +102,22 @@ class ScriptedBackend:
 
     def truncate(self, slot: int, length: int) -> int:
         _require(length <= len(self._slot_tokens[slot]), "truncating cannot lengthen a slot")
+        cuts = 0 < length < len(self._slot_tokens[slot])
+        _require(not (self.capacity.recurrent and cuts), "truncating cuts a state")
+        if not self._has_window(slot, length):
+            length = 0
         del self._slot_tokens[slot][length:]
+        self._drafts.pop(slot, None)
         return length
 
+    def _has_window(self, slot: int, length: int) -> bool:
+        """It keeps no more than the contract promises."""
+        held, window = len(self._slot_tokens[slot]), self.capacity.window_tokens
+        return not window or held <= window or length >= held - self._drafts.get(slot, 0)
+
     def save(self, slot: int) -> object:
-        _require(
-            len(self._slot_tokens[slot]) <= self.capacity.host_tokens, "too much for host memory"
-        )
+        size = len(self._slot_tokens[slot]) + self.capacity.host_state_tokens
+        _require(size <= self.capacity.host_tokens, "too much for host memory")
         return self._slot_adapters[slot], tuple(self._slot_tokens[slot])
 
     def restore(self, slot: int, saved: object) -> bool:
