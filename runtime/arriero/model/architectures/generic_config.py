@@ -6,7 +6,9 @@ import pydantic
 from pydantic import AliasChoices, Field, PositiveInt
 
 from arriero.errors import ModelError, OptionError, Setting
-from arriero.model.architectures.rope import Positions, RopeOverride
+from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES, layer_count
+from arriero.model.architectures.rope import MAX_POSITIONS, Positions, RopeOverride
+from arriero.model.architectures.transformers_table import with_defaults
 
 # Past a certain length, these types change the frequencies of all of a sequence's tokens. That
 # would invalidate the KV cache, so the context is capped at that length.
@@ -22,13 +24,21 @@ def _count_or_none(value: object) -> int | None:
     return value if isinstance(value, int) and value > 0 else None
 
 
+def _largest(value: object) -> object:
+    """Gemma 3n lists a size for each layer."""
+    is_list = isinstance(value, list) and all(isinstance(each, int) for each in value)
+    return max(value, default=None) if isinstance(value, list) and is_list else value
+
+
 class GenericConfig(pydantic.BaseModel):
     family: str = _aliased("model_type")
     vocab_size: PositiveInt
     hidden_size: PositiveInt = _aliased("hidden_size", "n_embd", "d_model")
     layers: int = _aliased("num_hidden_layers", "n_layer", "num_layers", gt=0, le=512)
     heads: PositiveInt = _aliased("num_attention_heads", "n_head", "num_heads")
-    intermediate_size: PositiveInt | None = _aliased("intermediate_size", "n_inner", default=None)
+    intermediate_size: Annotated[PositiveInt | None, pydantic.BeforeValidator(_largest)] = _aliased(
+        "intermediate_size", "n_inner", default=None
+    )
     kv_heads: PositiveInt | None = _aliased("num_key_value_heads", default=None)
     head_dim: PositiveInt | None = None
     positions: Positions = _aliased("max_position_embeddings", "n_positions")
@@ -43,7 +53,9 @@ class GenericConfig(pydantic.BaseModel):
 
     @property
     def _rope(self) -> dict[str, Any]:
-        return self.rope_scaling or self.rope_parameters or {}
+        rope = self.rope_scaling or self.rope_parameters or {}
+        full = rope.get("full_attention")  # Where layers differ, these decide the context.
+        return full if isinstance(full, dict) else rope
 
     @property
     def rope_type(self) -> str:
@@ -54,13 +66,20 @@ class GenericConfig(pydantic.BaseModel):
 
     @property
     def context_length(self) -> int:
-        if self.rope_type not in ("longrope", "su"):
-            return self.positions
-        original = self.original_positions or self._rope.get("original_max_position_embeddings")
-        return original if isinstance(original, int) and original > 0 else self.positions
+        key = "original_max_position_embeddings"
+        original = _count_or_none(self.original_positions or self._rope.get(key)) or self.positions
+        if self.rope_type in ("longrope", "su"):
+            return original
+        factor = self._rope.get("factor")
+        if self.rope_type == "yarn" and isinstance(factor, int | float) and 1 <= factor <= 1024:
+            # Qwen's instructions add yarn and leave max_position_embeddings as it was.
+            return min(max(self.positions, int(original * factor)), MAX_POSITIONS)
+        return self.positions
 
 
-def parse_generic_config(raw: dict[str, Any], override: RopeOverride) -> GenericConfig:
+def parse_generic_config(
+    raw: dict[str, Any], override: RopeOverride, generates: bool = True
+) -> GenericConfig:
     family = raw.get("model_type")
     if override:
         raise OptionError(
@@ -70,10 +89,24 @@ def parse_generic_config(raw: dict[str, Any], override: RopeOverride) -> Generic
             f" do not work on the architecture {family!r}; edit its config.json.",
         )
     try:
-        return GenericConfig.model_validate(raw)
+        return GenericConfig.model_validate(_completed(raw) if generates else raw)
     except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        raise ModelError(
-            f"The architecture {family!r} is not supported, as {first['loc'][0]} in config.json "
-            f"is wrong ({first['msg'].lower()}); use a decoder-only transformer."
-        ) from error
+        raise wrong_config(family, error) from error
+
+
+def _completed(raw: dict[str, Any]) -> dict[str, Any]:
+    """With the sizes that transformers' config class would fill in."""
+    family, config = str(raw.get("model_type")), with_defaults(raw)
+    if family in RECURRENT_FAMILIES:
+        config = config | {"num_hidden_layers": layer_count(raw)}
+    if family == "gpt_bigcode":
+        config = config | {"num_key_value_heads": 1 if config["multi_query"] else None}
+    return config
+
+
+def wrong_config(family: object, error: pydantic.ValidationError) -> ModelError:
+    first = error.errors()[0]
+    return ModelError(
+        f"The architecture {family!r} is not supported, as {first['loc'][0]} in config.json "
+        f"is wrong ({first['msg'].lower()}); use a decoder-only transformer."
+    )

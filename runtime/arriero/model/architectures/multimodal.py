@@ -34,6 +34,9 @@ _BY_TEXT_MODEL = {
 MULTIMODAL = {name: text for text, names in _BY_TEXT_MODEL.items() for name in names.split()}
 """Those whose language model runs alone, with its `model_type` if text_config names none."""
 
+FLAT = ("glm4v", "glm4v_moe", "qwen2_5_vl", "qwen2_vl")
+"""Those that may have the text model's keys at the top of config.json."""
+
 _CROSS_ATTENTION = "its language model has layers that attend to images"
 NOT_SEPARABLE = {
     "idefics": _CROSS_ATTENTION,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from arriero.errors import ModelError
-from arriero.model.architectures.multimodal import MULTIMODAL, NOT_SEPARABLE, RUNS_AS
+from arriero.model.architectures.multimodal import FLAT, MULTIMODAL, NOT_SEPARABLE, RUNS_AS
 
 Json = dict[str, Any]
 
@@ -72,7 +72,11 @@ def text_model_of(raw: Json) -> TextModel:
     nested = raw.get("text_config")
     if not isinstance(nested, dict | None):
         raise ModelError("text_config in config.json is wrong (it is no object); fix the file.")
-    # Qwen2-VL and others have the text model's keys at the top.
+    if not nested and family not in FLAT:  # transformers would build its default model.
+        raise ModelError(
+            f"The architecture {family!r} cannot be loaded, as config.json has no text_config, "
+            "from which transformers takes every size; use the config.json that was published."
+        )
     own = ("model_type", "vision_config", "text_config")
     text = nested or {key: value for key, value in raw.items() if key not in own}
     config = {"model_type": MULTIMODAL[family]} | text

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from arriero.errors import ModelError
+from arriero.model.architectures.cache_layout import CacheLayout, cache_layout
 from arriero.model.architectures.generic_config import GenericConfig, parse_generic_config
 from arriero.model.architectures.llama_config import (
     EMBEDDING,
@@ -179,7 +180,7 @@ class SafetensorsCheckpoint:
             raw = self.text_config
             if self.architecture == "distilbert":
                 raw = raw | {name: raw.get(own) for name, own in _DISTILBERT_KEYS.items()}
-            return parse_generic_config(raw, self.rope_override)
+            return parse_generic_config(raw, self.rope_override, generates=not self.task)
         return self.config
 
     @cached_property
@@ -204,12 +205,13 @@ class SafetensorsCheckpoint:
         return self._facts(parameters, "BF16", 2 * parameters)
 
     def _facts(self, parameters: int, weight_type: str, weight_bytes: int) -> ModelFacts:
-        config = self._dimensions
+        config, cache = self._dimensions, CacheLayout()
         if isinstance(config, ModelConfig):
             scaling: str = config.rope.type
             window, experts = config.sliding_window, None
         else:  # Only torch runs these, and it implements their windows.
             scaling, window, experts = config.rope_type, None, config.experts
+            cache = cache if self.task else cache_layout(self.text_config, config)
         return ModelFacts(
             format="safetensors",
             architecture=config.family,
@@ -229,6 +231,9 @@ class SafetensorsCheckpoint:
             sliding_window=window,
             experts=experts,
             task=self.task,
+            kv_groups=cache.kv_groups,
+            state_bytes=cache.state_bytes,
+            torch_only=cache.torch_only,
             multimodal=self.text_model.multimodal,
         )
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from arriero.errors import ModelError
 from arriero.model.architectures.text_model import is_multimodal
+from arriero.model.architectures.transformers_table import is_known
 from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.modules import Modules
 from arriero.planning.architectures import ENCODER_FAMILIES
@@ -36,6 +37,10 @@ def own_classes(config: dict[str, Any]) -> list[str]:
     return list(classes) if isinstance(classes, dict) else []
 
 
+def has_own_network(config: dict[str, Any]) -> bool:
+    return any(name.startswith("AutoModel") for name in own_classes(config))
+
+
 def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
     """None for a model that generates text. Raises ModelError for one that does none of these."""
     name = class_name(config)
@@ -49,10 +54,12 @@ def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
         # ChatGLMModel, for one, is a generator.
         if name.endswith(_ENCODERS) and "AutoModelForCausalLM" not in own_classes(config):
             return "embed"
+    family = str(config.get("model_type"))
+    is_unknown = isinstance(config.get("text_config"), dict) and not is_known(family)
+    why = f", as transformers lacks {family!r:.60}" if is_unknown else ""
     raise ModelError(
-        f"The architecture {config.get('architectures')!r:.100} is not supported in safetensors; "
-        "use a model that generates text from text, an embedder, a cross-encoder, or a GGUF file "
-        "of this one."
+        f"The architecture {config.get('architectures')!r:.100} is not supported in safetensors"
+        f"{why}; use a model that generates text from text, an embedder, or a cross-encoder."
     )
 
 

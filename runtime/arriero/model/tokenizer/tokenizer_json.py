@@ -46,13 +46,17 @@ def chat_templates_in(files: ModelFiles) -> dict[str, str]:
     return {"default": stored} if isinstance(stored, str) else {}
 
 
+def check_has_tokenizer(files: ModelFiles) -> None:
+    if "tokenizer.json" not in files.names:
+        raise ModelError(
+            f"{files.label} has no tokenizer.json; make one with transformers' "
+            "AutoTokenizer.save_pretrained, or use a GGUF file."
+        )
+
+
 class TokenizerFiles:
     def __init__(self, files: ModelFiles, vocab_size: int) -> None:
-        if "tokenizer.json" not in files.names:
-            raise ModelError(
-                f"{files.label} has no tokenizer.json; make one with transformers' "
-                "AutoTokenizer.save_pretrained, or use a GGUF file."
-            )
+        check_has_tokenizer(files)
         self._files = files
         self._vocab_size = vocab_size
         self._added = AddedTokens(files)

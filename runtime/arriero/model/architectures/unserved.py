@@ -1,0 +1,57 @@
+"""Why the torch backend cannot generate with an architecture. A test tries transformers' own."""
+
+from typing import Any
+
+from arriero.model.architectures import transformers_table
+from arriero.model.architectures.latent_cache import LATENT_FAMILIES
+from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
+
+_RECURRENT = "the torch backend has no layer for its kind of recurrent state"
+_LATENT = "the torch backend has no layer for its kind of latent or sparse attention"
+_BY_REASON = {
+    _RECURRENT: """
+        bailing_hybrid falcon_mamba inkling2_loop_text inkling2_text inkling_text jamba kimi_linear
+        lara_mini lfm3 mamba mamba2 minimax qwen4_exp_text qwen4_moe_text qwen4_text
+        recurrent_gemma rwkv xlstm zamba zamba2 zaya
+    """,
+    _LATENT: "axk2 dots3_note_text hy_v4 kolibri1_1 sarvam_mla",
+    "its attention compresses groups of tokens into one cache entry, which the torch backend has "
+    "no layer for": "deepseek_v4",
+}
+UNSERVED = {family: why for why, families in _BY_REASON.items() for family in families.split()}
+# Whatever code a model brings, these keys show layers that cannot use the paged cache.
+_BY_KEY = {
+    "linear_attn_config": _RECURRENT,
+    "kv_lora_rank": _LATENT,
+    "block_configs": "its layers differ in shape, and some may have no attention",
+}
+_PAGED_TYPES = ("attention", "chunked_attention", "full_attention", "sliding_attention")
+
+
+def layer_problem(config: dict[str, Any]) -> str | None:
+    """What no code of the model's own could change."""
+    family = str(config.get("model_type"))
+    if family in UNSERVED:
+        return UNSERVED[family]
+    if family in LATENT_FAMILIES or family in RECURRENT_FAMILIES:
+        return None
+    if why := next((why for key, why in _BY_KEY.items() if config.get(key)), None):
+        return why
+    if config.get("use_bidirectional_attention") in (True, "all"):
+        return "its attention is not causal"
+    kinds = config.get("layer_types")
+    for kind in kinds if isinstance(kinds, list) else ():
+        if kind not in _PAGED_TYPES:
+            return f"the torch backend has no layer for its {kind!r:.40}"
+    return None
+
+
+def transformers_problem(family: str) -> str | None:
+    """Why transformers' code for the family does not do, where the model's own might."""
+    if not transformers_table.is_known(family):
+        return "transformers lacks it"
+    if not transformers_table.is_causal(family):
+        return "transformers does not have it as a causal language model"
+    if transformers_table.has_fixed_attention(family) and family not in RECURRENT_FAMILIES:
+        return "its attention cannot be replaced"
+    return None
