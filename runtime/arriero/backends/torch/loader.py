@@ -19,11 +19,13 @@ from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed import ranks
 from arriero.backends.torch.model.fusion import local
 from arriero.backends.torch.model.pretrained import Pretrained
+from arriero.backends.torch.quantization.weight import as_declared, quantized_weights
 from arriero.backends.torch.serving import follow, serve
 from arriero.errors import OptionError
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.sources.weight_files import unchanged
+from arriero.planning.facts import QUANTIZED_TYPES
 from arriero.planning.plan import Plan, make_plan
 from arriero.units import format_bytes
 
@@ -49,6 +51,7 @@ def load(
     if plan.devices > 1 and not pretrained.config.base_model_tp_plan:
         plan = _on_one_device(plan)
     facts, count = plan.served, plan.devices
+    keep_quantized = plan.weight_type in QUANTIZED_TYPES
     if group:
         shares = {"devices": count // hosts, "weights in": plan.weight_type}
         group.agree(shares | {name: version(name) for name in ("torch", "transformers")})
@@ -78,11 +81,12 @@ def load(
                 (checkpoint.rope_override.type, checkpoint.rope_override.factor),
                 settings.trust_remote_code,
                 device.kind,
-                plan.weight_type,
+                plan.compute_type,
                 threads,
                 count,
                 str(programs) if keeps_programs else None,
                 plan.lora_ranks,
+                keep_quantized,
             )
             workers = ranks.Workers(
                 job.on(group) if group else job, pretrained.link_into, settings.on_lost, group
@@ -90,7 +94,7 @@ def load(
             starting.enter_context(workers.starting())
             placement = {"distributed_config": ranks.join(workers.job, device, pretrained.config)}
             available = ranks.least(available, device)
-        model = pretrained.load(plan.weight_type, **placement)
+        model = pretrained.load(plan.compute_type, keep_quantized, **placement)
         if group and workers:
             _log_share(model, count // hosts)
             group.loaded()
@@ -104,7 +108,7 @@ def load(
         checkpoint.name,
         facts.architecture,
         format_bytes(facts.weight_bytes),
-        backend.description.dtype,
+        plan.weight_type if keep_quantized else backend.description.dtype,
         count,
         device.name,
     )
@@ -130,4 +134,8 @@ def _once_loaded(messages: Iterator[bytes], loading: contextlib.ExitStack) -> It
 def _log_share(model: Any, local_ranks: int) -> None:
     layers = [weight for name, weight in model.named_parameters() if ".layers." in name]
     held = sum(local(weight).nbytes for weight in layers)
-    log_share(local_ranks * held, sum(weight.numel() * weight.itemsize for weight in layers))
+    whole = sum(weight.numel() * weight.itemsize for weight in layers)
+    for _, weight in quantized_weights(model):
+        held += weight.held_bytes
+        whole += weight.held_bytes * as_declared(weight).numel() // weight.numel()
+    log_share(local_ranks * held, whole)

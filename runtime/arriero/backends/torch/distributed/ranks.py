@@ -31,6 +31,7 @@ from arriero.backends.contract import Capacity
 from arriero.backends.group.group import Group
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sparse import deflate, inflate
+from arriero.backends.torch.attention.splitting import attention_plan
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed.pipe import write_message
 from arriero.errors import ArrieroError
@@ -56,6 +57,7 @@ class Job:
     ranks: int
     programs: str | None
     lora_ranks: int = 0
+    keep_quantized: bool = False
     model: str = ""
     store: str = ""
     failures: str = ""
@@ -122,10 +124,7 @@ def join(job: Job, device: Device, config: Any) -> DistributedConfig:
         world_size=job.ranks,
         timeout=_COLLECTIVE_TIMEOUT,
     )
-    copied: dict[str, str] = {}
-    if (getattr(config, "num_key_value_heads", None) or job.ranks) < job.ranks:
-        keys = (key for key in config.base_model_tp_plan if key.endswith((".k_proj", ".v_proj")))
-        copied = {f"model.{key}": "unit_colwise" for key in keys}
+    copied = attention_plan(config, job.ranks)
     experts = job.ranks if getattr(config, "base_model_ep_plan", None) else 1
     return DistributedConfig(tp_size=job.ranks, tp_plan=copied or "auto", ep_size=experts)
 

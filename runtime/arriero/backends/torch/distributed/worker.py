@@ -52,7 +52,7 @@ def _follow(fields: dict[str, Any], messages: Iterator[bytes]) -> None:
     pretrained = Pretrained(checkpoint, job.trust_remote_code)
     split = ranks.join(job, device, pretrained.config)
     ranks.least(device.free_memory(), device)
-    model = pretrained.load(job.weight_type, distributed_config=split)
+    model = pretrained.load(job.weight_type, job.keep_quantized, distributed_config=split)
     serving.follow(model, checkpoint.facts, device, messages, job.lora_ranks)
 
 

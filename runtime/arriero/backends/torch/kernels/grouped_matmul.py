@@ -22,6 +22,24 @@ def sort_by_expert(chosen: Tensor, experts: int) -> Routing:
     return Routing(pairs, torch.searchsorted(ordered, numbers, out_int32=True))
 
 
+@triton.jit
+def find_pairs(
+    pairs, starts, block, EXPERTS: tl.constexpr, EXPERT_SLOTS: tl.constexpr, ROWS: tl.constexpr
+):
+    """A block's expert, its pairs, and which of those are real. A spare block gets no expert."""
+    each = tl.arange(0, EXPERT_SLOTS)
+    first = tl.load(starts + each, each < EXPERTS, 0)
+    end = tl.load(starts + each + 1, each < EXPERTS, 0)
+    blocks = tl.cdiv(end - first, ROWS)
+    earlier = tl.cumsum(blocks, 0) <= block
+    expert = tl.sum(earlier.to(tl.int32), 0)
+    own_block = block - tl.sum(tl.where(earlier, blocks, 0), 0)
+    real = expert < EXPERTS
+    row = tl.load(starts + expert, real, 0) + own_block * ROWS + tl.arange(0, ROWS)
+    real_row = row < tl.load(starts + expert + 1, real, 0)
+    return expert, tl.load(pairs + row, real_row, 0), real_row
+
+
 @triton.jit(do_not_specialize=["row_blocks"])
 def multiply(
     output, inputs, weights, pairs, starts, row_blocks, expert_stride, column_stride, depth_stride,
@@ -35,19 +53,9 @@ def multiply(
     block, column_block = tl.swizzle2d(
         program // column_blocks, program % column_blocks, row_blocks, column_blocks, 8
     )
-    each = tl.arange(0, EXPERT_SLOTS)
-    counts = tl.load(starts + each + 1, each < EXPERTS, 0) - tl.load(
-        starts + each, each < EXPERTS, 0
-    )
-    blocks = tl.cdiv(counts, ROWS)
-    earlier = tl.cumsum(blocks, 0) <= block
-    expert = tl.sum(earlier.to(tl.int32), 0)
+    expert, pair, real_row = find_pairs(pairs, starts, block, EXPERTS, EXPERT_SLOTS, ROWS)
     if expert >= EXPERTS:
         return
-    own_block = block - tl.sum(tl.where(earlier, blocks, 0), 0)
-    row = tl.load(starts + expert) + own_block * ROWS + tl.arange(0, ROWS)
-    real_row = row < tl.load(starts + expert + 1)
-    pair = tl.load(pairs + row, real_row, 0)
 
     column, depth = column_block * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     real_column = (column < OUTPUTS)[None, :]

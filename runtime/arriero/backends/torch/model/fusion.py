@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from arriero.backends.torch.quantization.weight import QuantizedWeight, fused
+
 # Families whose norms scale by `weight`, and not by `1 + weight` as Gemma's do.
 PLAIN_NORMS = {"llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe"}
 # Families that never read a projection's weight directly, and accept outputs with any strides.
@@ -22,14 +24,22 @@ class _Projection(nn.Module):
         weights = [local(member.weight) for member in members]
         biases = [local(member.bias) for member in members if member.bias is not None]
         self.sizes = [len(weight) for weight in weights]
-        self._packed = packed
-        weight = torch.cat(weights)
-        if packed:
-            weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-        self.weight = nn.Buffer(weight)
+        self._packed = packed and not any(map(_is_quantized, members))
         self.bias = nn.Buffer(torch.cat(biases)) if biases else None
+        self.weight: Tensor
+        if all(map(_is_quantized, members)):
+            self.weight = fused(weights)
+        elif any(map(_is_quantized, members)):  # The checkpoint left some of them as floats.
+            self._members = nn.ModuleList(map(_alone, members))
+        else:
+            weight = torch.cat(weights)
+            if packed:
+                weight = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+            self.weight = nn.Buffer(weight)
 
     def forward(self, x: Tensor) -> Tensor:
+        if "_members" in self._modules:
+            return torch.cat([member(x) for member in self._members], dim=-1)
         if not self._packed:
             return linear(x, self.weight, self.bias)
         y: Tensor = torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
@@ -50,6 +60,14 @@ class _FusedMember(nn.Module):
                 waiting[number] = x, output
         own: Tensor = waiting.pop(self.number)[1]
         return own
+
+
+def _is_quantized(layer: nn.Linear) -> bool:
+    return isinstance(layer.weight, QuantizedWeight)
+
+
+def _alone(layer: nn.Linear) -> _Projection:
+    return _Projection([layer], packed=False)
 
 
 def _is_split(weight: Tensor) -> bool:
@@ -78,7 +96,8 @@ def fuse(model: Any, norms: bool, packed: bool) -> None:
                 for number, name in enumerate(names):
                     setattr(parent, name, _FusedMember(whole, number, waiting))
         for name, old in list(parent.named_children()):
-            if packed and type(old) is nn.Linear and not _is_split(old.weight):
+            is_plain = type(old) is nn.Linear and not (_is_split(old.weight) or _is_quantized(old))
+            if packed and is_plain:
                 setattr(parent, name, _Projection([old], packed))
             elif norms and family in PLAIN_NORMS and type(old).__name__.endswith("RMSNorm"):
                 new = nn.RMSNorm(len(old.weight), old.variance_epsilon, device="meta")

@@ -14,6 +14,7 @@ from arriero.backends.paged.adapters import BLOCK_RANKS, LoraBlock
 from arriero.backends.torch.attention.interface import Step
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.model.lora_targets import Target
+from arriero.backends.torch.quantization.weight import as_declared
 
 
 class _Pool:
@@ -61,7 +62,8 @@ class TorchPools:
                 self.write(LoraBlock(name, np.zeros(BLOCK_RANKS, np.int32), a, b))
 
     def _attach(self, product: Any, pool: _Pool, style: Any) -> None:
-        mesh = getattr(product.weight, "device_mesh", None)  # A fused weight is only this rank's.
+        weight = as_declared(getattr(product, "weight", None))
+        mesh = getattr(weight, "device_mesh", None)  # A fused weight is only this rank's.
         plain = partial(type(product).forward, product) if mesh else product.forward
 
         def forward(x: Tensor) -> Tensor:

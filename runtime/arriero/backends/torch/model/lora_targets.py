@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from arriero.backends.torch.quantization.weight import as_declared
+
 # Inside a decoder layer. A second number would be that of an expert, which sees only some tokens.
 _IN_A_LAYER = re.compile(r"(\D\w*\.)+\d+(\.\D\w*)+")
 
@@ -52,7 +54,7 @@ def finding_targets(model: Any) -> Iterator[dict[str, Target]]:
 
 
 def _target(model: Any, name: str, module: Any) -> Target | None:
-    weight, style = module.weight, None
+    weight, style = as_declared(module.weight), None
     outputs, inputs = weight.shape if type(module) is nn.Linear else reversed(weight.shape)
     own = [range(outputs), range(inputs)]
     if hasattr(weight, "placements"):

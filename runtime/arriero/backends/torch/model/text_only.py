@@ -57,20 +57,20 @@ def _with_head(family: str) -> Any:
     return TextOnlyForCausalLM
 
 
-class _Transposed:
+class Transposed:
     """A lazy [experts, rows, columns] tensor, of one that is stored [experts, columns, rows]."""
 
     def __init__(self, stored: Any) -> None:
-        self._stored = stored
+        self.stored = stored
 
     def get_shape(self) -> list[int]:
-        experts, columns, rows = self._stored.get_shape()
+        experts, columns, rows = self.stored.get_shape()
         return [experts, rows, columns]
 
     def __getitem__(self, index: Any) -> Tensor:
         parts = () if index is ... else index if isinstance(index, tuple) else (index,)
         experts, rows, columns = (*parts, *[slice(None)] * (3 - len(parts)))
-        stored: Tensor = self._stored[experts, columns, rows]
+        stored: Tensor = self.stored[experts, columns, rows]
         return stored.mT.contiguous()
 
 
@@ -83,5 +83,5 @@ def with_experts_transposed(tensors: dict[str, Any], config: Any) -> dict[str, A
         # Either matrix may be square, but not both.
         shapes = [list(tensors[each].get_shape()[1:]) for each in pair if each in tensors]
         if shapes == [[hidden, 2 * inner], [inner, hidden]]:
-            tensors |= {each: _Transposed(tensors[each]) for each in pair}
+            tensors |= {each: Transposed(tensors[each]) for each in pair}
     return tensors

@@ -1,0 +1,1 @@
+"""Quantized safetensors: converted at load, or kept quantized on a GPU."""
