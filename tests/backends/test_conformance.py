@@ -289,9 +289,10 @@ def test_drafts_are_accepted_up_to_the_first_wrong_one(backend, story):
 
 def test_a_mask_is_obeyed(backend, story):
     mask = np.zeros(VOCABULARY, np.uint8)
-    mask[[203, 204]] = 1
+    ids = [203, 204, 1203, 1204]  # A tiny vocabulary has only the first two.
+    mask[ids] = 1
     allowed = np.packbits(mask, bitorder="little").tobytes()
-    assert alone(backend, story, allowed=allowed).token in (203, 204)
+    assert alone(backend, story, allowed=allowed).token in ids
 
 
 def test_a_draw_follows_its_seed_and_not_its_slot(backend, story):
