@@ -37,6 +37,8 @@ class Layer:
     """The number of an earlier layer whose cache it reads. It then has none of its own."""
     temperature: tuple[float, float] | None = None
     """See temperature.py."""
+    part: tuple[int, int] | None = None
+    """The rank and the number of ranks, if the model passes every rank's heads."""
 
     @property
     def value_size(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from arriero.backends.torch.attention.interface import PAGED, Layer, dense, own_sinks, visible
+from arriero.backends.torch.attention.splitting import own_layers
 from arriero.backends.torch.attention.temperature import take_over_temperature
 from arriero.backends.torch.errors import cannot_serve
 from arriero.backends.torch.layers.base import CachedLayer
@@ -141,12 +142,15 @@ def probe_attention(model: Any, context: int, device: torch.device, length: int)
     model.set_attn_implementation("eager" if is_latent else PROBE)
     try:
         with refusing_unknown_recurrence(model, cached):
-            logits = model(ids[None], use_cache=False, observer=observer).logits[0].float()
+            # As in a step. Given a number, Gemma 4 would cut its masks.
+            kept = torch.arange(len(ids), device=device)
+            output = model(ids[None], use_cache=False, logits_to_keep=kept, observer=observer)
     except _UnsupportedError as error:
         raise cannot_serve(config.model_type, str(error)) from None
     if not cached and len(observer.layers) < config.num_hidden_layers:
         raise cannot_serve(config.model_type, "some of its layers have no attention")
     model.set_attn_implementation(PAGED)
+    logits = output.logits[0].float()
     logprobs = logits[:-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-    largest = float(logits.abs().max())
-    return AttentionProbe(observer.layers, tokens, logprobs.tolist(), largest, cached)
+    layers, largest = own_layers(model, observer.layers), float(logits.abs().max())
+    return AttentionProbe(layers, tokens, logprobs.tolist(), largest, cached)

@@ -12,6 +12,7 @@ from arriero.backends.paged.layout import Shapes, step_packing, windowed
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.trial_steps import warm_up_step
 from arriero.backends.torch.attention.interface import Layer, Step
+from arriero.backends.torch.attention.splitting import among_all_heads, own_heads
 from arriero.backends.torch.attention.temperature import tuned
 from arriero.backends.torch.devices.base import Device, Program
 from arriero.backends.torch.layers.base import CachedLayer, StepContext
@@ -101,7 +102,11 @@ class RankModel:
             layer, cache, is_windowed = next(caches)
             if layer.temperature:
                 queries = tuned(queries, positions, layer.temperature)
-            return (in_window if is_windowed else whole)(layer, cache, queries, *rest, sinks=sinks)
+            attend = in_window if is_windowed else whole
+            if not layer.part:
+                return attend(layer, cache, queries, *rest, sinks=sinks)
+            own = (own_heads(heads, layer.part) for heads in (queries, *rest))
+            return among_all_heads(attend(layer, cache, *own), layer.part)
 
         return next_layer
 

@@ -1,0 +1,81 @@
+"""Gives each tensor-parallel rank only its own heads, where transformers' plan does not."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.distributed import tensor_parallel as styles
+
+from arriero.backends.torch.attention.interface import Layer
+
+# gpt-oss has no plan for its attention. In the others, head sizes differ within the model.
+_OUR_PLAN = {"gpt_oss", "gemma4_text", "mimo_v2_flash"}
+# Every rank gets all heads, as for a norm across them, and `o_proj` then reads only its own.
+_GATHERING = {"minimax_m2", "step3p5"}
+
+
+class _NoteHeadSizes(styles.TensorParallelLayer):
+    """For an attention module, which transformers visits before its projections."""
+
+    def install_forward(self, module: Any, mesh: Any, **_more: Any) -> Any:
+        sizes = module.head_dim, getattr(module, "v_head_dim", module.head_dim)
+        for name, size in zip(("k_proj", "v_proj"), sizes, strict=True):
+            if projection := getattr(module, name, None):
+                projection.head_dim = size
+        return module
+
+
+class _WholeHeads(styles.UnitColwiseParallel):
+    """Copies heads that are fewer than the ranks. Its base takes their size from the config."""
+
+    def shard_param(self, module: Any, param: str, mesh: Any, **more: Any) -> None:
+        more["config"] = SimpleNamespace(head_dim=module.head_dim)
+        super().shard_param(module, param, mesh, **more)  # type: ignore[no-untyped-call]
+
+
+styles.ALL_PARALLEL_STYLES.register("arriero_attention", _NoteHeadSizes())
+styles.ALL_PARALLEL_STYLES.register("arriero_heads", _WholeHeads())
+
+
+def attention_plan(config: Any, ranks: int) -> dict[str, str]:
+    """The rules that replace those of the model's own plan."""
+    if config.model_type in _OUR_PLAN:
+        rules = {"": "arriero_attention", ".q_proj": "colwise", ".o_proj": "rowwise"}
+        rules |= dict.fromkeys((".k_proj", ".v_proj"), "arriero_heads")
+        return {f"model.layers.*.self_attn{name}": style for name, style in rules.items()}
+    if (getattr(config, "num_key_value_heads", None) or ranks) >= ranks:
+        return {}
+    return {
+        f"model.{key}": "unit_colwise"
+        for key, style in config.base_model_tp_plan.items()
+        if key.endswith((".k_proj", ".v_proj")) and style == "colwise"
+    }
+
+
+def own_layers(model: Any, layers: list[Layer]) -> list[Layer]:
+    """The layers as this rank is to run them, so that it caches no other rank's heads."""
+    ranks = getattr(model, "tp_size", None) or 1
+    if ranks == 1 or model.config.model_type not in _GATHERING:
+        return layers
+    part = torch.distributed.get_rank(), ranks
+    return [
+        replace(
+            layer, heads=layer.heads // ranks, kv_heads=max(1, layer.kv_heads // ranks), part=part
+        )
+        for layer in layers
+    ]
+
+
+def own_heads(heads: Tensor, part: tuple[int, int]) -> Tensor:
+    """A rank's share of [tokens, heads, size]. With too few heads, neighbours take the same."""
+    (rank, ranks), count = part, heads.shape[1]
+    return heads.narrow(1, rank * count // ranks, max(1, count // ranks))
+
+
+def among_all_heads(output: Tensor, part: tuple[int, int]) -> Tensor:
+    """Puts zeros in the place of the other ranks' heads."""
+    (rank, ranks), count = part, output.shape[1]
+    return pad(output, (0, 0, rank * count, (ranks - 1 - rank) * count))
