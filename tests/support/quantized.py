@@ -196,7 +196,7 @@ def _compressed(weight, config, module):
     by_rows = 1, args.get("group_size") or weight.shape[1]
     blocks = {"tensor": weight.shape, "block": args.get("block_structure")}
     block, bits = blocks.get(args["strategy"], by_rows), args["num_bits"]
-    if args["type"] == "float":
+    if args.get("type") == "float":
         codes, scales, values = _fp8(weight, block, torch.bfloat16)
         scales = scales[0] if args["strategy"] == "tensor" else scales
         return {"weight": codes, "weight_scale": scales}, values

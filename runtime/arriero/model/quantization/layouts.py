@@ -84,12 +84,14 @@ def _block_of(
 def _groups_for(parts: Parts, scheme: Scheme, is_integer: bool) -> list[Group]:
     """The likeliest first: a module's own name outranks a pattern, and that outranks a class."""
     module = parts.stem[:-1]
+    # A multimodal checkpoint's targets have one of the longer names.
+    names = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
 
     def rank(target: str) -> int:
         if not target.startswith("re:"):
-            return 0 if target == module else 3 if "." in target else 2
+            return 0 if target in names else 3 if "." in target else 2
         try:
-            return 1 if re.match(target[3:], module) else 3
+            return 1 if any(re.match(target[3:], name) for name in names) else 3
         except re.error as error:
             raise ModelError(
                 f"A quantization target in config.json is no valid pattern ({error}); fix the file."

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from arriero.errors import ModelError
@@ -71,13 +72,19 @@ def logical_tensors(
         if match and layout and all(tensor.shape):
             stem = name[: match.start()] if match[0] else f"{name}_"
             logical = f"{stem}weight" if stem.endswith(".") else stem[:-1]
-            found[logical] = layout(layouts.Parts(left, name, stem), scheme)
-    for name, tensor in left.items():
-        if name in found or _holds_codes(name, tensor) or _FOR_WEIGHTS.search(name):
-            raise ModelError(
-                f"{name} ({tensor.dtype}, of shape {tensor.shape}) is no part of the "
-                f"{scheme.method} layouts that we read; {REMEDY}."
-            )
+            read = layout(layouts.Parts(left, name, stem), scheme)
+            if config.get("model_type") == "gpt2" and match[0] == "qweight" and "c_" in stem:
+                # Its Conv1D layers hold [inputs, outputs], and are packed as if they were Linear.
+                read = replace(read, shape=read.shape[::-1], transposed=True)
+            found[logical] = read
+    unread = [name for name in coded if name in left]
+    unread += [name for name in left if name in found or _FOR_WEIGHTS.search(name)]
+    if unread:
+        tensor = left[unread[0]]
+        raise ModelError(
+            f"{unread[0]} ({tensor.dtype}, of shape {tensor.shape}) is no part of the "
+            f"{scheme.method} layouts that we read; {REMEDY}."
+        )
     return left | found
 
 

@@ -99,8 +99,8 @@ class TensorReader:
         """None if the columns are in order."""
         groups = self._map(part, "<i4")
         in_order = np.arange(len(groups)) // self.tensor.block[1]
-        # compressed-tensors leaves -1 where it has not reordered.
-        if np.array_equal(groups, in_order) or (groups == -1).all():
+        # Some tools that have not reordered leave -1 or 0 throughout.
+        if np.array_equal(groups, in_order) or groups.min() == groups.max() <= 0:
             return None
         if not np.array_equal(np.sort(groups), in_order):
             raise ModelError(
