@@ -6,6 +6,7 @@ scores our own tokens, and its own rounding in bfloat16 says how near a tie must
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,9 @@ _PROMPTS, _TOY_PROMPTS = [2, 15, 16, 17, 40, 130, 511, 700, 1500, 3000] * 2, [2,
 _TIE_IN_ERRORS = 4  # Times the error that 95% of transformers' bfloat16 logprobs stay within.
 _MOST_ERROR = 2  # Times transformers' own in bfloat16.
 _REROUTED_SHARE = 0.03  # Rounding may send a token to another expert, which is no small change.
+
+_Change = Callable[[Any, tuple[Any, ...]], None]
+"""Alters a model and its references before it is served."""
 
 
 class Agreement(NamedTuple):
@@ -60,11 +64,11 @@ def check_llama(run: Run) -> None:
     _check(run, _LLAMA, excused=0)
 
 
-def check_experts(run: Run) -> None:
-    _check(run, _EXPERTS, _REROUTED_SHARE)
+def check_experts(run: Run, change: _Change | None = None) -> None:
+    _check(run, _EXPERTS, _REROUTED_SHARE, change)
 
 
-def _check(run: Run, shape: models.Shape, excused: float) -> None:
+def _check(run: Run, shape: models.Shape, excused: float, change: _Change | None = None) -> None:
     shape, device = shape | models.TOY if run.toy else shape, run.device()
     available, graphs = device.free_memory(), Comparison(device)
     model = models.random_model(shape, device)
@@ -72,6 +76,8 @@ def _check(run: Run, shape: models.Shape, excused: float) -> None:
     references = copy.deepcopy(model).float(), copy.deepcopy(model)
     for reference in references:
         reference.config._experts_implementation = "eager"  # A plain loop, in any type.
+    if change:
+        change(model, references)
     backend = models.serve(model, device, available, models.TOY_LIMITS if run.toy else _LIMITS)
     graphs.check(run, backend, shape)
 

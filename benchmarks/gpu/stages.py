@@ -16,6 +16,7 @@ STAGES = {
     "graphs": Stage("graphs:check_llama", 55),
     "memory": Stage("memory:check", 55),
     "experts": Stage("greedy:check_experts", 45),
+    "quantized": Stage("quantized:check", 50),
     "speed": Stage("speed:measure", 85),
     "profile": Stage("profiles:write", 50),
     "transformers": Stage("speed:measure_transformers", 30),

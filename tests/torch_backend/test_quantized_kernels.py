@@ -9,10 +9,15 @@ from torch.nn.functional import linear
 from arriero.backends.torch.kernels import quantized_matmul
 from arriero.backends.torch.kernels.grouped_matmul import sort_by_expert
 from arriero.backends.torch.quantization import kernel_check
-from arriero.backends.torch.quantization.weight import QuantizedWeight, replace_parameter
+from arriero.backends.torch.quantization.weight import (
+    QuantizedWeight,
+    quantized_weights,
+    replace_parameter,
+)
 from arriero.errors import ModelError
 from tests.support.quantized_matrices import FORMATS, random_experts, random_matrix
 from tests.support.triton_device import DEVICE, DTYPES, assert_close, needs_gpu, normal
+from tests.torch_backend.test_model_kernels import EXPERTS, assert_same_logits, tiny  # noqa: F401
 
 NARROW = DTYPES[-1]
 
@@ -102,3 +107,21 @@ def test_an_expert_beyond_two_gigabytes():
     x, chosen = normal(1, 7168, dtype=NARROW), torch.tensor([79], device=DEVICE)
     actual = quantized_matmul.grouped(x, stack, chosen, sort_by_expert(chosen, 80))
     assert_close(actual, x.float() @ values.to(NARROW).float().T)
+
+
+def test_fused_layers_on_quantized_weights(assert_same_logits):  # noqa: F811
+    model = tiny("qwen3_moe", **EXPERTS)
+    for seed, (target, old) in enumerate(list(model.named_parameters())):
+        if "_proj" in target:
+            matrix, _ = random_experts("awq", *[1, *old.shape][-3:], DEVICE, 10 * seed)
+            path, _, name = target.rpartition(".")
+            weight = QuantizedWeight([matrix], old.dtype, stack=old.ndim == 3)
+            replace_parameter(model.get_submodule(path), name, weight)
+    assert_same_logits(model)
+    assert [weight.on_kernels for _, weight in quantized_weights(model)] == 4 * [True]
+
+
+def test_llama_4s_float_experts_get_only_their_own_tokens(assert_same_logits):  # noqa: F811
+    model = tiny("llama4_text", num_local_experts=4, num_experts_per_tok=2)
+    assert_same_logits(model)
+    assert "forward" in vars(model.model.layers[0].feed_forward)

@@ -34,6 +34,7 @@ from arriero.backends.paged.sparse import deflate, inflate
 from arriero.backends.torch.attention.splitting import attention_plan
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed.pipe import write_message
+from arriero.backends.torch.layers.recurrent.tp_plans import complete_tp_plan
 from arriero.errors import ArrieroError
 from arriero.planning.hardware import DeviceKind
 
@@ -124,6 +125,7 @@ def join(job: Job, device: Device, config: Any) -> DistributedConfig:
         world_size=job.ranks,
         timeout=_COLLECTIVE_TIMEOUT,
     )
+    complete_tp_plan(config)
     copied = attention_plan(config, job.ranks)
     experts = job.ranks if getattr(config, "base_model_ep_plan", None) else 1
     return DistributedConfig(tp_size=job.ranks, tp_plan=copied or "auto", ep_size=experts)

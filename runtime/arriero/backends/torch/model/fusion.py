@@ -94,6 +94,8 @@ def fuse(model: Any, norms: bool, packed: bool) -> None:
                 whole = _Projection([getattr(parent, name) for name in names], packed)
                 waiting: dict[int, Any] = {}
                 for number, name in enumerate(names):
+                    # A split layer refers to itself, so it would stay until a full collection.
+                    del getattr(parent, name).weight
                     setattr(parent, name, _FusedMember(whole, number, waiting))
         for name, old in list(parent.named_children()):
             is_plain = type(old) is nn.Linear and not (_is_split(old.weight) or _is_quantized(old))
