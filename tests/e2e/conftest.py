@@ -14,7 +14,16 @@ from tests.e2e.cluster import (
 from tests.e2e.pools import Pools
 from tests.support.checkpoints import make_tiny
 from tests.support.hub_stub import HubStub
-from tests.support.llamas import LLAMA31_8B, LLAMA31_70B, sparse_q4_k_m, sparse_safetensors
+from tests.support.llamas import (
+    AWQ,
+    FP8,
+    LLAMA31_8B,
+    LLAMA31_70B,
+    LLAMA31_405B,
+    sparse_q4_k_m,
+    sparse_safetensors,
+)
+from tests.support.tiny_checkpoints import build, sample_config
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -47,6 +56,10 @@ def hub(tmp_path_factory):
         MODEL: os.environ[MODEL_VARIABLE],
         "llama/8b": sparse_safetensors(folder / "8b", LLAMA31_8B),
         "llama/70b": sparse_safetensors(folder / "70b", LLAMA31_70B),
+        "llama/70b-fp8": sparse_safetensors(folder / "70b-fp8", LLAMA31_70B, FP8),
+        "llama/70b-awq": sparse_safetensors(folder / "70b-awq", LLAMA31_70B, AWQ),
+        "llama/405b-fp8": sparse_safetensors(folder / "405b-fp8", LLAMA31_405B, FP8),
+        "org/hybrid": build(sample_config("linear-attention"), folder / "hybrid").path,
         "llama/8b-gguf": folder / "gguf",
         "org/tiny": make_tiny(folder / "tiny"),
     }

@@ -79,6 +79,30 @@ def test_each_model_is_inspected_planned_and_bound_to_its_smallest_fit(ns, pools
     assert "1 node is without 8 google.com/tpu free" in table.stdout
 
 
+def test_quantized_llamas_are_planned_in_the_size_that_they_are_stored_in(pools, hub, tmp_path):
+    pools.add(h100())
+    for size, hardware in (("70b-fp8", 2), ("70b-awq", 1), ("405b-fp8", 8)):
+        planned = plan(hub, tmp_path, manifest("llm", llama(size)), flags=["-ojson"])
+        assert planned.returncode == 0, planned.stderr
+        placement = json.loads(planned.stdout)[0]["placement"]
+        assert placement["hardware"] == f"{hardware} x h100"
+        assert (placement["backend"], placement["weightType"]) == ("torch", size[-3:].upper())
+
+
+def test_the_status_says_where_a_multimodal_hybrid_can_run(ns, pools):
+    pools.add(tpu("v5e", 4), l4())
+    ns.apply(manifest("llm", {"model": {"source": "hf://org/hybrid"}}, namespace=ns.name))
+    pools.wait_for("llm", "l4")
+    ns.wait_for("llm", "Reconciling", "Progressing")
+    status = ns.get("aisvc", "llm")["status"]
+    assert status["model"]["runsOn"] == {"cpu": ["torch"], "gpu": ["torch"]}
+    assert status["model"]["stateBytes"] > 0
+    assert [group["layers"] for group in status["model"]["kvGroups"]] == [1]
+    [resolved] = [each for each in status["conditions"] if each["type"] == "ModelResolved"]
+    assert "text only" in resolved["message"]
+    assert "recurrent" in status["placement"]["passedOver"][0]["reason"]
+
+
 def test_new_services_go_down_the_list_as_pools_fill(ns, pools):
     pools.add(tpu("v5e", 4), l4(), cpu(memory="20Gi"))
     for name, pool in (("a", "v5e-4"), ("b", "l4"), ("c", "cpu")):

@@ -65,10 +65,30 @@ FACTS_1B = facts_of(LLAMA32_1B, revision="decade")
 FACTS_Q4 = facts_of(LLAMA31_8B, format="gguf", weight_type="Q4_K_M", weight_bytes=4_912_898_048)
 
 
-def sparse_safetensors(folder, config):
-    """The tensors' names and shapes are transformers'."""
+def _as_fp8(name, rows, columns):
+    """As Meta publishes 405B: only the feed-forward networks, with a scale for each row."""
+    if ".mlp." in name:
+        return {"weight": ("F8_E4M3", rows, columns), "weight_scale": ("F32", rows, 1)}
+    return {"weight": ("BF16", rows, columns)}
+
+
+def _as_awq(name, rows, columns):
+    groups = columns // 128
+    packed = {"qweight": ("I32", columns, rows // 8), "qzeros": ("I32", groups, rows // 8)}
+    return packed | {"scales": ("F16", groups, rows)}
+
+
+FP8 = {"quant_method": "fbgemm_fp8"}, _as_fp8
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"}, _as_awq
+_BYTES = {"F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4}
+
+
+def sparse_safetensors(folder, config, quantization=None):
+    """The tensors' names and shapes are transformers', but for those of FP8 or AWQ."""
     import torch
     import transformers
+
+    from tests.support.checkpoints import add_tokenizer, edit_json
 
     config = transformers.AutoConfig.for_model(**config)
     config.save_pretrained(folder)
@@ -76,8 +96,16 @@ def sparse_safetensors(folder, config):
         weights = transformers.LlamaForCausalLM(config).state_dict()
     header, end = {}, 0
     for name, weight in weights.items():
-        start, end = end, end + 2 * weight.numel()
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [start, end]}
+        parts = {"weight": ("BF16", *weight.shape)}
+        if quantization and name.endswith("_proj.weight"):
+            parts = quantization[1](name, *weight.shape)
+        for part, (dtype, *shape) in parts.items():
+            start, end = end, end + _BYTES[dtype] * math.prod(shape)
+            entry = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+            header[name.removesuffix("weight") + part] = entry
+    if quantization:
+        edit_json(folder / "config.json", quantization_config=quantization[0])
+    add_tokenizer(folder)
     text = json.dumps(header).encode()
     (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
     os.truncate(folder / "model.safetensors", 8 + len(text) + end)

@@ -15,8 +15,10 @@ from transformers.models.auto import modeling_auto
 from tests.support.checkpoints import add_tokenizer
 from tests.support.tiny_config import shrink, shrink_tower
 
-__all__ = ["TinyCheckpoint", "UnbuildableError", "build", "shrink"]
+__all__ = ["TinyCheckpoint", "UnbuildableError", "build", "sample_config", "shrink"]
 
+CONFIG_FOLDER = Path(__file__).with_name("configs")
+"""One config of our own for each kind of layer and of quantization."""
 _MAX_PARAMETERS = 50_000_000
 
 
@@ -37,6 +39,10 @@ class TinyCheckpoint:
         return logits[0].log_softmax(-1).numpy()
 
 
+def sample_config(kind):
+    return json.loads((CONFIG_FOLDER / f"{kind}.json").read_bytes())
+
+
 def build(config, folder):
     """`folder` gets the shrunk config as it is spelled, and bfloat16 or quantized weights."""
     config = shrink(config)
@@ -44,7 +50,7 @@ def build(config, folder):
     model = _seeded(plain)
     with tempfile.TemporaryDirectory() as scratch:
         floats = Path(scratch) if quantization else folder
-        model.to(torch.bfloat16).save_pretrained(floats)
+        model.bfloat16().save_pretrained(floats)
         (floats / "generation_config.json").unlink(missing_ok=True)
         add_tokenizer(floats)
         if quantization:

@@ -928,6 +928,66 @@ spec:
                     description: Set if the source is a LoRA adapter. The other facts, but for revision,
                       are its base's.
                     minimum: 1
+                  kvGroups:
+                    items:
+                      properties:
+                        layers:
+                          description: The number of layers that cache the same.
+                          type: integer
+                          minimum: 1
+                        kvHeads:
+                          description: The number of key and value heads in each.
+                          type: integer
+                          minimum: 1
+                        keySize:
+                          description: The dimension of a key, or of the latent in latent attention.
+                          type: integer
+                          minimum: 1
+                        valueSize:
+                          description: The dimension of a value, or 0 in latent attention.
+                          minimum: 0
+                          type: integer
+                        window:
+                          type: integer
+                          description: The most tokens that one attends to, in sliding-window or chunked
+                            attention.
+                          minimum: 1
+                      required:
+                      - layers
+                      - kvHeads
+                      - keySize
+                      - valueSize
+                      type: object
+                      x-kubernetes-map-type: atomic
+                    type: array
+                    description: What the layers cache for each token, unless all have the heads above
+                      and no window.
+                  stateBytes:
+                    type: integer
+                    description: The size of the recurrent layers' state for one sequence, in bytes.
+                    minimum: 1
+                  multimodal:
+                    type: string
+                    description: The family of a multimodal checkpoint. It is served as text only, by
+                      its language model.
+                  unusedBytes:
+                    minimum: 0
+                    type: integer
+                    description: The size of the tensors that are downloaded and never loaded, in bytes.
+                  torchOnly:
+                    type: string
+                    description: A feature of the model that torch has and torch-xla lacks.
+                  splitProblem:
+                    type: string
+                    description: Why the model cannot be split over several devices.
+                  runsOn:
+                    type: object
+                    description: The backends that can run the model on each kind of device, the automatic
+                      choice first.
+                    additionalProperties:
+                      items:
+                        type: string
+                      type: array
                   draft:
                     properties:
                       inspectedFor:
@@ -1022,6 +1082,67 @@ spec:
                         description: Set if the source is a LoRA adapter. The other facts, but for revision,
                           are its base's.
                         minimum: 1
+                      kvGroups:
+                        items:
+                          properties:
+                            layers:
+                              description: The number of layers that cache the same.
+                              type: integer
+                              minimum: 1
+                            kvHeads:
+                              description: The number of key and value heads in each.
+                              type: integer
+                              minimum: 1
+                            keySize:
+                              description: The dimension of a key, or of the latent in latent attention.
+                              type: integer
+                              minimum: 1
+                            valueSize:
+                              description: The dimension of a value, or 0 in latent attention.
+                              minimum: 0
+                              type: integer
+                            window:
+                              type: integer
+                              description: The most tokens that one attends to, in sliding-window or chunked
+                                attention.
+                              minimum: 1
+                          required:
+                          - layers
+                          - kvHeads
+                          - keySize
+                          - valueSize
+                          type: object
+                          x-kubernetes-map-type: atomic
+                        type: array
+                        description: What the layers cache for each token, unless all have the heads above
+                          and no window.
+                      stateBytes:
+                        type: integer
+                        description: The size of the recurrent layers' state for one sequence, in bytes.
+                        minimum: 1
+                      multimodal:
+                        type: string
+                        description: The family of a multimodal checkpoint. It is served as text only,
+                          by its language model.
+                      unusedBytes:
+                        minimum: 0
+                        type: integer
+                        description: The size of the tensors that are downloaded and never loaded, in
+                          bytes.
+                      torchOnly:
+                        type: string
+                        description: A feature of the model that torch has and torch-xla lacks.
+                      splitProblem:
+                        type: string
+                        description: Why the model cannot be split over several devices.
+                      runsOn:
+                        type: object
+                        description: The backends that can run the model on each kind of device, the automatic
+                          choice first.
+                        additionalProperties:
+                          items:
+                            type: string
+                          type: array
                     required:
                     - format
                     - architecture

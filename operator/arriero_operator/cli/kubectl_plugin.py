@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ from arriero_operator.kube.client import ApiError, Kube
 from arriero_operator.objects import names
 from arriero_operator.objects.names import Json, Key
 from arriero_operator.placement.platforms import PLATFORMS
+from arriero_operator.render.inspect_job import inspect_variables
 
 _MAX_FILE_BYTES = 16 << 20
 
@@ -136,7 +138,9 @@ def inspect_locally(spec: Spec, flag: str = "--facts") -> InspectedModel:
         )
     revision = [f"--revision={spec.model.revision}"] if spec.model.revision else []
     command = [sys.executable, "-m", "arriero", "inspect", "--json", *revision]
-    done = subprocess.run([*command, "--", spec.model.source], capture_output=True, text=True)
+    command += ["--", spec.model.source]
+    variables = os.environ | inspect_variables(spec)
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
     if done.returncode:
         raise PlanError(done.stderr.strip().rpartition("\n")[2].removeprefix("error: "))
     return read_facts(json.loads(done.stdout), "The report")

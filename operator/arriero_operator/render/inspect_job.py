@@ -1,5 +1,6 @@
 """Renders the Job that runs `arriero inspect`, so that the operator needs no Secret or network."""
 
+from arriero.planning.aliases import as_our_flags
 from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
 from arriero_operator.objects import names
@@ -15,6 +16,14 @@ _CONTAINER_FIELDS = {"name", "image", "imagePullPolicy", "env", "envFrom", "volu
 _SERVING_FIELDS = {"affinity", "readinessGates", "resourceClaims", "resources", "runtimeClassName"}
 
 
+def inspect_variables(spec: Spec) -> dict[str, str]:
+    """What lets more models load. Not flags, which the runtime of an older release would refuse."""
+    variables = {"ARRIERO_TASK": "embed"} if spec.task == "embed" else {}
+    if "--trust-remote-code" in as_our_flags(spec.args):
+        variables["ARRIERO_TRUST_REMOTE_CODE"] = "true"
+    return variables
+
+
 def render_inspect_job(
     owner: Json,
     spec: Spec,
@@ -27,6 +36,9 @@ def render_inspect_job(
     pod = common.base_pod(spec, config, "cpu", "cpu", cache_claim, site.platform)
     pod["nodeSelector"] = system_selector(config.architecture, spec.template_spec)
     options = common.flags(revision=spec.model.revision, output="/dev/termination-log")
+    pod["containers"][0]["env"] += [
+        {"name": name, "value": value} for name, value in inspect_variables(spec).items()
+    ]
     pod["containers"][0] |= {
         "args": ["inspect", *options, "--", common.model_argument(spec)],
         "resources": {

@@ -158,14 +158,16 @@ def inspect_model(
     from arriero.model.adapters.opening import open_model
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
+    from arriero.model.loadable import check_loadable
     from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
 
     limits = RequestedLimits(slots=max_batch_size or DEFAULT_SLOTS)
     options = PlanOptions(backend, quantize, limits=limits, task=task)
     with inspection.reporting_errors_to(output):
         rope = RopeOverride.of(rope_scaling, rope_factor)
-        opened = open_model(model, Cache(cache_dir), revision, rope)
-        inspection.print_report(*opened, options, as_json, output)
+        checkpoint, adapter = open_model(model, Cache(cache_dir), revision, rope)
+        check_loadable(checkpoint, task, trust_remote_code)
+        inspection.print_report(checkpoint, adapter, options, as_json, output)
 
 
 @app.command(context_settings=o.ENVIRONMENT)

@@ -12,7 +12,7 @@ from arriero.errors import OptionError, Reason, Setting
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.facts import facts_if_converted, read_facts
-from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.loadable import check_loadable
 from arriero.planning.backends import BACKENDS, BackendSpec
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
@@ -102,8 +102,7 @@ def plan_checkpoint(
     The config alone is enough to choose a backend. The plan is made again from the safetensors'
     headers if that backend loads them itself, or serves whichever weight type they hold.
     """
-    if isinstance(checkpoint, SafetensorsCheckpoint) and plan_options(options).task == "generate":
-        checkpoint.use_as_generator()
+    check_loadable(checkpoint, plan_options(options).task, options.trust_remote_code)
     assumed = facts_if_converted(checkpoint, cache)
     plan = choose_plan(assumed or read_facts(checkpoint), options, found, probe)
     type_is_known = requested_weight_type(plan.options) or plan.support.default_weight_type

@@ -29,6 +29,9 @@ _JAX_LOGIT_COPIES = 6  # Sampling on the device holds this many at once.
 _TORCH_PROCESS_BYTES = 960 * MIB + _REQUEST_BYTES
 _TORCH_DEVICE_BYTES = 512 * MIB  # CUDA graphs, workspaces and NCCL's buffers.
 _TORCH_LOGIT_COPIES = 10  # More than JAX, as sorting adds 64-bit indices.
+_LATENT_SCRATCH_BYTES = 96 * MIB
+_INDEXER_SCRATCH_BYTES = 256 * MIB  # Scores, for a part of a step at a time.
+_INDEXER_VALUES = 32768  # For each token of a step: its queries, and the positions that it chose.
 _QUANTIZER_BYTES = 512 * MIB  # A block of rows three times: as read, in float32 and quantized.
 _POOLING_LOAD_BYTES = 32 * MIB  # The head, and a block of rows while it is quantized.
 _LORA_LOAD_BYTES = 32 * MIB  # One module of an adapter in float32, and a step's products with A.
@@ -182,6 +185,7 @@ def torch_needs(
     weights = facts.weight_bytes if facts.is_quantized else facts.parameters * width
     overhead = options.limits.step_tokens * _activation_bytes(facts)
     overhead += _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size
+    overhead += _latent_scratch_bytes(facts, facts.heads // devices, width, options)
     if kind == "cpu":
         overhead += _TORCH_PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
         overhead += facts.vocab_size * facts.hidden_size * width  # oneDNN's copy of a tied head.
@@ -194,6 +198,17 @@ def torch_needs(
         per_window_token=sum(kv_bytes(group) for group in facts.kv_layout if group.window),
         state=facts.state_bytes or 0,
     )
+
+
+def _latent_scratch_bytes(facts: ModelFacts, heads: int, width: int, options: PlanOptions) -> int:
+    """Latent attention widens each head to the latent. A second group is a sparse indexer's."""
+    latents = [group for group in facts.kv_layout if not group.value_size]
+    if not latents:
+        return 0
+    per_token, fixed = 3 * latents[0].key_size * heads * width, _LATENT_SCRATCH_BYTES
+    if len(latents) > 1:
+        per_token, fixed = per_token + _INDEXER_VALUES * width, fixed + _INDEXER_SCRATCH_BYTES
+    return fixed + options.limits.step_tokens * per_token
 
 
 def native_pooling_needs(
