@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -12,6 +13,8 @@ from arriero.backends.scripted import ContractError, ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.planning.options import RequestedLimits
+from tests.support.hybrid_checkpoint import load_hybrid
+from tests.support.hybrid_gguf import load_for_conformance
 from tests.support.jax_backend import load_jax
 from tests.support.native_backend import load_native
 from tests.support.plans import load_llamacpp
@@ -36,6 +39,10 @@ def scripted(**fields):
 TINY = {
     "scripted, recurrent": scripted(recurrent=True),
     "scripted, windowed": scripted(window_tokens=8),
+    "llamacpp, recurrent hybrid": functools.partial(load_for_conformance, "qwen35"),
+    "llamacpp, only recurrent": functools.partial(load_for_conformance, "mamba2"),
+    "llamacpp, windowed": functools.partial(load_for_conformance, "gemma3"),
+    "torch, recurrent": load_hybrid,
 }
 """Models with a state or a window, of at least `TINY_VOCABULARY`: `load(folder, sizes)`."""
 

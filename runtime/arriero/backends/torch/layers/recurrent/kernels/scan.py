@@ -13,8 +13,7 @@ from arriero.backends.torch.layers.recurrent.interface import NORM_EPS, Recurren
 from arriero.backends.torch.layers.recurrent.kernels.convolution import OF_THE_STEP
 
 SHORT_TOKENS = 16
-_BLOCK_TOKENS = 32
-_VALUE_COLUMNS = 32  # 128 bytes of each row of a state.
+_TOKEN_COLUMNS = 32  # 128 bytes of each row of a state.
 _LEAST_DOT_SIZE = 16
 
 
@@ -149,17 +148,18 @@ def scan(step: Step, longest: Tensor, pool: Tensor, recurrence: Recurrence) -> T
     )
     rows = max(_LEAST_DOT_SIZE, triton.next_power_of_2(key_size))
     sizes = {"HEADS": heads, "GROUP": heads // keys.shape[1], "KEY": key_size, "VALUE": value_size}
-    sizes |= {"ROWS": rows, "COLUMNS": _VALUE_COLUMNS, "SHORT": SHORT_TOKENS}
-    grid = triton.cdiv(value_size, _VALUE_COLUMNS), heads
-    scan_tokens[(*grid, len(step["lengths"]))](
-        *arguments, **sizes, DELTA_RULE=delta_rule, EPS=NORM_EPS, num_warps=4
+    sizes |= {"ROWS": rows, "SHORT": SHORT_TOKENS}
+    scan_tokens[(triton.cdiv(value_size, _TOKEN_COLUMNS), heads, len(step["lengths"]))](
+        *arguments, **sizes, DELTA_RULE=delta_rule, EPS=NORM_EPS, COLUMNS=_TOKEN_COLUMNS
     )
     if len(longest):
         # TF32 has as many digits as float16, and the state still adds up in float32.
         precision = "tf32x3" if keys.dtype == torch.float32 else "tf32"
-        scan_blocks[(*grid, len(longest))](
+        # A block's tokens and columns: the most whose operands fit in registers.
+        side = _LEAST_DOT_SIZE if delta_rule or rows > 128 else 2 * _LEAST_DOT_SIZE
+        scan_blocks[(triton.cdiv(value_size, side), heads, len(longest))](
             *arguments, longest, **sizes, DELTA_RULE=delta_rule, EPS=NORM_EPS,
-            TOKENS=_BLOCK_TOKENS, LEVELS=_BLOCK_TOKENS.bit_length() - 1, PRECISION=precision,
+            TOKENS=side, COLUMNS=side, LEVELS=side.bit_length() - 1, PRECISION=precision,
             num_warps=4 if rows <= 128 else 8, num_stages=2,
         )  # fmt: skip
     return output
