@@ -1,7 +1,7 @@
 """What the layers of latent attention cache, as backends/torch/layers/latent allocates it."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -13,7 +13,7 @@ SPARSE_FAMILIES = ("deepseek_v32", "glm_moe_dsa")
 """An indexer chooses the tokens that each attends to, from keys of its own."""
 LATENT_FAMILIES = (
     *("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_linear", "longcat_flash"),
-    *("minicpm3", "mistral4", "youtu", *SPARSE_FAMILIES),
+    *("minicpm3", "mistral4", "sarvam_mla", "youtu", *SPARSE_FAMILIES),
 )
 
 # Where transformers' defaults for a family are not DeepSeek's.
@@ -21,6 +21,7 @@ _DEFAULTS = {
     "minicpm3": {"kv_lora_rank": 256, "qk_rope_head_dim": 32},
     "mistral4": {"kv_lora_rank": 256},
 }
+_IndexerTypes = list[Literal["full", "shared"]]
 
 
 class _LinearAttention(pydantic.BaseModel):
@@ -39,8 +40,8 @@ class _Config(pydantic.BaseModel):
     linear_attn_config: _LinearAttention = _LinearAttention()
     index_head_dim: PositiveInt = 128
     index_topk: PositiveInt = 2048
-    indexer_types: list[Literal["full", "shared"]] | None = None
-    index_topk_pattern: str | list[Literal["full", "shared"]] | None = None
+    indexer_types: _IndexerTypes | None = None
+    index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | _IndexerTypes | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
 
@@ -81,6 +82,8 @@ def kv_groups(config: Mapping[str, Any]) -> tuple[KvGroup, ...]:
     latent = KvGroup(layers, 1, parsed.kv_lora_rank + parsed.qk_rope_head_dim, 0)
     if family not in SPARSE_FAMILIES:
         return (latent,)
+    if parsed.index_head_dim < parsed.qk_rope_head_dim:
+        raise _wrong(family, "index_head_dim", "it is less than qk_rope_head_dim")
     own = parsed.own_indexers
     if len(own) < layers or not own[0]:
         raise _wrong(family, "indexer_types", "each layer needs one, and the first must be 'full'")

@@ -16,12 +16,13 @@ from arriero.backends.torch.layers.latent.rope import rotate
 
 def latent_step(step: StepContext) -> LatentStep:
     if LatentStep not in step.shared:
-        kind: type[LatentStep] = CpuLatentStep
-        if step.shapes.packed_tables:  # Only Triton's devices pack them. A CPU may lack Triton.
+        if capability := getattr(step.device, "capability", None):
+            # Not at the top, as Triton is not installed for a CPU.
             from arriero.backends.torch.layers.latent.gpu import TritonLatentStep
 
-            kind = TritonLatentStep
-        step.shared[LatentStep] = kind(step.parts, step.shapes)
+            step.shared[LatentStep] = TritonLatentStep(step.parts, step.shapes, capability)
+        else:
+            step.shared[LatentStep] = CpuLatentStep(step.parts, step.shapes)
     shared: LatentStep = step.shared[LatentStep]
     return shared
 

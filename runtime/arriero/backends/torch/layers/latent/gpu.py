@@ -1,4 +1,4 @@
-"""Launches the latent kernels. Grids depend on the bucket alone, so a CUDA graph can capture them."""
+"""Launches the latent kernels. Grids depend on the bucket alone, so a CUDA graph can hold them."""
 
 import math
 
@@ -7,35 +7,29 @@ import triton
 from torch import Tensor
 
 from arriero.backends.paged.layout import ALL_SINGLE_TOKENS, Shapes
-from arriero.backends.torch.attention.blocks import Blocks
+from arriero.backends.torch.attention.blocks import Blocks, columns_for
 from arriero.backends.torch.attention.interface import Step
 from arriero.backends.torch.attention.kernels import merge
 from arriero.backends.torch.attention.work import Work, deal, split_singles, tile_chunks
-from arriero.backends.torch.layers.latent.attention_kernel import attend_latents
-from arriero.backends.torch.layers.latent.blocks import (
-    columns,
-    index_blocks,
-    single_blocks,
-    tile_blocks,
-)
-from arriero.backends.torch.layers.latent.index_kernels import choose_keys, score_keys
 from arriero.backends.torch.layers.latent.interface import LatentStep
+from arriero.backends.torch.layers.latent.kernels.attention import attend_latents
+from arriero.backends.torch.layers.latent.kernels.blocks import attention_blocks, index_blocks
+from arriero.backends.torch.layers.latent.kernels.indexer import choose_keys, score_keys
 
 _BUSY_PROGRAMS = 256  # About two for each multiprocessor of a large GPU, which holds no more.
 _MERGED_AT_ONCE = 4
 _LEAST_SPLIT_KEYS = 128
-_SCORE_BYTES = (
-    256 << 20
-)  # A step's tokens are scored and chosen for in as many turns as this needs.
+_SCORE_BYTES = 256 << 20  # The indexer takes a step's tokens in as many turns as this needs.
 _CHOSEN_AT_ONCE = 2048
 _LOG2_E = math.log2(math.e)  # Scores are in base 2, which the GPU's exponential takes.
 
 
 class TritonLatentStep(LatentStep):
-    """For a step with packed page tables. All layers have the same sizes, and share their `Work`."""
+    """For packed page tables. All layers have the same sizes, and share their `Work`."""
 
-    def __init__(self, step: Step, shapes: Shapes) -> None:
+    def __init__(self, step: Step, shapes: Shapes, capability: tuple[int, int]) -> None:
         super().__init__(step, shapes)
+        self._capability = capability
         self._context = shapes.pages_per_sequence * shapes.page_tokens
         self._tables = [step[n] for n in ("sequences", "positions", "table_starts", "page_table")]
         self._work: tuple[Work, Work | None] | None = None
@@ -53,7 +47,7 @@ class TritonLatentStep(LatentStep):
                 scores, queries, weights, cache, first, *self._tables,
                 self._context, queries.stride(0),
                 HEADS=heads, SIZE=size, PAGE=self._page, CHOSEN=most,
-                ROWS=blocks.rows, KEYS=blocks.keys, COLUMNS=columns(size),
+                ROWS=blocks.rows, KEYS=blocks.keys, COLUMNS=columns_for(size),
                 num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
             )  # fmt: skip
             choose_keys[(count,)](
@@ -66,7 +60,9 @@ class TritonLatentStep(LatentStep):
         self, cache: Tensor, queries: Tensor, rotated: Tensor, scale: float, chosen: Tensor | None
     ) -> Tensor:
         tokens, heads, size = queries.shape
-        for_singles, for_tiles = single_blocks(heads, queries.dtype), tile_blocks(queries.dtype)
+        for_singles, for_tiles = (
+            attention_blocks(rows, queries.dtype, self._capability) for rows in (heads, None)
+        )
         head_blocks = triton.cdiv(heads, for_singles.rows)
         shares = triton.cdiv(_BUSY_PROGRAMS, head_blocks)
         most = 0 if chosen is None else chosen.shape[1]
@@ -88,14 +84,14 @@ class TritonLatentStep(LatentStep):
                 *queries.stride()[:2], *rotated.stride()[:2], scale * _LOG2_E,
                 HEADS=heads, SIZE=size, ROPE=rotated.shape[2], PAGE=self._page, CHOSEN=most,
                 TILED=work is tiles, ROWS=blocks.rows, KEYS=blocks.keys,
-                COLUMNS=columns(size), ROPE_COLUMNS=columns(rotated.shape[2]),
+                COLUMNS=columns_for(size), ROPE_COLUMNS=columns_for(rotated.shape[2]),
                 num_warps=blocks.warps, num_stages=blocks.stages, maxnreg=blocks.registers,
             )  # fmt: skip
 
         launch(singles, for_singles, head_blocks)
         merge[min(len(singles.counts), shares), heads](
             *targets, *singles, len(singles.counts),
-            HEADS=heads, SIZE=size, SPLITS=_MERGED_AT_ONCE, COLUMNS=columns(size), maxnreg=128,
+            HEADS=heads, SIZE=size, SPLITS=_MERGED_AT_ONCE, COLUMNS=columns_for(size), maxnreg=128,
         )  # fmt: skip
         if tiles:
             launch(tiles, for_tiles, 1)

@@ -22,14 +22,14 @@ def attend_latents(
     A row is a (token, head) pair. Unless CHOSEN is 0, a token sees only the
     entries in its row of `chosen`. Where a token has several splits, `merge` combines them.
     """
-    HEAD_BLOCKS: tl.constexpr = 1 if TILED else (HEADS + ROWS - 1) // ROWS
-    piece = tl.program_id(0) // HEAD_BLOCKS  # Programs that read the same keys run together.
+    head_blocks: tl.constexpr = 1 if TILED else (HEADS + ROWS - 1) // ROWS
+    piece = tl.program_id(0) // head_blocks  # Programs that read the same keys run together.
     item = tl.load(items + piece)
     if item >= item_count:
         return
     part = tl.load(ends + item) - 1 - piece  # Backwards, as a chunk's last tile has the most keys.
     first = tl.load(firsts + item)
-    row, count = tl.program_id(0) % HEAD_BLOCKS * ROWS + tl.arange(0, ROWS), 1
+    row, count = tl.program_id(0) % head_blocks * ROWS + tl.arange(0, ROWS), 1
     if TILED:
         skipped = part * ROWS // HEADS
         row += part * ROWS % HEADS

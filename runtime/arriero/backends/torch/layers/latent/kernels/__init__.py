@@ -1,0 +1,1 @@
+"""The Triton kernels of latent attention, and their block sizes."""
