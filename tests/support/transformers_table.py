@@ -11,31 +11,34 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from arriero.backends.torch.model.text_only import HEADLESS
 from arriero.model.architectures import transformers_table
 
-KEYS = """
-    vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads
-    num_key_value_heads head_dim v_head_dim max_position_embeddings sliding_window
-    use_sliding_window max_window_layers attention_chunk_size num_kv_shared_layers multi_query
-    attention_k_eq_v
-""".split()
+KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "v_head_dim", "max_position_embeddings", "sliding_window"),
+    *("use_sliding_window", "max_window_layers", "attention_chunk_size", "num_kv_shared_layers"),
+    "attention_k_eq_v",
+)
 
 
 def causal_families():
     return sorted([*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *HEADLESS])
 
 
-def has_replaceable_attention(family):
-    """From the source, as importing every model takes many seconds."""
+def source_of(family):
+    """The text of its model's module, as importing every one takes many seconds."""
     names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     name = names.get(family) or HEADLESS[family][0]
     module = transformers._class_to_module[name].replace(".", "/")
-    source = (Path(transformers.__file__).parent / f"{module}.py").read_text()
-    return "_supports_attention_backend = True" in source
+    return (Path(transformers.__file__).parent / f"{module}.py").read_text()
+
+
+def has_replaceable_attention(family):
+    return "_supports_attention_backend = True" in source_of(family)
 
 
 def _config(family):
     config = transformers.CONFIG_MAPPING[family]
     aliases = {own: key for key, own in config.attribute_map.items() if key in KEYS}
-    aliases |= {own: key for own, key in config.attribute_map.items() if key in KEYS}
+    aliases |= {other: key for other, key in config.attribute_map.items() if key in KEYS}
     defaults = {
         aliases.get(field.name, field.name): field.default for field in dataclasses.fields(config)
     }

@@ -15,6 +15,7 @@ from arriero.model.sources.source import Source, open_source
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
 from arriero.model.tokenizer.gguf_tokenizer import chat_templates_from_gguf, tokenizer_from_gguf
+from arriero.model.tokenizer.kimi_tiktoken import RANKS
 
 Checkpoint = SafetensorsCheckpoint | GgufCheckpoint
 
@@ -33,7 +34,7 @@ def is_complete(source: Source) -> bool:
         checkpoint = checkpoint_from(source, RopeOverride())
         if isinstance(checkpoint, GgufCheckpoint):
             return True
-        return "tokenizer.json" in checkpoint.needed_files()
+        return not {"tokenizer.json", RANKS}.isdisjoint(checkpoint.needed_files())
     except ModelError:
         return False
 

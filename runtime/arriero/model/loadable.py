@@ -2,10 +2,9 @@
 
 from arriero.errors import ModelError, Setting
 from arriero.model.architectures.transformers_table import is_known
-from arriero.model.architectures.unserved import layer_problem, transformers_problem
+from arriero.model.architectures.unserved import layer_problem, remedy_for, transformers_problem
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
-from arriero.model.pooling.detection import has_own_network
 from arriero.model.tokenizer.tokenizer_json import check_has_tokenizer
 
 
@@ -17,21 +16,24 @@ def check_loadable(checkpoint: Checkpoint, task: str, trust_remote_code: bool) -
         checkpoint.use_as_generator()
     if checkpoint.task or task not in ("auto", "generate"):
         check_network(checkpoint, trust_remote_code)
-    elif checkpoint.needs_transformers:
+    else:
         check_generator(checkpoint, trust_remote_code)
     check_has_tokenizer(checkpoint.files)
 
 
 def check_generator(checkpoint: SafetensorsCheckpoint, trust_remote_code: bool) -> None:
     family = checkpoint.architecture
+    if not checkpoint.needs_transformers:
+        return
     if why := layer_problem(checkpoint.text_config):
         raise _refusal(family, why)
     if (why := transformers_problem(family)) and not checkpoint.runs_own_code:
         raise _refusal(family, why)
     if why and not trust_remote_code:
+        known = " in a form that we can run" if is_known(family) else ""
         raise ModelError(
-            f"The architecture {family!r} needs the model's own code, as {why}; read that code, "
-            "and pass ",
+            f"transformers lacks the architecture {family!r:.100}{known}; read the model's own "
+            "code, and pass ",
             Setting("trust_remote_code"),
             " to run it, which works only if it uses transformers' attention interface.",
         )
@@ -39,7 +41,18 @@ def check_generator(checkpoint: SafetensorsCheckpoint, trust_remote_code: bool) 
 
 def check_network(checkpoint: SafetensorsCheckpoint, trust_remote_code: bool) -> None:
     """For an embedder or a reranker."""
-    is_own = not checkpoint.text_model.multimodal and has_own_network(checkpoint.raw_config)
+    from arriero.model.pooling.reading import has_own_code  # It is slow to import.
+
+    raw, is_own = checkpoint.raw_config, has_own_code(checkpoint)
+    is_nested = isinstance(raw.get("text_config"), dict) and "hidden_size" not in raw
+    # One that was trained to embed expects its processor's prompts.
+    if (checkpoint.task and is_nested) or (
+        checkpoint.text_model.multimodal and checkpoint.needs_transformers
+    ):
+        raise ModelError(
+            f"The multimodal architecture {raw.get('model_type')!r:.100} is not supported as an "
+            "embedder or a reranker; use a model that takes only text."
+        )
     # transformers' class of the same family may load its weights, and yet give other results.
     if is_own and not trust_remote_code:
         raise ModelError(
@@ -48,11 +61,11 @@ def check_network(checkpoint: SafetensorsCheckpoint, trust_remote_code: bool) ->
             " to run it.",
         )
     if not is_own and not is_known(checkpoint.architecture):
-        raise _refusal(checkpoint.architecture, "transformers lacks it")
+        raise _refusal(checkpoint.architecture, "transformers lacks it", "use another model")
 
 
-def _refusal(family: str, why: str) -> ModelError:
+def _refusal(family: str, why: str, remedy: str | None = None) -> ModelError:
     return ModelError(
         f"The architecture {family!r:.100} is not supported in safetensors, as {why}; "
-        "use another model."
+        f"{remedy or remedy_for(family)}."
     )

@@ -1,5 +1,6 @@
 """An adapter in PEFT's layout: adapter_config.json and adapter_model.safetensors."""
 
+import dataclasses
 import re
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from arriero.model.adapters import base_model
 from arriero.model.adapters.adapter import LoraModule
 from arriero.model.adapters.peft_config import CONFIG, read_peft_config
 from arriero.model.adapters.stored import Matrices, StoredAdapter, module_of
+from arriero.model.architectures.text_model import TextModel
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.conversion.tensors import read_blocks
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
@@ -50,7 +52,8 @@ class PeftAdapter(StoredAdapter):
                     f"{key} in {self.label} is not float32, float16 or bfloat16; save it as one."
                 )
             self._tensors.setdefault(match["module"], {})[match["side"]] = tensor
-        self.modules = [self._module(module) for module in self._tensors]
+        self.modules = self._as_saved = [self._module(module) for module in self._tensors]
+        self._saved_names = {name: name for name in self._tensors}
         if not self.modules:
             raise ModelError(f"{self.label} has no tensors; save the adapter again.")
 
@@ -72,10 +75,24 @@ class PeftAdapter(StoredAdapter):
                 f"A GGUF of the architecture {base.architecture!r} takes only GGUF adapters; "
                 f"convert {self.files.label} with llama.cpp's convert_lora_to_gguf.py."
             )
+        if not isinstance(base, GgufCheckpoint) and base.text_model.multimodal:
+            self._keep_text_modules(base.text_model)
         base_model.check_shapes(self.files.label, self.modules, base)
 
+    def _keep_text_modules(self, model: TextModel) -> None:
+        """Those of the other towers have no effect on text."""
+        kept = {name: each for each in self._as_saved if (name := model.name_of(each.name))}
+        if not kept:
+            raise ModelError(
+                f"{self.label} changes no layer of the language model, and only text is served; "
+                "serve its base without it."
+            )
+        self._saved_names = {name: each.name for name, each in kept.items()}
+        self.modules = [dataclasses.replace(each, name=name) for name, each in kept.items()]
+
     def read(self, path: Path, module: LoraModule, head_dim: int) -> Matrices:
-        tensors = self._tensors[module.name]
+        saved = self._saved_names[module.name]
+        tensors = self._tensors[saved]
         a, b = (np.concatenate(list(read_blocks(path, tensors[side]))) for side in "AB")
-        scale = np.float32(self._config.scale_of(module.name))
+        scale = np.float32(self._config.scale_of(saved))
         return a.reshape(module.rank, module.inputs), b.reshape(module.outputs, module.rank) * scale

@@ -70,6 +70,10 @@ def _after_dense(config: AttentionConfig, layer: int, layers: int) -> bool:
     return layer >= dense and _full_every(4, is_settable=True)(config, layer - dense, layers)
 
 
+def _full_first(config: AttentionConfig, layer: int, layers: int) -> bool:
+    return bool(layer % (config.period if isinstance(config.period, int) and config.period else 3))
+
+
 def _each(families: str, rule: _Rule) -> dict[str, _Rule]:
     return dict.fromkeys(families.split(), rule)
 
@@ -89,7 +93,8 @@ _WINDOWED: dict[str, _Rule] = {
     "llama4_text": lambda config, layer, _: config.has_rope(layer),
     "mimo_v2_flash": lambda _, layer, __: bool(layer and (layer + 1) % 6),
     "ministral": lambda *_: True,
-    "olmo3": _full_every(4),
+    "modernbert-decoder": _full_first,
+    **_each("dory olmo3", _full_every(4)),
     "qwen2_moe": lambda config, layer, _: not layer % 2 and layer < (config.max_window_layers or 0),
     "smollm3": lambda config, layer, _: not config.has_rope(layer),
 }

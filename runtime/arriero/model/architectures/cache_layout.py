@@ -7,6 +7,7 @@ import pydantic
 
 from arriero.model.architectures import attention_layers, latent_cache, recurrent_state
 from arriero.model.architectures.generic_config import GenericConfig, wrong_config
+from arriero.model.architectures.own_keys import in_usual_keys
 from arriero.model.architectures.transformers_table import is_causal, with_defaults
 from arriero.planning.kv_layout import KvGroup
 
@@ -31,11 +32,13 @@ def cache_layout(raw: dict[str, Any], sizes: GenericConfig) -> CacheLayout:
     attending, state = list(range(sizes.layers)), 0
     if family in recurrent_state.RECURRENT_FAMILIES:
         attending, state = recurrent_state.attention_layers(raw), recurrent_state.state_bytes(raw)
+    if family == "diffllama":  # Each layer attends twice, with half of the values each time.
+        attending *= 2
     size = sizes.head_dim or sizes.hidden_size // sizes.heads
     usual = KvGroup(sizes.layers, sizes.kv_heads or sizes.heads, size, size)
     try:
         groups = attention_layers.kv_groups(
-            with_defaults(raw), usual, attending, sizes.context_length
+            in_usual_keys(raw), usual, attending, sizes.context_length
         )
     except pydantic.ValidationError as error:
         raise wrong_config(family, error) from error

@@ -6,9 +6,8 @@ import pydantic
 from pydantic import AliasChoices, Field, PositiveInt
 
 from arriero.errors import ModelError, OptionError, Setting
-from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES, layer_count
+from arriero.model.architectures.own_keys import in_usual_keys
 from arriero.model.architectures.rope import MAX_POSITIONS, Positions, RopeOverride
-from arriero.model.architectures.transformers_table import with_defaults
 
 # Past a certain length, these types change the frequencies of all of a sequence's tokens. That
 # would invalidate the KV cache, so the context is capped at that length.
@@ -89,19 +88,9 @@ def parse_generic_config(
             f" do not work on the architecture {family!r}; edit its config.json.",
         )
     try:
-        return GenericConfig.model_validate(_completed(raw) if generates else raw)
+        return GenericConfig.model_validate(in_usual_keys(raw) if generates else raw)
     except pydantic.ValidationError as error:
         raise wrong_config(family, error) from error
-
-
-def _completed(raw: dict[str, Any]) -> dict[str, Any]:
-    """With the sizes that transformers' config class would fill in."""
-    family, config = str(raw.get("model_type")), with_defaults(raw)
-    if family in RECURRENT_FAMILIES:
-        config = config | {"num_hidden_layers": layer_count(raw)}
-    if family == "gpt_bigcode":
-        config = config | {"num_key_value_heads": 1 if config["multi_query"] else None}
-    return config
 
 
 def wrong_config(family: object, error: pydantic.ValidationError) -> ModelError:

@@ -107,8 +107,8 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
     family = str(raw.get("model_type"))
     if family not in _FAMILY_DEFAULTS:
         raise ModelError(
-            f"The architecture {family!r} runs only on the torch and torch-xla backends; "
-            "serve it with one of those, or use a GGUF file of it."
+            f"The architecture {family!r} cannot be converted, as only Llama, Mistral, Qwen2 and "
+            "Qwen3 can; see in `arriero inspect` which backends serve it as it is."
         )
     try:
         config = _ConfigJson.model_validate(_FAMILY_DEFAULTS[family] | raw)
@@ -125,7 +125,9 @@ def parse_config(raw: dict[str, Any], override: RopeOverride) -> ModelConfig:
             f"{first['loc'][0]} in config.json is wrong ({first['msg'].lower()}); fix the file."
         ) from error
     if config.hidden_act not in ("silu", "swish"):
-        raise ModelError(f"The activation {config.hidden_act!r} is not supported; use a GGUF file.")
+        raise ModelError(
+            f"The activation {config.hidden_act!r} is not supported; use another model."
+        )
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads
     head_dim = config.head_dim or config.hidden_size // heads

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from arriero.model.architectures.cache_layout import SINK_FAMILIES
 from arriero.model.architectures.latent_cache import LATENT_FAMILIES
 from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 from arriero.model.architectures.text_model import is_multimodal, text_model_of
+from arriero.model.architectures.unserved import transformers_problem
+from arriero.model.quantization.scheme import declared_scheme
 
 
 def has_own_generator(raw: dict[str, Any]) -> bool:
@@ -12,8 +15,9 @@ def has_own_generator(raw: dict[str, Any]) -> bool:
     classes = raw.get("auto_map")
     if not isinstance(classes, dict) or not classes.get("AutoModelForCausalLM"):
         return False
-    # Such code would build the other towers too, or layers that ours cannot take over.
-    return not is_multimodal(raw) and text_model_of(raw).family not in (
-        *LATENT_FAMILIES,
-        *RECURRENT_FAMILIES,
-    )
+    if is_multimodal(raw):  # Its code would build the other towers too.
+        return False
+    family = text_model_of(raw).family
+    # Our layers, and our quantized weights, fit only into transformers' classes of these.
+    has_our_parts = family in (*LATENT_FAMILIES, *RECURRENT_FAMILIES, *SINK_FAMILIES)
+    return not has_our_parts and not (declared_scheme(raw) and not transformers_problem(family))

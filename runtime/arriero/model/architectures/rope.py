@@ -146,7 +146,7 @@ def rope_from_config(
 ) -> tuple[Rope, int]:
     """`settings` is config.json's rope_scaling, or else its rope_parameters."""
     if any(isinstance(value, dict) for value in settings.values()):
-        raise ModelError("RoPE settings that differ by layer are not supported; use a GGUF file.")
+        raise ModelError("RoPE settings that differ by layer are not supported; give all the same.")
     scaling = _RopeScalingJson.model_validate(settings)
     theta = scaling.rope_theta or 10000.0
     kind = str(settings.get("rope_type") or settings.get("type") or "none").lower()

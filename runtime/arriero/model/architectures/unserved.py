@@ -3,6 +3,7 @@
 from typing import Any
 
 from arriero.model.architectures import transformers_table
+from arriero.model.architectures.gguf_support import GENERATORS
 from arriero.model.architectures.latent_cache import LATENT_FAMILIES
 from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 
@@ -17,15 +18,36 @@ _BY_REASON = {
     _LATENT: "axk2 dots3_note_text hy_v4 kolibri1_1 sarvam_mla",
     "its attention compresses groups of tokens into one cache entry, which the torch backend has "
     "no layer for": "deepseek_v4",
+    "it changes the mask of its attention": "doge",
+    "it only drafts tokens for another model": "gemma4_assistant gemma4_unified_assistant",
+    "its language model cannot be loaded alone": "dots3_note emu3 moss_transcribe_diarize",
 }
 UNSERVED = {family: why for why, families in _BY_REASON.items() for family in families.split()}
 # Whatever code a model brings, these keys show layers that cannot use the paged cache.
 _BY_KEY = {
     "linear_attn_config": _RECURRENT,
     "kv_lora_rank": _LATENT,
+    "sparse_attention_config": _LATENT,
     "block_configs": "its layers differ in shape, and some may have no attention",
 }
-_PAGED_TYPES = ("attention", "chunked_attention", "full_attention", "sliding_attention")
+_PAGED_TYPES = ("attention", "chunked_attention", "full_attention", "mlp", "sliding_attention")
+
+
+# llama.cpp's names, where they differ by more than hyphens.
+_IN_GGUF = {
+    "deepseek_v4": "deepseek4",
+    "falcon_mamba": "mamba",
+    "mimo": "qwen2",
+    "minimax": "minimax-01",
+    "nemotron-nas": "deci",
+}
+
+
+def remedy_for(family: str) -> str:
+    """For safetensors that cannot generate. It names GGUF only if our llama.cpp could."""
+    if _IN_GGUF.get(family, family.replace("_", "-")) in GENERATORS:
+        return "use a GGUF file of it"
+    return "use another model"
 
 
 def layer_problem(config: dict[str, Any]) -> str | None:

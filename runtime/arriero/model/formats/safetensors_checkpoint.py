@@ -35,7 +35,8 @@ from arriero.model.quantization.logical import logical_tensors
 from arriero.model.quantization.scheme import SCHEME_FILES, declared_scheme
 from arriero.model.quantization.tensor import LogicalTensor, is_filler_bias, quantized_type
 from arriero.model.sources.base import ModelFiles, read_json
-from arriero.model.tokenizer.tokenizer_json import TokenizerFiles, template_files
+from arriero.model.tokenizer.kimi_tiktoken import RANKS
+from arriero.model.tokenizer.tokenizer_json import PROCESSOR_CONFIG, TokenizerFiles, template_files
 from arriero.planning.architectures import NATIVE_FAMILIES
 from arriero.planning.facts import ModelFacts
 
@@ -186,6 +187,11 @@ class SafetensorsCheckpoint:
     @cached_property
     def facts(self) -> ModelFacts:
         config = self._dimensions
+        if self.text_model.multimodal and not self.stored:
+            raise ModelError(
+                f"{self.files.label} has no tensor of its language model under a name that "
+                "transformers uses; use the weights that belong with this config.json."
+            )
         if isinstance(config, ModelConfig) and not self.task:
             used = [self.tensors[name] for name in config.tensor_shapes()]
         else:
@@ -262,6 +268,9 @@ class SafetensorsCheckpoint:
         return [name for name in ("added_tokens.json", *SCHEME_FILES) if name in self.files.names]
 
     def needed_files(self) -> list[str]:
-        metadata = (name for name in _METADATA_FILES if name in self.files.names)
+        wanted = list(_METADATA_FILES)
+        wanted += [PROCESSOR_CONFIG] if self.text_model.multimodal else []
+        wanted += [] if "tokenizer.json" in self.files.names else [RANKS]
+        metadata = (name for name in wanted if name in self.files.names)
         templates = template_files(self.files).values()
         return [*metadata, *templates, *self.modules.file_names(), *self.weight_files]

@@ -5,6 +5,7 @@ from typing import Any
 from arriero.errors import ModelError
 from arriero.model.architectures.text_model import is_multimodal
 from arriero.model.architectures.transformers_table import is_known
+from arriero.model.architectures.unserved import remedy_for
 from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.modules import Modules
 from arriero.planning.architectures import ENCODER_FAMILIES
@@ -55,11 +56,14 @@ def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
         if name.endswith(_ENCODERS) and "AutoModelForCausalLM" not in own_classes(config):
             return "embed"
     family = str(config.get("model_type"))
-    is_unknown = isinstance(config.get("text_config"), dict) and not is_known(family)
-    why = f", as transformers lacks {family!r:.60}" if is_unknown else ""
+    why, remedy = "", "use a model that generates text from text, an embedder, or a cross-encoder"
+    if isinstance(config.get("text_config"), dict) and name.endswith("ForConditionalGeneration"):
+        why = ", as its language model cannot be loaded alone"
+        why = why if is_known(family) else f", as transformers lacks {family!r:.60}"
+        remedy = remedy_for(family)
     raise ModelError(
         f"The architecture {config.get('architectures')!r:.100} is not supported in safetensors"
-        f"{why}; use a model that generates text from text, an embedder, or a cross-encoder."
+        f"{why}; {remedy}."
     )
 
 

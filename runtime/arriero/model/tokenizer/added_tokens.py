@@ -71,6 +71,10 @@ class AddedTokens:
         """Such as `{"pad_token": "<pad>"}`."""
         return {name: entry.content for name, entry in self._named.items()}
 
+    @property
+    def numbered(self) -> dict[int, tokenizers.AddedToken]:
+        return {token: entry.token(special=False) for token, entry in self._numbered.items()}
+
     def add_to(self, fast: tokenizers.Tokenizer, size: int) -> None:
         """New tokens take the next ids. One with no row among the model's `size` stays text."""
         present = {token.content: token for token in fast.get_added_tokens_decoder().values()}

@@ -15,7 +15,7 @@ def _byte_alphabet() -> dict[str, int]:
     }
 
 
-_BYTE_OF = _byte_alphabet()
+BYTE_OF = _byte_alphabet()
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -50,7 +50,7 @@ class FastVocabulary:
     def _to_bytes(self, token: str) -> bytes:
         if self._byte_level:
             try:
-                return bytes(_BYTE_OF[character] for character in token)
+                return bytes(BYTE_OF[character] for character in token)
             except KeyError:
                 return token.encode()
         byte = BYTE_TOKEN.fullmatch(token)

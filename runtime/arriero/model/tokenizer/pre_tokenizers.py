@@ -38,6 +38,14 @@ class PreTokenizer:
 
 _LLAMA3 = PreTokenizer(_split_pattern(r"\p{N}{1,3}"), ignore_merges=True, adds_bos=True)
 
+_UPPER_NOT_HAN, _LOWER_NOT_HAN = (rf"[{each}&&[^\p{{Han}}]]" for each in (_UPPER, _LOWER))
+KIMI = PreTokenizer(
+    rf"\p{{Han}}+|{_LEAD}{_UPPER_NOT_HAN}*{_LOWER_NOT_HAN}+{_CONTRACTIONS}?"
+    rf"|{_LEAD}{_UPPER_NOT_HAN}+{_LOWER_NOT_HAN}*{_CONTRACTIONS}?|\p{{N}}{{1,3}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    ignore_merges=True,
+)
+
 PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,

@@ -10,10 +10,14 @@ import pydantic
 import tokenizers
 
 from arriero.errors import ModelError
+from arriero.model.architectures.text_model import is_multimodal
 from arriero.model.sources.base import TEMPLATE_FOLDER, ModelFiles, read_json, read_text
 from arriero.model.tokenizer.added_tokens import AddedTokens
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.fast_vocabulary import FastVocabulary
+from arriero.model.tokenizer.kimi_tiktoken import has_kimi_tokenizer, kimi_tokenizer
+
+PROCESSOR_CONFIG = "processor_config.json"
 
 _IDS = pydantic.TypeAdapter(list[int | None])
 
@@ -36,6 +40,21 @@ def template_files(files: ModelFiles) -> dict[str, str]:
 
 def chat_templates_in(files: ModelFiles) -> dict[str, str]:
     """The chat templates by name, looked for in the same order as in transformers."""
+    templates = _tokenizer_templates(files)
+    if not is_multimodal(read_json(files, "config.json")):
+        return templates
+    own = read_json(files, "chat_template.json").get("chat_template")
+    if not own and not template_files(files):
+        own = read_json(files, PROCESSOR_CONFIG).get("chat_template")
+    if not isinstance(own, str):
+        return templates
+    # The processor's comes first. Only the tokenizer's may know tools, as in Qwen2.5-VL.
+    if "tools" in templates.get("default", "") and "tools" not in own:
+        templates.setdefault("tool_use", templates["default"])
+    return templates | {"default": own}
+
+
+def _tokenizer_templates(files: ModelFiles) -> dict[str, str]:
     if separate := template_files(files):
         return {name: read_text(files, file) for name, file in separate.items()}
     stored = read_json(files, "tokenizer_config.json").get("chat_template")
@@ -47,11 +66,21 @@ def chat_templates_in(files: ModelFiles) -> dict[str, str]:
 
 
 def check_has_tokenizer(files: ModelFiles) -> None:
-    if "tokenizer.json" not in files.names:
+    if "tokenizer.json" not in files.names and not has_kimi_tokenizer(files):
         raise ModelError(
             f"{files.label} has no tokenizer.json; make one with transformers' "
-            "AutoTokenizer.save_pretrained, or use a GGUF file."
+            "AutoTokenizer.save_pretrained."
         )
+
+
+def _read_tokenizer(files: ModelFiles) -> tokenizers.Tokenizer:
+    text = read_text(files, "tokenizer.json")
+    try:
+        return tokenizers.Tokenizer.from_str(text)
+    except Exception as error:  # The library raises nothing narrower.
+        raise ModelError(
+            f"tokenizer.json in {files.label} cannot be read ({error}); replace it."
+        ) from error
 
 
 class TokenizerFiles:
@@ -64,13 +93,10 @@ class TokenizerFiles:
 
     @cached_property
     def fast(self) -> tokenizers.Tokenizer:
-        text = read_text(self._files, "tokenizer.json")
-        try:
-            fast = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # The library raises nothing narrower.
-            raise ModelError(
-                f"tokenizer.json in {self._files.label} cannot be read ({error}); replace it."
-            ) from error
+        if "tokenizer.json" in self._files.names:
+            fast = _read_tokenizer(self._files)
+        else:
+            fast = kimi_tokenizer(self._files, self._added.numbered)
         self._added.add_to(fast, self._vocab_size)
         return fast
 
@@ -81,7 +107,7 @@ class TokenizerFiles:
         if not kinds & {"ByteLevel", "ByteFallback", "Metaspace"}:
             raise ModelError(
                 f"The tokenizer of {self._files.label} is neither byte-level nor SentencePiece "
-                "BPE, so it is not supported; use a GGUF file."
+                "BPE, so it is not supported; use another model."
             )
         return "ByteLevel" in kinds
 

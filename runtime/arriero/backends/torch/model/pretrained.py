@@ -17,13 +17,14 @@ from torch import Tensor
 from arriero.backends.torch.errors import blaming_the_model, cannot_serve
 from arriero.backends.torch.model.text_only import causal_lm_class, with_experts_transposed
 from arriero.backends.torch.quantization.dequantizing import dequantized
-from arriero.errors import ModelError, Part, Setting
+from arriero.errors import ModelError
 from arriero.model.architectures.generic_config import LENGTH_DEPENDENT_ROPE
 from arriero.model.architectures.llama_config import ModelConfig
 from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.formats.safetensors_checkpoint import INDEX, SINGLE_FILE, SafetensorsCheckpoint
+from arriero.model.loadable import check_generator
 from arriero.model.quantization.tensor import is_filler_bias
 from arriero.model.weights import Weights, weights_of
 
@@ -56,21 +57,12 @@ class Pretrained:
 
     def _read_config(self, folder: Path, family: str) -> tuple[Any, Any]:
         assert isinstance(self.checkpoint, SafetensorsCheckpoint)
-        has_code = self.checkpoint.runs_own_code
-        remote = has_code and self.checkpoint.raw_config["auto_map"]["AutoModelForCausalLM"]
-        runs_remote = has_code and self.trust_remote_code
-        if not runs_remote and family not in transformers.CONFIG_MAPPING:
-            remedy: list[Part] = ["upgrade it, or use a GGUF file."]
-            if remote:
-                flag = Setting("trust_remote_code")
-                remedy = ["read the model's own code, and pass ", flag, " to run it."]
-            raise ModelError(
-                f"transformers {transformers.__version__} lacks the architecture {family!r}; ",
-                *remedy,
-            )
+        check_generator(self.checkpoint, self.trust_remote_code)
+        runs_remote = self.checkpoint.runs_own_code and self.trust_remote_code
         with blaming_the_model(family):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=runs_remote)
             if runs_remote:
+                remote = self.checkpoint.raw_config["auto_map"]["AutoModelForCausalLM"]
                 loader = transformers.dynamic_module_utils.get_class_from_dynamic_module
                 return config, loader(str(remote), folder)
             return config, causal_lm_class(config)

@@ -10,8 +10,8 @@ import transformers
 
 from arriero.backends.torch.errors import blaming_the_model
 from arriero.backends.torch.model.pretrained import Pretrained
-from arriero.errors import ModelError, Setting
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
+from arriero.model.loadable import check_network
 from arriero.model.pooling.reading import has_own_code
 
 
@@ -36,19 +36,8 @@ class PretrainedPooling(Pretrained):
         if self._classifies:
             auto = "AutoModelForSequenceClassification"
             classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        # transformers' class of the same family may load its weights, and yet give other results.
+        check_network(self.checkpoint, self.trust_remote_code)
         is_own = has_own_code(self.checkpoint)
-        if is_own and not self.trust_remote_code:
-            raise ModelError(
-                f"{self.checkpoint.name} has a network of its own; read its code, and pass ",
-                Setting("trust_remote_code"),
-                " to run it.",
-            )
-        if not is_own and family not in transformers.CONFIG_MAPPING:
-            raise ModelError(
-                f"transformers {transformers.__version__} lacks the architecture {family!r}; "
-                "upgrade it, or use a GGUF file."
-            )
         with blaming_the_model(family):
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=is_own)
             if own := is_own and self.checkpoint.raw_config["auto_map"].get(auto):
