@@ -1,35 +1,29 @@
 """The real server and a real tokenizer, in this process, over the scripted backend."""
 
-import asyncio
 import contextlib
 import re
-import tempfile
 import threading
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
-import httpx2
 import numpy as np
 import openai
-import uvloop
 
-from arriero.api import listeners
 from arriero.api.adapters import Adapters, AdapterSetup
 from arriero.api.limits import Limits
 from arriero.api.lora.file import AdapterFile
 from arriero.api.lora.loader import Found
 from arriero.api.served_model import ServedModel
-from arriero.api.server import Server, ServerSettings
 from arriero.backends.contract import Capacity
 from arriero.backends.scripted import ScriptedBackend
 from arriero.engine.engine import Engine
-from arriero.errors import ModelError, Reason, Setting
+from arriero.errors import ModelError, Reason
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.tokenizer.chat_template import ChatTemplate
 from arriero.net.api_keys import ApiKeys
 from arriero.planning.adapters import AdapterEntry, encode_entries
+from tests.support.in_process import InProcessServer
 from tests.support.process import wait_until
 
 
@@ -92,7 +86,7 @@ class ScriptedAdapter:
         return counting([*self.identity.encode(), *tokens])
 
 
-class ScriptedServer:
+class ScriptedServer(InProcessServer):
     def __init__(
         self,
         folder,
@@ -103,6 +97,7 @@ class ScriptedServer:
         pool=4096,
         step_tokens=64,
         page=1,
+        capacity=None,
         template=None,
         engine=None,
         limits=None,
@@ -123,7 +118,9 @@ class ScriptedServer:
         has_adapters = bool(adapters or own_adapter or lora_file)
         ranks = has_adapters * lora_ranks + (own_adapter.rank if own_adapter else 0)
         self.tokenizer, templates = text_tools(folder)
-        capacity = Capacity(slots, context, pool, step_tokens, 32, page, lora_ranks=ranks)
+        capacity = Capacity(
+            slots, context, pool, step_tokens, 32, page, lora_ranks=ranks, **capacity or {}
+        )
         self.backend = ScriptedBackend(script, self.tokenizer.size, capacity)
         self.engine = Engine(self.backend, self.tokenizer, **(engine or {}))
         self.sources, self.lora_file = dict(sources or {}), lora_file
@@ -133,7 +130,7 @@ class ScriptedServer:
             file = lora_file and AdapterFile(lora_file)
             setup = AdapterSetup("scripted", self.engine, self._find, lora_ranks, own, fixed, file)
             model["adapters"] = Adapters(setup)
-        self.model = ServedModel(
+        served = ServedModel(
             "scripted",
             self.engine,
             self.tokenizer,
@@ -143,7 +140,7 @@ class ScriptedServer:
             ),
             **({"api_keys": api_key and ApiKeys((api_key,))} | model),
         )
-        self._settings = settings or {}
+        super().__init__(served, settings)
         self.prompts = []
         """The prompts that the script from `say` has answered, as token ids."""
 
@@ -201,41 +198,13 @@ class ScriptedServer:
         finally:
             free.set()
 
-    def begin_drain(self):
-        with contextlib.suppress(RuntimeError):  # It has drained already.
-            self._loop.call_soon_threadsafe(self._stop.set)
-
     def __enter__(self):
-        self._folder = tempfile.TemporaryDirectory()
-        http, grpc = (listeners.bind("127.0.0.1", 0, Setting("port")) for _ in range(2))
-        self.port = http.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.grpc = f"127.0.0.1:{grpc.getsockname()[1]}"
-        socket = listeners.shard_socket(str(Path(self._folder.name, "shard")))
-        self.socket = f"unix://{socket}"
-        self._server = Server(self.model, ServerSettings(http, grpc, socket, **self._settings))
-        ready = threading.Event()
-
-        async def run():
-            self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
-            async with self._server.running():
-                ready.set()
-                await self._stop.wait()
-
-        self.thread = threading.Thread(target=uvloop.run, args=(run(),), daemon=True)
-        self.thread.start()
-        assert ready.wait(60)
-        self.http = httpx2.Client(base_url=self.url, timeout=60)
+        super().__enter__()
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         return self
 
     def __exit__(self, *_):
-        self.http.close()
         self.openai.close()
         if isinstance(self.backend.script, Gate):
             self.backend.script.open.set()
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._server.abort_drain)
-        self.begin_drain()
-        self.thread.join(60)
-        self._folder.cleanup()
+        super().__exit__()

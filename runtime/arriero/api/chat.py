@@ -112,5 +112,6 @@ async def start_chat(
         top_logprobs,
         visible_tokens=plan.visible_tokens,
         thinking_budget=plan.thinking_budget,
+        mid_turn=request.conversation.messages[-1].role in ("tool", "ipython"),
     )
     return ticket, [Reply(plan, f"{ticket.id} {index}") for index in range(options.choices)]

@@ -17,6 +17,7 @@ from arriero.model.cache import Cache
 from arriero.model.checkpoint import Checkpoint, load_tokenizer
 from arriero.model.facts import facts_if_converted, read_facts
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
+from arriero.model.loadable import check_loadable
 from arriero.planning.draft import SAME_VOCABULARY, with_draft
 from arriero.planning.plan import Plan
 
@@ -38,6 +39,7 @@ def plan_draft(
             )
         if adapter:
             log.warning("The draft model runs without the LoRA adapter that is beside its weights")
+        check_loadable(draft, "generate", options.trust_remote_code)
         # As for the target, a cached conversion serves without its safetensors.
         converts = plan.backend.runs_gguf and plan.support.default_weight_type
         facts = (facts_if_converted(draft, cache) if converts else None) or read_facts(draft)

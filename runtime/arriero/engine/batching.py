@@ -8,7 +8,7 @@ request that has been skipped for the most steps.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Generic
 
@@ -36,7 +36,14 @@ class ScheduledSequence(Generic[S]):
 
 
 class StepBuilder(Generic[S]):
-    def __init__(self, capacity: Capacity, lengths: list[int]) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        lengths: list[int],
+        stops: Mapping[int, Iterable[int]] | None = None,
+    ) -> None:
+        """`stops` has, for some slots, lengths that no chunk may pass."""
+        self._stops = stops or {}
         self.scheduled: list[ScheduledSequence[S]] = []
         self._tokens, self._outputs = capacity.step_tokens, capacity.step_outputs
         self._lengths = lengths
@@ -120,6 +127,7 @@ class StepBuilder(Generic[S]):
         start, known = self._lengths[slot], len(sequence.tokens)
         pending = sequence.pending_prompt_logprobs
         end = min(known, start + tokens, pending.start + outputs if pending else known)
+        end = min([end, *self._stops.get(slot, ())])
         if self._splits_prompts and end == known and not pending:
             end -= 1  # See `Capacity.runs_ahead`.
         scored = range(pending.start, min(end, pending.stop))

@@ -134,7 +134,7 @@ class EngineCore(Core):
                 outputs += _flushed([generation])
                 update = Update(generation.index, error=error)
             if result.error:
-                kv_cache.truncate(chunk.slot, 0)  # KV that gave bad logits must not be reused.
+                kv_cache.discard(chunk.slot)
             elif chunk.drafts:
                 drafts, accepted = drafts + len(chunk.drafts), accepted + len(result.drawn) - 1
                 kv_cache.truncate(chunk.slot, len(generation.tokens) - 1)

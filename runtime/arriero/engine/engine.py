@@ -59,7 +59,9 @@ class Engine(BaseEngine):
         self._adapter_ranks: dict[int, int] = {}  # Of those that the backend holds, or soon will.
         self._changes: set[asyncio.Future[ArrieroError | None]] = set()
         proposer = None
-        if draft_model:
+        if backend.capacity.recurrent:  # A state cannot be cut back to before a wrong draft.
+            max_drafts = 0
+        elif draft_model and not draft_model.backend.capacity.recurrent:
             proposer = DraftModelProposer(draft_model, tokenizer.size, max_drafts or MAX_DRAFTS)
         self._core = EngineCore(
             backend,

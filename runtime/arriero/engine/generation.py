@@ -35,6 +35,7 @@ class Generation(SequenceState):
         self.pending_prompt_logprobs = range(
             len(request.prompt) - 1 if request.prompt_logprobs else 0
         )
+        self.mid_turn = request.mid_turn
         self.request = request
         self.index = index
         self.deliver = deliver
@@ -42,8 +43,7 @@ class Generation(SequenceState):
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopMatcher(stops)
         self._has_stops = bool(stops.strings)
-        self._prompt_length = len(request.prompt)
-        self._min_length = self._prompt_length + request.min_tokens
+        self._min_length = self.prompt_length + request.min_tokens
         self._streams = request.output_kind == "stream"
         budget = request.thinking_budget
         self._closer = ThoughtCloser(budget, tokenizer) if budget else None
@@ -60,7 +60,7 @@ class Generation(SequenceState):
 
     @property
     def output_length(self) -> int:
-        return len(self.tokens) - self._prompt_length
+        return len(self.tokens) - self.prompt_length
 
     @property
     def _mask_bytes(self) -> int:
@@ -75,7 +75,7 @@ class Generation(SequenceState):
             self.tokens,
             scheduled.start,
             scheduled.end,
-            self._prompt_length,
+            self.prompt_length,
             request.sampling,
             scheduled.draw,
         )

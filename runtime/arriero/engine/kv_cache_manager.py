@@ -7,7 +7,7 @@ until it is evicted. Evicted KV is swapped out to host memory, if the backend su
 from collections import OrderedDict
 
 from arriero.backends.contract import Backend, SupportsHostCache, supports_host_cache
-from arriero.engine.host_cache import HostCache
+from arriero.engine.host_cache import HostCache, HostEntry
 from arriero.engine.prefix_index import PrefixIndex, PrefixKey
 from arriero.engine.shared_pages import SharedPages
 
@@ -48,7 +48,7 @@ class KVCacheManager:
         """For each slot, the number of tokens whose KV has been computed."""
         self.prefilling: dict[int, PrefixKey] = {}
         """The running slots that had not computed their prompts at the last `index_progress`."""
-        self.host = HostCache(capacity.host_tokens)
+        self.host = HostCache(capacity.host_tokens, capacity.host_state_tokens)
 
     @property
     def cached_tokens(self) -> int:
@@ -88,7 +88,7 @@ class KVCacheManager:
 
         `available` is the KV tokens that running sequences leave. A slot must be free or cached.
         """
-        saved, length = self.host.index.match(key, limit)
+        saved, length = self._best_saved(key, limit)
         if saved is None or self._host_backend is None:
             return False
         if (size := self.padded_tokens(saved.length)) > available:
@@ -98,12 +98,13 @@ class KVCacheManager:
         saved_key = self.host.index.key(saved)
         self.host.remove(saved)
         self.shrink_cache(available - size)
-        if not self._free:
-            self._evict(next(iter(self._cached)))
+        if not self._free and (victim := self._victim()) is not None:
+            self._evict(victim)
         if self._host_backend.restore(self._free[-1], saved.kv):
             slot = self._free.pop()
             self.lengths[slot] = saved.length
             self._add_cached(slot, saved_key)
+            self._restored(slot, saved)
         return True  # Slots may have been evicted even if the restore failed.
 
     def acquire(self, key: PrefixKey, source: int | None, length: int) -> int:
@@ -114,25 +115,29 @@ class KVCacheManager:
             slot = self._free.pop() if self._free else next(iter(self._cached))
         if slot in self._cached:
             self._swap_out(slot, length if slot == source else 0)
-            del self._cached[slot]
-            self._cached_tokens_sum -= self.padded_tokens(self.lengths[slot])
+            self._remove_cached(slot)
         if slot == source:
             self.truncate(slot, length)
         else:
             self._release(slot)
             if source is not None:
                 self._share(source, slot, length)
-            self._index.put(slot, key, self.lengths[slot])
-        self._shared.start(slot)
-        self.prefilling[slot] = key
+        self._start(slot, key)
         return slot
 
     def truncate(self, slot: int, length: int) -> None:
         if length < self.lengths[slot]:
             self._set_length(slot, self._backend.truncate(slot, length))
 
-    def mark_cached(self, slot: int, key: PrefixKey) -> None:
-        """Keeps the KV of a sequence that has stopped running, whose tokens are `key`."""
+    def discard(self, slot: int) -> None:
+        """Empties a running slot whose KV gave bad logits, and so must not be reused."""
+        self.truncate(slot, 0)
+
+    def mark_cached(self, slot: int, key: PrefixKey, resumes: bool = False) -> None:
+        """Keeps the KV of a sequence that has stopped running, whose tokens are `key`.
+
+        It `resumes` if it has only been preempted.
+        """
         self.prefilling.pop(slot, None)
         self._shared.stop(slot)
         if self.lengths[slot]:
@@ -153,6 +158,21 @@ class KVCacheManager:
             if not (worth_keeping and self.lengths[slot]):
                 self._evict(slot)
 
+    def _victim(self) -> int | None:
+        """The cached slot to evict when a slot is needed."""
+        return next(iter(self._cached), None)
+
+    def _best_saved(self, key: PrefixKey, limit: int) -> tuple[HostEntry | None, int]:
+        return self.host.index.match(key, limit)
+
+    def _restored(self, slot: int, saved: HostEntry) -> None:
+        """For a subclass that saves a note with the KV."""
+
+    def _start(self, slot: int, key: PrefixKey) -> None:
+        self._index.put(slot, key, self.lengths[slot])
+        self._shared.start(slot)
+        self.prefilling[slot] = key
+
     def _share(self, source: int, target: int, length: int) -> None:
         self.lengths[target] = self._backend.share(source, target, length)
         if self._shares_pages:
@@ -162,6 +182,10 @@ class KVCacheManager:
         self._index.put(slot, key, self.lengths[slot])
         self._cached[slot] = None
         self._cached_tokens_sum += self.padded_tokens(self.lengths[slot])
+
+    def _remove_cached(self, slot: int) -> None:
+        del self._cached[slot]
+        self._cached_tokens_sum -= self.padded_tokens(self.lengths[slot])
 
     def _set_length(self, slot: int, length: int) -> None:
         self.lengths[slot] = length
@@ -175,9 +199,8 @@ class KVCacheManager:
 
     def _evict(self, slot: int) -> None:
         self._swap_out(slot, 0)
-        self._cached_tokens_sum -= self.padded_tokens(self.lengths[slot])
+        self._remove_cached(slot)
         self._release(slot)
-        del self._cached[slot]
         self._free.append(slot)
 
     def _swap_out(self, slot: int, keep: int) -> None:
@@ -187,7 +210,7 @@ class KVCacheManager:
         length = self.lengths[slot]
         # Little is lost if more than this remains in this slot, another slot or host memory.
         threshold = length - _min_copy_gain(length)
-        if keep > threshold or length > self.host.capacity_tokens:
+        if keep > threshold or not self.host.fits(length):
             return
         if self._index.overlap(slot) > threshold:
             return

@@ -26,6 +26,11 @@ class PrefixKey(NamedTuple):
     def plus(self, tokens: Iterable[int]) -> "PrefixKey":
         return PrefixKey(self.namespace, self.data + array("I", tokens).tobytes())
 
+    def common_length(self, other: "PrefixKey") -> int:
+        if self.namespace != other.namespace:
+            return 0
+        return _matched(self.data, 0, len(self.data), other.data) // _TOKEN_BYTES
+
     def shares(self, other: "PrefixKey", length: int) -> bool:
         """Whether both start with the same `length` tokens."""
         end = length * _TOKEN_BYTES
@@ -106,9 +111,9 @@ class PrefixIndex(Generic[T]):
             node = next(reversed(node.children.values()))
         return next(reversed(node.holders)), depth // _TOKEN_BYTES
 
-    def prefixes_of(self, key: PrefixKey) -> list[T]:
-        """The holders whose tokens are a prefix of `key`."""
-        node, depth = self._descend(key, key.length)
+    def prefixes_of(self, key: PrefixKey, limit: int | None = None) -> list[T]:
+        """The holders whose tokens are a prefix of `key`, up to `limit` long. Longest first."""
+        node, depth = self._descend(key, key.length if limit is None else limit)
         path = node.path() if node else ()
         return [holder for each in path if each.depth <= depth for holder in each.holders]
 

@@ -48,6 +48,11 @@ class Request:
     thinking_budget: ThinkingBudget | None = None
     adapter: int = 0
     """An id from `Engine.add_adapter`, or 0 for the base model."""
+    mid_turn: bool = False
+    """Whether the prompt ends with a tool's result.
+
+    Once the user speaks again, a template may drop all the thoughts since the user's last message.
+    """
 
     @property
     def namespace(self) -> str:

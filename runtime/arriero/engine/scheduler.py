@@ -13,6 +13,7 @@ from typing import Generic
 
 from arriero.backends.contract import Backend
 from arriero.engine.batching import PrefillPriority, ScheduledSequence, StepBuilder
+from arriero.engine.checkpoints import CheckpointCache
 from arriero.engine.kv_cache_manager import KVCacheManager
 from arriero.engine.prefill_budget import PrefillBudget
 from arriero.engine.prefix_index import PrefixKey
@@ -39,7 +40,9 @@ class Scheduler(Generic[S]):
         self._capacity = backend.capacity
         # At least one token, as a backend may launch the next decode step early.
         self._lookahead = max(max_drafts, 1)
-        self.kv_cache = KVCacheManager(backend)
+        cannot_cut = self._capacity.recurrent or self._capacity.window_tokens
+        self._checkpoints = CheckpointCache(backend) if cannot_cut else None
+        self.kv_cache = self._checkpoints or KVCacheManager(backend)
         self.prefill_budget = PrefillBudget()
         self.running: list[S] = []
         """Sorted by `SequenceState.running_order`."""
@@ -64,10 +67,10 @@ class Scheduler(Generic[S]):
         sequence.group.waiting.append(sequence)
         self._enqueue(sequence)
 
-    def remove(self, sequence: S) -> None:
+    def remove(self, sequence: S, resumes: bool = False) -> None:
         self._changed = True
         if sequence.slot is not None:
-            self.kv_cache.mark_cached(sequence.slot, sequence.key())
+            self.kv_cache.mark_cached(sequence.slot, sequence.key(), resumes)
             del self._in_slot[sequence.slot]
             sequence.slot = self._admission_budget = None
             self.running.remove(sequence)
@@ -106,15 +109,20 @@ class Scheduler(Generic[S]):
         if self._lockstep_active:
             self._lockstep_active_at = now
         self._lockstep_stalled = now - self._lockstep_active_at > STALLED_SECONDS
+        if checkpoints := self._checkpoints:
+            checkpoints.take_checkpoints()
         held = self._preempt_until_step_fits()
         changed = self._changed or bool(self._inherited_priority)
         self._changed, self._inherited_priority = False, {}
         if self.waiting and (changed or any(map(self._is_stalled, self.running))):
             self._admit()
+            if checkpoints:  # Some may be due where a sequence starts.
+                checkpoints.take_checkpoints()
             held = self._preempt_until_step_fits()
         self.kv_cache.shrink_cache(self._capacity.total_tokens - held)
 
-        step = StepBuilder[S](self._capacity, self.kv_cache.lengths)
+        stops = checkpoints.stops if checkpoints else None
+        step = StepBuilder[S](self._capacity, self.kv_cache.lengths, stops)
         step.fill(self.running, self.prefill_budget, self._inherited_priority)
         self.scheduled_tokens, self.draft_limit = held, step.draft_limit
         self._lockstep_active = any(scheduled.sequence.lockstep for scheduled in step.scheduled)
@@ -189,7 +197,11 @@ class Scheduler(Generic[S]):
             kv_cache.swap_in(key, limit, length, self._capacity.total_tokens - self.held_tokens())
             source, length = kv_cache.best_prefix(key, limit)
         overlap = kv_cache.running_overlap
-        sequence.slot = slot = kv_cache.acquire(key, source, length)
+        if self._checkpoints:
+            slot = self._checkpoints.admit(sequence, key, source, limit)
+        else:
+            slot = kv_cache.acquire(key, source, length)
+        sequence.slot = slot
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = kv_cache.lengths[slot]
         self._dequeue(sequence)
@@ -212,7 +224,9 @@ class Scheduler(Generic[S]):
             if not key.shares(computing, wanted) or (leader := self._in_slot[slot]).paused:
                 continue
             # A lock-step sequence waits only for another, as no other is sure to be in a step.
-            if leader.lockstep or not sequence.lockstep:
+            if sequence.lockstep and not leader.lockstep:
+                continue
+            if not self._checkpoints or self._checkpoints.promise(slot, key, found, limit):
                 priority = sequence.group.priority, key.length - found
                 inherited = self._inherited_priority
                 inherited[leader] = min(priority, inherited.get(leader, priority))
@@ -288,7 +302,7 @@ class Scheduler(Generic[S]):
         return worthwhile and len(theirs.running) > len(ours.running) + 1
 
     def _preempt(self, sequence: S) -> None:
-        self.remove(sequence)
+        self.remove(sequence, resumes=True)
         sequence.group.waiting.appendleft(sequence)
         self._enqueue(sequence)
         self.preemptions += 1

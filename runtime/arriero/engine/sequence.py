@@ -41,6 +41,9 @@ class SequenceState:
         self._prompt_key = prompt.key
         self.tokens = prompt.new_token_list()
         """The prompt and the output so far."""
+        self.prompt_length = len(self.tokens)
+        self.mid_turn = False
+        """See `Request.mid_turn`."""
         self.max_length = max_length
         self.group: SequenceGroup[Self] = group or SequenceGroup()
         self.lockstep = self.group.lockstep

@@ -63,6 +63,7 @@ async def start_sequences(
     prompt_logprobs: bool = False,
     visible_tokens: Set[int] = frozenset(),
     thinking_budget: ThinkingBudget | None = None,
+    mid_turn: bool = False,
 ) -> None:
     """Choice `c` of prompt `p` gets the index `p * n + c`."""
     model, n, prompts = context.model, options.choices, ticket.prompts
@@ -113,6 +114,7 @@ async def start_sequences(
             visible_tokens=visible_tokens,
             thinking_budget=thinking_budget,
             adapter=lease.id,
+            mid_turn=mid_turn,
         )
         for index, constraint in enumerate(constraints)
     ]

@@ -84,7 +84,7 @@ class DraftRunner:
         for sequence, result in zip(chunks, results, strict=True):
             own = self._running[sequence]
             if result.error:
-                self._kv_cache.truncate(own.slot, 0)  # KV that gave bad logits must not be reused.
+                self._kv_cache.discard(own.slot)
                 drawn[sequence] = None
             else:
                 own.tokens.append(result.drawn[0].token)
@@ -129,8 +129,11 @@ class DraftRunner:
         sampling = replace(sampling, logit_bias=bias, logprobs="processed", top_logprobs=0)
         tokens = self._in_vocabulary(sequence.tokens[:])
         self._running[sequence] = _DraftSequence(slot, sampling, tokens, len(tokens))
+        # The prefix may not have been shared after all, if its window was gone.
+        if not (fits := self._held_tokens() <= self._capacity.total_tokens):
+            self._remove(sequence)
         self._shrink_cache()
-        return True
+        return fits
 
     def _remove(self, sequence: Generation) -> None:
         self._kv_cache.mark_cached(self._running.pop(sequence).slot, sequence.key())
