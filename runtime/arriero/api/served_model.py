@@ -17,7 +17,7 @@ from arriero.backends.contract import Sampling, Watermark
 from arriero.chat.format import ChatFormat
 from arriero.engine.engine import Engine
 from arriero.engine.lifecycle import SHUTTING_DOWN, BaseEngine
-from arriero.errors import UnavailableError
+from arriero.errors import RequestError, UnavailableError
 from arriero.model.generation_config import GenerationConfig
 from arriero.model.tokenizer.base import Tokenizer
 from arriero.model.tokenizer.chat_template import ChatTemplate
@@ -72,6 +72,8 @@ class ServedModel(Served):
     api_keys: ApiKeys | None = None
     """None if no key is needed."""
     tracing: Tracing = field(default_factory=Tracing)
+    is_multimodal: bool = False
+    """Whether its checkpoint has other towers. Only the language model is served."""
     parse_special_tokens: bool = False
     """Whether special tokens that are written in a chat's messages count as such."""
     draining: bool = False
@@ -85,6 +87,14 @@ class ServedModel(Served):
         self.chat_format = ChatFormat(self.chat_template, self.tokenizer, self.parse_special_tokens)
         self.grammars = AsyncGrammarCompiler(self.tokenizer)
         self.responses = ResponseStore(store_bytes(self.engine.description.device == "cpu"))
+
+    def refuse_image(self) -> None:
+        """For TGI's protocols, where something is an image only to a multimodal model."""
+        if self.is_multimodal:
+            raise RequestError(
+                "Only the language model of this checkpoint is served, so it cannot see an image; "
+                "send only text."
+            )
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

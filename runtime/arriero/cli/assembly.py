@@ -92,6 +92,11 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         log.info("Every output is capped at %d tokens, by %s", cap, origin)
     if values := defaults.sampling_defaults():
         log.info("Sampling defaults: %s", ", ".join(f"{k}={v}" for k, v in values.items()))
+    if options.speculate and loaded.backend.capacity.recurrent:
+        log.warning(
+            "--speculate is ignored, as this model's recurrent state cannot be cut back to before "
+            "a wrong draft; leave it out"
+        )
     template_origin = "--chat-template" if options.chat_template else "the adapter"
     assert downloaded  # Only the leader gets here.
     engine = Engine(
@@ -109,6 +114,7 @@ def build_served_model(options: ServeOptions, group: Group | None = None) -> Ser
         watermark=Watermark(options.watermark_gamma, options.watermark_delta),
         api_keys=api_keys,
         parse_special_tokens=options.parse_special_tokens,
+        is_multimodal=bool(plan.source.multimodal),
         tracing=Tracing(options.otlp_endpoint, options.otlp_service_name),
         adapters=adapters.served(downloaded, engine),
     )

@@ -131,7 +131,7 @@ def _joined_parts(content: object) -> object:
         text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
         if not isinstance(text, str):
             kind = str(part.get("type"))[:40] if isinstance(part, dict) else "this"
-            raise ValueError(f"Only text parts are supported, not {kind}")
+            raise ValueError(f"Only text parts are supported, not {kind}; leave that part out")
         texts.append(text)
     return "\n".join(texts)
 

@@ -24,14 +24,15 @@ def _log_ignored(what: str) -> None:
 def prompt_text(request: pb.Request) -> str:
     if not request.input_chunks.chunks:
         return request.inputs
-    if any(chunk.HasField("image") for chunk in request.input_chunks.chunks):
-        _log_ignored("images")
     return "".join(chunk.text for chunk in request.input_chunks.chunks)
 
 
 async def to_engine_request(
     model: ServedModel, request: pb.Request, add_bos: bool, max_new_tokens: int, adapter: int
 ) -> Request:
+    if any(chunk.HasField("image") for chunk in request.input_chunks.chunks):
+        model.refuse_image()
+        _log_ignored("images")
     if request.adapter_id and not model.adapters.checks_names:
         _log_ignored("adapter_id")  # A router puts any client's `model` there.
     if request.blocks or request.slots:

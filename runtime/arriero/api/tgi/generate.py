@@ -20,6 +20,8 @@ from arriero.backends.contract import Sampling
 from arriero.engine.request import Finish, Request, Token, Update
 from arriero.errors import RequestError
 
+_IMAGE_STARTS = ("![](data:", "![](http://", "![](https://")  # TGI takes images as Markdown.
+
 Json = dict[str, Any]
 
 
@@ -74,6 +76,8 @@ async def generate(
     details = p.details or p.decoder_input_details
     sampling = _sampling(model, p, with_logprobs=stream or details or p.best_of > 1)
     _check(p, sampling, stream, model.limits.max_input_tokens)
+    if any(start in body.inputs for start in _IMAGE_STARTS):
+        model.refuse_image()
     prompt = await model.encoder.encode_prompt(body.inputs, keep_last=p.truncate or 0)
     limit = model.limits.output_limit(prompt, p.max_new_tokens)
     grammar = None
