@@ -13,6 +13,7 @@ from arriero.backends.scripted import ContractError, ScriptedBackend
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.planning.options import RequestedLimits
+from tests.support.attention_kinds import load_windowed
 from tests.support.hybrid_checkpoint import load_hybrid
 from tests.support.hybrid_gguf import load_for_conformance
 from tests.support.jax_backend import load_jax
@@ -43,6 +44,7 @@ TINY = {
     "llamacpp, only recurrent": functools.partial(load_for_conformance, "mamba2"),
     "llamacpp, windowed": functools.partial(load_for_conformance, "gemma3"),
     "torch, recurrent": load_hybrid,
+    "torch, windowed with sinks": load_windowed,
 }
 """Models with a state or a window, of at least `TINY_VOCABULARY`: `load(folder, sizes)`."""
 

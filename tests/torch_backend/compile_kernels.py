@@ -42,6 +42,23 @@ MODELS = {
     "qwen2-7b": ("qwen2", "bfloat16", 3584, 18944, Layer(28, 4, 128, 0.1), {}),
     "smollm2": ("llama", "bfloat16", 576, 1536, Layer(9, 3, 64, 0.1), {}),
     "llama-1b": ("llama", "bfloat16", 2048, 8192, Layer(32, 8, 64, 0.1), {}),
+    "gpt-oss": ("gpt_oss", "bfloat16", 2880, 2880, Layer(64, 8, 64, 0.1, 128), {}),
+    "mimo-v2": (
+        *("mimo_v2_flash", "bfloat16", 4096, 16384, Layer(64, 8, 192, 0.1, 128, value_dim=128)),
+        {
+            "layer_types": ["sliding_attention"],
+            "num_key_value_heads": 4,
+        },  # Such a layer doubles it.
+    ),
+    "mimo-v2-full": (
+        *("mimo_v2_flash", "bfloat16", 4096, 16384, Layer(64, 4, 192, 0.1, value_dim=128), {}),
+    ),
+    "llama4": (
+        *("llama4_text", "bfloat16", 5120, 8192),
+        *(Layer(40, 8, 128, 0.1, 8192, chunked=True, temperature=(8192, 0.1)), {}),
+    ),
+    "gemma4-26b": ("gemma4_text", "bfloat16", 2816, 2112, Layer(16, 2, 512, 0.1), {}),
+    "gemma4-26b-window": ("granite", "bfloat16", 2816, 2112, Layer(16, 8, 256, 0.1, 1024), {}),
     "float32": ("qwen3_moe", "float32", 2048, 6144, Layer(32, 4, 128, 0.1), QWEN_EXPERTS),
 }
 

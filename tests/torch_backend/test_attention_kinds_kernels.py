@@ -5,14 +5,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from arriero.backends.contract import Capacity
+from arriero.backends.contract import Capacity, Chunk, Description, Sampling
 from arriero.backends.paged.layout import Shapes, lay_out, step_packing
 from arriero.backends.torch.attention import interface, kernels, work
 from arriero.backends.torch.attention.cpu import CpuPagedAttention
 from arriero.backends.torch.attention.interface import Layer
+from arriero.backends.torch.attention.probe import probe_attention
+from arriero.backends.torch.model.rank_model import RankModel
+from arriero.backends.torch.runner import TorchBackend, TorchRunner
 from tests.support.ragged import plain_attention
-from tests.support.triton_device import CAPABILITY, DEVICE, needs_gpu
+from tests.support.triton_device import CAPABILITY, DEVICE, ON_GPU, needs_gpu, triton_device
 from tests.torch_backend.test_kernels import laid_out
+from tests.torch_backend.test_model_kernels import tiny
 
 LAYERS = {
     "sinks": Layer(6, 2, 16, 0.2, has_sinks=True),
@@ -75,6 +79,28 @@ def test_tokens_in_chunks_are_split_by_the_keys_that_they_see():
     singles = work.split_singles(laid_out(lengths, 8192)[0], 4096, shares=8, chunked=True)
     assert singles.firsts[singles.items[0]] == 9
     assert singles.counts[singles.counts > 0].tolist() == [8] + [1] * 9
+
+
+def test_a_model_whose_window_outruns_its_pool(monkeypatch):
+    sizes = {"num_hidden_layers": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
+    model, device = tiny("gpt_oss", sliding_window=3, **sizes), triton_device(monkeypatch)
+    tokens = list(range(17))
+    ids = torch.tensor(tokens, device=DEVICE)
+    expected = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+    layers = probe_attention(model, 32, device.target, length=2).layers
+    if ON_GPU:  # A graph cannot hold transformers' loop over experts.
+        device.use_kernels(model)
+    shapes = device.shapes(Capacity(1, 32, 32, 4, 4, 2, window_tokens=3))
+    assert shapes.window_pages * shapes.page_tokens < 16
+    rank_model = RankModel(model, layers, shapes, device)
+    if ON_GPU:
+        rank_model.compile()
+    description = Description("torch", device.kind, "float32")
+    backend, scored = TorchBackend(TorchRunner(rank_model), shapes, description, 32, False), []
+    for start in range(0, 16, 4):
+        chunk = Chunk(0, tokens, start, start + 4, 17, Sampling(), scored=range(start, start + 4))
+        scored += [choice.logprob for choice in backend.step([chunk])[0].scored]
+    assert scored == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 @needs_gpu

@@ -12,7 +12,7 @@ from tests.support.process import arriero
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # The most that one program may have.
 COMMON = {"store": 1, "attend": 2, "merge": 1, "add_and_normalize": 2, "activate": 1}
 KERNELS = {"llama-8b": COMMON, "gemma2-9b": COMMON, "qwen3-moe": COMMON | {"multiply": 4}}
-KERNELS["unfused"] = {"store": 1, "attend": 2, "merge": 1}
+KERNELS["unfused"] = KERNELS["mimo-v2"] = {"store": 1, "attend": 2, "merge": 1}
 
 
 @pytest.fixture(scope="module")

@@ -11,10 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def cannot_serve(family: str, why: str) -> ModelError:
-    return ModelError(
-        f"The architecture {family!r} is not supported, as {why}; "
-        "use another model, or try a GGUF file of this one."
-    )
+    return ModelError(f"The architecture {family!r} is not supported, as {why}; use another model.")
 
 
 @contextlib.contextmanager

@@ -56,5 +56,6 @@ def tile_blocks(layer: Layer, dtype: torch.dtype, capability: tuple[int, int]) -
         has_registers = columns <= 128 and not (layer.softcap or layer.window)
         return Blocks(128, 2 * keys if has_registers else keys, warps=8, stages=3)
     if columns <= 128:
+        keys = keys // 2 if layer.chunked else keys  # Each row's first key takes registers too.
         return Blocks(128, keys, warps=8, stages=5, registers=255 if columns < 128 else None)
     return Blocks(64, keys, warps=8, stages=3)

@@ -16,6 +16,7 @@ from arriero.backends.torch.kernels.kv_write import Rotary, write_kv
 
 _BUSY_PROGRAMS = 512  # About four for each multiprocessor of a large GPU.
 _MERGED_AT_ONCE = 16
+_MERGED_VALUES = 16 * 256  # More would not fit the registers.
 _LOG2_E = 1.4426950408889634  # Scores are in base 2, which the GPU's exponential takes.
 _SINK_SCALE = tl.constexpr(_LOG2_E)
 
@@ -205,7 +206,8 @@ class TritonAttention:
         launch(singles, single_blocks(layer, queries.dtype))
         merge[min(len(singles.counts), shares), heads](
             *targets, *singles, len(singles.counts),
-            HEADS=heads, SIZE=value_size, SPLITS=_MERGED_AT_ONCE, COLUMNS=columns,
+            HEADS=heads, SIZE=value_size, SPLITS=min(_MERGED_AT_ONCE, _MERGED_VALUES // columns),
+            COLUMNS=columns,
             maxnreg=128,  # Left to choose, ptxas may spill to fit in more programs.
         )  # fmt: skip
         if tiles:
