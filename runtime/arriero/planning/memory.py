@@ -29,6 +29,7 @@ _JAX_LOGIT_COPIES = 6  # Sampling on the device holds this many at once.
 _TORCH_PROCESS_BYTES = 960 * MIB + _REQUEST_BYTES
 _TORCH_DEVICE_BYTES = 512 * MIB  # CUDA graphs, workspaces and NCCL's buffers.
 _TORCH_LOGIT_COPIES = 10  # More than JAX, as sorting adds 64-bit indices.
+_DEQUANTIZING_BYTES = 512 * MIB  # Large steps convert 256 MiB at a time, in and out of graphs.
 _LATENT_SCRATCH_BYTES = 96 * MIB
 _INDEXER_SCRATCH_BYTES = 256 * MIB  # Scores, for a part of a step at a time.
 _INDEXER_VALUES = 32768  # For each token of a step: its queries, and the positions that it chose.
@@ -182,7 +183,7 @@ def torch_needs(
         size = keys.cached_head_dim + values.cached_head_dim
         return group.layers * keys.groups_per_device * size * width
 
-    weights = facts.weight_bytes if facts.is_quantized else facts.parameters * width
+    weights = facts.parameters * width
     overhead = options.limits.step_tokens * _activation_bytes(facts)
     overhead += _TORCH_LOGIT_COPIES * 4 * outputs * facts.vocab_size
     overhead += _latent_scratch_bytes(facts, facts.heads // devices, width, options)
@@ -191,6 +192,9 @@ def torch_needs(
         overhead += facts.vocab_size * facts.hidden_size * width  # oneDNN's copy of a tied head.
     else:
         overhead += _TORCH_DEVICE_BYTES
+    if facts.is_quantized:  # Beside such small layers, each rank's copy of the embedding counts.
+        weights = facts.weight_bytes + (devices - 1) * facts.vocab_size * facts.hidden_size * width
+        overhead += _DEQUANTIZING_BYTES
     return MemoryNeeds(
         weights=math.ceil(weights / devices),
         overhead=overhead,
