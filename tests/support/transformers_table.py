@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
-from arriero.backends.torch.model.text_only import HEADLESS
+from arriero.backends.torch.model.text_only import HEADLESS, UNMAPPED
 from arriero.model.architectures import transformers_table
 
 KEYS = (
@@ -20,13 +20,13 @@ KEYS = (
 
 
 def causal_families():
-    return sorted([*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *HEADLESS])
+    return sorted([*modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *HEADLESS, *UNMAPPED])
 
 
 def source_of(family):
     """The text of its model's module, as importing every one takes many seconds."""
     names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    name = names.get(family) or HEADLESS[family][0]
+    name = names.get(family) or UNMAPPED.get(family) or HEADLESS[family][0]
     module = transformers._class_to_module[name].replace(".", "/")
     return (Path(transformers.__file__).parent / f"{module}.py").read_text()
 

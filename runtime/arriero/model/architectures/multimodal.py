@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 _BY_TEXT_MODEL = {
-    "cohere2": "aya_vision cohere2_vision",
+    "cohere2": "aya_vision",
     "deepseek_v3": "kimi_k25",
     "exaone4": "exaone4_5",
     "gemma3_text": "gemma3",
@@ -16,15 +16,15 @@ _BY_TEXT_MODEL = {
     "glm4v_text": "glm46v glm4v",
     "lfm2": "lfm2_vl",
     "llama": """
-        deepseek_vl deepseek_vl_hybrid glmasr idefics3 janus llava llava_next llava_next_video
-        perception_lm smolvlm video_llava vipllava voxtral
+        deepseek_vl deepseek_vl_hybrid idefics3 janus llava llava_next llava_next_video
+        smolvlm video_llava vipllava
     """,
     "llama4_text": "llama4",
     "mistral": "idefics2 mistral3",
-    "qwen2": "fast_vlm got_ocr2 internvl llava_onevision ovis2 qwen2_audio video_llama_3",
+    "qwen2": "got_ocr2 internvl llava_onevision ovis2 video_llama_3",
     "qwen2_5_vl_text": "qwen2_5_vl",
     "qwen2_vl_text": "qwen2_vl",
-    "qwen3": "lighton_ocr llava_onevision1_5",
+    "qwen3": "lighton_ocr",
     "qwen3_5_moe_text": "qwen3_5_moe",
     "qwen3_5_text": "minicpmv4_6 qwen3_5",
     "qwen3_vl_moe_text": "qwen3_vl_moe",

@@ -44,6 +44,8 @@ class TextModel:
             if not _DECODER.match(stored):
                 return None
             name = _DECODER.sub("model.", stored)
+            if self.multimodal == "kimi_k25":  # transformers saves it with the vision tower's word.
+                name = name.replace("model.blocks.", "model.layers.")
         layer, layers = _LAYER.match(name), self.config.get("num_hidden_layers")
         has_more = self.config.get("num_nextn_predict_layers") and isinstance(layers, int)
         is_past_the_end = has_more and layer and int(layer[1]) >= self.config["num_hidden_layers"]
@@ -80,7 +82,7 @@ def text_model_of(raw: Json) -> TextModel:
     own = ("model_type", "vision_config", "text_config")
     text = nested or {key: value for key, value in raw.items() if key not in own}
     config = {"model_type": MULTIMODAL[family]} | text
-    if config["model_type"] == family:
+    if family in (config["model_type"], "step3p7"):  # Step's may name a class of its own code.
         config["model_type"] = MULTIMODAL[family]
     for key in ("architectures", "auto_map", _TIE):
         config.pop(key, None)

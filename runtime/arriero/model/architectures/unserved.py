@@ -15,7 +15,7 @@ _BY_REASON = {
         lara_mini lfm3 mamba mamba2 minimax qwen4_exp_text qwen4_moe_text qwen4_text
         recurrent_gemma rwkv xlstm zamba zamba2 zaya
     """,
-    _LATENT: "axk2 dots3_note_text hy_v4 kolibri1_1 sarvam_mla",
+    _LATENT: "axk2 dots3_note_text hy_v4 kolibri1_1",
     "its attention compresses groups of tokens into one cache entry, which the torch backend has "
     "no layer for": "deepseek_v4",
     "it changes the mask of its attention": "doge",

@@ -15,11 +15,15 @@ HEADLESS = {
     "glm4v_text": ("Glm4vTextModel", "glm4v"),
     "step3p5": ("Step3p7TextModel", "step3p7"),
 }
+UNMAPPED = {"mistral4": "Mistral4ForCausalLM"}
+"""Causal LMs that transformers' Auto classes leave out."""
 
 
 def causal_lm_class(config: Any) -> Any:
     if config.model_type in HEADLESS:
         return _with_head(config.model_type)
+    if config.model_type in UNMAPPED:
+        return getattr(transformers, UNMAPPED[config.model_type])
     return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
 
 
