@@ -90,6 +90,9 @@ class Plan:
         if not (self.backend.pools_windows and (window := self.served.longest_window)):
             return 0
         all_slots = slots + self._spare_slots(slots)
+        if self.backend.runs_gguf:  # llama.cpp has no pages, and sizes the pool itself.
+            step_tokens = min(step_tokens, self.options.max_physical_batch_total_tokens)
+            return memory.whole_granules(window * all_slots + step_tokens)
         context = self.options.limits.context_tokens or self.served.context_length
         tokens = kv_layout.window_cache_tokens(window, context, all_slots, step_tokens)
         return memory.whole_granules(tokens)
