@@ -198,9 +198,9 @@ def read_gguf_blocks(files: ModelFiles, tensor: GgufTensor, row_multiple: int = 
 
 def can_dequantize(type_name: str) -> bool:
     """The gguf package has no public list of these types, so this tries one block."""
-    kind = gguf.GGMLQuantizationType[type_name]
     try:
+        kind = gguf.GGMLQuantizationType[type_name]
         gguf.dequantize(np.zeros((1, gguf.GGML_QUANT_SIZES[kind][1]), np.uint8), kind)
-    except NotImplementedError:
+    except (KeyError, NotImplementedError):
         return False
     return True

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -12,15 +13,17 @@ from gguf.constants import GGMLQuantizationType
 
 from arriero.backends.contract import Capacity, Chunk, ChunkResult, Description
 from arriero.backends.llamacpp.adapters import OVERFLOWED, Adapters
-from arriero.backends.llamacpp.batching import split_step, turns
+from arriero.backends.llamacpp.batching import of_equal_size, split_step, turns
 from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.model import Model
 from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.llamacpp.slots import SEPARATE_CACHES, Slots
 from arriero.backends.sampler import Logits, finish_chunk
-from arriero.errors import ModelError, OptionError, Setting
+from arriero.errors import OptionError, Setting
 from arriero.model.adapters.adapter import Adapter
 from arriero.model.architectures.rope import Rope
 from arriero.planning.facts import ModelFacts
+from arriero.planning.memory import whole_granules
 
 _ROPE_TYPES = {
     "none": llama.LLAMA_ROPE_SCALING_TYPE_NONE,
@@ -30,17 +33,22 @@ _ROPE_TYPES = {
 
 
 def context_params(
-    capacity: Capacity, settings: LlamaCppSettings, rope: Rope | None = None
+    capacity: Capacity, settings: LlamaCppSettings, rope: Rope | None = None, unified: bool = True
 ) -> llama.llama_context_params:
     params: llama.llama_context_params = llama.llama_context_default_params()
     # One pool for all sequences: any may use the whole context, and a prefix is shared, not copied.
-    params.kv_unified = True
-    params.swa_full = True  # Otherwise sliding-window layers forget the prefixes that we reuse.
+    params.kv_unified = unified
+    # In a cache of full size, sliding-window layers mostly keep the prefixes that we reuse.
+    params.swa_full = unified and not capacity.window_cache_tokens
     params.n_ctx = capacity.total_tokens
-    params.n_seq_max = capacity.slots
-    params.n_batch = max(capacity.step_tokens, capacity.slots)
+    if not unified:
+        params.n_ctx = capacity.all_slots * whole_granules(capacity.sequence_tokens)
+    params.n_seq_max = capacity.all_slots
+    params.n_batch = max(capacity.step_tokens, capacity.all_slots)
     params.n_ubatch = min(settings.physical_batch_tokens, params.n_batch)
-    params.n_outputs_max = capacity.step_outputs
+    if capacity.recurrent or not unified:  # These run a token of each sequence at once.
+        params.n_ubatch = max(params.n_ubatch, capacity.all_slots)
+    params.n_outputs_max = max(capacity.step_outputs, capacity.all_slots)
     params.n_threads = settings.n_threads
     params.n_threads_batch = settings.n_threads_batch
     params.offload_kqv = settings.offload_kqv
@@ -57,10 +65,6 @@ def context_params(
         params.rope_freq_scale = 1 / rope.factor
         params.yarn_orig_ctx = rope.original_context
     return params
-
-
-def _bytes_of(buffer: mmap.mmap) -> "ctypes.Array[ctypes.c_uint8]":
-    return (ctypes.c_uint8 * len(buffer)).from_buffer(buffer)
 
 
 class _OverflowError(Exception):
@@ -81,19 +85,25 @@ class LlamaCppBackend:
 
         `scratch` is a folder for temporary files.
         """
+        unified = facts.architecture not in SEPARATE_CACHES
+        # If llama.cpp has to split a call, it plans all the parts first. That may drop cells which
+        # leave a window in a later part, though an earlier one needs them. So no call is split.
+        self._avoids_splits = bool(model.window_tokens) or not unified
+        if self._avoids_splits and capacity.step_tokens > (most := settings.physical_batch_tokens):
+            outputs = min(capacity.step_outputs, most)
+            capacity = replace(capacity, step_tokens=most, step_outputs=outputs)
         self.capacity = capacity
         self.description = Description(
             "llamacpp", "gpu" if settings.use_gpu else "cpu", facts.weight_type
         )
         self._model = model
+        # llama.cpp splits such a model's call into parts whose chunks are equally long.
+        self._needs_equal_sizes = capacity.recurrent or not unified
         self._splits_steps = settings.flash_attention and not settings.use_gpu
         # A cell holds one token's KV. Attending to this many costs as much as a token's matmuls.
         self._cells_per_token = facts.parameters / (2 * facts.layers * facts.heads * facts.head_dim)
-        # For each slot, the length of the prefix whose KV cells another slot may also hold.
-        self._shared_tokens = [0] * capacity.slots
-        context = llama.llama_init_from_model(
-            model.handle, context_params(capacity, settings, rope)
-        )
+        params = context_params(capacity, settings, rope, unified)
+        context = llama.llama_init_from_model(model.handle, params)
         if not context:
             raise OptionError(
                 f"llama.cpp cannot set up a KV cache of {capacity.total_tokens} tokens "
@@ -102,12 +112,7 @@ class LlamaCppBackend:
                 ", or change the KV types.",
             )
         self._context = context
-        memory = llama.llama_get_memory(context)
-        if not memory:
-            raise ModelError(
-                "This is an embedding model, which cannot generate text; use a causal one."
-            )
-        self._memory = memory
+        self._held = Slots(model, context, capacity, facts.architecture)
         self._adapters = Adapters(model, context, facts, scratch)
 
         # The batch points into these arrays, so that a chunk is written with a few slice writes.
@@ -141,14 +146,23 @@ class LlamaCppBackend:
 
     def _turn(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         """Runs chunks of the active adapter."""
-        if len(chunks) == 1 or not self._splits_steps:
+        if len(chunks) == 1:
             return self._decode(chunks)
-        sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
-        cells = [chunk.end - self._shared_tokens[chunk.slot] for chunk in chunks]
         results: dict[int, ChunkResult] = {}
-        for call in split_step(sizes, cells, self._cells_per_token):
+        for call in self._calls(chunks):
             results.update(zip(call, self._decode([chunks[n] for n in call]), strict=True))
         return [results[number] for number in range(len(chunks))]
+
+    def _calls(self, chunks: Sequence[Chunk]) -> list[list[int]]:
+        """The indices of the chunks in each call of llama_decode."""
+        sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
+        if self._needs_equal_sizes:  # Some kinds of memory batch only slots that follow each other.
+            order = sorted(range(len(chunks)), key=lambda number: chunks[number].slot)
+            return list(of_equal_size(order, sizes).values()) if self._avoids_splits else [order]
+        if not self._splits_steps:
+            return [list(range(len(chunks)))]
+        cells = [chunk.end - self._held.shared_tokens[chunk.slot] for chunk in chunks]
+        return split_step(sizes, cells, self._cells_per_token)
 
     def _decode(self, chunks: Sequence[Chunk]) -> list[ChunkResult]:
         shifts, used = [], 0  # A chunk's position plus its shift is an index into the batch.
@@ -172,10 +186,16 @@ class LlamaCppBackend:
                 self.release(chunk.slot)
             self._adapters.contain_overflow()
             raise _OverflowError
-        return [
+        results = [
             finish_chunk(chunk, partial(self._logits, shift))
             for chunk, shift in zip(chunks, shifts, strict=True)
         ]
+        if self._model.window_tokens:
+            # Rejected drafts have moved the window on, and another call could take its first cells.
+            for chunk, result in zip(chunks, results, strict=True):
+                if chunk.drafts and result.drawn:
+                    self._held.cut(chunk.slot, chunk.end + len(result.drawn) - 1)
+        return results
 
     def _probe(self, chunks: Sequence[Chunk], shifts: Sequence[int]) -> list[int]:
         """Asks for the logits of each chunk's last token, which show a NaN anywhere in its KV."""
@@ -195,30 +215,17 @@ class LlamaCppBackend:
         return np.frombuffer(row, np.float32)
 
     def share(self, source: int, target: int, length: int) -> int:
-        llama.llama_memory_seq_cp(self._memory, source, target, 0, length)
-        self._shared_tokens[target] = length
-        return length
+        return self._held.share(source, target, length)
 
     def truncate(self, slot: int, length: int) -> int:
-        if llama.llama_memory_seq_rm(self._memory, slot, length, -1):
-            self._shared_tokens[slot] = min(self._shared_tokens[slot], length)
-            return length
-        self.release(slot)
-        return 0
+        return self._held.truncate(slot, length)
 
     def save(self, slot: int) -> object:
-        size = llama.llama_state_seq_get_size(self._context, slot)
-        # An anonymous mapping, unlike heap memory, returns to the system when it is dropped.
-        saved = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        llama.llama_state_seq_get_data(self._context, _bytes_of(saved), size, slot)
-        return saved
+        return self._held.save(slot)
 
     def restore(self, slot: int, saved: object) -> bool:
         assert isinstance(saved, mmap.mmap)
-        if llama.llama_state_seq_set_data(self._context, _bytes_of(saved), len(saved), slot):
-            return True
-        self.release(slot)
-        return False
+        return self._held.restore(slot, saved)
 
     def add_adapter(self, adapter_id: int, adapter: Adapter) -> None:
         self._adapters.add(adapter_id, adapter)
@@ -227,8 +234,7 @@ class LlamaCppBackend:
         self._adapters.remove(adapter_id)
 
     def release(self, slot: int) -> None:
-        llama.llama_memory_seq_rm(self._memory, slot, -1, -1)
-        self._shared_tokens[slot] = 0
+        self._held.release(slot)
 
     def close(self) -> None:
         llama.llama_free(self._context)

@@ -5,7 +5,7 @@ is large enough for ggml's tiled kernel, every token is multiplied with the cell
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _TILE_TOKENS = 64
 _CALL_TOKENS = 8  # One more pass over the weights costs about as much as this many tokens.
@@ -30,9 +30,7 @@ def split_step(
     whole, tokens = [list(range(len(sizes)))], sum(sizes)
     if tokens < _TILE_TOKENS:
         return whole
-    by_size = defaultdict(list)
-    for number, size in enumerate(sizes):
-        by_size[size].append(number)
+    by_size = of_equal_size(range(len(sizes)), sizes)
     calls: list[list[int]] = []
     free_tokens: list[int] = []
     for size, numbers in sorted(by_size.items(), reverse=True):
@@ -45,6 +43,14 @@ def split_step(
         free_tokens[call] -= needed
     wasted = sum((tokens - size) * own for size, own in zip(sizes, cells, strict=True))
     return calls if wasted / cells_per_token > _CALL_TOKENS * (len(calls) - 1) else whole
+
+
+def of_equal_size(numbers: Iterable[int], sizes: Sequence[int]) -> dict[int, list[int]]:
+    """The indices of the chunks that have each size."""
+    by_size = defaultdict(list)
+    for number in numbers:
+        by_size[sizes[number]].append(number)
+    return by_size
 
 
 def pack_inputs(lengths: Sequence[int], most_tokens: int, most_inputs: int) -> list[list[int]]:

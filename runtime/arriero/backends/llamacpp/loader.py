@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from arriero.backends.llamacpp import library
 from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.model import Model, without_aborting
 from arriero.backends.llamacpp.settings import LlamaCppSettings
+from arriero.backends.llamacpp.slots import SEPARATE_CACHES
 from arriero.backends.loading import Loaded, log_capacity, warm_up
 from arriero.errors import OptionError, Setting
 from arriero.model.cache import Cache
@@ -21,7 +23,7 @@ from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.sources.weight_files import unchanged
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
-from arriero.planning.memory import CUDA_CONTEXT_BYTES
+from arriero.planning.memory import CUDA_CONTEXT_BYTES, whole_granules
 from arriero.planning.plan import Plan
 from arriero.units import format_bytes
 
@@ -76,7 +78,7 @@ def load(
         facts.weight_type,
         " ".join(library.vector_instructions()) or "none, so it will be slow",
     )
-    log_capacity(capacity, facts.context_length)
+    log_capacity(loaded.backend.capacity, facts.context_length)
     if window := gguf.metadata.get(WINDOW_KEY):
         log.info("On llama.cpp, the context ends at the model's sliding window of %d", window)
     return loaded
@@ -91,7 +93,8 @@ def _start(
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
     tokenizer, template = load_tokenizer(checkpoint, model.tokenizer)
-    if model.has_sliding_window and capacity.host_tokens:
+    is_cut_back = not (capacity.recurrent or capacity.window_tokens)
+    if model.window_tokens and is_cut_back and capacity.host_tokens:
         # llama.cpp saves only the last window, so a restored prefix could not be cut back.
         log.info("Evicted prefixes are not kept in host memory, as the model has a sliding window")
         capacity = replace(capacity, host_tokens=0)
@@ -132,7 +135,7 @@ def fit(plan: Plan, settings: LlamaCppSettings) -> Plan:
 def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
     """Sizes the plan to the free memory, and gives some of the rest to the host cache."""
     plan = fit(plan, settings)
-    needs, kv_tokens = plan.needs_with(plan.step_outputs), plan.kv_cache_tokens
+    needs, kv_tokens = plan.fitted_needs, plan.kv_cache_tokens
     on_host = needs.overhead if settings.use_gpu else needs.total(kv_tokens)
     spare = max(0, host.available_memory() - on_host) // needs.per_token
     saved = settings.host_cache_tokens
@@ -141,17 +144,36 @@ def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
             Setting("host_cache_tokens"),
             f" is {saved}, and the memory that is left holds {spare}; lower it.",
         )
+    state_tokens = math.ceil((plan.served.state_bytes or 0) / needs.per_token)
     if saved is None:
-        saved = min(kv_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
-    return Capacity(
+        saved = min(kv_tokens + plan.slots * state_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
+    capacity = Capacity(
         plan.slots,
         plan.context_tokens,
         kv_tokens,
         plan.step_tokens,
         plan.step_outputs,
         host_tokens=saved,
+        spare_slots=plan.spare_slots or 0,
+        # So that a checkpoint, which is a whole shared slot, does not count as a second copy.
+        shares_pages=plan.spare_slots is not None,
         lora_ranks=plan.lora_ranks,
+        recurrent=bool(plan.served.state_bytes),
+        host_state_tokens=state_tokens,
     )
+    if plan.served.architecture in SEPARATE_CACHES:
+        return _with_whole_contexts(capacity)
+    if held := plan.window_cache_tokens:
+        return replace(capacity, window_tokens=plan.served.longest_window, window_cache_tokens=held)
+    return capacity
+
+
+def _with_whole_contexts(capacity: Capacity) -> Capacity:
+    """Where slots share no KV space, there are only as many as have room for a whole context."""
+    fitting = max(1, capacity.total_tokens // whole_granules(capacity.sequence_tokens))
+    spare = min(capacity.spare_slots, fitting // 3)
+    slots = min(capacity.slots, fitting - spare)
+    return replace(capacity, slots=slots, spare_slots=spare, shares_pages=False)
 
 
 def _available_memory(facts: ModelFacts, settings: LlamaCppSettings) -> int:

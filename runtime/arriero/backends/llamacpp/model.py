@@ -89,24 +89,15 @@ class Model:
         if not handle:
             raise _cannot_load(str(parts[0]), first_error())
         self.handle = handle
-        # These keep a state that cannot be cut back to a prefix, or do not predict a next token.
-        for kind, unsupported in (
-            ("recurrent", llama.llama_model_is_recurrent),
-            ("hybrid", llama.llama_model_is_hybrid),
-            ("diffusion", llama.llama_model_is_diffusion),
-            ("encoder", llama.llama_model_has_encoder),
-        ):
-            if unsupported(handle):
-                self.close()
-                raise ModelError(
-                    f"{parts[0]} has a {kind} architecture, which is not supported; "
-                    "use a decoder-only transformer."
-                )
         vocab = llama.llama_model_get_vocab(handle)
         assert vocab is not None
         self._vocab = vocab
         self.vocab_size = llama.llama_vocab_n_tokens(vocab)
-        self.has_sliding_window = llama.llama_model_n_swa(handle) > 0
+        self.window_tokens: int = llama.llama_model_n_swa(handle)
+        """The sliding window of some or all layers, or 0."""
+        self.is_recurrent = bool(
+            llama.llama_model_is_recurrent(handle) or llama.llama_model_is_hybrid(handle)
+        )
 
     def tokenizer(self) -> Tokenizer:
         """The file's own tokenizer, which is valid until the model is closed."""

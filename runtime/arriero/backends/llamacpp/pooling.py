@@ -55,6 +55,8 @@ class LlamaCppPooling:
         self._model, self._readout, self._pairs = model, readout, pairs
         self._packed = min(capacity.step_tokens, _PACKED_TOKENS[description.device])
         self._inputs = min(capacity.step_inputs, self._packed, _PACKED_INPUTS[description.device])
+        if model.is_recurrent:  # llama.cpp runs these one by one, and each would take a state.
+            self._inputs = 1
         tokens = max(self._packed, capacity.sequence_tokens)
         sizes = Capacity(self._inputs, tokens, whole_granules(tokens), tokens, tokens)
         params = context_params(sizes, settings, rope)

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
-from gguf.constants import LlamaFileType
-
 from arriero.errors import ModelError, OptionError, Setting
+from arriero.model.architectures.gguf_cache import cache_layout
+from arriero.model.architectures.gguf_support import ENCODERS, RECURRENT, architecture_problem
 from arriero.model.architectures.rope import Rope, RopeOverride, RopeType
 from arriero.model.formats.gguf_header import WINDOW_KEY, GgufHeader, GgufTensor, read_gguf_header
-from arriero.model.formats.gguf_names import part_names
+from arriero.model.formats.gguf_names import has_projector, part_names
+from arriero.model.formats.gguf_types import FILE_TYPES
 from arriero.model.generation_config import GenerationConfig, generation_config_from_gguf
 from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.gguf_keys import detect_task, own_settings
@@ -74,8 +76,8 @@ class GgufCheckpoint:
             return value
         if default is None:
             raise ModelError(
-                f"{self._label} has no {self.architecture}.{key}, so its architecture "
-                f"{self.architecture!r} is not supported; use a transformer language model."
+                f"{self._label} has no {self.architecture}.{key}, which a language model must "
+                "have; download or convert it again."
             )
         return default
 
@@ -125,8 +127,29 @@ class GgufCheckpoint:
 
     @cached_property
     def facts(self) -> ModelFacts:
-        tensors = self._header.tensors.values()
-        hidden, heads = self.number("embedding_length"), self.number("attention.head_count")
+        if problem := architecture_problem(self.metadata, self.tensors, bool(self.task)):
+            raise ModelError(f"{self._label} {problem}.")
+        facts = self._plain_facts()
+        if self.architecture in ENCODERS:
+            return facts
+        layout = cache_layout(self.metadata, self.tensors, self._label)
+        drafting = tuple(f"blk.{layer}." for layer in layout.draft_layers)
+        unused = [tensor for name, tensor in self.tensors.items() if name.startswith(drafting)]
+        unused_bytes = sum(tensor.nbytes for tensor in unused)
+        return replace(
+            facts,
+            parameters=facts.parameters - sum(math.prod(tensor.shape) for tensor in unused),
+            weight_bytes=facts.weight_bytes - unused_bytes,
+            unused_bytes=unused_bytes or None,
+            kv_groups=None if layout.kv_groups == facts.kv_layout else layout.kv_groups,
+            state_bytes=layout.state_bytes or None,
+            multimodal=self.architecture if has_projector(self.files.names) else None,
+        )
+
+    def _plain_facts(self) -> ModelFacts:
+        tensors, hidden = self._header.tensors.values(), self.number("embedding_length")
+        # A model with no attention at all is described as having one head.
+        heads = self.number("attention.head_count", 1 if self.architecture in RECURRENT else None)
         rope, context = self.rope
         if self.task:
             context = min(context, own_settings(self.metadata).longest_input or context)
@@ -151,11 +174,11 @@ class GgufCheckpoint:
         )
 
     def _weight_type(self) -> str:
-        try:
-            return LlamaFileType(self.metadata["general.file_type"]).name.partition("_")[2]
-        except (KeyError, ValueError):
-            matrices = (t.type for t in self._header.tensors.values() if len(t.shape) > 1)
-            return next(iter(Counter(matrices).most_common(1)), ("F32", 0))[0]
+        declared = self.metadata.get("general.file_type")
+        if isinstance(declared, int) and declared in FILE_TYPES:
+            return FILE_TYPES[declared]
+        matrices = (t.type for t in self._header.tensors.values() if len(t.shape) > 1)
+        return next(iter(Counter(matrices).most_common(1)), ("F32", 0))[0]
 
     def generation_config(self) -> GenerationConfig:
         return generation_config_from_gguf(self.metadata)

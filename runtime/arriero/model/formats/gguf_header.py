@@ -9,9 +9,8 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-
 from arriero.errors import ModelError
+from arriero.model.formats.gguf_types import TENSOR_TYPES
 from arriero.model.sources.base import ModelFiles
 from arriero.units import MIB, format_bytes
 
@@ -163,17 +162,16 @@ def read_gguf_header(files: ModelFiles, name: str) -> GgufHeader:
             raise reader.damaged(f"it has a tensor of {dimensions} dimensions")
         shape = reader.numbers("Q", dimensions)[::-1]
         type_id, offset = reader.number("I"), reader.number("Q")
-        if type_id not in GGML_QUANT_SIZES:
+        if type_id not in TENSOR_TYPES:
             raise ModelError(
                 f"{reader.label} has weights of ggml type {type_id}, which is not supported; "
                 "use another quantization of the model."
             )
-        ggml_type = GGMLQuantizationType(type_id)
-        block_weights, block_bytes = GGML_QUANT_SIZES[ggml_type]
+        type_name, block_weights, block_bytes = TENSOR_TYPES[type_id]
         if math.prod(shape[-1:]) % block_weights:
-            raise reader.damaged(f"a tensor's rows are not whole blocks of {ggml_type.name}")
+            raise reader.damaged(f"a tensor's rows are not whole blocks of {type_name}")
         nbytes = math.prod(shape) // block_weights * block_bytes
-        tensors[tensor_name] = GgufTensor(shape, ggml_type.name, nbytes, name, offset)
+        tensors[tensor_name] = GgufTensor(shape, type_name, nbytes, name, offset)
         data_bytes = max(data_bytes, offset + nbytes)
 
     alignment = metadata.get("general.alignment", 32)

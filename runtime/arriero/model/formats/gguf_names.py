@@ -7,7 +7,13 @@ from arriero.errors import ModelError, Setting
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
 _TYPE = re.compile(
-    r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?(?:16|32)|MXFP4))(?![a-z0-9])", re.I
+    r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4|F8_E4M3))"
+    r"(?![a-z0-9])",
+    re.I,
+)
+# An image or audio encoder, calibration data, or a draft head.
+_NO_MODEL = re.compile(
+    r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$|(^|/)(mtp|eagle3|dflash|dspark)-[^/]*$", re.I
 )
 _PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
 
@@ -27,14 +33,7 @@ def part_names(name: str) -> list[str]:
 
 def choose_gguf(names: Collection[str], weight_type: str | None, label: str) -> str:
     """The first part of the model of this weight type; by default, the only or preferred one."""
-    # An mmproj file is a vision encoder, and an imatrix file holds calibration data.
-    models = sorted(
-        {
-            part_names(name)[0]
-            for name in names
-            if is_gguf(name) and not re.search(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf$", name, re.I)
-        }
-    )
+    models = _models(names)
     if not models and weight_type:
         raise ModelError(
             f"{label} has no GGUF file; leave out :{weight_type} and use ",
@@ -59,6 +58,16 @@ def choose_gguf(names: Collection[str], weight_type: str | None, label: str) -> 
         offered = sorted({_weight_type(name) or name for name in models})
         raise ModelError(f"{label} has no {weight_type} file; choose from {_abbreviated(offered)}.")
     raise ModelError(f"{label} has several GGUF files; name one: {_abbreviated(models)}.")
+
+
+def has_projector(names: Collection[str]) -> bool:
+    """Whether these are the files of one model, with an encoder for images or audio."""
+    families = {name.rpartition("/")[2].partition("-")[0].lower() for name in _models(names)}
+    return len(families) == 1 and any(is_gguf(n) and "mmproj" in n.lower() for n in names)
+
+
+def _models(names: Collection[str]) -> list[str]:
+    return sorted({part_names(n)[0] for n in names if is_gguf(n) and not _NO_MODEL.search(n)})
 
 
 def _weight_type(name: str) -> str | None:
