@@ -43,6 +43,12 @@ class _Config:
             raise self.wrong(key, "a positive integer")
         return value
 
+    def heads(self, key: str, default: int, key_heads: int) -> tuple[int, int]:
+        """The heads of a recurrent layer, and `key_heads`, each of which serves as many."""
+        if (heads := self.size(key, default)) % key_heads:
+            raise self.wrong(key, f"a multiple of the {key_heads} groups that share keys")
+        return heads, key_heads
+
     def layer_count(self, default: int) -> int:
         if (count := self.size("num_hidden_layers", default)) > _MOST_LAYERS:
             raise self.wrong("num_hidden_layers", f"at most {_MOST_LAYERS}")
@@ -81,8 +87,7 @@ def _qwen(config: _Config, layers: int) -> _Layers:
     kinds = config.listed("layer_types", _KINDS, count)
     values = _state_values(
         config.size("linear_conv_kernel_dim", 4),
-        config.size("linear_num_value_heads", 32),
-        config.size("linear_num_key_heads", 16),
+        *config.heads("linear_num_value_heads", 32, config.size("linear_num_key_heads", 16)),
         config.size("linear_key_head_dim", 128),
         config.size("linear_value_head_dim", 128),
     )
@@ -96,8 +101,7 @@ def _olmo(config: _Config) -> _Layers:
     key_size = config.size("linear_key_head_dim", three_quarters // key_heads)
     values = _state_values(
         config.size("linear_conv_kernel_dim", 4),
-        config.size("linear_num_value_heads", heads),
-        key_heads,
+        *config.heads("linear_num_value_heads", heads, key_heads),
         key_size,
         config.size("linear_value_head_dim", 2 * key_size),
     )
@@ -115,10 +119,10 @@ def _nemotron(config: _Config) -> _Layers:
         or config.listed("hybrid_override_pattern", letters)
         or _RECURRENT + _NEITHER + _ATTENTION + _NEITHER
     )
+    groups = config.size("mamba_n_groups", config.size("n_groups", 8))
     values = _state_values(
         config.size("mamba_d_conv", config.size("conv_kernel", 4)),
-        config.size("mamba_num_heads", 128),
-        config.size("mamba_n_groups", config.size("n_groups", 8)),
+        *config.heads("mamba_num_heads", 128, groups),
         config.size("ssm_state_size", 128),
         config.size("mamba_head_dim", 64),
     )
@@ -127,10 +131,10 @@ def _nemotron(config: _Config) -> _Layers:
 
 def _bamba_state_values(config: _Config, width: int | None = None) -> int:
     """Granite and Falcon-H1 took their keys from Bamba. `width` is that of all heads together."""
-    heads = config.size("mamba_n_heads", 128)
+    heads, groups = config.heads("mamba_n_heads", 128, config.size("mamba_n_groups", 1))
     width = width or config.size("mamba_expand", 2) * config.size("hidden_size", 4096)
-    kernel, groups = config.size("mamba_d_conv", 4), config.size("mamba_n_groups", 1)
-    return _state_values(kernel, heads, groups, config.size("mamba_d_state", 256), width // heads)
+    kernel, key_size = config.size("mamba_d_conv", 4), config.size("mamba_d_state", 256)
+    return _state_values(kernel, heads, groups, key_size, width // heads)
 
 
 def _bamba(config: _Config) -> _Layers:
