@@ -33,10 +33,8 @@ def test_only_layers_with_their_own_indexer_cache_its_keys(schedule):
     assert groups("glm_moe_dsa", **schedule) == (KvGroup(10, 1, 576, 0), own)
 
 
-def test_layers_are_counted_as_published_configs_give_them():
+def test_each_of_longcats_layers_attends_twice():
     assert kv_groups({"model_type": "longcat_flash", "num_layers": 28})[0].layers == 56
-    listed = {"full_attn_layers": [4, 8, 10], "kda_layers": [1, 2, 3, 5, 6, 7, 9]}
-    assert groups("kimi_linear", linear_attn_config=listed)[0].layers == 3
 
 
 @pytest.mark.parametrize(

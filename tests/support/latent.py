@@ -29,9 +29,6 @@ VARIANTS = {
     "deepseek_v2": _EXPERTS | {"rope_parameters": _YARN},
     "axk1": _EXPERTS,
     "glm4_moe_lite": _EXPERTS,
-    "kimi_linear": _EXPERTS
-    | {"layer_types": ["linear_attention", "full_attention"], "q_lora_rank": None}
-    | {"linear_head_dim": 8, "linear_num_heads": 2},
     "longcat_flash": {"n_routed_experts": 4, "zero_expert_num": 1, "moe_topk": 2, "head_dim": 8}
     | {"expert_ffn_hidden_size": 16},
     "minicpm3": {},
@@ -106,14 +103,14 @@ def attention_error(model, layers, device=None, ends=((30, 3), (31, 24), (32, 25
 
         def flat(*texts, ranges=ranges, padding=padding):
             if not isinstance(texts[0], torch.Tensor):
-                return texts[0] and tuple(map(flat, *texts))
+                return tuple(map(flat, *texts))
             own = [text[:, span] for text, span in zip(texts, ranges, strict=True)]
             return torch.cat([*own, texts[0][:, [0] * padding]], dim=1)
 
         for layer, cache in zip(layers, caches, strict=True):
             inputs, outputs = zip(*seen[layer.module], strict=True)
             names = "hidden_states", "position_embeddings"
-            given = {name: flat(*(each.get(name) for each in inputs)) for name in names}
+            given = {name: flat(*(each[name] for each in inputs)) for name in names}
             difference = layer.forward(step, cache, **given)[0] - flat(*outputs)
             error = max(error, float(difference[:, :count].nan_to_num(1e9).abs().max()))
     return error

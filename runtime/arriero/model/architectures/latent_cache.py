@@ -12,8 +12,8 @@ from arriero.planning.kv_layout import KvGroup
 SPARSE_FAMILIES = ("deepseek_v32", "glm_moe_dsa")
 """An indexer chooses the tokens that each attends to, from keys of its own."""
 LATENT_FAMILIES = (
-    *("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "kimi_linear", "longcat_flash"),
-    *("minicpm3", "mistral4", "sarvam_mla", "youtu", *SPARSE_FAMILIES),
+    *("axk1", "deepseek_v2", "deepseek_v3", "glm4_moe_lite", "longcat_flash", "minicpm3"),
+    *("mistral4", "sarvam_mla", "youtu", *SPARSE_FAMILIES),
 )
 
 # Where transformers' defaults for a family are not DeepSeek's.
@@ -24,11 +24,6 @@ _DEFAULTS = {
 _IndexerTypes = list[Literal["full", "shared"]]
 
 
-class _LinearAttention(pydantic.BaseModel):
-    full_attn_layers: list[PositiveInt] | None = None
-    kda_layers: list[PositiveInt] | None = None
-
-
 class _Config(pydantic.BaseModel):
     family: str = Field(validation_alias="model_type")
     layers: int = Field(
@@ -36,25 +31,12 @@ class _Config(pydantic.BaseModel):
     )
     kv_lora_rank: PositiveInt = 512
     qk_rope_head_dim: int = Field(64, gt=0, multiple_of=2)
-    layer_types: list[str] | None = None
-    linear_attn_config: _LinearAttention = _LinearAttention()
     index_head_dim: PositiveInt = 128
     index_topk: PositiveInt = 2048
     indexer_types: _IndexerTypes | None = None
     index_topk_pattern: Annotated[str, Field(pattern="^[FS]+$")] | _IndexerTypes | None = None
     index_topk_freq: int = 1
     index_skip_topk_offset: int = 2
-
-    @property
-    def latent_layers(self) -> int:
-        if self.family != "kimi_linear":
-            return self.layers
-        if self.layer_types is not None:
-            return self.layer_types.count("full_attention")
-        listed = self.linear_attn_config
-        if listed.full_attn_layers is None or listed.kda_layers is None:
-            return (self.layers - 1) // 4
-        return len({*listed.full_attn_layers} - {*listed.kda_layers})
 
     @property
     def own_indexers(self) -> list[bool]:
@@ -76,7 +58,7 @@ def kv_groups(config: Mapping[str, Any]) -> tuple[KvGroup, ...]:
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise _wrong(family, str(first["loc"][0]), first["msg"].lower()) from error
-    layers = parsed.latent_layers
+    layers = parsed.layers
     if family == "longcat_flash" and "num_hidden_layers" not in config:
         layers *= 2  # Each of its `num_layers` attends twice.
     latent = KvGroup(layers, 1, parsed.kv_lora_rank + parsed.qk_rope_head_dim, 0)

@@ -34,7 +34,7 @@ def finding_targets(model: Any) -> Iterator[dict[str, Target]]:
     adapters, or has its weight read directly, so that an adapter would silently have no effect.
     """
     targets: dict[str, Target] = {}
-    rows: dict[str, set[int]] = {}
+    rows: dict[str, set[object]] = {}  # With their type, as a few layers stay in float32.
     layers = {
         name: module
         for name, module in model.named_modules()
@@ -42,7 +42,7 @@ def finding_targets(model: Any) -> Iterator[dict[str, Target]]:
     }
 
     def record(name: str, _module: object, _inputs: object, output: Tensor) -> None:
-        rows.setdefault(name, set()).add(output.shape[:-1].numel())
+        rows.setdefault(name, set()).add((output.shape[:-1].numel(), output.dtype))
 
     with contextlib.ExitStack() as hooks:
         for name, module in (layers | {"": model.get_input_embeddings()}).items():

@@ -10,7 +10,6 @@ LAYERS: dict[str, type[CachedLayer]] = {
     "DeepseekV32Attention": sparse.SparseAttention,
     "Glm4MoeLiteAttention": dense.LatentAttention,
     "GlmMoeDsaAttention": sparse.GlmSparseAttention,
-    "KimiLinearAttention": dense.KimiLinearAttention,
     "LongcatFlashMLA": dense.LongcatAttention,
     "MiniCPM3Attention": dense.MiniCpmAttention,
     "Mistral4Attention": dense.MistralAttention,

@@ -53,7 +53,7 @@ class LatentAttention(CachedLayer):
         cache: tuple[Tensor, ...],
         /,
         hidden_states: Tensor,
-        position_embeddings: Any = None,
+        position_embeddings: Any,
         **_unused: Any,
     ) -> Any:
         module = self.module
@@ -107,13 +107,6 @@ class InterleavedAttention(LatentAttention):
 class MiniCpmAttention(LatentAttention):
     def _rotate(self, x: Tensor, embeddings: Any) -> Tensor:
         return rotate(x, embeddings, interleaved=False)
-
-
-class KimiLinearAttention(LatentAttention):
-    """It has no RoPE, as its recurrent layers tell positions apart."""
-
-    def _rotate(self, x: Tensor, embeddings: Any) -> Tensor:
-        return x
 
 
 class LongcatAttention(InterleavedAttention):

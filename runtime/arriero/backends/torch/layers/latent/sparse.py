@@ -27,7 +27,7 @@ class SparseAttention(InterleavedAttention):
         cache: tuple[Tensor, ...],
         /,
         hidden_states: Tensor,
-        position_embeddings: Any = None,
+        position_embeddings: Any,
         **_unused: Any,
     ) -> Any:
         module, x, embeddings = self.module, hidden_states, position_embeddings
