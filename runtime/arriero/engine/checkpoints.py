@@ -92,7 +92,7 @@ class CheckpointCache(KVCacheManager):
             if source is not None and self.lengths[slot] < self._whole_pages(length):
                 self._release(slot)
                 self._share(source, slot, length)
-            if source in self._cached:
+            if source is not None and source in self._cached:
                 self._cached.move_to_end(source)
         self._start(slot, key)
         return slot
