@@ -41,5 +41,6 @@ def launches(name):
 if __name__ == "__main__":
     for case in sys.argv[1:] or [f"{name}:{sm}" for name in FORMATS for sm in (80, 89, 90)]:
         name, sm = case.split(":")
+        quantized_matmul.has_float8 = lambda _, sm=sm: int(sm) >= 89
         for kernel in compiled_by(launches(name), int(sm)):
             print(json.dumps({"format": name, "sm": int(sm)} | resources(kernel)), flush=True)

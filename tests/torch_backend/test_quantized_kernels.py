@@ -16,7 +16,7 @@ from arriero.backends.torch.quantization.weight import (
 )
 from arriero.errors import ModelError
 from tests.support.quantized_matrices import FORMATS, random_experts, random_matrix
-from tests.support.triton_device import DEVICE, DTYPES, assert_close, needs_gpu, normal
+from tests.support.triton_device import DEVICE, DTYPES, ON_GPU, assert_close, needs_gpu, normal
 from tests.torch_backend.test_model_kernels import EXPERTS, assert_same_logits, tiny  # noqa: F401
 
 NARROW = DTYPES[-1]
@@ -50,6 +50,12 @@ def test_each_weight_has_exactly_its_value(name, monkeypatch):
     assert matrix.values(0, torch.float32).equal(values)
     identity = torch.eye(161, device=DEVICE, dtype=NARROW)
     assert quantized_matmul.linear(identity, matrix).T.equal(values.to(NARROW))
+
+
+def test_fp8_in_the_other_way(monkeypatch):
+    """The interpreter has a float8 type too, and any card can decode the bits."""
+    monkeypatch.setattr(quantized_matmul, "has_float8", lambda _: not ON_GPU)
+    check_linear("fp8-channel", 3, 16, 128)
 
 
 @pytest.mark.parametrize("name", FORMATS)

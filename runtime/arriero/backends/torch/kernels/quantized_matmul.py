@@ -1,11 +1,12 @@
 """Multiplies 16-bit activations by quantized weights, which are converted in registers.
 
 A weight is computed in float32 and rounded once, so it has the value that converting it at load
-would give. No kernel needs a float8 type, which Ampere lacks.
+would give. On Ampere, which has no float8 type, the kernels decode its bits.
 """
 
 # ruff: noqa: N806
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +27,15 @@ _SUMMED = 1024
 
 @triton.jit
 def _floats(codes, KIND: tl.constexpr):
-    """Moves a small float's bits into a float16, which keeps subnormals, and fixes the bias."""
-    codes = codes.to(tl.uint16)
+    """Moves the sign, exponent and mantissa to their places in a float32, and fixes the bias.
+
+    Subnormals stay subnormal, and a GPU multiplies those at full speed.
+    """
     if KIND == "e2m1":
-        bits, factor = (codes & 8) << 12 | (codes & 7) << 9, 16384.0
+        bits, factor = (codes.to(tl.int32) << 28 >> 6) & ~0x7E3FFFFF, 2.0**126
     else:
-        bits, factor = (codes & 128) << 8 | (codes & 127) << 7, 256.0
-    return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor
+        bits, factor = (codes.to(tl.int32) << 24 >> 4) & ~0x780FFFFF, 2.0**120
+    return bits.to(tl.float32, bitcast=True) * factor
 
 
 @triton.jit
@@ -77,7 +80,9 @@ def _weights(
     if row_scales is not None:
         scale *= tl.load(row_scales + row)[:, None]
 
-    if KIND != "uint4" and KIND != "uint8":
+    if KIND == "native e4m3":
+        weights = values.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    elif KIND != "uint4" and KIND != "uint8":
         weights = _floats(values, KIND)
     elif zeros is not None:
         weights = _integers(values) - _integers(tl.load(zeros + cell))[:, :, None]
@@ -174,11 +179,23 @@ TOKEN_COUNTS = (_FEW.rows - 1, _SOME.rows - 1, _MANY.rows + 1, FUSED_TOKENS + 1)
 """A count for each way in which `linear` multiplies."""
 
 
+@functools.cache
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def _fitted(tile: _Tile, matrix: Matrix, x: Tensor) -> _Tile:
+    if x.element_size() > 2:
+        return _FLOAT32
+    # With a scale for nearly each weight, their addresses would overflow the registers.
+    return tile._replace(depth=32) if matrix.run % 8 else tile
+
+
 def _arguments(matrix: Matrix, tile: _Tile) -> dict[str, Any]:
-    run = matrix.run
+    run, is_native = matrix.run, matrix.kind == "e4m3" and has_float8(matrix.codes.device)
     return {
         **{n: getattr(matrix, n) for n in ("codes", "scales", "zeros", "row_scales", "groups")},
-        "KIND": matrix.kind,
+        "KIND": "native e4m3" if is_native else matrix.kind,
         "SCALE_KIND": matrix.scale_kind,
         "INPUTS": matrix.inputs,
         "OUTPUTS": matrix.outputs,
@@ -199,10 +216,10 @@ def linear(x: Tensor, matrix: Matrix) -> Tensor:
     if count > FUSED_TOKENS:
         return _through_cublas(x, matrix, output)
     tile = _FEW if count <= _FEW.rows else _SOME if count <= 2 * _SOME.rows else _MANY
-    tile = _FLOAT32 if x.element_size() > 2 else tile
+    is_split, tile = tile is not _MANY, _fitted(tile, matrix, x)
     row_blocks, column_blocks = -(-count // tile.rows), -(-matrix.outputs // tile.columns)
     # Few tokens make too few programs to keep the memory busy, so several share the inputs.
-    wanted = 1 if tile is _MANY else min(-(-_BUSY_PROGRAMS // column_blocks), _MOST_SPLITS)
+    wanted = min(-(-_BUSY_PROGRAMS // column_blocks), _MOST_SPLITS) if is_split else 1
     span = tile.depth * max(_LEAST_TURNS, triton.cdiv(matrix.inputs, tile.depth * wanted))
     splits = triton.cdiv(matrix.inputs, span)
     parts = output if splits == 1 else x.new_empty((splits, *output.shape), dtype=torch.float32)
@@ -235,7 +252,7 @@ def grouped(inputs: Tensor, matrix: Matrix, chosen: Tensor, routing: Routing) ->
         order = matrix.order[chosen.clamp(max=experts - 1)]
         inputs = inputs.gather(1, order.view(len(inputs), -1)).view(pairs, -1)
     tile = _FEW if pairs <= 16 * experts else _SOME if pairs <= 128 * experts else _MANY
-    tile = _FLOAT32 if inputs.element_size() > 2 else tile
+    tile = _fitted(tile, matrix, inputs)
     row_blocks = pairs // tile.rows + min(experts, pairs)  # Each expert's last may be partial.
     output = inputs.new_zeros((pairs, matrix.outputs))
     multiply_quantized[row_blocks * triton.cdiv(matrix.outputs, tile.columns), 1](
