@@ -15,7 +15,7 @@ _LAYER_LISTS = ("layers_block_type", "hybrid_override_pattern")  # These may sta
 _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input",
     CONTEXT: "max_position_embeddings n_positions",
-    256: "original_max_position_embeddings",
+    256: "original_max_position_embeddings mamba_d_ssm",
     128: "hidden_size n_embd d_model out_hidden_size text_hidden_size intermediate_size_mlp",
     96: "intermediate_size ffn_dim n_inner shared_intermediate_size dense_intermediate_size",
     64: """moe_intermediate_size shared_expert_intermediate_size share_expert_dim q_lora_rank
@@ -23,12 +23,12 @@ _SIZES = {
     48: "qk_head_dim",
     32: """head_dim swa_head_dim kv_lora_rank qk_nope_head_dim index_head_dim linear_key_head_dim
         hidden_size_per_layer_input mm_hidden_size vt_hidden_size vt_intermediate_size
-        projector_input_dim projector_output_dim vision_output_dim""",
+        projector_input_dim projector_output_dim vision_output_dim mamba_d_head""",
     WINDOW: "sliding_window sliding_window_size attention_chunk_size index_topk floor_scale",
     16: """v_head_dim swa_v_head_dim qk_rope_head_dim rotary_dim linear_value_head_dim chunk_size
         mamba_head_dim ssm_state_size mamba_d_state index_n_heads""",
     8: """num_experts num_local_experts n_routed_experts moe_num_experts mamba_num_heads
-        linear_num_value_heads""",
+        linear_num_value_heads mamba_n_heads""",
     4: """num_attention_heads swa_num_attention_heads n_head num_heads swa_num_key_value_heads
         vt_num_attention_heads""",
     2: """num_key_value_heads num_experts_per_tok experts_per_token top_k_experts moe_top_k n_group
