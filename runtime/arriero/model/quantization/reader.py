@@ -132,7 +132,7 @@ def _unpack(words: NDArray[Any], bits: int, span: range, is_awq: bool = False) -
 
 def _to_float32(stored: NDArray[Any], dtype: str) -> NDArray[np.float32]:
     if dtype == "BF16":
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
     if dtype in _FLOATS:
         return stored.astype(np.float32)
     values: NDArray[np.float32] = (E4M3 if dtype == "F8_E4M3" else E8M0)[stored]
