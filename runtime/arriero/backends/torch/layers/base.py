@@ -52,6 +52,6 @@ class CachedLayer(ABC):
 
     @abstractmethod
     def forward(
-        self, step: StepContext, cache: tuple[Tensor, ...], *args: Any, **kwargs: Any
+        self, step: StepContext, cache: tuple[Tensor, ...], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Takes and returns what the module's own does, for one flat [1, tokens, size] step."""

@@ -27,14 +27,14 @@ class Absorption:
 
     def queries(self, queries: Tensor) -> Tensor:
         by_head = queries.transpose(0, 1)
-        absorbed = by_head @ self._keys
+        absorbed: Tensor = by_head @ self._keys
         if self._is_foreign is not None:
             low = (by_head @ self._b_keys.mT).masked_fill_(self._is_foreign[:, 0], 0)
             absorbed.view(-1, absorbed.shape[2]).addmm_(low.flatten(0, 1), self._a)
         return absorbed.transpose(0, 1)
 
     def outputs(self, latents: Tensor) -> Tensor:
-        outputs = latents.transpose(0, 1) @ self._values.mT
+        outputs: Tensor = latents.transpose(0, 1) @ self._values.mT
         if self._is_foreign is not None:
             low = (latents @ self._a.T).masked_fill_(self._is_foreign, 0)
             outputs.baddbmm_(low.transpose(0, 1), self._b_values)
