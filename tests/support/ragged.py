@@ -3,10 +3,11 @@
 import torch
 
 
-def plain_attention(layer, spans, pages, bucket, dtype, sinks=None):
+def plain_attention(layer, spans, pages, bucket, dtype, sinks=None, keeps_all=False):
     """Returns a cache with the spans' past, the step's (queries, keys, values), and its output.
 
-    All else in the cache is NaN, as another sequence may have left it. So is what no window covers.
+    All else in the cache is NaN, as another sequence may have left it. So is what lies before a
+    window, except with `keeps_all`.
     """
     chance, size = torch.Generator().manual_seed(0), pages.page_tokens
 
@@ -26,7 +27,7 @@ def plain_attention(layer, spans, pages, bucket, dtype, sinks=None):
     new, expected = normal(bucket, layer.kv_heads, sum(sizes)), []
     for span in spans:
         past, first = normal(span.start, layer.kv_heads, sum(sizes)), len(expected)
-        for position, entry in list(enumerate(past))[first_seen(span.start) :]:
+        for position, entry in list(enumerate(past))[0 if keeps_all else first_seen(span.start) :]:
             cache[pages.of_slot[span.slot][position // size], position % size] = entry
         whole = torch.cat([past, new[first : first + len(span.tokens)]]).double()
         whole = whole.repeat_interleave(layer.heads // layer.kv_heads, dim=1)

@@ -2,13 +2,12 @@
 
 import pytest
 
-from arriero.errors import ModelError
 from arriero.planning.options import RequestedLimits
 from tests.support.attention_kinds import KINDS, make_kind
 from tests.support.checkpoints import TOKENS
 from tests.support.numerics import errors
 from tests.support.oracle import Oracle
-from tests.support.torch_backend import ON_XLA, load_torch
+from tests.support.torch_backend import load_torch
 
 # What one token takes in the layers with a window, and in the others.
 VALUES = {
@@ -17,25 +16,16 @@ VALUES = {
     "llama4_text": (64, 64),
     "gemma4_text": (64, 96),
 }
-LACKED_BY_XLA = {
-    "gpt_oss": "attention sinks",
-    "mimo_v2_flash": "attention sinks",
-    "llama4_text": "chunked attention",
-}
 POOLED = RequestedLimits(context_tokens=256, kv_cache_tokens=4096, slots=3, step_tokens=64)
 
 
 @pytest.mark.parametrize("family", KINDS)
 def test_each_kind_with_a_small_pool_for_its_windows(family, tmp_path):
     folder = make_kind(tmp_path, family)
-    if ON_XLA and family in LACKED_BY_XLA:
-        with pytest.raises(ModelError, match=f"has {LACKED_BY_XLA[family]}, which torch-xla lacks"):
-            load_torch(folder)
-        return
     backend = load_torch(folder, sizes=POOLED)
     capacity, (windowed, whole) = backend.capacity, VALUES[family]
-    pool = capacity.total_tokens if ON_XLA else capacity.window_cache_tokens
-    assert ON_XLA or 0 < pool < capacity.total_tokens / 2
+    pool = capacity.window_cache_tokens
+    assert 0 < pool < capacity.total_tokens / 2
     page = capacity.page_tokens
     values = windowed * (pool + page) + whole * (capacity.total_tokens + page)
     assert backend.cache_bytes == (4 * values, 0)

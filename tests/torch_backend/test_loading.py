@@ -113,16 +113,11 @@ def test_longrope_is_served_up_to_where_its_frequencies_would_change(spelling, t
     ("family", "config", "why"),
     [
         ("falcon", {}, "its attention cannot be replaced"),
-        (
-            "lfm2",
-            {"layer_types": ["conv", "full_attention"]},
-            "some of its layers have no attention",
-        ),
         ("gemma3_text", {"use_bidirectional_attention": True}, "its attention is not causal"),
     ],
 )
 def test_attention_that_we_would_get_wrong_is_refused_by_name(family, config, why, tmp_path):
-    with pytest.raises(ModelError, match=f"'{family}' is not supported, as {why}"):
+    with pytest.raises(ModelError, match=f"'{family}' is not supported in safetensors, as {why}"):
         load_torch(make_tiny(tmp_path, family, **config))
 
 

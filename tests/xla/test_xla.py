@@ -8,6 +8,8 @@ import torch
 from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
 from arriero.backends.paged.pages import Pages
+from arriero.errors import ModelError
+from tests.support.attention_kinds import make_kind
 from tests.support.checkpoints import TOKENS, make_tiny
 from tests.support.libtpu import NO_CLOUD, TRIPPED, trips, tripwire
 from tests.support.oracle import Oracle
@@ -63,13 +65,26 @@ def test_the_tpu_kernels_inputs_give_torch_xlas_reference_plain_attention(window
         pages.extend(span.slot, span.start + len(span.tokens))
     bucket, buffer = lay_out(spans, pages, shapes)
     step = step_packing(shapes, bucket).parts(torch.tensor(buffer))
-    plain, inputs, expected = plain_attention(layer, spans, pages, bucket, torch.float32)
+    plain, inputs, expected = plain_attention(
+        layer, spans, pages, bucket, torch.float32, keeps_all=True
+    )
     cache = torch.zeros(33, 8, *xla.kernel_cache_shape(layer))
     assert cache.shape[2:] == (8, 128)
     cache[:, :, :6, :24] = plain.view(33, 8, 6, 24)
 
     output = xla.ragged_kernel(step, layer, cache, *inputs, use_kernel=False)
     torch.testing.assert_close(output.double(), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "feature"), [("gpt_oss", "attention sinks"), ("llama4_text", "chunked attention")]
+)
+def test_what_the_tpus_kernel_lacks_is_refused_whatever_the_facts_say(family, feature, tmp_path):
+    started = device()
+    from arriero.backends.torch.serving import prepare
+
+    with pytest.raises(ModelError, match=f"has {feature}, which torch-xla lacks"):
+        prepare(Oracle(make_kind(tmp_path, family)).model, started, 256, lora_ranks=0)
 
 
 def test_a_server_answers_and_never_loads_the_tpus_library(tmp_path):

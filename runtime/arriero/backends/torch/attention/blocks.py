@@ -58,4 +58,4 @@ def tile_blocks(layer: Layer, dtype: torch.dtype, capability: tuple[int, int]) -
     if columns <= 128:
         keys = keys // 2 if layer.chunked else keys  # Each row's first key takes registers too.
         return Blocks(128, keys, warps=8, stages=5, registers=255 if columns < 128 else None)
-    return Blocks(64, keys, warps=8, stages=3)
+    return Blocks(64, keys, warps=8, stages=3, registers=255 if layer.value_dim else None)
