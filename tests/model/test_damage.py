@@ -50,7 +50,7 @@ def test_an_unsupported_architecture_in_safetensors(tiny, tmp_path):
 def test_an_unsupported_architecture_in_gguf(tiny_gguf, tmp_path):
     data = re.sub(rb"llama(?!-bpe)", b"guaco", tiny_gguf.read_bytes())
     (tmp_path / "m.gguf").write_bytes(data)
-    assert "unknown model architecture: 'guaco'" in serve_fails(tmp_path / "m.gguf")
+    assert "'guaco', which this release's llama.cpp lacks" in serve_fails(tmp_path / "m.gguf")
 
 
 def test_a_gguf_that_fails_an_assertion_of_llamacpp(tiny_gguf, tmp_path):
@@ -135,11 +135,11 @@ def test_a_gguf_key_of_the_wrong_type_is_named(changes, tiny_gguf, tmp_path, mod
 def test_more_layers_than_tensors_are_refused_before_any_name_is_mapped(
     tiny_gguf, tmp_path, models, monkeypatch
 ):
-    path = rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", {"llama.block_count": 20_000})
+    path = rewrite_gguf(tiny_gguf, tmp_path / "m.gguf", {"llama.block_count": 500})
     monkeypatch.setattr(gguf, "get_tensor_name_map", lambda *_: pytest.fail("Names were mapped."))
     checkpoint = open_checkpoint(str(path), models)
     assert read_facts(checkpoint).llamacpp_only
-    with pytest.raises(ModelError, match=r"declares 20000 layers but has only \d+ tensors"):
+    with pytest.raises(ModelError, match=r"declares 500 layers but has only \d+ tensors"):
         weights_of(checkpoint)
 
 

@@ -47,6 +47,7 @@ def cache_layout(raw: dict[str, Any], sizes: GenericConfig) -> CacheLayout:
         "attention sinks": family in SINK_FAMILIES,
         "chunked attention": family == "llama4_text" and any(each.window for each in groups),
         "keys and values of different sizes": any(g.key_size != g.value_size for g in groups),
+        "experts with no gate": family == "ergo",
     }
     torch_only = next((feature for feature, has in features.items() if has), None)
     return CacheLayout(None if groups == (usual,) else groups, state or None, torch_only)
