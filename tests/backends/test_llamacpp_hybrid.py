@@ -15,15 +15,26 @@ import torch
 
 from arriero.backends.contract import Chunk, Sampling
 from arriero.backends.llamacpp import loader
+from arriero.backends.llamacpp.backend import LlamaCppBackend
 from arriero.backends.llamacpp.library import initialize, llama
+from arriero.backends.llamacpp.model import Model
 from arriero.engine.engine import Engine
 from arriero.engine.request import Request
 from arriero.model.cache import Cache
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.facts import read_facts
 from arriero.planning.options import RequestedLimits
+from tests.support.adapters import load_adapter
 from tests.support.checkpoints import ONE_THREAD, TOKENS, make_tiny, to_gguf, token_logprobs
-from tests.support.hybrid_gguf import FAMILIES, VOCABULARY, load, oracle_logprobs, write_gguf
+from tests.support.gguf_headers import EXPERTS, INDEXER, SSM, header, made_up_model
+from tests.support.hybrid_gguf import (
+    FAMILIES,
+    VOCABULARY,
+    load,
+    oracle_logprobs,
+    write_gguf,
+    write_header,
+)
 from tests.support.plans import cpu_plan
 
 ROUNDING = 0.03  # The KV cache is in F16. A lost state or window moves a logprob by over 0.3.
@@ -106,6 +117,72 @@ def test_a_step_over_windows_is_no_longer_than_llama_cpp_runs_at_once(architectu
         prompt, count = TOKENS[:1], min(3, backend.capacity.step_tokens)
         for result in backend.step([Chunk(n, prompt, 0, 1, 1, RAW, True) for n in range(count)]):
             assert_as_oracle(result.drawn[0].top, oracle_logprobs(architecture, prompt)[-1])
+
+
+SPECIAL_CASES = {
+    "plamo2": SSM | {"attention.head_count_kv": [0, 0, 2], "ssm.group_count": 0},
+    "minimax-m3": EXPERTS
+    | INDEXER
+    | {"attention.indexer.block_size": 4, "attention.indexer.local_blocks": 1}
+    | {"attention.indexer.top_k": 2, "expert_shared_count": 1, "expert_gating_func": 2},
+}
+"""llama.cpp gets one wrong in a batch, and the other in a KV cache that slots share."""
+
+
+@pytest.mark.parametrize("name", SPECIAL_CASES)
+def test_a_special_case_gives_the_same_in_a_batch_as_with_one_slot(name, tmp_path):
+    header(tmp_path, name, SPECIAL_CASES[name] | {"block_count": 3})
+    handle, path = made_up_model(tmp_path / "model.gguf"), tmp_path / "whole.gguf"
+    llama.llama_model_save_to_file(handle, bytes(path))
+    llama.llama_model_free(handle)
+    checkpoint = open_checkpoint(str(path), Cache(tmp_path))
+
+    def start(slots):
+        sizes = RequestedLimits(256, kv_cache_tokens=256 * slots, slots=slots)
+        plan = cpu_plan(checkpoint, "llamacpp", None, sizes)
+        capacity, model = loader.capacity_for(plan, ONE_THREAD), Model([path], ONE_THREAD)
+        backend = LlamaCppBackend(model, capacity, ONE_THREAD, plan.served, tmp_path)
+        return contextlib.closing(backend)
+
+    def chunk(slot, tokens, start=0):
+        return Chunk(slot, tokens, start, len(tokens), 1, RAW, draw=True)
+
+    tokens = [token % 64 for token in TOKENS]
+    prompts = [tokens[:41], tokens[40:81], tokens[80:121]]
+    with start(4) as batched, start(1) as single:
+        for slot, prompt in enumerate(prompts):
+            batched.step([chunk(slot, prompt[:39])])
+        assert batched.share(0, 3, 39) == 39
+        batched.release(0)
+        slots = list(zip((3, 1, 2), prompts, strict=True))
+        batched.step([chunk(slot, prompt[:40], 39) for slot, prompt in slots[1:]])
+        batched.step([chunk(3, prompts[0][:40], 39)])
+        results = batched.step([chunk(slot, prompt, 40) for slot, prompt in slots])
+        for prompt, result in zip(prompts, results, strict=True):
+            [alone] = single.step([chunk(0, prompt)])
+            single.release(0)
+            assert dict(result.drawn[0].top) == pytest.approx(dict(alone.drawn[0].top), abs=5e-3)
+
+
+@pytest.mark.parametrize("architecture", ["qwen35", "gemma3"])
+def test_an_adapter_that_overflows_leaves_the_other_slots_as_they_were(architecture, tmp_path):
+    path = write_gguf(architecture, tmp_path)
+    checkpoint = open_checkpoint(str(path), Cache(tmp_path))
+    name, shapes = "blk.1.attn_v.weight", {"a": (1, 64), "b": (64, 1)}  # Its values are F16.
+    tensors = {f"{name}.lora_{k}": np.full(v, 6e4, np.float32) for k, v in shapes.items()}
+    keys = {"general.type": "adapter", "adapter.type": "lora"}
+    lora = write_header(tmp_path / "lora.gguf", architecture, {}, tensors, **keys)
+    plan = cpu_plan(checkpoint, "llamacpp", None, SIZES, max_total_lora_rank=1)
+    with contextlib.closing(
+        loader.load(checkpoint, Cache(tmp_path), plan, ONE_THREAD).backend
+    ) as b:
+        b.add_adapter(1, load_adapter(lora, path, tmp_path))
+        b.step([Chunk(0, TOKENS, 0, 30, 1, RAW)])
+        assert b.share(0, 2, 30) == 30
+        assert b.step([Chunk(1, TOKENS[:9], 0, 9, 1, RAW, True, adapter=1)])[0].error
+        chunks = [Chunk(n, TOKENS[:31], 30 * (n != 1), 31, 1, RAW, True) for n in range(3)]
+        for result in b.step(chunks):
+            assert_as_oracle(result.drawn[0].top, oracle_logprobs(architecture, TOKENS[:31])[-1])
 
 
 def test_a_next_turn_reuses_the_history(loaded, architecture):

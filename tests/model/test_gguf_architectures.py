@@ -10,8 +10,7 @@ import pytest
 
 from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.backend import context_params
-from arriero.backends.llamacpp.library import first_error, initialize, llama
-from arriero.backends.llamacpp.model import model_params
+from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.slots import SEPARATE_CACHES
 from arriero.errors import ModelError
 from arriero.model.architectures.gguf_support import ENCODERS, GENERATORS, PROBLEMS, RECURRENT
@@ -22,68 +21,19 @@ from arriero.model.formats.gguf_names import choose_gguf
 from arriero.model.formats.gguf_types import FILE_TYPES, TENSOR_TYPES
 from arriero.planning.options import RequestedLimits
 from tests.support.checkpoints import ONE_THREAD
-from tests.support.hybrid_gguf import write_header
+from tests.support.gguf_headers import (
+    HEADERS,
+    INDEXER,
+    INT,
+    MTP,
+    NORM,
+    TEXT,
+    WINDOW,
+    function,
+    header,
+    made_up_model,
+)
 from tests.support.plans import cpu_plan
-
-POINTER, INT, TEXT = ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p
-NORM = {"blk.0.attn_norm.weight": np.zeros(8, np.float32)}
-PLAIN = {
-    "context_length": 65536, "embedding_length": 256, "block_count": 9, "vocab_size": 64,
-    "feed_forward_length": 64, "attention.head_count": 4, "attention.head_count_kv": 2,
-    "attention.layer_norm_rms_epsilon": 1e-6, "attention.layer_norm_epsilon": 1e-6,
-}
-EXPERTS = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 64}
-WINDOW = {"attention.sliding_window": 512}
-SSM = {"ssm.conv_kernel": 4, "ssm.inner_size": 512, "ssm.state_size": 64, "ssm.time_step_rank": 8}
-MAMBA2 = SSM | {"ssm.group_count": 2}
-SOME_HEADS = {"attention.head_count_kv": [0, 0, 2] * 3}
-NO_HEADS = {"attention.head_count": 0, "attention.head_count_kv": 0}
-LATENT = EXPERTS | {
-    "attention.head_count_kv": 1, "attention.key_length": 192, "attention.value_length": 128,
-    "attention.key_length_mla": 128, "attention.value_length_mla": 64,
-    "attention.kv_lora_rank": 128, "attention.q_lora_rank": 64, "rope.dimension_count": 64,
-    "expert_shared_count": 1, "expert_gating_func": 2,
-}
-INDEXER = {"attention.indexer.head_count": 2, "attention.indexer.key_length": 128}
-INDEXER |= {"attention.indexer.top_k": 64}
-MTP = {"nextn_predict_layers": 1}
-HEADERS = {
-    "gemma2": {},
-    "gemma3": WINDOW,
-    "gemma4": WINDOW
-    | {"attention.sliding_window_pattern": [True, True, False] * 3, "attention.shared_kv_layers": 3}
-    | {"attention.key_length": 128, "attention.value_length": 128, "attention.key_length_swa": 64}
-    | {"attention.value_length_swa": 64, "embedding_length_per_layer_input": 0},
-    "gpt-oss": WINDOW | EXPERTS,
-    "llama4": EXPERTS | {"interleave_moe_layer_step": 1},
-    "phi3": WINDOW,  # llama.cpp ignores this one's window.
-    "smallthinker": WINDOW | EXPERTS | {"expert_gating_func": 1},
-    "deepseek2": LATENT,
-    "deepseek32": LATENT | INDEXER | MTP,
-    "glm-dsa": LATENT | INDEXER | {"context_length": 1 << 20},
-    "qwen35": MAMBA2 | MTP | {"rope.dimension_sections": [8, 8, 16, 0]},
-    "qwen3next": MAMBA2 | EXPERTS,
-    "nemotron_h": MAMBA2 | SOME_HEADS | {"feed_forward_length": [0, 64, 0] * 3},
-    "granitehybrid": MAMBA2 | SOME_HEADS,
-    "falcon-h1": MAMBA2,
-    "jamba": SSM | SOME_HEADS,
-    "lfm2": SOME_HEADS | {"shortconv.l_cache": 33},
-    "kimi-linear": LATENT
-    | {"attention.head_count_kv": [0, 0, 1] * 3, "ssm.conv_kernel": 4, "kda.head_dim": 64},
-    "mamba": SSM | NO_HEADS,
-    "rwkv6": NO_HEADS | {"wkv.head_size": 64, "time_mix_extra_dim": 8, "time_decay_extra_dim": 8},
-}
-
-
-def function(name, result, *arguments):
-    initialize()
-    return ctypes.CFUNCTYPE(result, *arguments)((name, llama._lib))
-
-
-def header(folder, architecture, keys=(), tensors=NORM, name="model.gguf"):
-    others = {"tokenizer.ggml.model": "no_vocab"}
-    path = write_header(folder / name, architecture, PLAIN | dict(keys), tensors, **others)
-    return open_checkpoint(str(path), Cache(folder))
 
 
 def enum_in(file, prefix):
@@ -122,26 +72,15 @@ def test_each_architecture_of_llama_cpp_is_in_one_table():
     assert all("diffusion" in PROBLEMS[names[n]] for n in names if is_diffusion(INT(n)))
 
 
-class _GgufParams(ctypes.Structure):
-    _fields_ = [("no_alloc", ctypes.c_bool), ("context", POINTER)]
-
-
 @pytest.mark.parametrize("architecture", HEADERS)
 def test_the_facts_have_what_llama_cpp_would_cache(architecture, tmp_path, caplog):
-    """llama.cpp makes up the tensors for the header's keys, and allocates nothing."""
     checkpoint = header(tmp_path, architecture, HEADERS[architecture])
     sizes = RequestedLimits(4096, kv_cache_tokens=65536, slots=4)
     plan = cpu_plan(checkpoint, "llamacpp", None, sizes)
     capacity, facts = loader.capacity_for(plan, ONE_THREAD), plan.served
     assert min(facts.heads, facts.kv_heads, facts.head_dim) > 0
 
-    path, params = bytes(tmp_path / "model.gguf"), model_params(ONE_THREAD)
-    keys = function("gguf_init_from_file", POINTER, TEXT, _GgufParams)(path, _GgufParams(True))
-    params.no_alloc, params.load_mode = True, llama.LLAMA_LOAD_MODE_NONE
-    params.load_mtp = True  # It cannot skip a tensor that it has made up.
-    fill = ctypes.CFUNCTYPE(None, POINTER, POINTER)(lambda tensor, data: None)
-    init = function("llama_model_init_from_user", POINTER, POINTER, POINTER, POINTER, type(params))
-    assert (model := init(keys, fill, None, params)), first_error()
+    model = made_up_model(tmp_path / "model.gguf", allocates=False)
     with caplog.at_level(logging.DEBUG, "arriero.backends.llamacpp.library"):
         context = llama.llama_init_from_model(model, context_params(capacity, ONE_THREAD))
     assert context, first_error()

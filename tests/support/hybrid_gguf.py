@@ -16,12 +16,19 @@ from tests.support.plans import load_llamacpp
 VOCABULARY, HIDDEN, LAYERS, CONTEXT, WINDOW = 384, 64, 4, 2048, 8
 KEY_HEADS, VALUE_HEADS, HEAD = 2, 4, 16  # Of linear attention.
 _ATTENTION = {
-    "intermediate_size": 128, "max_position_embeddings": CONTEXT,
-    "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32,
+    "intermediate_size": 128,
+    "max_position_embeddings": CONTEXT,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
 }
 _ATTENTION_KEYS = {
-    "feed_forward_length": 128, "attention.head_count": 4, "attention.head_count_kv": 2,
-    "attention.key_length": 32, "attention.value_length": 32, "rope.freq_base": 10000.0,
+    "feed_forward_length": 128,
+    "attention.head_count": 4,
+    "attention.head_count_kv": 2,
+    "attention.key_length": 32,
+    "attention.value_length": 32,
+    "rope.freq_base": 10000.0,
 }
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 
@@ -156,7 +163,10 @@ def _tiled(rows):
 def _tokenizer_keys():
     model = json.loads(_tiny_tokenizer())["model"]
     keys = {
-        "model": "gpt2", "pre": "llama-bpe", "bos_token_id": BOS, "eos_token_id": END_OF_TEXT,
+        "model": "gpt2",
+        "pre": "llama-bpe",
+        "bos_token_id": BOS,
+        "eos_token_id": END_OF_TEXT,
         "tokens": sorted(model["vocab"], key=model["vocab"].get),
         "token_type": [3] * 4 + [1] * (VOCABULARY - 4),
         "merges": [" ".join(pair) for pair in model["merges"]],

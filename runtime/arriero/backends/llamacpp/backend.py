@@ -99,6 +99,8 @@ class LlamaCppBackend:
         self._model = model
         # llama.cpp splits such a model's call into parts whose chunks are equally long.
         self._needs_equal_sizes = capacity.recurrent or not unified
+        # In a batch of several sequences, llama.cpp writes this one's states to the wrong slots.
+        self._runs_singly = facts.architecture == "plamo2"
         self._splits_steps = settings.flash_attention and not settings.use_gpu
         # A cell holds one token's KV. Attending to this many costs as much as a token's matmuls.
         self._cells_per_token = facts.parameters / (2 * facts.layers * facts.heads * facts.head_dim)
@@ -155,6 +157,8 @@ class LlamaCppBackend:
 
     def _calls(self, chunks: Sequence[Chunk]) -> list[list[int]]:
         """The indices of the chunks in each call of llama_decode."""
+        if self._runs_singly:
+            return [[number] for number in range(len(chunks))]
         sizes = [chunk.end - chunk.start + len(chunk.drafts) for chunk in chunks]
         if self._needs_equal_sizes:  # Some kinds of memory batch only slots that follow each other.
             order = sorted(range(len(chunks)), key=lambda number: chunks[number].slot)

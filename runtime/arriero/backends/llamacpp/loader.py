@@ -137,14 +137,15 @@ def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
     plan = fit(plan, settings)
     needs, kv_tokens = plan.fitted_needs, plan.kv_cache_tokens
     on_host = needs.overhead if settings.use_gpu else needs.total(kv_tokens)
-    spare = max(0, host.available_memory() - on_host) // needs.per_token
+    per_token = max(1, needs.per_token)
+    spare = max(0, host.available_memory() - on_host) // per_token
     saved = settings.host_cache_tokens
     if saved and saved > spare:
         raise OptionError(
             Setting("host_cache_tokens"),
             f" is {saved}, and the memory that is left holds {spare}; lower it.",
         )
-    state_tokens = math.ceil((plan.served.state_bytes or 0) / needs.per_token)
+    state_tokens = math.ceil((plan.served.state_bytes or 0) / per_token)
     if saved is None:
         saved = min(kv_tokens + plan.slots * state_tokens, int(spare * _HOST_CACHE_SHARE_OF_SPARE))
     capacity = Capacity(

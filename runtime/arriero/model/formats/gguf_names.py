@@ -4,6 +4,8 @@ import re
 from collections.abc import Collection
 
 from arriero.errors import ModelError, Setting
+from arriero.planning.architectures import NATIVE_FAMILIES
+from arriero.planning.weight_types import GGUF_TYPES
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.I)
 _TYPE = re.compile(
@@ -35,11 +37,11 @@ def choose_gguf(names: Collection[str], weight_type: str | None, label: str) -> 
     """The first part of the model of this weight type; by default, the only or preferred one."""
     models = _models(names)
     if not models and weight_type:
-        raise ModelError(
-            f"{label} has no GGUF file; leave out :{weight_type} and use ",
-            Setting("quantize"),
-            " instead.",
-        )
+        error = f"{label} has no GGUF file; leave out :{weight_type}"
+        if _normalized(weight_type) not in GGUF_TYPES:
+            raise ModelError(f"{error}.")
+        converted = f", and if its model_type is one of {', '.join(NATIVE_FAMILIES)}, use "
+        raise ModelError(error, converted, Setting("quantize"), " instead.")
     if not models:
         raise ModelError(
             f"{label} has no safetensors or GGUF weights; name a model that has either."
