@@ -73,8 +73,12 @@ class TensorReader:
     def _read_codes(self, index: int, rows: range, columns: range) -> NDArray[np.uint8]:
         stored, packing, bits = self._codes[index], self.tensor.packing, self.tensor.bits
         if packing is Packing.AWQ:
-            codes = _unpack(stored[columns.start : columns.stop], bits, rows, is_awq=True)
-            return np.ascontiguousarray(codes.T)
+            # Transposing whole words is several times faster than transposing their codes.
+            words = stored[
+                columns.start : columns.stop, rows.start // 8 : -(-rows.stop // 8)
+            ].T.copy()
+            each = [(words >> np.uint32(4 * place)).astype(np.uint8) & 15 for place in _AWQ_PLACES]
+            return np.stack(each, axis=1).reshape(-1, len(columns))[rows.start % 8 :][: len(rows)]
         stored = stored.T if packing is Packing.GPTQ else stored
         codes = _unpack(stored[rows.start : rows.stop], bits, columns)
         return codes ^ np.uint8(128) if packing is Packing.SIGNED else np.ascontiguousarray(codes)

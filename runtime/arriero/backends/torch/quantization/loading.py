@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.integrations.accelerate import get_device
@@ -28,6 +28,14 @@ _READERS = 4  # Threads. Each holds one matrix's codes on the host.
 _WORTH_A_WARNING = 1 << 30  # Bytes.
 
 
+class _Job(NamedTuple):
+    target: str
+    """The parameter's name."""
+    names: list[str]
+    """Those of its tensors in the checkpoint."""
+    read: Callable[..., QuantizedWeight | None]
+
+
 def keeping_quantized(model_class: Any) -> Any:
     """A class whose `from_pretrained` takes the `state_dict` of dequantizing.py."""
 
@@ -43,11 +51,9 @@ def keeping_quantized(model_class: Any) -> Any:
 
 def _take_quantized(model: Any, tensors: dict[str, Any], settings: Any) -> dict[str, Any]:
     """Returns the tensors that are left for transformers."""
-    left, tied = (
-        dict(tensors),
-        {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()},
-    )
-    linears, stacks, converted = [], [], {}
+    tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    linears: list[_Job] = []
+    stacks: list[_Job] = []
     for target, names, parts in find_sources(model, tensors, settings.weight_mapping or []):
         path, _, name = target.rpartition(".")
         module = model.get_submodule(path)
@@ -56,18 +62,22 @@ def _take_quantized(model: Any, tensors: dict[str, Any], settings: Any) -> dict[
             continue
         device = get_device(settings.device_map or {"": "cpu"}, target, valid_torch_device=True)
         read = partial(_read, getattr(module, name), parts, bool(is_transposed(module)), device)
-        (linears if is_linear else stacks).append((module, name, target, names, read))
+        (linears if is_linear else stacks).append(_Job(target, names, read))
 
     with ThreadPoolExecutor(_READERS) as pool:
+        weights = [*pool.map(lambda job: job.read(map), linears)]
         # Joining experts holds them twice, so the threads work on one stack at a time.
-        weights = [*pool.map(lambda job: job[-1](map), linears)]
-        weights += [job[-1](pool.map) for job in stacks]
-    for (module, name, target, names, _), weight in zip(linears + stacks, weights, strict=True):
+        weights += [job.read(pool.map) for job in stacks]
+    left, converted = dict(tensors), {}
+    for job, weight in zip(linears + stacks, weights, strict=True):
         if weight is None:
-            converted[target] = getattr(module, name).numel() * settings.dtype.itemsize
+            converted[job.target] = (
+                model.get_parameter(job.target).numel() * settings.dtype.itemsize
+            )
             continue
-        replace_parameter(module, name, weight)
-        for each in names:
+        path, _, name = job.target.rpartition(".")
+        replace_parameter(model.get_submodule(path), name, weight)
+        for each in job.names:
             del left[each]
     if sum(converted.values()) >= _WORTH_A_WARNING:
         size = format_bytes(sum(converted.values()))

@@ -97,7 +97,7 @@ def find_sources(
 
 def _only_joins(converter: Any, dimensions: int) -> bool:
     """Whether it does no more than stack experts, and put one matrix below another."""
-    dims = {core.MergeModulelist: 0, core.Concatenate: dimensions - 2}
+    dims: dict[Any, int] = {core.MergeModulelist: 0, core.Concatenate: dimensions - 2}
     return all(type(each) in dims and each.dim == dims[type(each)] for each in converter.operations)
 
 

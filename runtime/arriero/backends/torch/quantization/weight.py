@@ -44,7 +44,7 @@ class QuantizedWeight(Tensor):
     def held_bytes(self) -> int:
         return sum(part.nbytes for part in self.parts)
 
-    def values(self, expert: int = 0) -> Tensor:  # type: ignore[override]
+    def values(self, expert: int = 0) -> Tensor:
         """[outputs, inputs]."""
         return _cat([part.values(expert, self.dtype) for part in self.parts], dim=0)
 
