@@ -134,7 +134,8 @@ def scan_blocks(
 def longest_chunks(step: Step) -> Tensor:
     """The sequences that may have over `SHORT_TOKENS` tokens in this step, longest first."""
     most = min(len(step["lengths"]), len(step["tokens"]) // (SHORT_TOKENS + 1))
-    return step["starts"].diff().topk(most).indices if most else step["starts"][:0]
+    starts: Tensor = step["starts"]
+    return starts.diff().topk(most).indices if most else starts[:0]
 
 
 def scan(step: Step, longest: Tensor, pool: Tensor, recurrence: Recurrence) -> Tensor:
