@@ -36,8 +36,9 @@ class _WholeHeads(styles.UnitColwiseParallel):
         super().shard_param(module, param, mesh, **more)  # type: ignore[no-untyped-call]
 
 
-styles.ALL_PARALLEL_STYLES.register("arriero_attention", _NoteHeadSizes())
-styles.ALL_PARALLEL_STYLES.register("arriero_heads", _WholeHeads())
+_STYLES: Any = styles.ALL_PARALLEL_STYLES  # type: ignore[attr-defined]
+_STYLES.register("arriero_attention", _NoteHeadSizes())
+_STYLES.register("arriero_heads", _WholeHeads())
 
 
 def attention_plan(config: Any, ranks: int) -> dict[str, str]:
