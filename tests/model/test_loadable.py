@@ -32,6 +32,7 @@ def check(folder, family, config, task="auto", trusts=False, tokenizer="tokenize
         ("mule", OWN_CODE | {"kv_lora_rank": 8}, "its kind of latent"),
         ("mule", OWN_CODE | {"layer_types": ["conv"]}, "no layer for its 'conv'"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("roberta", {"architectures": ["RobertaForCausalLM"]}, "not causal"),
         ("mllama", WITH_IMAGES, "layers that attend to images"),
         ("paligemma", WITH_IMAGES, "in both directions"),
         ("mule", WITH_IMAGES, "transformers lacks 'mule'; use another model"),

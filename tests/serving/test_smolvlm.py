@@ -39,7 +39,8 @@ def expected(smolvlm):
 def test_a_chat(smolvlm, expected, tmp_path, backend, tolerance):
     prompt, answer, logprobs = expected
     flags = [f"--backend={backend}", "--device=cpu", "--dtype=float32", "--max-total-tokens=128"]
-    flags += ["--max-batch-size=1", "--max-batch-prefill-tokens=64", f"--cache-dir={tmp_path}"]
+    flags += ["--max-batch-size=1", "--max-batch-prefill-tokens=32", "--n-threads=1"]
+    flags += [f"--cache-dir={tmp_path}"]
     served = build_served_model(parse_serve_arguments([str(smolvlm), *flags]))
     body = {"messages": [{"role": role, "content": text} for role, text in TURNS]}
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -30,6 +30,10 @@ _BY_KEY = {
     "sparse_attention_config": _LATENT,
     "block_configs": "its layers differ in shape, and some may have no attention",
 }
+_ENCODERS = (  # Unless `is_decoder` is set.
+    *("bert", "bert-generation", "camembert", "data2vec-text", "electra", "ernie", "roberta"),
+    *("roberta-prelayernorm", "roc_bert", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+)
 _PAGED_TYPES = ("attention", "chunked_attention", "full_attention", "mlp", "sliding_attention")
 
 
@@ -59,7 +63,8 @@ def layer_problem(config: dict[str, Any]) -> str | None:
         return None
     if why := next((why for key, why in _BY_KEY.items() if config.get(key)), None):
         return why
-    if config.get("use_bidirectional_attention") in (True, "all"):
+    is_encoder = family in _ENCODERS and not config.get("is_decoder")
+    if is_encoder or config.get("use_bidirectional_attention") in (True, "all"):
         return "its attention is not causal"
     kinds = config.get("layer_types")
     for kind in kinds if isinstance(kinds, list) else ():

@@ -166,7 +166,9 @@ class Pretrained:
 def _slices(checkpoint: SafetensorsCheckpoint) -> dict[str, Any]:
     """The text model's tensors, each read only when it is indexed."""
     files, names = checkpoint.files, checkpoint.original_names
-    opened = {n: safetensors.safe_open(files.fetch(n), "pt") for n in checkpoint.weight_files}
+    opened: dict[str, Any] = {
+        name: safetensors.safe_open(files.fetch(name), "pt") for name in checkpoint.weight_files
+    }
     return {n: opened[each.file].get_slice(names[n]) for n, each in checkpoint.stored.items()}
 
 

@@ -73,7 +73,7 @@ class Transposed:
 
     def __getitem__(self, index: Any) -> Tensor:
         parts = () if index is ... else index if isinstance(index, tuple) else (index,)
-        experts, rows, columns = (*parts, *[slice(None)] * (3 - len(parts)))
+        experts, rows, columns = [*parts, *[slice(None)] * (3 - len(parts))][:3]
         stored: Tensor = self.stored[experts, columns, rows]
         return stored.mT.contiguous()
 
