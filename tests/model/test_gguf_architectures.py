@@ -12,6 +12,7 @@ from arriero.backends.llamacpp import loader
 from arriero.backends.llamacpp.backend import context_params
 from arriero.backends.llamacpp.library import first_error, llama
 from arriero.backends.llamacpp.slots import SEPARATE_CACHES
+from arriero.backends.llamacpp.token_types import check_tables
 from arriero.errors import ModelError
 from arriero.model.architectures.gguf_support import ENCODERS, GENERATORS, PROBLEMS, RECURRENT
 from arriero.model.cache import Cache
@@ -147,6 +148,12 @@ def test_a_file_with_only_the_layers_for_multi_token_prediction_is_refused(tmp_p
     tensors = {"blk.8.nextn.enorm.weight": np.zeros(8, np.float32)}
     with pytest.raises(ModelError, match="draft head"):
         read_facts(header(tmp_path, "qwen35", MTP, tensors))
+
+
+def test_a_reranker_whose_table_we_cannot_read_is_refused(tmp_path):
+    tensors = {"token_embd.weight": np.zeros((64, 256), np.float64)}
+    with pytest.raises(ModelError, match=r"token_embd\.weight in F64"):
+        check_tables(header(tmp_path, "bert", tensors=tensors))
 
 
 def test_the_model_is_chosen_from_among_its_projectors_and_draft_heads():

@@ -11,7 +11,7 @@ from arriero.backends.llamacpp.loader import fit
 from arriero.backends.llamacpp.model import Model, without_aborting
 from arriero.backends.llamacpp.pooling import LlamaCppPooling, Readout
 from arriero.backends.llamacpp.settings import LlamaCppSettings
-from arriero.backends.llamacpp.token_types import PairEmbedder, has_token_types
+from arriero.backends.llamacpp.token_types import PairEmbedder, check_tables, has_token_types
 from arriero.backends.loading import LoadRequest
 from arriero.backends.pooling.contract import PoolingBackend, PoolingCapacity
 from arriero.errors import ModelError
@@ -37,7 +37,9 @@ def load(
     gguf, facts = request.checkpoint, plan.served
     assert isinstance(gguf, GgufCheckpoint)
     plan = fit(plan, settings)  # From the header, before any long download.
-    parts, has_pairs = gguf.fetch(), config.task == "rerank" and has_token_types(gguf)
+    if has_pairs := config.task == "rerank" and has_token_types(gguf):
+        check_tables(gguf)
+    parts = gguf.fetch()
 
     def start() -> PoolingBackend:
         readout = _readout(gguf, config)

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arriero.backends.pooling.pooler import Floats
+from arriero.errors import ModelError
 from arriero.model.formats.gguf_checkpoint import GgufCheckpoint
 from arriero.model.pooling.config import Encoding
+from arriero.model.weights import can_dequantize
 
 _WORDS, _TYPES = "token_embd.weight", "token_types.weight"
 
@@ -32,6 +34,16 @@ class _Table:
 def has_token_types(checkpoint: GgufCheckpoint) -> bool:
     types = checkpoint.tensors.get(_TYPES)
     return types is not None and len(types.shape) == 2 and types.shape[0] > 1
+
+
+def check_tables(checkpoint: GgufCheckpoint) -> None:
+    """Raises, from the header, unless `PairEmbedder` can read the file's tables."""
+    for name in (_WORDS, _TYPES):
+        if (tensor := checkpoint.tensors.get(name)) and not can_dequantize(tensor.type):
+            raise ModelError(
+                f"{checkpoint.name} has its {name} in {tensor.type}, which a reranker with token "
+                "types cannot use; use another quantization of the model."
+            )
 
 
 class PairEmbedder:
