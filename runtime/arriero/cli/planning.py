@@ -26,6 +26,7 @@ from arriero.planning.options import (
 from arriero.planning.plan import Plan, make_plan
 from arriero.planning.reports import DepartureError, decode_plan
 from arriero.planning.selection import is_too_old, requested_weight_type
+from arriero.planning.weight_types import STORED_FORMATS, canonical
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,8 @@ def plan_checkpoint(
     headers if that backend loads them itself, or serves whichever weight type they hold.
     """
     check_loadable(checkpoint, plan_options(options).task, options.trust_remote_code)
-    assumed = facts_if_converted(checkpoint, cache)
+    is_about_source = canonical(options.quantize or "") in STORED_FORMATS
+    assumed = None if is_about_source else facts_if_converted(checkpoint, cache)
     plan = choose_plan(assumed or read_facts(checkpoint), options, found, probe)
     type_is_known = requested_weight_type(plan.options) or plan.support.default_weight_type
     if assumed and not (plan.converts and type_is_known):

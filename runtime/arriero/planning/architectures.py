@@ -8,8 +8,8 @@ NATIVE_FAMILIES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen
 ENCODER_FAMILIES = ("bert", "camembert", "roberta", "xlm-roberta")
 """The `model_type`s of the encoders that our kernels implement. In GGUF each is bert."""
 GGUF_ENCODERS = (
-    *("bert", "eurobert", "gemma-embedding", "jina-bert-v2", "jina-bert-v3", "llama-embed"),
-    *("modern-bert", "neo-bert", "nomic-bert", "nomic-bert-moe", "t5encoder"),
+    *("bert", "eurobert", "gemma-embedding", "gemma-embedding2", "jina-bert-v2", "jina-bert-v3"),
+    *("llama-embed", "modern-bert", "neo-bert", "nomic-bert", "nomic-bert-moe", "t5encoder"),
 )
 """The architectures that llama.cpp runs with no KV cache."""
 

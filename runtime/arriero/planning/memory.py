@@ -32,6 +32,7 @@ _TORCH_LOGIT_COPIES = 10  # More than JAX, as sorting adds 64-bit indices.
 _DEQUANTIZING_BYTES = 512 * MIB  # Large steps convert 256 MiB at a time, in and out of graphs.
 _LATENT_SCRATCH_BYTES = 96 * MIB
 _INDEXER_SCRATCH_BYTES = 256 * MIB  # Scores, for a part of a step at a time.
+_INDEXER_COLUMN_BYTES = 8
 _INDEXER_VALUES = 32768  # For each token of a step: its queries, and the positions that it chose.
 _QUANTIZER_BYTES = 512 * MIB  # A block of rows three times: as read, in float32 and quantized.
 _POOLING_LOAD_BYTES = 32 * MIB  # The head, and a block of rows while it is quantized.
@@ -52,6 +53,8 @@ class MemoryNeeds:
     """The most tokens that those layers hold."""
     per_masked_token: int = 0
     """The part of `per_token` that is for a step's attention mask, and no KV."""
+    window_copy_tokens: int = 0
+    """Once they hold that many, this many more may be on their way from one slot to another."""
     state: int = 0
     """The recurrent state of all slots."""
 
@@ -60,11 +63,17 @@ class MemoryNeeds:
         return self.per_token * kv_tokens - self.per_window_token * dropped
 
     def total(self, kv_tokens: int) -> int:
-        return self.weights + self.overhead + self.state + self.kv_bytes(kv_tokens)
+        return self.weights + self.overhead + self.state + self._with_copy.kv_bytes(kv_tokens)
+
+    @property
+    def _with_copy(self) -> "MemoryNeeds":
+        if not self.window_copy_tokens:
+            return self
+        return replace(self, window_tokens=self.window_tokens + self.window_copy_tokens)
 
     def tokens_within(self, available: int) -> int:
         """The largest KV cache that fits."""
-        return self.tokens_in(available - self.total(0))
+        return self._with_copy.tokens_in(available - self.total(0))
 
     def tokens_in(self, room: int) -> int:
         """The largest KV cache of at most `room` bytes. If tokens take none, any count fits."""
@@ -123,6 +132,8 @@ def llamacpp_needs(
     process = _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
     # Each cached token adds a column to the step's mask, and without flash attention to its scores.
     column = step_tokens * (4 + 4 * facts.heads if options.disable_flash_attention else 2)
+    if sum(not group.value_size for group in facts.kv_layout) > 1:  # An indexer scores each too.
+        column += step_tokens * _INDEXER_COLUMN_BYTES
     key_bits, value_bits = (
         KV_CACHE_BITS[parse_type(name, getattr(options, name), tuple(KV_CACHE_BITS))]
         for name in ("type_k", "type_v")
@@ -140,6 +151,7 @@ def llamacpp_needs(
         per_token=sum(map(kv_bytes, facts.kv_layout)) + column,
         per_window_token=sum(kv_bytes(group) for group in facts.kv_layout if group.window),
         per_masked_token=column,
+        window_copy_tokens=facts.longest_window * (kind == "cpu"),
         state=math.ceil((facts.state_bytes or 0) * share),
     )
 

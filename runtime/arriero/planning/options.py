@@ -8,7 +8,6 @@ class AtLeast(int):
 
 
 DEFAULT_SLOTS: int = AtLeast(128)  # TGI's router admits as many requests by default.
-LEAST_DEFAULT_SLOTS = 4  # Where each slot takes memory, for a recurrent state or a window.
 DEFAULT_STEP_TOKENS: int = AtLeast(512)
 DEFAULT_MICRO_BATCH_TOKENS = 512
 DEFAULT_LORA_RANKS = 128  # Room for adapters that are not known at start: eight of rank 16.

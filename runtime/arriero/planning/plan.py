@@ -7,24 +7,22 @@ import sys
 from dataclasses import dataclass, replace
 
 from arriero.errors import Part, Reason, Setting
-from arriero.planning import kv_layout, memory
+from arriero.planning import memory
 from arriero.planning.backends import BackendSpec, DeviceSupport
 from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts, Task
 from arriero.planning.hardware import Hardware
 from arriero.planning.kv_cache import KvCacheSize, least_kv_cache_tokens, size_kv_cache
-from arriero.planning.options import LEAST_DEFAULT_SLOTS, AtLeast, PlanOptions
+from arriero.planning.options import AtLeast, PlanOptions
 from arriero.planning.pooling import longest_input, size_pooling
 from arriero.planning.selection import select
+from arriero.planning.slots import LEAST_DEFAULT_SLOTS, SlotMemory, has_small_states
 from arriero.planning.steps import kept_tokens, larger_steps
 from arriero.planning.tasks import check_task, task_of
 from arriero.planning.weight_types import float_bytes, least_weight_bytes, stored_as
-from arriero.units import MIB
 
 # Scoring a prompt takes a row of logits for each token, so it is slow with only one for each slot.
 _WANTED_STEP_OUTPUTS = 64
-_SMALL_STATE_BYTES = 512 * MIB
-_STATE_SHARE_OF_WEIGHTS = 0.25
 
 
 @dataclass(frozen=True)
@@ -72,30 +70,19 @@ class Plan:
     @property
     def window_cache_tokens(self) -> int:
         """What the layers with a window hold, if that is less than the KV cache. Otherwise 0."""
-        tokens = self._window_tokens(self.slots, self.step_tokens)
+        tokens = self._slot_memory.window_tokens(self.slots, self.step_tokens)
         return tokens if tokens < self.kv_cache_tokens else 0
 
     @property
     def spare_slots(self) -> int | None:
         """Slots for cached prefixes, where each takes memory. None leaves it to the backend."""
         if self.served.state_bytes or self.window_cache_tokens:
-            return self._spare_slots(self.slots)
+            return self._slot_memory.spare(self.slots)
         return None
 
-    def _spare_slots(self, slots: int) -> int:
-        most = self.support.max_slots - slots if self.backend.bounds_spare_slots else slots + 2
-        return min(kv_layout.spare_slots(slots), most)
-
-    def _window_tokens(self, slots: int, step_tokens: int) -> int:
-        if not (self.backend.pools_windows and (window := self.served.longest_window)):
-            return 0
-        all_slots = slots + self._spare_slots(slots)
-        if self.backend.runs_gguf:  # llama.cpp has no pages, and sizes the pool itself.
-            step_tokens = min(step_tokens, self.options.max_physical_batch_total_tokens)
-            return memory.whole_granules(window * all_slots + step_tokens)
-        context = self.options.limits.context_tokens or self.served.context_length
-        tokens = kv_layout.window_cache_tokens(window, context, all_slots, step_tokens)
-        return memory.whole_granules(tokens)
+    @property
+    def _slot_memory(self) -> SlotMemory:
+        return SlotMemory(self.backend, self.hardware.kind, self.served, self.options)
 
     @property
     def compute_type(self) -> str:
@@ -133,11 +120,8 @@ class Plan:
             step = needs.per_token * options.limits.step_tokens
             return memory.MemoryNeeds(needs.weights, needs.overhead + step, per_token=0)
         slots = slots or options.limits.slots
-        states = slots + self._spare_slots(slots) + self.backend.scratch_slots
-        overhead = needs.overhead + self.lora_bytes()
-        needs = replace(needs, overhead=overhead, state=states * needs.state)
-        if window_tokens := self._window_tokens(slots, options.limits.step_tokens):
-            needs = replace(needs, window_tokens=window_tokens)
+        needs = self._slot_memory.for_slots(needs, slots, options.limits.step_tokens)
+        needs = replace(needs, overhead=needs.overhead + self.lora_bytes())
         if not self.draft:
             return needs
         # The draft's KV cache has a fixed size, so it is overhead to this plan.
@@ -201,7 +185,7 @@ class Plan:
             return [least]
         plans, kept = [], kept_tokens(least.kv_cache, self.options)
         for step in larger_steps(self.support.larger_steps, self.options.limits, memory_bytes):
-            for slots in self._slot_choices(step.slots, least.slots):
+            for slots in self._slot_memory.choices(step.slots, least.slots):
                 outputs = max(slots, least.step_outputs)
                 larger = replace(least, slots=slots, step_tokens=step.tokens, step_outputs=outputs)
                 needs = larger.fitted_needs.measured(kv_bytes_per_token)
@@ -210,14 +194,6 @@ class Plan:
                     plans.append(replace(larger, kv_cache_tokens=tokens))
                     break
         return [*plans, least]
-
-    def _slot_choices(self, most: int, least: int) -> list[int]:
-        """Where each slot takes memory, a default number of them may be halved to make room."""
-        takes_memory = self.served.state_bytes or self._window_tokens(most, 0)
-        choices = [most]
-        while takes_memory and isinstance(self.options.limits.slots, AtLeast) and most > least:
-            choices.append(most := max(least, most // 2))
-        return choices
 
     @property
     def useful_kv_cache_tokens(self) -> int:
@@ -247,7 +223,7 @@ class Plan:
         wanted = min(_WANTED_STEP_OUTPUTS, limits.step_tokens)
         sizes = (
             (slots, outputs)
-            for slots in self._slot_choices(limits.slots, LEAST_DEFAULT_SLOTS)
+            for slots in self._slot_memory.choices(limits.slots, LEAST_DEFAULT_SLOTS)
             for outputs in range(max(slots, wanted), slots - 1, -1)
         )
         for slots, outputs in sizes:
@@ -282,8 +258,7 @@ def make_plan(facts: ModelFacts, hardware: Hardware, options: PlanOptions) -> Pl
 def _with_affordable_slots(plan: Plan) -> Plan:
     """Halves the default slots until their states are small beside the weights."""
     while isinstance(slots := plan.options.limits.slots, AtLeast) and slots > LEAST_DEFAULT_SLOTS:
-        needs = plan.needs
-        if needs.state <= max(_SMALL_STATE_BYTES, needs.weights * _STATE_SHARE_OF_WEIGHTS):
+        if has_small_states(plan.needs):
             break
         limits = replace(plan.options.limits, slots=AtLeast(slots // 2))
         plan = replace(plan, options=replace(plan.options, limits=limits))

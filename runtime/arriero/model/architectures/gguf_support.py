@@ -46,7 +46,7 @@ _PROBLEMS = {
     "cogvlm": "is a CogVLM, for which llama.cpp predicts from the wrong token; use another model",
 }
 PROBLEMS = {name: problem for names, problem in _PROBLEMS.items() for name in names.split()}
-ENCODERS = frozenset({*GGUF_ENCODERS, "gemma-embedding2"}.difference(PROBLEMS))
+ENCODERS = frozenset(GGUF_ENCODERS).difference(PROBLEMS)
 
 
 def architecture_problem(
