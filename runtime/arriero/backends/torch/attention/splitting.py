@@ -1,59 +1,16 @@
-"""Gives each tensor-parallel rank only its own heads, where transformers' plan does not."""
+"""Keeps a tensor-parallel rank to its own heads, where the model passes it those of all ranks."""
 
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.distributed import tensor_parallel as styles
 
 from arriero.backends.torch.attention.interface import Layer
 
-# gpt-oss has no plan for its attention. In the others, head sizes differ within the model.
-_OUR_PLAN = {"gpt_oss", "gemma4_text", "mimo_v2_flash"}
 # Every rank gets all heads, as for a norm across them, and `o_proj` then reads only its own.
 _GATHERING = {"minimax_m2", "step3p5"}
-
-
-class _NoteHeadSizes(styles.TensorParallelLayer):
-    """For an attention module, which transformers visits before its projections."""
-
-    def install_forward(self, module: Any, mesh: Any, **_more: Any) -> Any:
-        sizes = module.head_dim, getattr(module, "v_head_dim", module.head_dim)
-        for name, size in zip(("k_proj", "v_proj"), sizes, strict=True):
-            if projection := getattr(module, name, None):
-                projection.head_dim = size
-        return module
-
-
-class _WholeHeads(styles.UnitColwiseParallel):
-    """Copies heads that are fewer than the ranks. Its base takes their size from the config."""
-
-    def shard_param(self, module: Any, param: str, mesh: Any, **more: Any) -> None:
-        more["config"] = SimpleNamespace(head_dim=module.head_dim)
-        super().shard_param(module, param, mesh, **more)  # type: ignore[no-untyped-call]
-
-
-_STYLES: Any = styles.ALL_PARALLEL_STYLES  # type: ignore[attr-defined]
-_STYLES.register("arriero_attention", _NoteHeadSizes())
-_STYLES.register("arriero_heads", _WholeHeads())
-
-
-def attention_plan(config: Any, ranks: int) -> dict[str, str]:
-    """The rules that replace those of the model's own plan."""
-    if config.model_type in _OUR_PLAN:
-        rules = {"": "arriero_attention", ".q_proj": "colwise", ".o_proj": "rowwise"}
-        rules |= dict.fromkeys((".k_proj", ".v_proj"), "arriero_heads")
-        return {f"model.layers.*.self_attn{name}": style for name, style in rules.items()}
-    if (getattr(config, "num_key_value_heads", None) or ranks) >= ranks:
-        return {}
-    return {
-        f"model.{key}": "unit_colwise"
-        for key, style in config.base_model_tp_plan.items()
-        if key.endswith((".k_proj", ".v_proj")) and style == "colwise"
-    }
 
 
 def own_layers(model: Any, layers: list[Layer]) -> list[Layer]:

@@ -31,7 +31,6 @@ from arriero.backends.contract import Capacity
 from arriero.backends.group.group import Group
 from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sparse import deflate, inflate
-from arriero.backends.torch.attention.splitting import attention_plan
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed.pipe import write_message
 from arriero.backends.torch.layers.recurrent.tp_plans import complete_tp_plan
@@ -114,6 +113,9 @@ def _store(job: Job) -> Any:
 
 def join(job: Job, device: Device, config: Any) -> DistributedConfig:
     """Waits for all ranks. Returns how transformers is to split the model."""
+    # Not at the top: benchmarks/gpu uses one rank, and also runs on an older transformers.
+    from arriero.backends.torch.distributed.attention_plan import attention_plan
+
     os.environ["LOCAL_RANK"] = str(job.local_rank)
     for library in ("GLOO", "NCCL"):  # Their ports have no authentication, so bind one interface.
         if job.interface:
