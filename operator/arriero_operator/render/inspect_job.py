@@ -1,6 +1,7 @@
 """Renders the Job that runs `arriero inspect`, so that the operator needs no Secret or network."""
 
 from arriero.planning.aliases import as_our_flags
+from arriero.planning.reports import OPTIONS_GIVEN_VARIABLE, TERMINATION_LOG
 from arriero_operator.api.spec import Spec
 from arriero_operator.config import Config
 from arriero_operator.objects import names
@@ -18,7 +19,9 @@ _SERVING_FIELDS = {"affinity", "readinessGates", "resourceClaims", "resources", 
 
 def inspect_variables(spec: Spec) -> dict[str, str]:
     """What lets more models load. Not flags, which the runtime of an older release would refuse."""
-    variables = {"ARRIERO_TASK": "embed"} if spec.task == "embed" else {}
+    variables = {OPTIONS_GIVEN_VARIABLE: "true"}
+    if spec.task in ("embed", "generate"):  # A reranker's own files say that it is one.
+        variables["ARRIERO_TASK"] = spec.task
     if "--trust-remote-code" in as_our_flags(spec.args):
         variables["ARRIERO_TRUST_REMOTE_CODE"] = "true"
     return variables
@@ -35,7 +38,7 @@ def render_inspect_job(
     tolerations = [*TOLERATIONS["tpu"], *TOLERATIONS["gpu"]] if on_accelerators else []
     pod = common.base_pod(spec, config, "cpu", "cpu", cache_claim, site.platform)
     pod["nodeSelector"] = system_selector(config.architecture, spec.template_spec)
-    options = common.flags(revision=spec.model.revision, output="/dev/termination-log")
+    options = common.flags(revision=spec.model.revision, output=TERMINATION_LOG)
     pod["containers"][0]["env"] += [
         {"name": name, "value": value} for name, value in inspect_variables(spec).items()
     ]

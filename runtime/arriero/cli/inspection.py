@@ -1,21 +1,24 @@
 """The report of `arriero inspect`."""
 
 import contextlib
+import copy
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from arriero.errors import ArrieroError
+from arriero.errors import ArrieroError, ModelError
 from arriero.model import cache
 from arriero.model.adapters.opening import StoredAdapter
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.facts import read_facts
+from arriero.model.loadable import check_loadable
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import Hardware
 from arriero.planning.options import PlanOptions
 from arriero.planning.plan import Plan, make_plan
-from arriero.planning.reports import encode_error
+from arriero.planning.reports import OPTIONS_GIVEN_VARIABLE, TERMINATION_LOG, encode_error
 from arriero.planning.selection import runs_on
 from arriero.units import format_bytes
 
@@ -35,6 +38,26 @@ def _write(output: Path | None, report: str) -> None:
     if output:
         with cache.writing_to(output):
             output.write_text(report + "\n", "utf-8", "replace")
+
+
+def check_can_load(
+    checkpoint: Checkpoint, task: str, trust_remote_code: bool, output: Path | None
+) -> None:
+    """An operator keeps the facts when its task changes, so there the check works on a copy."""
+    if OPTIONS_GIVEN_VARIABLE in os.environ:
+        check_loadable(copy.copy(checkpoint), task, trust_remote_code)
+    elif output == Path(TERMINATION_LOG):
+        # An earlier release's Job gives neither option. Its pods have both, and check again.
+        errors = []
+        for each in (task, "embed", "generate"):
+            try:
+                check_loadable(copy.copy(checkpoint), each, trust_remote_code=True)
+                return
+            except ModelError as error:
+                errors.append(error)
+        raise errors[0]
+    else:
+        check_loadable(checkpoint, task, trust_remote_code)
 
 
 def report_of(name: str, plan: Plan) -> dict[str, object]:
@@ -64,8 +87,8 @@ def report_of(name: str, plan: Plan) -> dict[str, object]:
 
 
 def _shown_plans(plan: Plan) -> list[Plan]:
-    """Quantized safetensors have another size on a GPU, where they are not converted."""
-    if not plan.source.is_quantized:
+    """A GPU keeps quantized weights as they are, and needs half of torch's float32 for others."""
+    if not (plan.source.is_quantized or (plan.backend.name == "torch" and not plan.pools)):
         return [plan]
     options = PlanOptions(task=plan.options.task, limits=plan.options.limits)
     return [plan, make_plan(plan.source, Hardware("gpu"), options)]
@@ -87,11 +110,21 @@ def _needed_bytes(plan: Plan, tokens: int) -> int:
 
 
 def _kv_cache(facts: ModelFacts) -> str:
+    if not facts.kv_layout:
+        return "none"
     text = f"{format_bytes(facts.kv_bytes_per_token)} a token"
     if windowed := sum(2 * group.values_per_token for group in facts.kv_layout if group.window):
         window = f"a window of {facts.longest_window:,} tokens"
         text += f", of which {format_bytes(windowed)} is for layers with {window}"
     return text
+
+
+def _heads(facts: ModelFacts) -> str | None:
+    groups = facts.kv_layout
+    if groups and not groups[0].value_size:
+        return f"{facts.heads} query, over a latent of size {groups[0].key_size}"
+    kinds = dict.fromkeys(f"{group.kv_heads} KV, of size {group.key_size}" for group in groups)
+    return f"{facts.heads} query and {', or '.join(kinds)}" if kinds else None
 
 
 def facts_of(checkpoint: Checkpoint, adapter: StoredAdapter | None) -> ModelFacts:
@@ -129,7 +162,7 @@ def print_report(
         ),
         "Parameters": f"{facts.parameters:,}",
         "Layers": f"{facts.layers}, of width {facts.hidden_size}",
-        "Heads": f"{facts.heads} query and {facts.kv_heads} KV, of size {facts.head_dim}",
+        "Heads": _heads(facts),
         "Vocabulary": f"{facts.vocab_size:,}",
         "Context": f"{facts.context_length:,} tokens, RoPE scaling {facts.rope_scaling}",
         "Weights": format_bytes(facts.weight_bytes),

@@ -158,7 +158,6 @@ def inspect_model(
     from arriero.model.adapters.opening import open_model
     from arriero.model.architectures.rope import RopeOverride
     from arriero.model.cache import Cache
-    from arriero.model.loadable import check_loadable
     from arriero.planning.options import DEFAULT_SLOTS, PlanOptions, RequestedLimits
 
     limits = RequestedLimits(slots=max_batch_size or DEFAULT_SLOTS)
@@ -166,7 +165,7 @@ def inspect_model(
     with inspection.reporting_errors_to(output):
         rope = RopeOverride.of(rope_scaling, rope_factor)
         checkpoint, adapter = open_model(model, Cache(cache_dir), revision, rope)
-        check_loadable(checkpoint, task, trust_remote_code)
+        inspection.check_can_load(checkpoint, task, trust_remote_code, output)
         inspection.print_report(checkpoint, adapter, options, as_json, output)
 
 

@@ -103,13 +103,18 @@ def plan_checkpoint(
     The config alone is enough to choose a backend. The plan is made again from the safetensors'
     headers if that backend loads them itself, or serves whichever weight type they hold.
     """
-    check_loadable(checkpoint, plan_options(options).task, options.trust_remote_code)
-    is_about_source = canonical(options.quantize or "") in STORED_FORMATS
+    requested = plan_options(options)
+    check_loadable(checkpoint, requested.task, options.trust_remote_code)
+    # Only the safetensors can confirm a stored format, whether the user or the operator names it.
+    named = options.quantize, requested.expected and requested.expected.weight_type
+    is_about_source = any(canonical(name or "") in STORED_FORMATS for name in named)
     assumed = None if is_about_source else facts_if_converted(checkpoint, cache)
     plan = choose_plan(assumed or read_facts(checkpoint), options, found, probe)
     type_is_known = requested_weight_type(plan.options) or plan.support.default_weight_type
     if assumed and not (plan.converts and type_is_known):
-        return make_plan(read_facts(checkpoint), plan.hardware, plan.options)
+        plan = make_plan(read_facts(checkpoint), plan.hardware, plan.options)
+    if plan.source.is_quantized and not plan.served.is_quantized:
+        log.info("The %s weights are converted to %s", plan.source.weight_type, plan.weight_type)
     return plan
 
 
@@ -153,8 +158,6 @@ def choose_plan(
             "and a request with an image is refused",
             facts.multimodal,
         )
-    if facts.is_quantized and not plan.served.is_quantized:
-        log.info("The %s weights are converted to %s", facts.weight_type, plan.weight_type)
     if plan.split_problem:
         there = plan.hardware.devices * plan.hardware.hosts
         used = plan.devices, there, plan.split_problem

@@ -18,6 +18,8 @@ __all__ = ["Part", "Reason", "Setting"]  # The operator imports nothing outside 
 
 PLAN_VARIABLE = "ARRIERO_PLAN"
 REQUIRE_FILES_VARIABLE = "ARRIERO_REQUIRE_FILES"  # The check has the same files as the server.
+OPTIONS_GIVEN_VARIABLE = "ARRIERO_OPTIONS_GIVEN"  # The inspection has the server's task and trust.
+TERMINATION_LOG = "/dev/termination-log"
 
 LOAD_PHASES = ("Downloading", "Converting", "Loading")  # In the order in which they come.
 
