@@ -28,6 +28,7 @@ from arriero_operator.objects.quantities import amounts
 from arriero_operator.render.pod import render_pod
 from tests.operator.specs import model
 from tests.operator.world import CONFIG, World, request_of
+from tests.planning.test_layouts import AWQ, HYBRID, LATENT, WINDOWED
 from tests.support import nodes
 from tests.support.llamas import FACTS_8B, FACTS_70B, FACTS_Q4, LLAMA31_8B, facts_of
 from tests.support.plans import installed, serve_options_of
@@ -47,6 +48,9 @@ MODELS = [
     replace(FACTS_8B, architecture="gpt2"),
     replace(FACTS_8B, architecture="phi3"),
     replace(FACTS_70B, architecture="mixtral", experts=6),
+    *(AWQ, HYBRID, LATENT, WINDOWED),
+    replace(FACTS_Q4, architecture="gemma3", kv_groups=WINDOWED.kv_groups),
+    replace(FACTS_Q4, architecture="mamba", kv_groups=(), state_bytes=40 * MIB),
 ]
 # The others are as a release without the native backend inspected them.
 MODELS += [replace(facts, native_kernels=True) for facts in (SMALL, FACTS_8B, FACTS_Q4, MISTRAL)]
@@ -256,3 +260,15 @@ def test_a_model_that_an_older_release_left_on_the_wrong_hardware_moves():
     world.start_pod(V6E)
     assert request_of(GEMMA_GGUF).basis == world.placements["llm"].basis
     assert world.hardware(facts=GEMMA_GGUF) == "1 x l4"
+
+
+@pytest.mark.parametrize("node", [CPU, L4])
+@pytest.mark.parametrize("facts", [WINDOWED, replace(WINDOWED, format="gguf")])
+def test_a_pod_that_was_sized_without_its_windows_still_starts(facts, node):
+    placement, pod = place(replace(facts, kv_groups=None), [node], limited(40, 4))
+    pool = placement.pool
+    found = Accelerator("gpu", "device", 1) if pool.kind == "gpu" else None
+    limits = amounts(pod["containers"][0]["resources"]["limits"])
+    _, capacity = start(facts, serve_options_of(pod), found, pool.device_memory_bytes, limits)
+    assert capacity.window_tokens
+    assert capacity.total_tokens >= placement.kv_cache_tokens

@@ -147,7 +147,7 @@ def test_a_refusal_has_a_typed_reason(found, more, reason, message):
     ("more", "message"),
     [
         ({"backend": "torch"}, "too old.* 8.0 or more; set --backend llamacpp"),
-        ({"backend": "torch", "facts": GEMMA}, "lacks the architecture 'gemma2'; use a newer GPU"),
+        ({"backend": "torch", "facts": GEMMA}, "'gemma2' in safetensors; use a newer GPU"),
         ({"device": "gpu", "facts": GEMMA}, "too old.*--device cpu"),
         ({"device": "gpu", "hosts": 2}, "too old.*llamacpp backend cannot span hosts"),
     ],

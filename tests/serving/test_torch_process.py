@@ -44,4 +44,4 @@ def test_options_of_other_backends_are_refused_by_name(tmp_path):
     assert "--type-k is for llamacpp" in refusal(*serve, "--type-k=q8_0")
     assert "--quantize Q4_0 is not supported" in refusal(*serve, "--quantize=Q4_0")
     line = refusal(*serve, "--backend=llamacpp")
-    assert "llamacpp backend lacks the architecture 'gemma'; use torch" in line
+    assert "llamacpp backend lacks the architecture 'gemma' in safetensors; use torch" in line

@@ -82,6 +82,11 @@ def _sizes(size: Size) -> Iterator[str]:
         yield f"Inputs:    up to {plan.context_tokens} tokens, in steps of {plan.step_tokens}"
         return
     yield f"Context:   {size.context_tokens} tokens, in a KV cache of {size.kv_tokens}"
+    if plan.source.state_bytes:
+        states = f"{plan.needs.state / GIB:.1f} GiB"
+        yield f"Batch:     {plan.slots} sequences, whose recurrent states take {states}"
+    if plan.source.multimodal:
+        yield f"Text only: the other towers of {plan.source.multimodal} are not loaded"
     if plan.draft:
         yield _draft(plan.draft)
     if plan.lora_ranks:

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 from arriero.planning.aliases import as_our_flags
-from arriero.planning.options import DEFAULT_SLOTS
 from arriero.planning.reports import PLAN_VARIABLE, encode_plan
 from arriero_operator.api.records import Pool
 from arriero_operator.api.spec import ConfigMapKey, SecretKey, Spec
@@ -204,7 +203,7 @@ def _router(
         max_total_tokens=size.context_tokens,
         max_batch_prefill_tokens=inputs,  # TGI needs this much if prefill is not chunked.
         # The runtime may find memory for more slots, but only these are certain.
-        max_batch_size=limits.max_batch_size or DEFAULT_SLOTS,
+        max_batch_size=size.plan.slots,
         max_concurrent_requests=requests,
     )
     env = [{"name": name, "value": "/tmp/router"} for name in ("HOME", "HF_HOME")]

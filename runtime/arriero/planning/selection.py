@@ -168,6 +168,8 @@ def _load_error(
         return PlanError(Reason.UNSUPPORTED_DEVICE, [cause], _use_one_of(others or anywhere))
     if not backend.loads(facts):
         cause = f"{subject} lacks the architecture {facts.architecture!r}"
+        if facts.format == "safetensors" and backend.name == "llamacpp":  # A GGUF of it may run.
+            cause += " in safetensors"
         if architectures.is_native(facts):
             cause = f"{subject} lacks a type that this {facts.weight_type} file has weights in"
         if facts.torch_only and backend.name == "torch-xla":
