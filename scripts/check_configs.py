@@ -75,6 +75,8 @@ def check(config: Json, folder: Path) -> Result:
         _write_placeholder(config, model)
     report = _inspect(model, "auto")
     if "error" in report:
+        if str(model) in report["error"]:  # It is about the files made here, and not the config.
+            return Result(problems=[f"the tiny checkpoint is unusable: {report['error']}"])
         return Result(refusal=report["error"])
     for backend in dict.fromkeys([report["runs_on"]["cpu"][0], "torch"]) if tiny else ():
         try:

@@ -20,6 +20,7 @@ __all__ = ["TinyCheckpoint", "UnbuildableError", "build", "sample_config", "shri
 CONFIG_FOLDER = Path(__file__).with_name("configs")
 """One config of our own for each kind of layer and of quantization."""
 _MAX_PARAMETERS = 50_000_000
+_BASE_OF_OWN_CODE = {"mimo": "Qwen2ForCausalLM"}  # Its own class adds only a layer that drafts.
 
 
 class UnbuildableError(Exception):
@@ -86,6 +87,8 @@ def _model_class(config):
         *(config.get("architectures") or ()),
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family, ""),
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""),
+        "Qwen2ForCausalLM" if family == "mimo" else "",  # Its own class inherits that `forward`.
+        _BASE_OF_OWN_CODE.get(family, ""),
     ]
     for name in names:
         if name and hasattr(transformers, name):
