@@ -8,6 +8,7 @@ from typing import Any
 from arriero.errors import ModelError
 from arriero.model.formats.safetensors_header import StoredTensor
 from arriero.model.quantization import layouts
+from arriero.model.quantization.joined_heads import take_joined_heads
 from arriero.model.quantization.scheme import REMEDY, Scheme, declared_scheme, scheme_beside
 from arriero.model.quantization.tensor import LogicalTensor, QuantizedTensor
 from arriero.model.sources.base import ModelFiles
@@ -66,7 +67,9 @@ def logical_tensors(
 
     left = {name: tensor for name, tensor in stored.items() if not _FOR_ACTIVATIONS.search(name)}
     found: dict[str, LogicalTensor] = {}
-    for name in coded:
+    if config.get("model_type") == "mimo_v2_flash" and scheme.method == "fp8":
+        found |= take_joined_heads(left, config, scheme)
+    for name in [name for name in coded if name not in found]:
         tensor, match = stored[name], _CODES.search(name)
         layout = match and _LAYOUTS[scheme.method].get((match[0], tensor.dtype, len(tensor.shape)))
         if match and layout and all(tensor.shape):

@@ -28,6 +28,10 @@ class TensorReader:
         (rows, columns), count = tensor.matrix_shape, math.prod(tensor.shape[:-2])
         self._grid = down, across = -(-rows // tensor.block[0]), -(-columns // tensor.block[1])
         scales = self._map(tensor.scales, _FLOATS.get(tensor.scales.dtype, "u1"))
+        if other := tensor.other_scales:
+            scales = np.concatenate([scales, self._map(other, scales.dtype.str)])
+        if tensor.scale_rows:
+            scales = scales.reshape(-1, across)[list(tensor.scale_rows)]
         if tensor.packing in (Packing.GPTQ, Packing.AWQ):
             self._codes = self._map(tensor.codes, "<u4").reshape(1, *tensor.codes.shape)
             self._scales = scales.reshape(1, across, down).swapaxes(1, 2)

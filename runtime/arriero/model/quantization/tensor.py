@@ -47,6 +47,10 @@ class QuantizedTensor:
     global_divides: bool = False
     transposed: bool = False
     """The float tensor has the transpose of each matrix, as gpt-oss's experts do."""
+    other_scales: StoredTensor | None = None
+    """Another tensor's, which some rows of this one take."""
+    scale_rows: tuple[int, ...] | None = None
+    """For each row of blocks, its row in `scales` followed by `other_scales`. None if in order."""
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
