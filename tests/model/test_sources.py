@@ -2,12 +2,14 @@
 
 import logging
 import shutil
+import threading
 
 import pytest
 
 from arriero.errors import ModelError, OptionError, Setting
 from arriero.model.checkpoint import open_checkpoint
 from arriero.model.formats.gguf_names import choose_gguf
+from arriero.model.sources.download import read_together
 from tests.support.checkpoints import distance, make_tiny, rewrite_gguf, to_gguf, token_logprobs
 from tests.support.hub_stub import COMMIT, HubStub
 from tests.support.process import Serving, refusal
@@ -150,6 +152,16 @@ def test_shards_are_found_by_the_index_and_a_consolidated_copy_is_ignored(
     (folder / "model.safetensors.index.json").unlink()
     with pytest.raises(ModelError, match=r"neither model\.safetensors nor"):
         token_logprobs(folder, models)
+
+
+def test_the_headers_of_remote_shards_are_read_at_once():
+    all_reading = threading.Barrier(3, timeout=60)
+
+    def read(name):
+        all_reading.wait()
+        return name.upper()
+
+    assert read_together(read, ["a", "b", "c"]) == ["A", "B", "C"]
 
 
 def test_each_refusal_of_the_hub_has_its_own_remedy(hub, models):

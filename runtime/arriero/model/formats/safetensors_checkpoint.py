@@ -6,7 +6,7 @@ import json
 import math
 import re
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ from arriero.model.quantization.logical import logical_tensors
 from arriero.model.quantization.scheme import SCHEME_FILES, declared_scheme
 from arriero.model.quantization.tensor import LogicalTensor, is_filler_bias, quantized_type
 from arriero.model.sources.base import ModelFiles, read_json
+from arriero.model.sources.folder import FolderFiles
 from arriero.model.tokenizer.kimi_tiktoken import RANKS
 from arriero.model.tokenizer.tokenizer_json import PROCESSOR_CONFIG, TokenizerFiles, template_files
 from arriero.planning.architectures import NATIVE_FAMILIES
@@ -97,7 +98,7 @@ class SafetensorsCheckpoint:
         tied = HEAD not in map(self.text_model.name_of, names) and HEAD not in names
         return self.text_model.config | {"tie_word_embeddings": tied}
 
-    @property
+    @cached_property
     def runs_own_code(self) -> bool:
         """Whether it has code of its own, which torch prefers to transformers' if it is trusted."""
         return self.needs_transformers and has_own_generator(self.raw_config)
@@ -157,7 +158,13 @@ class SafetensorsCheckpoint:
 
     @cached_property
     def _in_files(self) -> dict[str, StoredTensor]:
-        headers = (read_safetensors_header(self.files, name) for name in self.weight_files)
+        read, names = partial(read_safetensors_header, self.files), self.weight_files
+        if isinstance(self.files, FolderFiles):
+            headers = list(map(read, names))
+        else:
+            from arriero.model.sources.download import read_together  # It is slow to import.
+
+            headers = read_together(read, names)
         return {name: tensor for header in headers for name, tensor in header.items()}
 
     @cached_property

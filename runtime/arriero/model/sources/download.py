@@ -4,9 +4,11 @@ huggingface_hub's own download starts from nothing in each new process, and serv
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from arriero.errors import OptionError, Setting
 from arriero.model.sources.file_download import FileDownload
@@ -21,6 +23,8 @@ DEFAULT_CONNECTIONS = 16
 _MAX_CONNECTIONS = 128  # Each has three open files, of which a process often may have 1,024.
 _QUIET_BYTES = 16 * MIB  # A smaller download shows no progress.
 _REPORT_SECONDS = 0.2
+
+_Result = TypeVar("_Result")
 
 
 class RemoteFiles:
@@ -81,6 +85,21 @@ def download(files: Sequence[RemoteFile], label: str) -> None:
         while not is_complete:
             is_complete = tasks.wait(_REPORT_SECONDS)
             report(present + sum(one.bytes_in_cache() for one in downloads))
+
+
+def read_together(read: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
+    """For a small read of each of many files, where the round trips take nearly all the time."""
+    results: dict[str, _Result] = {}
+
+    def keep(name: str) -> None:
+        results[name] = read(name)
+
+    with TaskGroup(Workers(_connection_limit())) as tasks:
+        for name in names:
+            tasks.start(partial(keep, name))
+        while not tasks.wait(_REPORT_SECONDS):
+            pass
+    return [results[name] for name in names]
 
 
 def _connection_limit() -> int:
