@@ -11,6 +11,7 @@ from arriero.model.loadable import check_loadable
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "mule.MuleForCausalLM"}}
 WITH_IMAGES = {"architectures": ["MuleForConditionalGeneration"], "text_config": {"vocab_size": 9}}
+SPARSE = {"text_config": {"sparse_attention_config": {"sparse_block_size": 128}}}
 
 
 def check(folder, family, config, task="auto", trusts=False, tokenizer="tokenizer.json"):
@@ -36,7 +37,11 @@ def check(folder, family, config, task="auto", trusts=False, tokenizer="tokenize
         ("mllama", WITH_IMAGES, "layers that attend to images"),
         ("paligemma", WITH_IMAGES, "in both directions"),
         ("mule", WITH_IMAGES, "transformers lacks 'mule'; use another model"),
-        ("blip", WITH_IMAGES, "cannot be loaded alone"),
+        ("blip", WITH_IMAGES, "cannot load its language model alone; use another model"),
+        ("muse_spark", WITH_IMAGES, "cannot load its language model alone; use a GGUF file"),
+        ("minimax_m3_vl", WITH_IMAGES | SPARSE, "latent or sparse attention; use a GGUF file"),
+        ("hy_v4", {}, "latent or sparse attention; use a GGUF file"),
+        ("qwen4_exp_text", {}, "recurrent state; use a GGUF file"),
         ("step3p7", {"hidden_size": 64}, "has no text_config"),
         ("gemma3", {"text_config": [1]}, "text_config in config.json is wrong"),
         ("mule", {"architectures": ["MuleModel"]}, "transformers lacks it"),

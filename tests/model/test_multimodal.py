@@ -65,6 +65,15 @@ def test_a_shard_of_other_towers_is_neither_read_nor_fetched(llava, tmp_path):
     assert all(path.exists() for path in checkpoint.fetch())
 
 
+def test_llava_as_published_leaves_its_sizes_to_the_defaults(tmp_path):
+    text = {"model_type": "llama", "vocab_size": 32064, "max_position_embeddings": 4096}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llava", "text_config": text, "tie_word_embeddings": False})
+    )
+    (tmp_path / "model.safetensors").touch()
+    assert opened(tmp_path).facts_from_config().parameters == 6_738_939_904
+
+
 def test_mtp_layers_are_left_out_of_a_text_model(tmp_path):
     folder = make_tiny(tmp_path, "gemma")
     plain = read_facts(opened(folder))

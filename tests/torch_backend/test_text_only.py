@@ -8,9 +8,10 @@ from arriero.backends.contract import Chunk
 from arriero.backends.torch.model.text_only import Transposed
 from arriero.errors import ModelError
 from tests.support.adapters import load_adapter
-from tests.support.checkpoints import TOKENS, edit_tensors
+from tests.support.checkpoints import TOKENS, edit_json, edit_tensors, make_tiny
 from tests.support.multimodal import make_multimodal
 from tests.support.numerics import TOP, scores, worst
+from tests.support.oracle import Oracle
 from tests.support.torch_backend import load_torch
 
 TEXT = TOKENS[:40]
@@ -40,6 +41,16 @@ def test_experts_that_are_stored_with_their_inputs_first(tmp_path):
     stored = torch.arange(24).reshape(2, 3, 4)
     for rank_part in ((slice(1, 2),), (slice(None), slice(0, 2), slice(1, 3))):
         assert torch.equal(Transposed(stored)[rank_part], stored.mT[rank_part])
+
+
+def test_mimo_is_a_qwen2_whose_mtp_layer_is_left_out_in_silence(tmp_path, caplog):
+    folder = make_tiny(tmp_path, "qwen2")
+    expected = Oracle(folder).logprobs(TEXT)
+    mtp = {"model.mtp_layers.0.input_proj.weight": torch.ones(2, 2)}
+    edit_tensors(folder, lambda tensors: tensors.update(mtp))
+    edit_json(folder / "config.json", model_type="mimo", architectures=["MiMoForCausalLM"])
+    assert worst(*scores(load_torch(folder), TEXT, stride=16), expected) < 1e-3
+    assert "tensors are not part of the model" not in caplog.text
 
 
 def test_an_adapter_of_the_whole_model_changes_its_language_model(tmp_path):

@@ -58,6 +58,7 @@ _QWEN2_VL = SameModel("qwen2", {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_wi
 _QWEN3_VL = {"rope_theta": 5e5, "max_position_embeddings": 128000}
 RUNS_AS = {
     "kimi_k2": SameModel("deepseek_v3"),
+    "mimo": SameModel("qwen2"),  # Its code subclasses Qwen2's, and adds only an MTP layer.
     "qwen2_5_vl_text": _QWEN2_VL,
     "qwen2_vl_text": _QWEN2_VL,
     "qwen3_vl_moe_text": SameModel(

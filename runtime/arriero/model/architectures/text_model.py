@@ -6,6 +6,8 @@ from typing import Any
 
 from arriero.errors import ModelError
 from arriero.model.architectures.multimodal import FLAT, MULTIMODAL, NOT_SEPARABLE, RUNS_AS
+from arriero.model.architectures.transformers_table import with_defaults
+from arriero.planning.architectures import NATIVE_FAMILIES
 
 Json = dict[str, Any]
 
@@ -77,13 +79,15 @@ def text_model_of(raw: Json) -> TextModel:
     if not nested and family not in FLAT:  # transformers would build its default model.
         raise ModelError(
             f"The architecture {family!r} cannot be loaded, as config.json has no text_config, "
-            "from which transformers takes every size; use the config.json that was published."
+            "from which transformers takes every size; use a config.json that has it."
         )
     own = ("model_type", "vision_config", "text_config")
     text = nested or {key: value for key, value in raw.items() if key not in own}
     config = {"model_type": MULTIMODAL[family]} | text
     if family in (config["model_type"], "step3p7"):  # Step's may name a class of its own code.
         config["model_type"] = MULTIMODAL[family]
+    if str(config["model_type"]) in NATIVE_FAMILIES:  # LLaVA's leaves out what is the default.
+        config = with_defaults(config)
     for key in ("architectures", "auto_map", _TIE):
         config.pop(key, None)
     # Which level has this key depends on the release that saved it. A stored head is always used.

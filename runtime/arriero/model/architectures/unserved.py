@@ -7,6 +7,7 @@ from arriero.model.architectures.gguf_support import GENERATORS
 from arriero.model.architectures.latent_cache import LATENT_FAMILIES
 from arriero.model.architectures.recurrent_state import RECURRENT_FAMILIES
 
+NOT_ALONE = "the torch backend cannot load its language model alone"
 _RECURRENT = "the torch backend has no layer for its kind of recurrent state"
 _LATENT = "the torch backend has no layer for its kind of latent or sparse attention"
 _BY_REASON = {
@@ -20,7 +21,7 @@ _BY_REASON = {
     "no layer for": "deepseek_v4",
     "it changes the mask of its attention": "doge",
     "it only drafts tokens for another model": "gemma4_assistant gemma4_unified_assistant",
-    "its language model cannot be loaded alone": "dots3_note emu3 moss_transcribe_diarize",
+    NOT_ALONE: "dots3_note emu3 moss_transcribe_diarize",
 }
 UNSERVED = {family: why for why, families in _BY_REASON.items() for family in families.split()}
 # Whatever code a model brings, these keys show layers that cannot use the paged cache.
@@ -37,21 +38,27 @@ _ENCODERS = (  # Unless `is_decoder` is set.
 _PAGED_TYPES = ("attention", "chunked_attention", "full_attention", "mlp", "sliding_attention")
 
 
-# llama.cpp's names, where they differ by more than hyphens.
+# llama.cpp's names, where they differ by more than hyphens, underscores and "_text".
 _IN_GGUF = {
     "deepseek_v4": "deepseek4",
     "falcon_mamba": "mamba",
-    "mimo": "qwen2",
     "minimax": "minimax-01",
+    "minimax_m3_vl": "minimax-m3",
     "nemotron-nas": "deci",
+    "zaya": "zaya1",
 }
 
 
 def remedy_for(family: str) -> str:
     """For safetensors that cannot generate. It names GGUF only if our llama.cpp could."""
-    if _IN_GGUF.get(family, family.replace("_", "-")) in GENERATORS:
+    family = family.removesuffix("_text")
+    if _letters(_IN_GGUF.get(family, family)) in map(_letters, GENERATORS):
         return "use a GGUF file of it"
     return "use another model"
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").replace("-", "")
 
 
 def layer_problem(config: dict[str, Any]) -> str | None:

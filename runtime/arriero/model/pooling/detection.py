@@ -5,7 +5,7 @@ from typing import Any
 from arriero.errors import ModelError
 from arriero.model.architectures.text_model import is_multimodal
 from arriero.model.architectures.transformers_table import is_known
-from arriero.model.architectures.unserved import remedy_for
+from arriero.model.architectures.unserved import NOT_ALONE, layer_problem, remedy_for
 from arriero.model.pooling.config import PoolingTask
 from arriero.model.pooling.modules import Modules
 from arriero.planning.architectures import ENCODER_FAMILIES
@@ -38,10 +38,6 @@ def own_classes(config: dict[str, Any]) -> list[str]:
     return list(classes) if isinstance(classes, dict) else []
 
 
-def has_own_network(config: dict[str, Any]) -> bool:
-    return any(name.startswith("AutoModel") for name in own_classes(config))
-
-
 def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
     """None for a model that generates text. Raises ModelError for one that does none of these."""
     name = class_name(config)
@@ -58,8 +54,8 @@ def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
     family = str(config.get("model_type"))
     why, remedy = "", "use a model that generates text from text, an embedder, or a cross-encoder"
     if isinstance(config.get("text_config"), dict) and name.endswith("ForConditionalGeneration"):
-        why = ", as its language model cannot be loaded alone"
-        why = why if is_known(family) else f", as transformers lacks {family!r:.60}"
+        otherwise = NOT_ALONE if is_known(family) else f"transformers lacks {family!r:.60}"
+        why = f", as {layer_problem(config['text_config']) or otherwise}"
         remedy = remedy_for(family)
     raise ModelError(
         f"The architecture {config.get('architectures')!r:.100} is not supported in safetensors"

@@ -13,7 +13,7 @@ from arriero.model.conversion.tensors import read_tensor
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.formats.safetensors_header import check_tensor, read_safetensors_header
 from arriero.model.pooling.config import PoolingConfig, PoolingMode, PoolingTask
-from arriero.model.pooling.detection import can_generate, class_name, has_own_network
+from arriero.model.pooling.detection import can_generate, class_name, own_classes
 from arriero.model.pooling.encoder import bert_name, encoder_shapes, parse_encoder_config
 from arriero.model.pooling.heads import HeadLayer, check_one_label, load_head, with_truncation
 from arriero.model.pooling.modules import MODULES, DenseModule, Pipeline
@@ -34,7 +34,8 @@ _BUFFERS = ("position_ids", "token_type_ids", "rotary_emb.inv_freq")
 
 def has_own_code(checkpoint: SafetensorsCheckpoint) -> bool:
     """Whether the network is the model's own, and perhaps not the one that its family names."""
-    return not checkpoint.text_model.multimodal and has_own_network(checkpoint.raw_config)
+    classes = [] if checkpoint.text_model.multimodal else own_classes(checkpoint.raw_config)
+    return any(name.startswith("AutoModel") for name in classes)
 
 
 class SafetensorsUse:

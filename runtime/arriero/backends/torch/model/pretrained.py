@@ -150,7 +150,10 @@ class Pretrained:
         """Those of the file's unused tensors that suggest a wrong config."""
         if isinstance(self.checkpoint, GgufCheckpoint):
             return list(unused)
-        return [name for name in unused if not is_filler_bias(name, self.checkpoint.logical)]
+        # transformers reads whole files, which may also have MTP layers.
+        used, tensors = self.checkpoint.text_model.name_of, self.checkpoint.logical
+        names = unused if self.checkpoint.text_model.multimodal else filter(used, unused)
+        return [name for name in names if not is_filler_bias(name, tensors)]
 
     def _patch_rope(self, model: Any) -> None:
         if self._weights:
