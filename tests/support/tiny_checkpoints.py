@@ -87,7 +87,6 @@ def _model_class(config):
         *(config.get("architectures") or ()),
         modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(family, ""),
         modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(family, ""),
-        "Qwen2ForCausalLM" if family == "mimo" else "",  # Its own class inherits that `forward`.
         _BASE_OF_OWN_CODE.get(family, ""),
     ]
     for name in names:
