@@ -33,7 +33,6 @@ from arriero.backends.paged.packing import Int32Buffer
 from arriero.backends.paged.sparse import deflate, inflate
 from arriero.backends.torch.devices.base import Device
 from arriero.backends.torch.distributed.pipe import write_message
-from arriero.backends.torch.layers.recurrent.tp_plans import complete_tp_plan
 from arriero.errors import ArrieroError
 from arriero.planning.hardware import DeviceKind
 
@@ -114,7 +113,7 @@ def _store(job: Job) -> Any:
 def join(job: Job, device: Device, config: Any) -> DistributedConfig:
     """Waits for all ranks. Returns how transformers is to split the model."""
     # Not at the top: benchmarks/gpu uses one rank, and also runs on an older transformers.
-    from arriero.backends.torch.distributed.attention_plan import attention_plan
+    from arriero.backends.torch.distributed.tp_plan import distributed_config
 
     os.environ["LOCAL_RANK"] = str(job.local_rank)
     for library in ("GLOO", "NCCL"):  # Their ports have no authentication, so bind one interface.
@@ -127,10 +126,7 @@ def join(job: Job, device: Device, config: Any) -> DistributedConfig:
         world_size=job.ranks,
         timeout=_COLLECTIVE_TIMEOUT,
     )
-    complete_tp_plan(config)
-    copied = attention_plan(config, job.ranks)
-    experts = job.ranks if getattr(config, "base_model_ep_plan", None) else 1
-    return DistributedConfig(tp_size=job.ranks, tp_plan=copied or "auto", ep_size=experts)
+    return distributed_config(config, job.ranks)
 
 
 def least(value: int, device: Device) -> int:

@@ -1,9 +1,12 @@
-"""Splits attention over ranks where transformers' plan does not, or has too few KV heads."""
+"""How a model is split over ranks: transformers' plan, with rules for what that leaves whole."""
 
 from types import SimpleNamespace
 from typing import Any
 
 from transformers.distributed import tensor_parallel as styles
+from transformers.distributed.configuration_utils import DistributedConfig
+
+from arriero.backends.torch.layers.recurrent.tp_plans import complete_tp_plan
 
 # gpt-oss has no plan for its attention. In the others, head sizes differ within the model.
 _OUR_PLAN = {"gpt_oss", "gemma4_text", "mimo_v2_flash"}
@@ -33,7 +36,24 @@ _STYLES.register("arriero_attention", _NoteHeadSizes())
 _STYLES.register("arriero_heads", _WholeHeads())
 
 
-def attention_plan(config: Any, ranks: int) -> dict[str, str]:
+def distributed_config(config: Any, ranks: int) -> DistributedConfig:
+    """Also completes the plans in `config`."""
+    complete_tp_plan(config)
+    if experts := getattr(config, "base_model_ep_plan", None):
+        # Gemma 4 repeats its MLP's rules here. They would cancel the others, and then be applied
+        # only in a model that has experts.
+        repeated = config.base_model_tp_plan.items()
+        experts = config.base_model_ep_plan = dict(r for r in experts.items() if r not in repeated)
+    rules = _attention_rules(config, ranks)
+    if config.model_type == "nemotron_h" and not config.tie_word_embeddings:
+        rules["lm_head"] = "colwise_gather_output"
+    if getattr(config, "hidden_size_per_layer_input", 0):  # Half of a small Gemma's weights.
+        rules["model.embed_tokens_per_layer"] = "embedding_rowwise"
+    ep_size = ranks if experts else 1
+    return DistributedConfig(tp_size=ranks, tp_plan=rules or "auto", ep_size=ep_size)
+
+
+def _attention_rules(config: Any, ranks: int) -> dict[str, str]:
     """The rules that replace those of the model's own plan."""
     if config.model_type in _OUR_PLAN:
         rules = {"": "arriero_attention", ".q_proj": "colwise", ".o_proj": "rowwise"}
