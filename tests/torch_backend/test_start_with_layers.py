@@ -94,16 +94,3 @@ def test_a_recurrent_module_with_no_layer_of_ours_is_refused(monkeypatch):
 def test_what_the_facts_do_not_show_is_refused_on_its_first_run(family, first_layer, more, why):
     with pytest.raises(ModelError, match=f"'{family}' is not supported, as .*{why}"):
         serve(lambda: tiny(family, first_layer, **more), FACTS, Padded())
-
-
-def test_buckets_that_a_layer_keeps_out_of_graphs_run_eagerly(monkeypatch):
-    layer, captured = recurrent.LAYERS["Qwen3_5GatedDeltaNet"], []
-    monkeypatch.setattr(layer, "can_be_captured", lambda _, tokens: tokens > 16)
-
-    class Capturing(Padded):
-        def compile(self, forward, empty, tokens):
-            captured.append(tokens)
-            return super().compile(forward, empty, tokens)
-
-    serve(hybrid, HYBRID, Capturing(checked_tokens=3), replace(LIMITS, step_tokens=32))
-    assert captured == [32]

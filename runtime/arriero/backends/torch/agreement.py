@@ -15,9 +15,8 @@ log = logging.getLogger(__name__)
 def check_device(probe: AttentionProbe, device: Device, family: str) -> None:
     lacking = [device.lacks(layer) for layer in probe.layers]
     if device.backend == "torch-xla":
-        foreign = (layer for layer in probe.cached if not layer.runs_on_xla)
         lacking += [
-            "recurrent layers" if one.state_bytes else "latent attention" for one in foreign
+            "recurrent layers" if one.state_bytes else "latent attention" for one in probe.cached
         ]
     if feature := next(filter(None, lacking), None):
         raise ModelError(

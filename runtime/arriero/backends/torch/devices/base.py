@@ -81,10 +81,6 @@ class Device:
 
         `empty` has the bucket's full size. With packed page tables, other steps may be shorter.
         """
-        return self.warm_up(forward, empty)
-
-    def warm_up(self, forward: Callable[[Tensor], Tensor], empty: Int32Buffer) -> Program:
-        """As `compile`, but with no CUDA graph."""
 
         def program(packed: Int32Buffer) -> Tensor:
             logits = forward(self.send(packed))

@@ -56,7 +56,7 @@ class Cuda(TritonDevice):
     def compile(
         self, forward: Callable[[Tensor], Tensor], empty: Int32Buffer, tokens: int
     ) -> Program:
-        eager = self.warm_up(forward, empty)  # Triton compiles outside the capture.
+        eager = super().compile(forward, empty, tokens)  # Triton compiles outside the capture.
         fixed = self.send(empty)
         if tokens > MAX_GRAPH_TOKENS or self._waits(partial(forward, fixed), tokens):
             return eager

@@ -26,8 +26,6 @@ class CachedLayer(ABC):
 
     attends: ClassVar[bool]
     """Whether the module's own code calls transformers' attention interface."""
-    runs_on_xla: ClassVar[bool] = False
-    """If not, torch-xla refuses the model."""
 
     def __init__(self, module: Any) -> None:
         self.module = module
@@ -41,10 +39,6 @@ class CachedLayer(ABC):
     def state_bytes(self) -> int:
         """What it keeps for each slot."""
         return 0
-
-    def can_be_captured(self, tokens: int) -> bool:
-        """Whether a CUDA graph can hold it in a bucket of that size. If not, those run eagerly."""
-        return True
 
     @abstractmethod
     def new_cache(self, shapes: Shapes, device: Device, dtype: Any) -> tuple[Tensor, ...]:

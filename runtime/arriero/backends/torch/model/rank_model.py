@@ -52,10 +52,7 @@ class RankModel:
         for number, bucket in enumerate(reversed(buckets), 1):
             forward = partial(self._forward, bucket, bucket, self.rows(bucket))
             step = warm_up_step(self.shapes, bucket)
-            if all(layer.can_be_captured(bucket) for layer, _ in self.caches.own):
-                self._programs[bucket] = self.device.compile(forward, step, bucket)
-            else:
-                self._programs[bucket] = self.device.warm_up(forward, step)
+            self._programs[bucket] = self.device.compile(forward, step, bucket)
             report(number, len(buckets), bucket)
 
     def rows(self, bucket: int) -> int:
