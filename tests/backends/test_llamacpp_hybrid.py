@@ -80,7 +80,8 @@ def test_whatever_a_slot_is_said_to_hold_continues_as_in_transformers(
     sizes = RequestedLimits(256, kv_cache_tokens=kv_tokens, slots=3, step_tokens=128)
     backend, rng = load(architecture, tmp_path, sizes).backend, random.Random(0)
     capacity = backend.capacity
-    assert bool(capacity.window_tokens) == (architecture == "gemma3" and kv_tokens > 256)
+    assert bool(capacity.window_tokens) == (architecture == "gemma3")
+    assert bool(capacity.window_cache_tokens) == (architecture == "gemma3" and kv_tokens > 256)
     slots, longest = range(capacity.all_slots), min(256, kv_tokens // capacity.all_slots)
     held, kept = [[] for _ in slots], []
     for _ in range(30):
@@ -183,6 +184,27 @@ def test_an_adapter_that_overflows_leaves_the_other_slots_as_they_were(architect
         chunks = [Chunk(n, TOKENS[:31], 30 * (n != 1), 31, 1, RAW, True) for n in range(3)]
         for result in b.step(chunks):
             assert_as_oracle(result.drawn[0].top, oracle_logprobs(architecture, TOKENS[:31])[-1])
+
+
+def test_conversations_keep_their_windows_in_a_cache_of_full_size(tmp_path):
+    """Each one's steps take the cells that have left the others' windows."""
+    loaded = load("gemma3", tmp_path, RequestedLimits(512, kv_cache_tokens=1024, slots=48))
+    engine, rng = Engine(loaded.backend, loaded.tokenizer), random.Random(0)
+    assert not engine.capacity.window_cache_tokens
+
+    async def converse():
+        async with engine.running():
+            for history in [[], [], []] * 5:  # A template leaves the answers out.
+                before, updates = len(history), asyncio.Queue()
+                history += rng.choices(range(VOCABULARY), k=45)
+                request = Request(history[:], 15, RAW, ignore_eos=True, output_kind="final_only")
+                engine.submit([request], updates.put_nowait)
+                update = await updates.get()
+                assert update.finish.cached_tokens >= before - 16
+            assert_as_oracle(update.tokens[0].top, oracle_logprobs("gemma3", history)[-1])
+
+    with contextlib.closing(loaded.backend):
+        asyncio.run(converse())
 
 
 def test_a_next_turn_reuses_the_history(loaded, architecture):

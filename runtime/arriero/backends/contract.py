@@ -60,7 +60,7 @@ class Capacity:
     for the whole slot. Until the next step it is also there for a slot without its drafts.
     """
     window_cache_tokens: int = 0
-    """With `window_tokens`, what those layers hold. A backend never lets them run out of it."""
+    """What those layers hold, if they have a smaller cache. A backend never lets it run out."""
     host_state_tokens: int = 0
     """What a saved slot counts for in `host_tokens` beside its length, such as for its state."""
 

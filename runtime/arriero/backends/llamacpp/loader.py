@@ -25,6 +25,7 @@ from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.memory import CUDA_CONTEXT_BYTES, whole_granules
 from arriero.planning.plan import Plan
+from arriero.planning.slots import SlotMemory
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -93,11 +94,6 @@ def _start(
 ) -> Loaded:
     model = Model(gguf.fetch(), settings)
     tokenizer, template = load_tokenizer(checkpoint, model.tokenizer)
-    is_cut_back = not (capacity.recurrent or capacity.window_tokens)
-    if model.window_tokens and is_cut_back and capacity.host_tokens:
-        # llama.cpp saves only the last window, so a restored prefix could not be cut back.
-        log.info("Evicted prefixes are not kept in host memory, as the model has a sliding window")
-        capacity = replace(capacity, host_tokens=0)
     rope = gguf.rope[0] if gguf.rope_override else None
     backend = LlamaCppBackend(model, capacity, settings, gguf.facts, cache.converted, rope)
     warm_up(backend, tokenizer.bos_id or 0)
@@ -164,9 +160,24 @@ def capacity_for(plan: Plan, settings: LlamaCppSettings) -> Capacity:
     )
     if plan.served.architecture in SEPARATE_CACHES:
         return _with_whole_contexts(capacity)
-    if held := plan.window_cache_tokens:
-        return replace(capacity, window_tokens=plan.served.longest_window, window_cache_tokens=held)
+    if plan.window_cache_tokens or 0 < plan.served.longest_window < plan.context_tokens:
+        return _with_windows(capacity, plan)
     return capacity
+
+
+def _with_windows(capacity: Capacity, plan: Plan) -> Capacity:
+    """llama.cpp reuses cells that have left a window even where those layers have a full cache.
+
+    So that needs checkpoints too, and there their slots take no memory.
+    """
+    slots = SlotMemory(plan.backend, plan.hardware.kind, plan.served, plan.options)
+    return replace(
+        capacity,
+        spare_slots=slots.spare(plan.slots),
+        shares_pages=True,
+        window_tokens=plan.served.longest_window,
+        window_cache_tokens=plan.window_cache_tokens,
+    )
 
 
 def _with_whole_contexts(capacity: Capacity) -> Capacity:
