@@ -9,8 +9,15 @@ from arriero.backends.contract import Capacity, Chunk, Sampling, Watermark
 from arriero.backends.paged.layout import Shapes, Span, lay_out, step_packing
 from arriero.backends.paged.pages import Pages
 from arriero.errors import ModelError
+from arriero.model.cache import Cache
+from arriero.model.checkpoint import open_checkpoint
+from arriero.model.facts import read_facts
+from arriero.planning.hardware import Hardware
+from arriero.planning.options import PlanOptions
+from arriero.planning.plan import make_plan
 from tests.support.attention_kinds import make_kind
 from tests.support.checkpoints import TOKENS, make_tiny
+from tests.support.latent import tiny_config
 from tests.support.libtpu import NO_CLOUD, TRIPPED, trips, tripwire
 from tests.support.oracle import Oracle
 from tests.support.process import Serving
@@ -24,6 +31,17 @@ OPTIONS = [
     Sampling(repetition_penalty=1.3, frequency_penalty=1, logit_bias={5: 3}),
     Sampling(watermark=Watermark()),
 ]
+
+
+def test_latent_attention_with_keys_and_values_of_one_size_runs_as_plain_attention(tmp_path):
+    folder = make_tiny(tmp_path, **tiny_config("glm4_moe_lite"))
+    backend, tokens = load_torch(folder), TOKENS[:7]
+    [result] = backend.step([Chunk(0, tokens, 0, 6, 7, Sampling(), scored=range(6))])
+    wanted = Oracle(folder).token_logprobs(tokens)
+    assert [choice.logprob for choice in result.scored] == pytest.approx(wanted, abs=1e-3)
+    facts = read_facts(open_checkpoint(str(folder), Cache()))
+    needs = make_plan(facts, Hardware("cpu"), PlanOptions("torch-xla")).needs
+    assert needs.per_token == 2 * 4 * (20 + 20) * 4  # Layers, heads, a key and a value, float32.
 
 
 def test_after_ready_nothing_compiles_and_nothing_falls_back_to_the_host(tmp_path):

@@ -187,7 +187,7 @@ _SPECS = (
             ),
         },
         loads=lambda facts: _native_or_transformers(facts) and not facts.torch_only,
-        memory_needs=memory.torch_needs,
+        memory_needs=memory.xla_needs,
         sliding_window=True,
         loads_on_host=True,
     ),

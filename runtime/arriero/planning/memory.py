@@ -216,6 +216,15 @@ def torch_needs(
     )
 
 
+def xla_needs(
+    facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
+) -> MemoryNeeds:
+    """torch-xla expands a latent to keys and values for each head."""
+    if any(not group.value_size for group in facts.kv_layout):
+        facts = replace(facts, kv_groups=None)
+    return torch_needs(facts, kind, devices, outputs, options)
+
+
 def _latent_scratch_bytes(facts: ModelFacts, heads: int, width: int, options: PlanOptions) -> int:
     """Latent attention widens each head to the latent. A second group is a sparse indexer's."""
     latents = [group for group in facts.kv_layout if not group.value_size]

@@ -14,10 +14,8 @@ log = logging.getLogger(__name__)
 
 def check_device(probe: AttentionProbe, device: Device, family: str) -> None:
     lacking = [device.lacks(layer) for layer in probe.layers]
-    if device.backend == "torch-xla":
-        lacking += [
-            "recurrent layers" if one.state_bytes else "latent attention" for one in probe.cached
-        ]
+    if device.backend == "torch-xla" and probe.cached:
+        lacking.append("recurrent layers")
     if feature := next(filter(None, lacking), None):
         raise ModelError(
             f"The architecture {family!r} has {feature}, which {device.backend} lacks; "

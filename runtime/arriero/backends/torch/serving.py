@@ -44,12 +44,14 @@ def prepare(
     model: Any, device: Device, context: int, lora_ranks: int
 ) -> tuple[AttentionProbe, TorchPools | None]:
     """What every rank does after loading its weights and before the KV cache is sized."""
+    eager = device.backend == "torch"
     with blaming_the_model(model.config.model_type), ExitStack() as watching:
         targets = watching.enter_context(finding_targets(model)) if lora_ranks else {}
-        probe = probe_attention(model, context, device.loads_on, device.checked_tokens)
+        probe = probe_attention(
+            model, context, device.loads_on, device.checked_tokens, latent=eager
+        )
     check_device(probe, device, model.config.model_type)
     # XLA fuses norms itself. Most CPUs have no oneDNN kernels for the narrower types.
-    eager = device.backend == "torch"
     on_x86 = device.kind == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     fuse(model, norms=eager, packed=eager and on_x86 and model.dtype == torch.float32)
     pools = TorchPools(model, targets, lora_ranks, device) if lora_ranks else None

@@ -26,7 +26,11 @@ class CacheLayout:
 def cache_layout(raw: dict[str, Any], sizes: GenericConfig) -> CacheLayout:
     family = sizes.family
     if family in latent_cache.LATENT_FAMILIES:
-        return CacheLayout(latent_cache.kv_groups(with_defaults(raw)), None, "latent attention")
+        config = with_defaults(raw)
+        groups = latent_cache.kv_groups(config)
+        return CacheLayout(
+            groups, None, None if latent_cache.expands(config) else "latent attention"
+        )
     if not is_causal(family):  # Only its own code knows what its keys mean.
         return CacheLayout()
     attending, state = list(range(sizes.layers)), 0

@@ -50,6 +50,12 @@ class GenericConfig(pydantic.BaseModel):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _latent_head_dim(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """In latent attention, `head_dim` is missing or only the part that RoPE turns."""
+        return raw | {"head_dim": raw.get("v_head_dim")} if raw.get("kv_lora_rank") else raw
+
     @property
     def _rope(self) -> dict[str, Any]:
         rope = self.rope_scaling or self.rope_parameters or {}

@@ -1,7 +1,7 @@
 """What the layers of latent attention cache, as backends/torch/layers/latent allocates it."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import pydantic
 from pydantic import Field, PositiveInt
@@ -70,6 +70,15 @@ def kv_groups(config: Mapping[str, Any]) -> tuple[KvGroup, ...]:
     if len(own) < layers or not own[0]:
         raise _wrong(family, "indexer_types", "each layer needs one, and the first must be 'full'")
     return latent, KvGroup(sum(own), 1, parsed.index_head_dim, 0)
+
+
+def expands(config: Mapping[str, Any]) -> bool:
+    """Whether it also runs as plain attention, whose keys and values have one size."""
+    sizes = [config.get(key) for key in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")]
+    if config["model_type"] in SPARSE_FAMILIES or not all(isinstance(n, int) for n in sizes):
+        return False
+    unrotated, rotated, value = cast(list[int], sizes)
+    return unrotated + rotated == value
 
 
 def _wrong(family: str, key: str, why: str) -> ModelError:

@@ -131,12 +131,17 @@ AttentionMaskInterface.register(PROBE, _rule_as_mask)
 
 
 @torch.no_grad()
-def probe_attention(model: Any, context: int, device: torch.device, length: int) -> AttentionProbe:
-    """Records each layer's attention, and then switches the model to paged attention."""
+def probe_attention(
+    model: Any, context: int, device: torch.device, length: int, latent: bool = True
+) -> AttentionProbe:
+    """Records each layer's attention, and then switches the model to paged attention.
+
+    Without `latent`, the model's own code expands a latent to keys and values for each head.
+    """
     config, observer = model.config, _Observer(context)
     tokens = random.Random(0).choices(range(config.vocab_size), k=min(length, context))
     ids = torch.tensor(tokens, device=device)
-    cached = cached_layers(model)
+    cached = [layer for layer in cached_layers(model) if latent or not layer.attends]
     # No model has both latent attention and the plain kind.
     is_latent = any(layer.attends for layer in cached)
     model.set_attn_implementation("eager" if is_latent else PROBE)
