@@ -63,7 +63,7 @@ test-xla: .venv-xla/.everything ## Run the torch backend's tests on torch_xla, w
 	TEST_TORCH=torch-xla nice .venv-xla/bin/pytest $(PARALLEL) tests/backends/test_conformance.py \
 	  tests/backends/test_device_samplers.py tests/xla \
 	  $(addprefix tests/torch_backend/test_,numerics.py lora_fused.py model_kernels.py kernels_compile.py sampler_compiles.py) \
-	  $(addprefix tests/torch_backend/test_,quantized_kernels.py latent_compiles.py recurrent_compiles.py) $(ARGS)
+	  $(addprefix tests/torch_backend/test_,quantized_kernels.py latent_compiles.py recurrent_compiles.py tp_plan.py) $(ARGS)
 
 lint: setup ## Run ruff, mypy and import-linter
 	$(BIN)/ruff check .

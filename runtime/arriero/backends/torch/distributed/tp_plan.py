@@ -3,6 +3,9 @@
 from types import SimpleNamespace
 from typing import Any
 
+from torch import nn
+from torch.distributed.tensor import distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from transformers.distributed import tensor_parallel as styles
 from transformers.distributed.configuration_utils import DistributedConfig
 
@@ -31,9 +34,26 @@ class _WholeHeads(styles.UnitColwiseParallel):
         super().shard_param(module, param, mesh, **more)  # type: ignore[no-untyped-call]
 
 
+class _PackedRowwise(styles.PackedRowwiseParallel):
+    """Its base splits dimension -1, for which torch 2.9 silently drops the packing.
+
+    Of Llama 4's experts, one rank would then get the gates and another the up projections.
+    """
+
+    def shard_param(self, module: Any, param: str, mesh: Any, **more: Any) -> None:
+        meta = module._parameters.get(param)
+        if meta is None or meta.ndim == 1:
+            super().shard_param(module, param, mesh, **more)  # type: ignore[no-untyped-call]
+            return
+        placement = _StridedShard(dim=meta.ndim - 1, split_factor=self.split_factor)
+        split = distribute_tensor(meta, mesh, [placement], src_data_rank=None)
+        module._parameters[param] = nn.Parameter(split, meta.requires_grad)
+
+
 _STYLES: Any = styles.ALL_PARALLEL_STYLES  # type: ignore[attr-defined]
 _STYLES.register("arriero_attention", _NoteHeadSizes())
 _STYLES.register("arriero_heads", _WholeHeads())
+_STYLES.register("packed_rowwise", _PackedRowwise())
 
 
 def distributed_config(config: Any, ranks: int) -> DistributedConfig:
