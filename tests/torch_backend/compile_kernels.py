@@ -137,9 +137,10 @@ def hoard(values):
     tl.store(values + tl.arange(0, 2048), held + tl.sum(held, 0))
 
 
-def main():
+def main(models, steps_of):
+    """`steps_of(name, sm)` gives a function that launches all of a model's kernels."""
     parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=list(MODELS))
+    parser.add_argument("models", nargs="*", default=list(models))
     parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90])
     asked = parser.parse_args()
     for name in asked.models:
@@ -154,4 +155,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(MODELS, steps_of)

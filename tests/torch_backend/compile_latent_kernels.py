@@ -3,9 +3,6 @@
 python -m tests.torch_backend.compile_latent_kernels [MODEL ...] [--sm 80 89 90]
 """
 
-import argparse
-import json
-
 import torch
 import transformers
 
@@ -14,7 +11,7 @@ from arriero.backends.torch.attention.interface import PAGED
 from arriero.backends.torch.devices.triton_device import TritonDevice
 from arriero.backends.torch.layers.registry import cached_layers
 from arriero.backends.torch.model.rank_model import RankModel
-from tests.torch_backend.compile_kernels import compiled_by, resources
+from tests.torch_backend.compile_kernels import main
 
 # The family, whose defaults are the real sizes, the type, and one rank's heads.
 MODELS = {
@@ -44,16 +41,5 @@ def steps_of(name, sm):
     return RankModel(model, [], shapes, device, cached=cached_layers(model)).compile
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90])
-    asked = parser.parse_args()
-    for name in asked.models:
-        for sm in asked.sm:
-            for kernel in compiled_by(steps_of(name, sm), sm):
-                print(json.dumps({"model": name, "sm": sm} | resources(kernel)), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(MODELS, steps_of)

@@ -3,8 +3,6 @@
 python -m tests.torch_backend.compile_recurrent [MODEL ...] [--sm 80 89 90]
 """
 
-import argparse
-import json
 from functools import partial
 
 import torch
@@ -15,7 +13,7 @@ from arriero.backends.paged.layout import step_packing
 from arriero.backends.torch.devices.triton_device import TritonDevice
 from arriero.backends.torch.layers.base import StepContext
 from arriero.backends.torch.layers.registry import cached_layers
-from tests.torch_backend.compile_kernels import compiled_by, resources
+from tests.torch_backend.compile_kernels import main
 
 # Beside these, the defaults of each family's config are those of a real model.
 MODELS = {
@@ -50,16 +48,5 @@ def run_each_bucket(name):
             layer.forward(StepContext(parts, shapes, device), pools, hidden)
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("models", nargs="*", default=list(MODELS))
-    parser.add_argument("--sm", nargs="+", type=int, default=[80, 89, 90])
-    asked = parser.parse_args()
-    for name in asked.models:
-        for sm in asked.sm:
-            for kernel in compiled_by(partial(run_each_bucket, name), sm):
-                print(json.dumps({"model": name, "sm": sm} | resources(kernel)), flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    main(MODELS, lambda name, _: partial(run_each_bucket, name))
