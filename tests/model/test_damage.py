@@ -44,7 +44,7 @@ def test_an_unsupported_architecture_in_safetensors(tiny, tmp_path):
     line = serve_fails(
         copy_with(tiny, tmp_path / "m", architectures=["BertForTokenClassification"])
     )
-    assert "Classification'] is not supported in safetensors; use a model that generates" in line
+    assert "Classification' is not supported in safetensors; use a model that generates" in line
 
 
 def test_an_unsupported_architecture_in_gguf(tiny_gguf, tmp_path):

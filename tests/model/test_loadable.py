@@ -42,6 +42,7 @@ def check(folder, family, config, task="auto", trusts=False, tokenizer="tokenize
         ("minimax_m3_vl", WITH_IMAGES | SPARSE, "latent or sparse attention; use a GGUF file"),
         ("hy_v4", {}, "latent or sparse attention; use a GGUF file"),
         ("qwen4_exp_text", {}, "recurrent state; use a GGUF file"),
+        ("gemma2", {"rope_scaling": {"type": "Yarn "}}, "lacks the RoPE type 'Yarn '"),
         ("step3p7", {"hidden_size": 64}, "has no text_config"),
         ("gemma3", {"text_config": [1]}, "text_config in config.json is wrong"),
         ("mule", {"architectures": ["MuleModel"]}, "transformers lacks it"),

@@ -1,11 +1,19 @@
 """Refuses safetensors that no backend could load, before any weights are read."""
 
+from typing import Any
+
 from arriero.errors import ModelError, Setting
 from arriero.model.architectures.transformers_table import is_known
 from arriero.model.architectures.unserved import layer_problem, remedy_for, transformers_problem
 from arriero.model.checkpoint import Checkpoint
 from arriero.model.formats.safetensors_checkpoint import SafetensorsCheckpoint
 from arriero.model.tokenizer.tokenizer_json import check_has_tokenizer
+
+# transformers' own, and those that a family's config class renames.
+_ROPE_TYPES = (
+    *("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn"),
+    *("deepseek_yarn", "mrope", "ntk_alpha", "su", "xdrope"),
+)
 
 
 def check_loadable(checkpoint: Checkpoint, task: str, trust_remote_code: bool) -> None:
@@ -36,6 +44,18 @@ def check_generator(checkpoint: SafetensorsCheckpoint, trust_remote_code: bool) 
             "code, and pass ",
             Setting("trust_remote_code"),
             " to run it, which works only if it uses transformers' attention interface.",
+        )
+    if not (trust_remote_code and checkpoint.runs_own_code):
+        _check_rope_type(checkpoint.text_config)
+
+
+def _check_rope_type(config: dict[str, Any]) -> None:
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    kind = isinstance(rope, dict) and (rope.get("rope_type") or rope.get("type"))
+    if kind and kind not in _ROPE_TYPES:
+        raise ModelError(
+            f"transformers lacks the RoPE type {kind!r:.40} in config.json; "
+            "use the config.json that was published with the weights."
         )
 
 

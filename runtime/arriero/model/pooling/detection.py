@@ -58,8 +58,7 @@ def detect_task(config: dict[str, Any], modules: Modules) -> PoolingTask | None:
         why = f", as {layer_problem(config['text_config']) or otherwise}"
         remedy = remedy_for(family)
     raise ModelError(
-        f"The architecture {config.get('architectures')!r:.100} is not supported in safetensors"
-        f"{why}; {remedy}."
+        f"The architecture {name!r:.100} is not supported in safetensors{why}; {remedy}."
     )
 
 
