@@ -1,8 +1,11 @@
 """A key is rotated and the leading operator is lost, both at once and under traffic."""
 
+import time
+
 import httpx
 import pytest
 
+from arriero_operator.controller.election import RETRY_SECONDS
 from arriero_operator.objects import pods
 from devcluster.common import run
 from devcluster.demo import OPERATOR_NAMESPACE, RELEASE
@@ -80,6 +83,8 @@ def test_a_rotation_and_the_loss_of_the_leader_fail_no_request(ns, tmp_path):
     with steady_traffic(service), steady_traffic(gateway, model=f"{ns.name}/llm"):
         # Frozen, it cannot release the Lease on SIGTERM, nor take it back after a restart.
         run("ctr", "--namespace=k8s.io", "task", "kill", "--signal=STOP", container(leader))
+        # Whoever reads the last renewal first wins, and the pod's replacement could be that one.
+        time.sleep(RETRY_SECONDS + 1)
         SYSTEM.kubectl("delete", "pod", leader["metadata"]["name"], "--now", "--wait=false")
 
         set_keys(ns, OLD, NEW)
