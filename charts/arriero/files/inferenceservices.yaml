@@ -977,9 +977,6 @@ spec:
                   torchOnly:
                     type: string
                     description: A feature of the model that torch has and torch-xla lacks.
-                  splitProblem:
-                    type: string
-                    description: Why the model cannot be split over several devices.
                   runsOn:
                     type: object
                     description: The backends that can run the model on each kind of device, the automatic
@@ -1132,9 +1129,6 @@ spec:
                       torchOnly:
                         type: string
                         description: A feature of the model that torch has and torch-xla lacks.
-                      splitProblem:
-                        type: string
-                        description: Why the model cannot be split over several devices.
                       runsOn:
                         type: object
                         description: The backends that can run the model on each kind of device, the automatic

@@ -34,7 +34,7 @@ class KvGroup(Record):
 
 _NEWER_FACTS = (
     *("task", "lora_rank", "kv_groups", "state_bytes", "multimodal", "unused_bytes"),
-    *("torch_only", "split_problem"),
+    "torch_only",
 )
 
 
@@ -95,8 +95,6 @@ class Inspected(Record):
     """The size of the tensors that are downloaded and never loaded, in bytes."""
     torch_only: str | None = None
     """A feature of the model that torch has and torch-xla lacks."""
-    split_problem: str | None = None
-    """Why the model cannot be split over several devices."""
     runs_on: dict[str, list[str]] | None = None
     """The backends that can run the model on each kind of device, the automatic choice first."""
 

@@ -39,8 +39,6 @@ def tensor_parallel_problem(facts: ModelFacts, ranks: int) -> str | None:
     """Why transformers cannot split the model over so many ranks. It copies too few KV heads."""
     if ranks == 1:
         return None
-    if facts.split_problem:
-        return facts.split_problem
     if facts.architecture in WITHOUT_TP_PLAN:
         return f"transformers cannot split the architecture {facts.architecture!r}"
     for kv_heads in (group.kv_heads for group in facts.kv_layout):

@@ -52,8 +52,6 @@ class ModelFacts:
     """Tensors that are downloaded and never loaded, such as those of other towers."""
     torch_only: str | None = None
     """A feature of the safetensors that torch-xla lacks, such as "attention sinks"."""
-    split_problem: str | None = None
-    """Why the safetensors cannot be split over devices, beyond what the other facts show."""
 
     @classmethod
     def from_report(cls, report: Mapping[str, Any]) -> "ModelFacts":
@@ -81,6 +79,11 @@ class ModelFacts:
         if self.kv_groups is None:
             return (KvGroup(self.layers, self.kv_heads, self.head_dim, self.head_dim),)
         return self.kv_groups
+
+    @property
+    def latent_groups(self) -> list[KvGroup]:
+        """That of latent attention, and then that of its sparse indexer, if the model has them."""
+        return [group for group in self.kv_layout if not group.value_size]
 
     @property
     def longest_window(self) -> int:

@@ -132,7 +132,7 @@ def llamacpp_needs(
     process = _PROCESS_BYTES + _BYTES_PER_VOCABULARY_ENTRY * facts.vocab_size
     # Each cached token adds a column to the step's mask, and without flash attention to its scores.
     column = step_tokens * (4 + 4 * facts.heads if options.disable_flash_attention else 2)
-    if sum(not group.value_size for group in facts.kv_layout) > 1:  # An indexer scores each too.
+    if len(facts.latent_groups) > 1:  # An indexer scores each too.
         column += step_tokens * _INDEXER_COLUMN_BYTES
     key_bits, value_bits = (
         KV_CACHE_BITS[parse_type(name, getattr(options, name), tuple(KV_CACHE_BITS))]
@@ -220,15 +220,14 @@ def xla_needs(
     facts: ModelFacts, kind: DeviceKind, devices: int, outputs: int, options: PlanOptions
 ) -> MemoryNeeds:
     """torch-xla expands a latent to keys and values for each head."""
-    if any(not group.value_size for group in facts.kv_layout):
+    if facts.latent_groups:
         facts = replace(facts, kv_groups=None)
     return torch_needs(facts, kind, devices, outputs, options)
 
 
 def _latent_scratch_bytes(facts: ModelFacts, heads: int, width: int, options: PlanOptions) -> int:
     """Latent attention widens each head to the latent. A second group is a sparse indexer's."""
-    latents = [group for group in facts.kv_layout if not group.value_size]
-    if not latents:
+    if not (latents := facts.latent_groups):
         return 0
     per_token, fixed = 3 * latents[0].key_size * heads * width, _LATENT_SCRATCH_BYTES
     if len(latents) > 1:

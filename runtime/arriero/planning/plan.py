@@ -70,18 +70,18 @@ class Plan:
     @property
     def window_cache_tokens(self) -> int:
         """What the layers with a window hold, if that is less than the KV cache. Otherwise 0."""
-        tokens = self._slot_memory.window_tokens(self.slots, self.step_tokens)
+        tokens = self.slot_memory.window_tokens(self.slots, self.step_tokens)
         return tokens if tokens < self.kv_cache_tokens else 0
 
     @property
     def spare_slots(self) -> int | None:
         """Slots for cached prefixes, where each takes memory. None leaves it to the backend."""
         if self.served.state_bytes or self.window_cache_tokens:
-            return self._slot_memory.spare(self.slots)
+            return self.slot_memory.spare(self.slots)
         return None
 
     @property
-    def _slot_memory(self) -> SlotMemory:
+    def slot_memory(self) -> SlotMemory:
         return SlotMemory(self.backend, self.hardware.kind, self.served, self.options)
 
     @property
@@ -120,7 +120,7 @@ class Plan:
             step = needs.per_token * options.limits.step_tokens
             return memory.MemoryNeeds(needs.weights, needs.overhead + step, per_token=0)
         slots = slots or options.limits.slots
-        needs = self._slot_memory.for_slots(needs, slots, options.limits.step_tokens)
+        needs = self.slot_memory.for_slots(needs, slots, options.limits.step_tokens)
         needs = replace(needs, overhead=needs.overhead + self.lora_bytes())
         if not self.draft:
             return needs
@@ -185,7 +185,7 @@ class Plan:
             return [least]
         plans, kept = [], kept_tokens(least.kv_cache, self.options)
         for step in larger_steps(self.support.larger_steps, self.options.limits, memory_bytes):
-            for slots in self._slot_memory.choices(step.slots, least.slots):
+            for slots in self.slot_memory.choices(step.slots, least.slots):
                 outputs = max(slots, least.step_outputs)
                 larger = replace(least, slots=slots, step_tokens=step.tokens, step_outputs=outputs)
                 needs = larger.fitted_needs.measured(kv_bytes_per_token)
@@ -223,7 +223,7 @@ class Plan:
         wanted = min(_WANTED_STEP_OUTPUTS, limits.step_tokens)
         sizes = (
             (slots, outputs)
-            for slots in self._slot_memory.choices(limits.slots, LEAST_DEFAULT_SLOTS)
+            for slots in self.slot_memory.choices(limits.slots, LEAST_DEFAULT_SLOTS)
             for outputs in range(max(slots, wanted), slots - 1, -1)
         )
         for slots, outputs in sizes:

@@ -33,7 +33,6 @@ from arriero.model.checkpoint import Checkpoint, fingerprint
 from arriero.model.sources.weight_files import unchanged
 from arriero.model.weights import weights_of
 from arriero.planning.hardware import USABLE_DEVICE_SHARE, DeviceKind
-from arriero.planning.memory import compute_type
 from arriero.planning.plan import Plan
 from arriero.planning.weight_types import DTYPES
 from arriero.progress import byte_progress
@@ -153,7 +152,7 @@ def make_spec(
         Shapes(capacity, tuning.least_bucket, tuning.bucket_growth),
         kind,
         mesh,
-        dtype=_DTYPES[compute_type(plan.weight_type, kind)],
+        dtype=_DTYPES[plan.compute_type],
         frequencies=tuple(config.rope.frequencies(config.head_dim)),
         int8=plan.weight_type == "INT8",
         spans_hosts=plan.hardware.hosts > 1,

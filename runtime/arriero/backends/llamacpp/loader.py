@@ -25,7 +25,6 @@ from arriero.planning.errors import PlanError
 from arriero.planning.facts import ModelFacts
 from arriero.planning.memory import CUDA_CONTEXT_BYTES, whole_granules
 from arriero.planning.plan import Plan
-from arriero.planning.slots import SlotMemory
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
@@ -170,10 +169,9 @@ def _with_windows(capacity: Capacity, plan: Plan) -> Capacity:
 
     So that needs checkpoints too, and there their slots take no memory.
     """
-    slots = SlotMemory(plan.backend, plan.hardware.kind, plan.served, plan.options)
     return replace(
         capacity,
-        spare_slots=slots.spare(plan.slots),
+        spare_slots=plan.slot_memory.spare(plan.slots),
         shares_pages=True,
         window_tokens=plan.served.longest_window,
         window_cache_tokens=plan.window_cache_tokens,

@@ -30,13 +30,14 @@ from arriero.backends.torch.runner import TorchBackend, TorchRunner
 from arriero.backends.torch.self_check import self_check
 from arriero.planning.facts import ModelFacts
 from arriero.planning.hardware import USABLE_DEVICE_SHARE
+from arriero.planning.kv_layout import MAX_PAGES_PER_SEQUENCE
 from arriero.planning.measured import fit_measured
 from arriero.planning.plan import Plan
 from arriero.units import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MAX_PAGES_PER_SEQUENCE = {"tpu": 256, "gpu": 1024, "cpu": 1024}  # Each step carries the table.
+_MAX_TPU_PAGES_PER_SEQUENCE = 256  # Each step carries the table.
 _ID_BYTES = torch.long.itemsize
 
 
@@ -92,7 +93,8 @@ def serve(
 
 
 def _capacity_of(plan: Plan, device: Device) -> Capacity:
-    return paged_capacity(plan, device.page_tokens, _MAX_PAGES_PER_SEQUENCE[device.kind])
+    most = _MAX_TPU_PAGES_PER_SEQUENCE if device.kind == "tpu" else MAX_PAGES_PER_SEQUENCE
+    return paged_capacity(plan, device.page_tokens, most)
 
 
 def _fit(
